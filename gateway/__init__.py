@@ -1,0 +1,1 @@
+"""A gateway for llama.cpp servers."""

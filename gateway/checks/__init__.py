@@ -1,0 +1,1 @@
+"""Whether a grammar, a schema or a parameter may be served. Pure."""

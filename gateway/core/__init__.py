@@ -1,0 +1,1 @@
+"""Errors and the small types that every layer shares."""

@@ -1,0 +1,46 @@
+"""What is known about a model and about the program that runs it."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+
+class Kind(StrEnum):
+    CHAT = "chat"
+    EMBEDDING = "embedding"
+    RERANK = "rerank"
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    """The facts in a GGUF header."""
+
+    architecture: str
+    kind: Kind
+    trained_context: int
+    n_vocab: int
+    embedding_length: int
+    parameters: int
+    quantization: str
+    file_bytes: int  # of all shards
+    kv_bytes_per_token: int  # at F16; 0 for a model without a KV cache
+    chat_template: str = ""
+    infill: bool = False  # has fill-in-the-middle tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Engine:
+    """A build of llama.cpp on this machine."""
+
+    server: Path
+    library: Path | None  # libllama; None for a statically linked server
+    identity: str  # changes whenever the build does
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """A step of a download or a conversion."""
+
+    label: str
+    done: int
+    total: int

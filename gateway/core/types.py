@@ -1,0 +1,5 @@
+"""Aliases for decoded JSON."""
+
+from typing import Any
+
+Json = dict[str, Any]

@@ -1,0 +1,1 @@
+"""Decisions on snapshots: pick, place, evict, retry, blame. Pure."""

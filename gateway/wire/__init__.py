@@ -1,0 +1,1 @@
+"""Bytes on the wire: JSON, server-sent events and their buffers."""
