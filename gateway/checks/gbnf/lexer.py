@@ -1,0 +1,108 @@
+"""The words of GBNF: how its text splits, and what its strings and classes stand for."""
+
+import re
+from collections.abc import Callable, Iterable
+
+from gateway.checks.gbnf.model import MAX_CODE_POINT, Ranges
+
+BLANK = r"(?:[ \t\r\n]|\#[^\r\n]*+)*+"
+
+# Every quantifier is possessive, so a word that never closes costs one pass.
+WORD = re.compile(
+    rf"""[ \t]*+(?:\#[^\r\n]*+)?+(?:
+        (?P<name>[a-zA-Z0-9-]++)
+      | (?P<string>"(?:[^"\\]++|\\.)*+")
+      | (?P<chars>\[(?:[^\]\\]++|\\.)*+\])
+      | (?P<newline>[\r\n]{BLANK})
+      | (?P<count>\{{{BLANK}(?P<least>[0-9]++){BLANK}(?:(?P<comma>,){BLANK}(?P<most>[0-9]*+){BLANK})?\}})
+      | (?P<token>!?<(?:\[[0-9]++\]|(?!\[)[^>]*+)>)
+      | (?P<mark>::=|.|\Z)
+    )""",
+    re.VERBOSE | re.DOTALL,
+)
+_ESCAPE = r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)"
+ESCAPE = re.compile(_ESCAPE, re.DOTALL)
+_MEMBER = re.compile(rf"({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", re.DOTALL)
+SHORT_ESCAPES = {"t": "\t", "r": "\r", "n": "\n", "\\": "\\", '"': '"', "[": "[", "]": "]", "-": "-"}
+
+
+def clean(text: str) -> str:
+    """The text without what editors add: a byte order mark and CRLF line ends."""
+    return text.lstrip("\ufeff").replace("\r\n", "\n")
+
+
+def substitute(text: str, kind: str, replace: Callable[[str], str]) -> str:
+    """A grammar that parses, with every word of one kind replaced."""
+    return WORD.sub(lambda m: " " + replace(m[kind]) if m.lastgroup == kind else m[0], text)
+
+
+def read_token(word: str) -> int | str:
+    """The id in `<[7]>`, or the name in `<think>`."""
+    name = word.removeprefix("!")
+    return read_number(name[2:-2]) if name[1] == "[" else name
+
+
+def read_number(digits: str) -> int:
+    """Twenty digits are past every limit, and Python refuses to read thousands."""
+    return int(digits.lstrip("0")[:20] or "0")
+
+
+def read_string(word: str) -> str:
+    """A code point past Unicode becomes a surrogate: no text holds either."""
+
+    def character(escape: re.Match[str]) -> str:
+        code = _code_point(escape[0])
+        return chr(code if code <= MAX_CODE_POINT else 0xD800)
+
+    return ESCAPE.sub(character, word[1:-1]) if "\\" in word else word[1:-1]
+
+
+def read_class(word: str) -> Ranges:
+    negated = word[1] == "^"
+    members = _MEMBER.findall(word[1 + negated : -1])
+    ranges = merge((_code_point(low), _code_point(high or low)) for low, high in members)
+    return complement(ranges) if negated else ranges
+
+
+def _code_point(member: str) -> int:
+    if len(member) == 1:
+        return ord(member)
+    return ord(SHORT_ESCAPES[member[1]]) if len(member) == 2 else int(member[2:], 16)
+
+
+def merge(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    merged: list[tuple[int, int]] = []
+    for low, high in sorted(ranges):
+        high = min(high, MAX_CODE_POINT)
+        if low > high:
+            continue
+        if merged and low <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
+        else:
+            merged.append((low, high))
+    return tuple(merged)
+
+
+def complement(ranges: Ranges) -> Ranges:
+    lows = [0, *(high + 1 for _, high in ranges)]
+    highs = [*(low - 1 for low, _ in ranges), MAX_CODE_POINT]
+    return merge(zip(lows, highs, strict=True))
+
+
+def intersect(ranges: Ranges, others: Ranges) -> Ranges:
+    return tuple((max(a, c), min(b, d)) for a, b in ranges for c, d in others if a <= d and c <= b)
+
+
+def write_class(ranges: Ranges) -> str:
+    members = (_write(low) if low == high else f"{_write(low)}-{_write(high)}" for low, high in ranges)
+    return f"[{''.join(members)}]"
+
+
+def write_string(text: str) -> str:
+    return f'"{"".join(_write(ord(char)) for char in text)}"'
+
+
+def _write(code: int) -> str:
+    if code < 0x80:
+        return chr(code) if chr(code).isalnum() else f"\\x{code:02X}"
+    return f"\\U{code:08X}"

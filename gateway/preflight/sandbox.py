@@ -1,0 +1,148 @@
+"""A small pool of child processes, where untrusted input meets native code and heavy checks."""
+
+import asyncio
+import os
+import pickle
+import signal
+import sys
+from asyncio.subprocess import PIPE, Process
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from gateway.preflight import worker
+
+T = TypeVar("T")
+_Outcome = tuple[Any, Exception | None]
+
+
+class SandboxExceeded(Exception):
+    """A call overran a cap or crashed. `reason` completes "the check ...".
+
+    It is `transient` when the machine may be to blame rather than the input.
+    """
+
+    def __init__(self, reason: str, *, transient: bool = False) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.transient = transient
+
+
+@dataclass(frozen=True, slots=True)
+class Caps:
+    cpu_seconds: float = 10
+    wall_seconds: float = 30
+    memory_bytes: int = 2 << 30
+    lane_width: int = 2  # calls at once in each of the two lanes
+    quick_seconds: float = 0.5
+    idle_seconds: float = 300
+
+
+class Sandbox:
+    """Calls start in a quick lane and move to a slow one if they last, so cheap ones keep flowing.
+
+    A call that finds the slow lane full is stopped and run again in its turn, so it must be pure.
+    """
+
+    def __init__(self, caps: Caps | None = None) -> None:
+        self._caps = caps or Caps()
+        self._quick = asyncio.Semaphore(self._caps.lane_width)
+        self._slow = asyncio.Semaphore(self._caps.lane_width)
+        self._idle: dict[Process, asyncio.TimerHandle] = {}
+        self._exits: dict[Process, asyncio.Task[int]] = {}
+        self._closed = False
+
+    async def start(self) -> None:
+        """Starts one worker ahead of the first call."""
+        await self.run(os.getpid)
+
+    async def run(self, fn: Callable[..., T], *args: object) -> T:
+        """Calls a module-level function in a worker. Its `GatewayError` is raised here."""
+        try:
+            request = worker.frame((fn, args))
+        except RecursionError:
+            raise SandboxExceeded("met input that nests too deeply") from None
+        result, error = await self._schedule(request)
+        if isinstance(error, MemoryError):
+            raise SandboxExceeded("ran out of memory")
+        if isinstance(error, RecursionError):
+            raise SandboxExceeded("met input that nests too deeply")
+        if error:
+            raise error
+        return cast(T, result)
+
+    async def close(self) -> None:
+        self._closed = True
+        for process in list(self._exits):
+            self._retire(process)
+        await asyncio.gather(*self._exits.values())
+
+    async def _schedule(self, request: bytes) -> _Outcome:
+        async with AsyncExitStack() as quick_lane:
+            await quick_lane.enter_async_context(self._quick)
+            call = asyncio.create_task(self._call(await self._take(), request))
+            try:
+                await asyncio.wait([call], timeout=self._caps.quick_seconds)
+                if call.done():
+                    return call.result()
+                if not self._slow.locked():
+                    async with self._slow:
+                        await quick_lane.aclose()
+                        return await call
+            finally:
+                call.cancel()
+        async with self._slow:
+            return await self._call(await self._take(), request)
+
+    async def _take(self) -> Process:
+        while self._idle:
+            process, reaper = self._idle.popitem()  # the latest, so that spare workers go idle and end
+            reaper.cancel()
+            if process.returncode is None:
+                return process
+        if self._closed:
+            raise SandboxExceeded("was stopped by a shutdown", transient=True)
+        caps = (os.getpid(), self._caps.memory_bytes, self._caps.cpu_seconds)
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", worker.__name__, *map(str, caps)),
+            stdin=PIPE,
+            stdout=PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            start_new_session=True,  # Ctrl-C starts a drain, which still needs its checks
+        )
+        self._exits[process] = asyncio.create_task(process.wait())
+        self._exits[process].add_done_callback(lambda _: self._exits.pop(process))
+        return process
+
+    async def _call(self, process: Process, request: bytes) -> _Outcome:
+        assert process.stdin and process.stdout
+        try:
+            async with asyncio.timeout(self._caps.wall_seconds):
+                process.stdin.write(request)
+                (length,) = worker.HEADER.unpack(await process.stdout.readexactly(worker.HEADER.size))
+                reply = await process.stdout.readexactly(length)
+        except asyncio.IncompleteReadError:
+            raise self._cause_of_death(await process.wait()) from None
+        except TimeoutError:
+            self._retire(process)
+            raise SandboxExceeded(f"took over {self._caps.wall_seconds:g} s", transient=True) from None
+        except BaseException:
+            self._retire(process)
+            raise
+        reap_after = 0 if self._closed else self._caps.idle_seconds
+        self._idle[process] = asyncio.get_running_loop().call_later(reap_after, self._retire, process)
+        return cast(_Outcome, pickle.loads(reply))
+
+    def _retire(self, process: Process) -> None:
+        if reaper := self._idle.pop(process, None):
+            reaper.cancel()
+        with suppress(ProcessLookupError):
+            process.kill()
+
+    def _cause_of_death(self, status: int) -> SandboxExceeded:
+        if status == -signal.SIGPROF:
+            return SandboxExceeded(f"took over {self._caps.cpu_seconds:g} s of CPU time")
+        if -status in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE):
+            return SandboxExceeded(f"crashed with {signal.Signals(-status).name}")
+        return SandboxExceeded(f"was ended with status {status}", transient=True)
