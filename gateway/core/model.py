@@ -44,3 +44,8 @@ class Progress:
     label: str
     done: int
     total: int
+
+
+def name_key(name: str) -> str:
+    """Model names ignore case, and `:latest` is implied."""
+    return name.lower().removesuffix(":latest")

@@ -1,0 +1,69 @@
+"""A snapshot of the fleet. `/status`, the metrics, the status page and fronts all read this."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from gateway.core.model import Card, Kind
+
+
+class State(StrEnum):
+    STARTING = "starting"
+    READY = "ready"
+    DRAINING = "draining"
+    STOPPING = "stopping"
+    STOPPED = "stopped"
+    FAILED = "failed"
+    BACKING_OFF = "backing_off"
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaStatus:
+    id: str
+    state: State
+    slots: int = 0
+    busy: int = 0
+    pid: int | None = None
+    memory: dict[str, int] = field(default_factory=dict)  # bytes, by device
+    restarts: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class ModelStatus:
+    name: str
+    aliases: tuple[str, ...] = ()
+    kind: Kind | None = None  # unknown until the file is here, or for `urls:` without `kind`
+    loaded: bool = False
+    context: int | None = None
+    slots: int = 0
+    busy: int = 0
+    queued: int = 0
+    replicas: tuple[ReplicaStatus, ...] = ()
+    expires_in: float | None = None  # seconds until an idle model is unloaded; None for never
+    error: str | None = None  # why it does not load
+    card: Card | None = None  # without its chat template
+    vision: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceStatus:
+    name: str
+    description: str
+    total: int
+    usable: int
+    reserved: int
+
+
+@dataclass(frozen=True, slots=True)
+class NodeStatus:
+    url: str
+    state: State
+    busy: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class FleetStatus:
+    role: str
+    ready: bool
+    models: tuple[ModelStatus, ...] = ()
+    devices: tuple[DeviceStatus, ...] = ()
+    nodes: tuple[NodeStatus, ...] = ()

@@ -1,0 +1,119 @@
+"""Every metric family, declared from the start in both roles.
+
+Label values come from the config or from a fixed list, never from a request.
+"""
+
+from collections import Counter as Tally
+from collections.abc import Callable, Iterable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+
+from gateway.core.status import FleetStatus, State
+
+PREFIX = "llama_gateway"
+SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+SHARES = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
+RESTART_REASONS = ("crash", "stall", "outside", "lost")
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(namespace=PREFIX, registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(name, text, labels, namespace=PREFIX, registry=registry)
+
+        def gauge(name: str, text: str) -> Gauge:
+            return Gauge(name, text, namespace=PREFIX, registry=registry)
+
+        def histogram(name: str, text: str, buckets: tuple[float, ...] = SECONDS) -> Histogram:
+            return Histogram(name, text, ["model"], namespace=PREFIX, registry=registry, buckets=buckets)
+
+        self.requests = counter("requests", "Requests, by how they ended.", "model", "api", "code")
+        self.duration = histogram("request_duration_seconds", "From arrival to the last byte.")
+        self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first event.")
+        self.queue_wait = histogram("queue_wait_seconds", "Waiting for a slot, a load included.")
+        self.context_used = histogram("context_used_ratio", "Share of the slot's context used.", SHARES)
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.", "model", "key")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens read from the cache.", "model", "key")
+        self.generated_tokens = counter("generated_tokens", "Generated tokens.", "model", "key")
+        self.loads = counter("backend_loads", "Backend starts.", "model", "outcome")
+        self.restarts = counter("backend_restarts", "Backends that failed once ready.", "model", "reason")
+        self.evictions = counter("evictions", "Models unloaded to make room.", "model")
+        self.retries = counter("retries", "Requests sent again from the start.", "model", "reason")
+        self.resumes = counter("resumes", "Streams continued on another backend.", "model", "method")
+        self.quarantines = counter("quarantines", "Requests put in quarantine.", "model")
+        self.verdicts = counter("verdict_cache_lookups", "Lookups of constraint verdicts.", "result")
+        self.reloads = counter("config_reloads", "Reloads of the configuration.", "outcome")
+        self.config_valid = gauge("config_valid", "0 while the config on disk is ignored as faulty.")
+        self.verdict_bytes = gauge("verdict_cache_bytes", "Size of the verdict cache.")
+        self.quarantined = gauge("quarantined_requests", "Requests in quarantine now.")
+        self.in_flight = gauge("requests_in_flight", "Requests being served or queued.")
+        self.config_valid.set(1)
+        for result in ("hit", "miss"):
+            self.verdicts.labels(result)
+        for outcome in ("ok", "error"):
+            self.reloads.labels(outcome)
+
+    def declare(self, model: str) -> None:
+        """Starts a model's rare counters at zero: `increase()` misses a series that is born at one."""
+        self.evictions.labels(model)
+        self.quarantines.labels(model)
+        for family, values in (
+            (self.loads, ("ok", "error")),
+            (self.restarts, RESTART_REASONS),
+            (self.retries, ("backend", "output")),
+            (self.resumes, ("prefill", "replay")),
+        ):
+            for value in values:
+                family.labels(model, value)
+
+    def watch(self, status: Callable[[], FleetStatus]) -> None:
+        self.registry.register(_FleetCollector(status))
+
+
+class _FleetCollector:
+    """Gauges read from a snapshot at scrape time, which never touches a backend."""
+
+    def __init__(self, status: Callable[[], FleetStatus]) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        status = self._status()
+        models = status.models
+        for name, text, read in (
+            ("slots", "Slots of ready backends.", "slots"),
+            ("slots_busy", "Slots in use.", "busy"),
+            ("queue_depth", "Requests waiting for a slot or a load.", "queued"),
+        ):
+            yield _family(name, text, ["model"], (([model.name], getattr(model, read)) for model in models))
+        states = {model.name: Tally(replica.state for replica in model.replicas) for model in models}
+        yield _family(
+            "backends",
+            "Backends, by state.",
+            ["model", "state"],
+            (([name, state], tally[state]) for name, tally in states.items() for state in State),
+        )
+        yield _family(
+            "device_memory_bytes",
+            "Memory of a device: total, usable by the gateway, and reserved for its backends.",
+            ["device", "kind"],
+            (
+                ([device.name, kind], getattr(device, kind))
+                for device in status.devices
+                for kind in ("total", "usable", "reserved")
+            ),
+        )
+        nodes = Tally(node.state for node in status.nodes)
+        yield _family("nodes", "Nodes known to a front.", ["state"], (([s], nodes[s]) for s in State))
+
+
+def _family(
+    name: str, text: str, labels: list[str], samples: Iterable[tuple[list[str], float]]
+) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"{PREFIX}_{name}", text, labels=labels)
+    for values, value in samples:
+        family.add_metric(values, value)
+    return family
