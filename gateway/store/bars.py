@@ -1,0 +1,45 @@
+"""Shows the store's progress on stderr: bars on a terminal, a few plain lines anywhere else."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from tqdm import tqdm
+
+from gateway.core.model import Progress
+from gateway.store.job import OnProgress
+
+
+@contextmanager
+def progress_bars() -> Iterator[OnProgress]:
+    bars: dict[str, tqdm[NoReturn]] = {}
+    quarters: dict[str, int] = {}
+
+    def draw(step: Progress) -> None:
+        if step.label not in bars:
+            bars[step.label] = tqdm(
+                desc=_printable(step.label), total=step.total, unit="B", unit_scale=True, dynamic_ncols=True
+            )
+        bar = bars[step.label]
+        bar.update(step.done - bar.n)
+        if step.done >= step.total:
+            bars.pop(step.label).close()
+
+    def write(step: Progress) -> None:
+        percent = 100 * step.done // step.total if step.total else 100
+        if quarters.get(step.label) != percent // 25:
+            quarters[step.label] = percent // 25
+            size = tqdm.format_sizeof(step.total, "B")
+            print(f"{_printable(step.label)}: {percent}% of {size}", file=sys.stderr, flush=True)
+
+    try:
+        yield draw if sys.stderr.isatty() else write
+    finally:
+        for bar in bars.values():
+            bar.close()
+
+
+def _printable(label: str) -> str:
+    """A file name from the hub must not drive the terminal."""
+    return "".join(character if character.isprintable() else "?" for character in label)

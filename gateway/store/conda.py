@@ -1,0 +1,52 @@
+"""Installs conda-forge packages into a folder that is either complete or absent."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from gateway.store.failure import unavailable, writing_to
+from gateway.store.job import OnProgress, run_job
+from gateway.store.lock import locked
+
+RECEIPT = "llama-gateway.json"
+
+
+async def install(
+    specs: list[str],
+    prefix: Path,
+    on_progress: OnProgress | None = None,
+    *,
+    fallbacks: Sequence[list[str]] = (),
+    label: str = "",
+) -> None:
+    """Make `prefix` hold `specs`, or else the first of `fallbacks` that the channel can satisfy.
+
+    Returns at once, without the network, if an earlier call installed any of them there.
+    """
+    prefix = prefix.absolute()
+    choices = [specs, *fallbacks]
+    if _installed(prefix) in choices:
+        return
+    with writing_to(prefix.parent):
+        async with locked(prefix.with_name(f".{prefix.name}.lock")) as lock:
+            installed = _installed(prefix)
+            if installed in choices:
+                return
+            if installed is None and prefix.exists() and any(prefix.iterdir()):
+                raise unavailable(
+                    f"{prefix} holds files that the gateway did not install. Remove the folder."
+                )
+            await run_job(
+                "install",
+                {"choices": choices, "prefix": str(prefix), "label": label or ", ".join(specs)},
+                scratch=prefix.with_name(f".{prefix.name}.partial"),
+                lock=lock,
+                on_progress=on_progress,
+            )
+
+
+def _installed(prefix: Path) -> list[str] | None:
+    try:
+        return list(json.loads((prefix / RECEIPT).read_bytes())["specs"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None

@@ -1,0 +1,125 @@
+"""Reads a model's card out of its GGUF header."""
+
+from pathlib import Path
+
+from gateway.core.model import Card, Kind
+from gateway.store.container import Container, Strings, Value, read_container
+from gateway.store.failure import unavailable
+from gateway.store.ggml import FILE_TYPES
+from gateway.store.source import shards_of
+
+_POOLING_NONE, _POOLING_RANK = 0, 4
+
+# llama.cpp takes each fill-in-the-middle token from a key or, failing that, finds it by its spelling.
+_INFILL_ROLES = (
+    ("pre", "prefix", "<｜fim▁begin｜>"),
+    ("suf", "suffix", "<｜fim▁hole｜>"),
+    ("mid", "middle", "<｜fim▁end｜>"),
+)
+_INFILL_SPELLINGS = ("<|fim_{}|>", "<fim-{}>", "<fim_{}>", "<|code_{}|>", "<|{}|>")
+
+
+def read_card(path: Path) -> Card:
+    """Blocks. Refuses a model unless every tensor of every shard is there."""
+    first, *others = (path.with_name(name) for name in shards_of(path.name)) if path.name else [path]
+    if first != path:
+        raise unavailable(f"{path} is a later part of a split model. Name its first part, {first.name}.")
+    head = read_container(first)
+    parts = _number(head.keys.get("split.count"))
+    if parts > 1 + len(others):
+        raise unavailable(
+            f"{path} is one of {parts} parts. Keep them together, named NAME-00001-of-{parts:05}.gguf and on."
+        )
+    tensors, file_bytes = dict(head.tensors), head.file_bytes
+    # A merged file can keep the name of a shard; like llama.cpp, believe the header.
+    for other in others if parts > 1 else ():
+        if not other.exists():
+            raise unavailable(f"{path} is split, and {other.name} is missing. Put all parts in one folder.")
+        shard = read_container(other)
+        tensors |= shard.tensors
+        file_bytes += shard.file_bytes
+    return _card(path, Container(head.keys, tensors, file_bytes))
+
+
+def _card(path: Path, model: Container) -> Card:
+    architecture = _text(model.keys.get("general.architecture"))
+    if architecture == "clip":
+        raise unavailable(f"{path} is a projector. Name it under `mmproj:`, and its model under `source:`.")
+    if not architecture or not model.tensors or model.keys.get("general.type") in ("adapter", "imatrix"):
+        raise unavailable(f"{path} is a GGUF file, but holds no whole model. Name the model's own file.")
+    prefix = f"{architecture}."
+    shape = {key.removeprefix(prefix): value for key, value in model.keys.items() if key.startswith(prefix)}
+    if not _number(shape.get("context_length")):
+        raise unavailable(f"{path} has no valid {prefix[:64]}context_length. Convert the model again.")
+
+    tokens = model.keys.get("tokenizer.ggml.tokens")
+    vocabulary = tokens if isinstance(tokens, Strings) else Strings(0, bytearray())
+    file_type = model.keys.get("general.file_type")
+    return Card(
+        architecture=architecture,
+        kind=_kind(architecture, shape, model.tensors),
+        trained_context=_number(shape["context_length"]),
+        n_vocab=vocabulary.count or _number(shape.get("vocab_size")),
+        embedding_length=_number(shape.get("embedding_length")),
+        parameters=sum(model.tensors.values()),
+        quantization=FILE_TYPES.get(file_type, "unknown") if isinstance(file_type, int) else "unknown",
+        file_bytes=model.file_bytes,
+        kv_bytes_per_token=_kv_bytes_per_token(shape) if _causal(architecture, shape) else 0,
+        chat_template=_text(model.keys.get("tokenizer.chat_template")),
+        infill=_has_infill_tokens(model.keys, vocabulary),
+    )
+
+
+def _kind(architecture: str, shape: dict[str, Value], tensors: dict[str, int]) -> Kind:
+    pooling = _number(shape.get("pooling_type"))
+    # Published BERT rerankers often set no pooling type, so their scoring head has to tell.
+    if pooling == _POOLING_RANK or "cls.output.weight" in tensors:
+        return Kind.RERANK
+    if pooling != _POOLING_NONE:
+        return Kind.EMBEDDING
+    if "cls.weight" in tensors:
+        return Kind.RERANK
+    return Kind.CHAT if _causal(architecture, shape) else Kind.EMBEDDING
+
+
+def _causal(architecture: str, shape: dict[str, Value]) -> bool:
+    encoder = "bert" in architecture or architecture in ("t5encoder", "gemma-embedding")
+    return bool(shape.get("attention.causal", True)) and not encoder
+
+
+def _kv_bytes_per_token(shape: dict[str, Value]) -> int:
+    """An upper bound for models with sliding windows, whose layers keep fewer tokens."""
+    heads = _number(shape.get("attention.head_count"))
+    if not heads:  # a recurrent model
+        return 0
+    head_size = _number(shape.get("embedding_length")) // heads
+    widths = [_number(shape.get(f"attention.{part}_length")) or head_size for part in ("key", "value")]
+    kv_heads = shape.get("attention.head_count_kv", heads)
+    if isinstance(kv_heads, tuple):
+        heads_in_all_layers = sum(map(_number, kv_heads))
+    else:
+        layers = _number(shape.get("block_count")) // (_number(shape.get("full_attention_interval")) or 1)
+        heads_in_all_layers = _number(kv_heads) * layers
+    return 2 * heads_in_all_layers * sum(widths)
+
+
+def _has_infill_tokens(keys: dict[str, Value], vocabulary: Strings) -> bool:
+    def has(short: str, word: str, deepseek: str) -> bool:
+        if f"tokenizer.ggml.fim_{short}_token_id" in keys or f"tokenizer.ggml.{word}_token_id" in keys:
+            return True
+        spellings = [form.format(word) for form in _INFILL_SPELLINGS]
+        spellings += [deepseek, f"<{short.upper()}>", f"▁<{short.upper()}>"]
+        return any(spelling in vocabulary for spelling in spellings)
+
+    return all(has(*role) for role in _INFILL_ROLES)
+
+
+def _number(value: Value) -> int:
+    """A count, the largest if there is one per layer, or 0 for anything else."""
+    if isinstance(value, tuple):
+        return max(map(_number, value), default=0)
+    return max(int(value), 0) if isinstance(value, int) else 0
+
+
+def _text(value: Value) -> str:
+    return value if isinstance(value, str) else ""

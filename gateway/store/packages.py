@@ -1,0 +1,97 @@
+"""The worker's job for a conda environment: solve, download and link with py-rattler."""
+
+import asyncio
+import json
+import threading
+from pathlib import Path
+
+import rattler
+from rattler.exceptions import SolverError
+
+from gateway.core.model import Progress
+from gateway.store.conda import RECEIPT
+from gateway.store.disk import publish
+from gateway.store.failure import unavailable
+from gateway.store.job import OnProgress
+
+
+def install_packages(
+    scratch: Path, report: OnProgress, *, choices: list[list[str]], prefix: str, label: str
+) -> None:
+    draft, target = scratch / "prefix", Path(prefix)
+    try:
+        specs = asyncio.run(_install(choices, scratch, draft, target, label, report))
+    except SolverError as error:
+        raise unavailable(
+            f"conda-forge has no {label} for this machine ({_brief(error)}). "
+            "Choose another version, or install the program yourself."
+        ) from error
+    except Exception as error:  # rattler's errors share no base class
+        raise unavailable(
+            f"Cannot install {label} from conda-forge ({_brief(error)}). "
+            "Check the network and the free disk space, or install the program yourself."
+        ) from error
+    (draft / RECEIPT).write_text(json.dumps({"specs": specs}))
+    if target.exists():
+        target.replace(scratch / "replaced")
+    publish(draft, target)
+
+
+async def _install(
+    choices: list[list[str]], scratch: Path, draft: Path, target: Path, label: str, report: OnProgress
+) -> list[str]:
+    client = rattler.Client.default_client()
+    # Both of rattler's caches lie in the scratch folder, so nothing that a killed run wrote is trusted.
+    specs, records = await _solve(choices, rattler.Gateway(scratch / "repodata", client=client))
+    downloads = _Downloads(label, sum(record.size or 0 for record in records), report)
+    report(Progress(label, 0, downloads.total))
+    await rattler.install(
+        records,
+        draft,
+        alternative_target_prefix=target,
+        cache_dir=scratch / "packages",
+        client=client,
+        show_progress=False,
+        reporter=downloads,
+    )
+    report(Progress(label, downloads.total, downloads.total))
+    return specs
+
+
+async def _solve(
+    choices: list[list[str]], gateway: rattler.Gateway
+) -> tuple[list[str], list[rattler.RepoDataRecord]]:
+    specs, *fallbacks = choices
+    machine = rattler.VirtualPackage.detect()
+    try:
+        return specs, await rattler.solve(["conda-forge"], specs, gateway, virtual_packages=machine)
+    except SolverError:
+        if not fallbacks:
+            raise
+        return await _solve(fallbacks, gateway)
+
+
+class _Downloads(rattler.InstallerReporter):
+    """Sums the parallel downloads into one figure."""
+
+    def __init__(self, label: str, total: int, report: OnProgress) -> None:
+        self.total = total
+        self._label = label
+        self._report = report
+        self._received: list[int] = []
+        self._lock = threading.Lock()
+
+    def on_download_start(self, cache_entry: int) -> int:
+        with self._lock:
+            self._received.append(0)
+            return len(self._received) - 1
+
+    def on_download_progress(self, download_idx: int, progress: int, total: int | None) -> None:
+        with self._lock:
+            self._received[download_idx] = progress
+            if (done := sum(self._received)) < self.total:
+                self._report(Progress(self._label, done, self.total))
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:400]

@@ -1,0 +1,90 @@
+"""The cache of engines and models: what the rest of the gateway asks for a file."""
+
+import os
+import sys
+from pathlib import Path
+
+from gateway.core.errors import GatewayError
+from gateway.core.model import Engine
+from gateway.store import conda
+from gateway.store.engine import locate, warn_if_gpu_unused
+from gateway.store.failure import unavailable, writing_to
+from gateway.store.gpu import detect_gpus, variants_for
+from gateway.store.job import OnProgress, run_job
+from gateway.store.lock import locked
+from gateway.store.shelf import Shelf
+from gateway.store.source import HubSource, on_hub
+
+DEFAULT_BUILD = 9222
+LAYOUT = "v1"  # docs/models.md describes it; a layout that older releases would misread takes a new name
+
+
+def default_root() -> Path:
+    chosen = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    if chosen.is_absolute():  # the XDG specification has any other value ignored
+        return chosen / "llama-gateway"
+    return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "llama-gateway"
+
+
+class Store:
+    """Safe to share between tasks and processes. What is cached needs no network and no write access."""
+
+    def __init__(self, root: Path | None = None) -> None:
+        self.root = (root or default_root()).absolute()
+        self._home = self.root / LAYOUT
+
+    async def engine(self, choice: Path | int, on_progress: OnProgress | None = None) -> Engine:
+        """The user's own llama-server, or a conda-forge build by its number."""
+        gpus = detect_gpus()
+        if isinstance(choice, int):
+            choice = await self._install(choice, variants_for(gpus), on_progress)
+        engine = locate(choice)
+        await warn_if_gpu_unused(engine, gpus, self._home / "gpu-seen" / engine.identity)
+        return engine
+
+    async def fetch(
+        self, source: str, on_progress: OnProgress | None = None, *, projector: bool = False
+    ) -> Path:
+        """The GGUF (its first shard) for a path or for `hf:owner/repo[:quant]`."""
+        if found := self.cached(source, projector=projector):
+            return found
+        if not on_hub(source):
+            raise unavailable(f"{source} is not a file. Name a GGUF file, or a repository as hf:owner/repo.")
+        shelf = self._shelf(source, projector)
+        with writing_to(self.root):
+            async with locked(shelf.folder / ".lock") as lock:
+                if shelf.find() is None:
+                    await run_job(
+                        "download",
+                        {"models": str(shelf.models), "source": source, "projector": projector},
+                        scratch=shelf.folder / ".partial",
+                        lock=lock,
+                        on_progress=on_progress,
+                    )
+                if found := shelf.find():
+                    return found
+        raise unavailable(f"{source} was removed from {self.root} while it was being fetched. Try again.")
+
+    def cached(self, source: str, *, projector: bool = False) -> Path | None:
+        """What `fetch` would return at once, if anything. Never raises: `fetch` says what is wrong."""
+        try:
+            if on_hub(source):
+                return self._shelf(source, projector).find()
+            return Path(source).absolute() if Path(source).is_file() else None
+        except (GatewayError, OSError):
+            return None
+
+    def _shelf(self, source: str, projector: bool) -> Shelf:
+        return Shelf(self._home / "models", HubSource.parse(source), projector)
+
+    async def _install(self, build: int, variants: tuple[str, ...], on_progress: OnProgress | None) -> Path:
+        prefix = self._home / "engines" / f"{build}-{variants[0]}"
+        best, *others = ([f"llama.cpp {build}.* {variant}*"] for variant in variants)
+        try:
+            await conda.install(best, prefix, on_progress, fallbacks=others, label=f"llama.cpp {build}")
+        except GatewayError as error:
+            raise unavailable(f"{error} `llama_server:` names a llama-server of your own.") from error
+        server = prefix / "bin" / "llama-server"
+        if not server.exists():
+            raise unavailable(f"{prefix} has no llama-server. Remove the folder, or choose a newer build.")
+        return server
