@@ -1,0 +1,151 @@
+"""Refuses grammars that parse, but lead llama.cpp into a loop or into a state that no token continues."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from gateway.checks.gbnf import lexer
+from gateway.checks.gbnf.model import Chars, Item, Literal, Ranges, Ref, Rule, Token, invalid, unsafe
+from gateway.checks.gbnf.outline import SEAM, Outline
+
+MAX_CALL_DEPTH = 2500  # llama.cpp recurses, and copies its stack, for each rule that opens with a rule
+MAX_TOKENS = 64  # each costs a question to the backend
+
+# NUL ends a token's text, and UTF-8 has no surrogates.
+_WRITABLE: Ranges = ((1, 0xD7FF), (0xE000, 0x10FFFF))
+# Every vocabulary has the bytes for these. Those for control characters and far planes are often left out.
+_COMMON: Ranges = ((9, 10), (0x20, 0x7E), (0x80, 0xD7FF), (0xE000, 0x3FFFF))
+_UNCOMMON = re.compile("[^\t\n\x20-\x7e\x80-\ud7ff\ue000-\U0003ffff]")
+_PLANE_GROUP = 0x40000  # code points that share the first of four bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Questions:
+    """What only the model's vocabulary can tell about a grammar."""
+
+    tokens: Mapping[int | str, bool]  # and whether the model has to produce it
+    characters: frozenset[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Vocabulary:
+    """The answers."""
+
+    size: int | None = None
+    ids: Mapping[str, int] = field(default_factory=dict)  # of the names that are one token
+    lacks: frozenset[int | str] = frozenset()  # token ids and characters that it cannot produce
+
+
+def check_structure(outline: Outline) -> None:
+    """The hazards that hold for every model. `Outline` itself has found left recursion."""
+    text, rules = outline.grammar.text, outline.rules
+    depths = [0] * len(rules)
+    for index in outline.order:
+        rule = rules[index]
+        if rule.most is None and outline.is_nullable(rule.alternatives[0]):
+            problem = "this repeats without limit and can be empty, so it can loop without matching text."
+            raise unsafe(text, rule.name, rule.at, f"{problem} Make the repeated part match something.")
+        calls = (item for items in rule.alternatives for item in outline.leading(items) if type(item) is Ref)
+        depths[index] = 1 + max((depths[call.rule] for call in calls), default=0)
+        if depths[index] > MAX_CALL_DEPTH:
+            problem = f"over {MAX_CALL_DEPTH} rules open with one another. Inline some of them."
+            raise unsafe(text, rule.name, rule.at, problem)
+
+    if endless := [index for index in outline.reachable if index not in outline.finishing]:
+        rule = rules[endless[-1]]  # the deepest, since its callers only inherit the fault
+        problem = "it can never finish, because every alternative recurses. Add one that does not."
+        raise unsafe(text, rule.name, rule.at, problem)
+
+    for overlap in outline.overlaps:
+        if overlap.mask & SEAM:
+            rule = rules[overlap.rule]
+            problem = (
+                "a negated token can come right after this text. llama.cpp then admits a token that spans"
+                " both, and aborts on it. Put a token before the negated one, or use a character class."
+            )
+            raise unsafe(text, rule.name, rule.alternatives[overlap.alternative][overlap.index].at, problem)
+
+
+def questions(outline: Outline) -> Questions:
+    tokens: dict[int | str, bool] = {}
+    characters: set[str] = set()
+    reachable = set(outline.reachable)
+    for index, rule in enumerate(outline.rules):
+        for items in rule.alternatives:
+            for item in items:
+                if type(item) is Token:  # llama.cpp resolves names in unused rules too
+                    produced = index in reachable and not item.negated
+                    tokens[item.token] = tokens.get(item.token, False) or produced
+                    if len(tokens) > MAX_TOKENS:
+                        problem = f"over {MAX_TOKENS} different tokens are named. Write some as strings."
+                        raise unsafe(outline.grammar.text, rule.name, item.at, problem)
+                elif type(item) is not Ref and index in reachable:
+                    characters.update(*_uncommon_needs(item))
+    return Questions(tokens, frozenset(characters))
+
+
+def check_terminals(outline: Outline, vocabulary: Vocabulary) -> None:
+    """Refuses a terminal that no token matches: llama.cpp aborts when it gets there."""
+    text = outline.grammar.text
+    for _, item in _terminals(outline.rules):
+        if type(item) is Token and isinstance(item.token, str) and item.token not in vocabulary.ids:
+            problem = "this is not one token of the model. To match it as text, put it in double quotes."
+            raise invalid(text, item.at, problem)
+    for rule, item in _terminals([outline.rules[index] for index in outline.reachable]):
+        if fault := _token_fault(item, vocabulary) if type(item) is Token else _text_fault(item, vocabulary):
+            raise unsafe(text, rule.name, item.at, fault)
+
+
+def _terminals(rules: list[Rule]) -> Iterator[tuple[Rule, Item]]:
+    return (
+        (rule, item)
+        for rule in rules
+        for items in rule.alternatives
+        for item in items
+        if type(item) is not Ref
+    )
+
+
+def _token_fault(item: Token, vocabulary: Vocabulary) -> str | None:
+    token = vocabulary.ids[item.token] if isinstance(item.token, str) else item.token
+    size = vocabulary.size or 2**31
+    if token >= size:
+        return f"token {token} is outside the vocabulary. Use an id below {size}."
+    if token in vocabulary.lacks and not item.negated:
+        return (
+            f"a grammar can never produce token {token}: it ends generation, or is not whole text."
+            " Remove it; generation ends by itself where the grammar does."
+        )
+    return None
+
+
+def _text_fault(item: Item, vocabulary: Vocabulary) -> str | None:
+    for choices in _uncommon_needs(item):
+        if not choices:
+            return (
+                "no token can match this. Look for a range that runs backwards, a class that excludes"
+                " everything, NUL, a surrogate, or a code point past U+10FFFF."
+            )
+        if choices <= vocabulary.lacks:
+            return "the model's vocabulary has no token for a character that this needs. Remove it."
+    return None
+
+
+def _uncommon_needs(item: Item) -> list[set[str]]:
+    """For each character of the item that may be out of a model's reach, the ones that would do."""
+    if type(item) is Literal:
+        if item.text.isascii() and item.text.isprintable():
+            return []
+        return [_stand_ins(((code, code),)) for code in map(ord, set(_UNCOMMON.findall(item.text)))]
+    if type(item) is Chars and not lexer.intersect(item.ranges, _COMMON):
+        return [_stand_ins(item.ranges)]
+    return []
+
+
+def _stand_ins(ranges: Ranges) -> set[str]:
+    """One character for each first byte."""
+    found: set[str] = set()
+    for low, high in lexer.intersect(ranges, _WRITABLE):
+        step = 1 if low < 0x80 else _PLANE_GROUP
+        found.update(map(chr, range(low - low % step, high + 1, step)))
+    return found

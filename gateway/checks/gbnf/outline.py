@@ -1,0 +1,209 @@
+"""What each rule can start and end with, and where the next character leaves a choice open.
+
+Sets of characters are bit masks: exact for ASCII and hashed beyond it, so an overlap is never missed.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from gateway.checks.gbnf.model import Chars, Grammar, Item, Literal, Ranges, Ref, Token, unsafe
+
+_BUCKETS = 127  # for what lies beyond ASCII
+_ANY_CHARACTER = (1 << 128 + _BUCKETS) - 1
+_TOKEN = _ANY_CHARACTER + 1
+# Text ends with this mark and a negated token starts with it, so the two in a row show as an overlap.
+SEAM = _TOKEN << 1
+
+
+class Overlap(NamedTuple):
+    """An item that may either go on or end on the characters in `mask`."""
+
+    rule: int
+    alternative: int
+    index: int
+    mask: int
+
+
+class Outline:
+    """Raises `unsafe_grammar` for left recursion, which leaves a rule without a first character."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self.grammar = grammar
+        self.rules = grammar.rules
+        self.nullable = self._rules_where(lambda items: all(type(item) is Ref for item in items))
+        self.order = self._leading_calls_first()
+        self.first = [0] * len(self.rules)
+        for rule in self.order:
+            for items in self.rules[rule].alternatives:
+                self.first[rule] |= self.first_of(items)
+
+    @cached_property
+    def reachable(self) -> list[int]:
+        found, seen = [self.grammar.root], {self.grammar.root}
+        for rule in found:
+            for items in self.rules[rule].alternatives:
+                for item in items:
+                    if type(item) is Ref and item.rule not in seen:
+                        seen.add(item.rule)
+                        found.append(item.rule)
+        return found
+
+    @cached_property
+    def finishing(self) -> set[int]:
+        return self._rules_where(lambda _: True)
+
+    @cached_property
+    def goes_on(self) -> list[int]:
+        """For each rule, what it can go on with at a point where it could also end."""
+        masks = [0] * len(self.rules)
+        callers = defaultdict(list)
+        for index, rule in enumerate(self.rules):
+            if index in self.nullable or rule.least != rule.most:
+                masks[index] = self.first[index] & ~SEAM
+            for items in rule.alternatives:
+                for item in self.leading(items[::-1]):
+                    if type(item) is Ref:
+                        callers[item.rule].append(index)
+                    elif type(item) is not Token:
+                        masks[index] |= SEAM
+        todo = list(callers)
+        while todo:
+            callee = todo.pop()
+            for caller in callers.get(callee, ()):
+                if masks[callee] & ~masks[caller]:
+                    masks[caller] |= masks[callee]
+                    todo.append(caller)
+        return masks
+
+    @cached_property
+    def forks(self) -> list[int]:
+        """The rules whose alternatives can start alike."""
+        found = []
+        for rule in self.reachable:
+            if len(self.rules[rule].alternatives) > 1:
+                masks = [self.first_of(items) for items in self.rules[rule].alternatives]
+                if sum(masks) != self.first[rule]:  # a sum carries where masks overlap
+                    found.append(rule)
+        return found
+
+    @cached_property
+    def overlaps(self) -> list[Overlap]:
+        found = []
+        goes_on = self.goes_on
+        for index in self.reachable:
+            rule = self.rules[index]
+            for alternative, items in enumerate(rule.alternatives):
+                after = self.first[index] if rule.repeats else 0
+                for place in range(len(items) - 1, -1, -1):
+                    item = items[place]
+                    if type(item) is Ref:
+                        mask = after & goes_on[item.rule]
+                        after = self.first[item.rule] | (after if item.rule in self.nullable else 0)
+                    else:
+                        mask = 0 if type(item) is Token else after & SEAM
+                        after = self.first_of_item(item)
+                    if mask:
+                        found.append(Overlap(index, alternative, place, mask))
+        return found
+
+    def leading(self, items: list[Item]) -> Iterator[Item]:
+        """The items up to and including the first that cannot be empty."""
+        for item in items:
+            yield item
+            if type(item) is not Ref or item.rule not in self.nullable:
+                return
+
+    def is_nullable(self, items: list[Item]) -> bool:
+        return all(type(item) is Ref and item.rule in self.nullable for item in items)
+
+    def first_of(self, items: list[Item]) -> int:
+        mask = 0
+        for item in self.leading(items):
+            mask |= self.first_of_item(item)
+        return mask
+
+    def first_of_item(self, item: Item) -> int:
+        if isinstance(item, Ref):
+            return self.first[item.rule]
+        if isinstance(item, Literal):
+            return _bit(ord(item.text[0]))
+        return mask_of(item.ranges if isinstance(item, Chars) else item)
+
+    def _rules_where(self, eligible: Callable[[list[Item]], bool]) -> set[int]:
+        """The rules that are optional, or have an eligible alternative that calls only such rules."""
+        todo = [index for index, rule in enumerate(self.rules) if rule.least == 0]
+        waiting = defaultdict(list)
+        for index, rule in enumerate(self.rules):
+            for items in filter(eligible, rule.alternatives):
+                missing = {item.rule for item in items if type(item) is Ref}
+                if not missing:
+                    todo.append(index)
+                    break
+                for callee in missing:
+                    waiting[callee].append((index, missing))
+        found = set()
+        while todo:
+            callee = todo.pop()
+            found.add(callee)
+            for index, missing in waiting.pop(callee, ()):
+                missing.remove(callee)
+                if not missing:
+                    todo.append(index)
+        return found
+
+    def _leading_calls_first(self) -> list[int]:
+        calls = [
+            {
+                item.rule: item
+                for items in rule.alternatives
+                for item in self.leading(items)
+                if type(item) is Ref
+            }
+            for rule in self.rules
+        ]
+        callers = defaultdict(list)
+        for caller, callees in enumerate(calls):
+            for callee in callees:
+                callers[callee].append(caller)
+        order = [rule for rule, callees in enumerate(calls) if not callees]
+        for callee in order:
+            for caller in callers.get(callee, ()):
+                del calls[caller][callee]
+                if not calls[caller]:
+                    order.append(caller)
+        if len(order) == len(self.rules):
+            return order
+
+        # Every call that is left leads into a circle.
+        rule, seen = next(rule for rule, callees in enumerate(calls) if callees), set()
+        while rule not in seen:
+            seen.add(rule)
+            call = next(iter(calls[rule].values()))
+            caller, rule = rule, call.rule
+        problem = (
+            f"left recursion: '{self.rules[rule].name[:60]}' can reach itself before it has matched any text."
+            ' Write a loop in its place, as in: sum ::= term ("+" term)*'
+        )
+        raise unsafe(self.grammar.text, self.rules[caller].name, call.at, problem)
+
+
+def mask_of(terminal: Ranges | Token) -> int:
+    if isinstance(terminal, Token):
+        return _ANY_CHARACTER | _TOKEN | SEAM if terminal.negated else _TOKEN
+    mask = 0
+    for low, high in terminal:
+        if low < 128:
+            mask |= (2 << min(high, 127)) - (1 << low)
+            low = 128
+        if high - low >= _BUCKETS:
+            mask |= _ANY_CHARACTER >> 128 << 128
+        else:
+            for code in range(low, high + 1):
+                mask |= _bit(code)
+    return mask
+
+
+def _bit(code: int) -> int:
+    return 1 << (code if code < 128 else 128 + code % _BUCKETS)

@@ -1,0 +1,36 @@
+"""Tests sample strings against a grammar that may hold token terminals."""
+
+from collections.abc import Mapping
+
+from gateway.checks.gbnf import lexer
+from gateway.checks.gbnf.matcher import Matcher
+from gateway.checks.gbnf.parser import parse
+from gateway.core.types import Json
+
+
+def token_ids(text: str) -> set[int]:
+    """The tokens that the grammar asks for by id."""
+    words = (word["token"] for word in lexer.WORD.finditer(text))
+    return {lexer.read_number(word[2:-2]) for word in words if word and word.startswith("<[")}
+
+
+def spell_tokens(text: str, pieces: Mapping[int, str]) -> str:
+    """The grammar with each token written as its text. A negated token stands for any text."""
+
+    def spell(word: str) -> str:
+        if word[0] == "!":
+            return "(.+)"
+        token = lexer.read_token(word)
+        return f"({lexer.write_string(token if isinstance(token, str) else pieces.get(token, ''))})"
+
+    return lexer.substitute(text, "token", spell)
+
+
+def match_samples(text: str, samples: list[str]) -> list[Json]:
+    mismatches = map(Matcher(parse(text)).mismatch, samples)
+    return [
+        {"valid": False, "position": mismatch.position, "message": mismatch.message}
+        if mismatch
+        else {"valid": True}
+        for mismatch in mismatches
+    ]

@@ -1,0 +1,116 @@
+"""Checks the triggers of a lazy grammar.
+
+llama.cpp runs each pattern through std::regex, a backtracking matcher, on the whole text after every token.
+When one fires, it feeds the matched text to the grammar, and aborts if the grammar does not take it.
+"""
+
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+
+from gateway.checks.gbnf.matcher import Matcher
+from gateway.checks.gbnf.parser import parse
+from gateway.checks.gbnf.patterns import backtracks, read_pattern
+from gateway.core.errors import Code, GatewayError, invalid
+from gateway.core.types import Json
+
+MAX_TRIGGERS = 256
+MAX_LENGTH = 1000  # of one trigger; std::regex recurses as it compiles and as it matches
+MAX_PRESERVED = 1024
+_MAX_STATES = 20_000  # std::regex writes counts out, and throws at 100,000 states
+
+
+class Kind(IntEnum):
+    TOKEN = 0
+    WORD = 1
+    PATTERN = 2
+    FULL_PATTERN = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Trigger:
+    kind: Kind
+    value: str
+    token: int | None = None
+
+
+def read_triggers(body: Json, n_vocab: int | None) -> tuple[Trigger, ...]:
+    """The triggers that will be in force. Raises `invalid_request` for fields of the wrong shape."""
+    lazy = body.get("grammar_lazy")
+    if not isinstance(lazy, bool | None):
+        raise invalid("grammar_lazy must be true or false.", "grammar_lazy")
+    preserved = _read_list(body, "preserved_tokens", MAX_PRESERVED)
+    if not all(isinstance(word, str) and len(word) <= MAX_LENGTH for word in preserved):
+        raise invalid(f"preserved_tokens holds strings of up to {MAX_LENGTH} characters.", "preserved_tokens")
+    entries = _read_list(body, "grammar_triggers", MAX_TRIGGERS)
+    triggers = tuple(_read_trigger(entry, n_vocab) for entry in entries)
+    if lazy and not triggers and body.get("grammar"):
+        raise _bad("A lazy grammar without a trigger never applies. Add one, or remove grammar_lazy.")
+    return triggers if lazy else ()
+
+
+def check_triggers(triggers: tuple[Trigger, ...], grammar: str) -> None:
+    """Raises unless each trigger is safe to run, and starts text that the grammar takes.
+
+    The grammar's token terminals must be spelled out as text.
+    """
+    matcher = Matcher(parse(grammar)) if grammar else None
+    for trigger in triggers:
+        openings = [trigger.value] if trigger.kind <= Kind.WORD else _check_pattern(trigger.value)
+        for opening in openings:
+            mismatch = matcher and matcher.mismatch(opening)
+            if mismatch and mismatch.position < len(opening):
+                raise _unsafe(
+                    trigger.value,
+                    f"starts the grammar on {opening[:60]!r}, where llama.cpp would abort: {mismatch.message}."
+                    " Begin the grammar with the trigger's text, or capture the part that belongs to it.",
+                )
+
+
+def _read_list(body: Json, name: str, limit: int) -> list[object]:
+    value = body.get(name)
+    if value is not None and (not isinstance(value, list) or len(value) > limit):
+        raise invalid(f"{name} must be a list of up to {limit} entries.", name)
+    return value or []
+
+
+def _read_trigger(entry: object, n_vocab: int | None) -> Trigger:
+    if not isinstance(entry, dict) or type(entry.get("type")) is not int or not 0 <= entry["type"] <= 3:
+        raise _bad('A trigger has a "type": 0 (token), 1 (word), 2 (pattern) or 3 (full pattern).')
+    kind, value, token = Kind(entry["type"]), entry.get("value"), entry.get("token")
+    if (
+        not isinstance(value, str)
+        or not 0 < len(value) <= MAX_LENGTH
+        or re.search("[\0\ud800-\udfff]", value)
+    ):
+        raise _bad(f'A trigger has a "value": text of 1 to {MAX_LENGTH} characters, without NUL.')
+    if kind is not Kind.TOKEN:
+        return Trigger(kind, value)
+    if type(token) is not int or not 0 <= token < (n_vocab or 2**31):
+        raise _bad('A token trigger has a "token": an id in the model\'s vocabulary.')
+    return Trigger(kind, value, token)
+
+
+def _check_pattern(pattern: str) -> list[str]:
+    """Refuses a pattern that std::regex rejects or is slow on. Returns texts that it may fire on."""
+    try:
+        whole = read_pattern(pattern)
+    except ValueError as error:
+        raise _bad(f"The trigger pattern {pattern[:60]!r} is not valid: {error}.") from None
+    if whole.states > _MAX_STATES:
+        raise _unsafe(pattern, "has counts too large for std::regex. Lower them.")
+    if backtracks(whole):
+        raise _unsafe(
+            pattern, "can backtrack for too long. Make each repetition end at a distinct character."
+        )
+    return [sample.text[sample.capture or 0 :] for sample in whole.samples]
+
+
+def _bad(message: str) -> GatewayError:
+    return invalid(message, "grammar_triggers")
+
+
+def _unsafe(value: str, problem: str) -> GatewayError:
+    return GatewayError(
+        Code.UNSAFE_GRAMMAR, f"The trigger {value[:60]!r} {problem}", param="grammar_triggers"
+    )

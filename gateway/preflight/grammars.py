@@ -1,0 +1,156 @@
+"""Decides whether a grammar may be sent to a backend, asking the backend what only it can know."""
+
+import sys
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from gateway.checks import triggers
+from gateway.checks.gbnf import lexer
+from gateway.checks.gbnf.hazards import Questions, Vocabulary
+from gateway.checks.gbnf.model import invalid, unsafe
+from gateway.checks.gbnf.parser import NO_TOKEN_TERMINALS
+from gateway.checks.gbnf.samples import match_samples, spell_tokens, token_ids
+from gateway.core.errors import Code, GatewayError
+from gateway.core.types import Json
+from gateway.preflight import libllama
+from gateway.preflight.cache import VerdictCache
+from gateway.preflight.sandbox import Sandbox, SandboxExceeded
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Target:
+    """The backend that a grammar is meant for."""
+
+    identity: str  # of the build and the vocabulary
+    library: Path | None  # None where libllama is out of reach, so that the backend is probed
+    n_vocab: int | None
+    ask: Callable[[str, Json], Awaitable[Json]]  # POSTs to it; raises 4xx for an error answer, else 5xx
+
+
+class Grammars:
+    def __init__(self, sandbox: Sandbox, cache: VerdictCache) -> None:
+        self._sandbox = sandbox
+        self._cache = cache
+
+    async def check(self, text: str, target: Target) -> str:
+        """The text to forward, or raises `invalid_grammar` or `unsafe_grammar`."""
+        if not text:  # llama-server's way to say that there is no grammar
+            return text
+        key = ("grammar", target.identity, text)
+        return await self._cache.get(key, sys.getsizeof(text), lambda: self._admit(text, target)) or text
+
+    async def check_triggers(self, body: Json, target: Target) -> None:
+        """Checks grammar_lazy, grammar_triggers and preserved_tokens, also against the body's grammar."""
+        active = triggers.read_triggers(body, target.n_vocab)
+        if not active:
+            return
+        grammar = body.get("grammar")
+        text = grammar if isinstance(grammar, str) else ""
+
+        async def compute() -> None:
+            spelled = [await self._spell_trigger(trigger, target) for trigger in active]
+            await self._run(triggers.check_triggers, tuple(spelled), await self._spell_grammar(text, target))
+
+        size = sys.getsizeof(text) + sum(2 * sys.getsizeof(trigger.value) for trigger in active)
+        await self._cache.get(("triggers", target.identity, text, active), size, compute)
+
+    async def match(self, text: str, samples: list[str], target: Target) -> list[Json]:
+        """For each sample, whether the grammar takes it, and if not, where it stops and why."""
+        spelled = await self._spell_grammar(text, target)
+        try:
+            return await self._sandbox.run(match_samples, spelled, samples)
+        except SandboxExceeded as error:
+            message = f"Matching the samples {error.reason}. Send fewer or shorter ones."
+            raise GatewayError(Code.REQUEST_TOO_LARGE, message, param="samples") from error
+
+    async def _admit(self, original: str, target: Target) -> str | None:
+        """The text to forward, if it differs: the cache then holds one copy of a grammar, not two."""
+        text = lexer.clean(original)
+        verdict = await self._run(libllama.admit, text, target.library, Vocabulary(target.n_vocab), False)
+        if isinstance(verdict, Questions):
+            vocabulary = await self._look_up(verdict, text, target)
+            verdict = await self._run(libllama.admit, text, target.library, vocabulary, True)
+        assert isinstance(verdict, libllama.Admission)
+        if verdict.probe:
+            answer = await _generate(target, verdict.probe, n_predict=len(libllama.SENTINEL) + 1)
+            # Some builds answer a grammar that they reject with a 200 and unconstrained text.
+            if answer.get("content") != libllama.SENTINEL:
+                raise verdict.if_rejected
+        return verdict.rewritten or (text if text != original else None)
+
+    async def _run(self, fn: Callable[..., T], *args: object) -> T:
+        try:
+            return await self._sandbox.run(fn, *args)
+        except SandboxExceeded as error:
+            if error.transient:
+                message = f"The check of the grammar {error.reason}. Try again."
+                raise GatewayError(Code.MODEL_UNAVAILABLE, message) from error
+            raise unsafe("", "root", 0, f"its check {error.reason}. Make it smaller or simpler.") from error
+
+    async def _look_up(self, questions: Questions, text: str, target: Target) -> Vocabulary:
+        ids: dict[str, int] = {}
+        lacks: set[int | str] = set()
+        for name, produced in questions.tokens.items():
+            if isinstance(name, str):
+                found = (await target.ask("/tokenize", {"content": name}))["tokens"]
+                if len(found) != 1:
+                    continue
+                ids[name] = found[0]
+            token = ids[name] if isinstance(name, str) else name
+            if produced and token < (target.n_vocab or 2**31):
+                tokens = await self._try_token(token, target)
+                if tokens is None:
+                    at = max(text.find(name if isinstance(name, str) else f"<[{name}]>"), 0)
+                    raise invalid(text, at, NO_TOKEN_TERMINALS)
+                if tokens != [token]:
+                    lacks.add(token)
+        for char in questions.characters:
+            answer = await target.ask("/tokenize", {"content": char, "with_pieces": True})
+            pieces = (token["piece"] for token in answer["tokens"])
+            if char.encode() not in b"".join(p.encode() if isinstance(p, str) else bytes(p) for p in pieces):
+                lacks.add(char)
+        return Vocabulary(target.n_vocab, ids, frozenset(lacks))
+
+    async def _try_token(self, token: int, target: Target) -> list[int] | None:
+        """What the backend produces when pressed for a token. No route lists those that end generation."""
+
+        async def compute() -> list[int] | None:
+            grammar = f'root ::= <[{token}]> | "~"'  # the second alternative keeps the backend alive
+            answer = await _generate(target, grammar, n_predict=1, logit_bias=[[token, 1000]])
+            return answer.get("tokens")
+
+        return await self._cache.get(("token", target.identity, token), 0, compute)
+
+    async def _spell_grammar(self, text: str, target: Target) -> str:
+        await self.check(text, target)
+        text = lexer.clean(text)
+        if "<" not in text:
+            return text
+        pieces = {token: await _piece(token, target) for token in await self._run(token_ids, text)}
+        return await self._run(spell_tokens, text, pieces)
+
+    async def _spell_trigger(self, trigger: triggers.Trigger, target: Target) -> triggers.Trigger:
+        if trigger.token is None:
+            return trigger
+        return triggers.Trigger(trigger.kind, await _piece(trigger.token, target), trigger.token)
+
+
+async def _piece(token: int, target: Target) -> str:
+    if token >= (target.n_vocab or 2**31):  # only in an unused rule
+        return ""
+    return str((await target.ask("/detokenize", {"tokens": [token]}))["content"])
+
+
+async def _generate(target: Target, grammar: str, **options: object) -> Json:
+    """The backend's answer under a grammar; empty if it refuses the grammar."""
+    body = {"prompt": "Hi", "grammar": grammar, "temperature": 0, "return_tokens": True, **options}
+    try:
+        return await target.ask("/completion", body)
+    except GatewayError as error:
+        if error.status >= 500 or error.status == 429:
+            raise
+        return {}
