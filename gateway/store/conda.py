@@ -18,12 +18,14 @@ async def install(
     *,
     fallbacks: Sequence[list[str]] = (),
     label: str = "",
+    channel: str = "conda-forge",
 ) -> None:
     """Make `prefix` hold `specs`, or else the first of `fallbacks` that the channel can satisfy.
 
     Returns at once, without the network, if an earlier call installed any of them there.
     """
     prefix = prefix.absolute()
+    label = label or ", ".join(specs)
     choices = [specs, *fallbacks]
     if _installed(prefix) in choices:
         return
@@ -38,7 +40,7 @@ async def install(
                 )
             await run_job(
                 "install",
-                {"choices": choices, "prefix": str(prefix), "label": label or ", ".join(specs)},
+                {"channel": channel, "choices": choices, "prefix": str(prefix), "label": label},
                 scratch=prefix.with_name(f".{prefix.name}.partial"),
                 lock=lock,
                 on_progress=on_progress,

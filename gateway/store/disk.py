@@ -1,8 +1,10 @@
-"""How finished work comes into view: flushed to disk, then renamed."""
+"""Work on disk: room for it, and how it comes into view once finished."""
 
 import os
 import shutil
 from pathlib import Path
+
+from gateway.store.failure import unavailable
 
 
 def publish(finished: Path, target: Path) -> None:
@@ -20,3 +22,12 @@ def publish(finished: Path, target: Path) -> None:
 
 def discard(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def check_space(what: object, folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise unavailable(
+            f"{what} needs {needed / 2**30:.1f} GiB, and the disk of {folder.parent} has "
+            f"{free / 2**30:.1f} GiB free. Free some space, or point XDG_CACHE_HOME at a larger disk."
+        )

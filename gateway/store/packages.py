@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 from pathlib import Path
+from typing import cast
 
 import rattler
 from rattler.exceptions import SolverError
@@ -16,19 +17,19 @@ from gateway.store.job import OnProgress
 
 
 def install_packages(
-    scratch: Path, report: OnProgress, *, choices: list[list[str]], prefix: str, label: str
+    scratch: Path, report: OnProgress, *, channel: str, choices: list[list[str]], prefix: str, label: str
 ) -> None:
     draft, target = scratch / "prefix", Path(prefix)
     try:
-        specs = asyncio.run(_install(choices, scratch, draft, target, label, report))
+        specs = asyncio.run(_install(channel, choices, draft, target, label, report))
     except SolverError as error:
         raise unavailable(
-            f"conda-forge has no {label} for this machine ({_brief(error)}). "
+            f"{channel} has no {label} for this machine ({_brief(error)}). "
             "Choose another version, or install the program yourself."
         ) from error
     except Exception as error:  # rattler's errors share no base class
         raise unavailable(
-            f"Cannot install {label} from conda-forge ({_brief(error)}). "
+            f"Cannot install {label} from {channel} ({_brief(error)}). "
             "Check the network and the free disk space, or install the program yourself."
         ) from error
     (draft / RECEIPT).write_text(json.dumps({"specs": specs}))
@@ -38,40 +39,40 @@ def install_packages(
 
 
 async def _install(
-    choices: list[list[str]], scratch: Path, draft: Path, target: Path, label: str, report: OnProgress
+    channel: str, choices: list[list[str]], draft: Path, target: Path, label: str, report: OnProgress
 ) -> list[str]:
     client = rattler.Client.default_client()
     # Both of rattler's caches lie in the scratch folder, so nothing that a killed run wrote is trusted.
-    specs, records = await _solve(choices, rattler.Gateway(scratch / "repodata", client=client))
+    specs, records = await _solve(channel, choices, rattler.Gateway(draft.parent / "repodata", client=client))
     downloads = _Downloads(label, sum(record.size or 0 for record in records), report)
     report(Progress(label, 0, downloads.total))
     await rattler.install(
         records,
         draft,
         alternative_target_prefix=target,
-        cache_dir=scratch / "packages",
+        cache_dir=draft.parent / "packages",
         client=client,
         show_progress=False,
-        reporter=downloads,
+        reporter=cast(rattler.InstallerReporter, downloads),  # its methods are optional
     )
     report(Progress(label, downloads.total, downloads.total))
     return specs
 
 
 async def _solve(
-    choices: list[list[str]], gateway: rattler.Gateway
+    channel: str, choices: list[list[str]], gateway: rattler.Gateway
 ) -> tuple[list[str], list[rattler.RepoDataRecord]]:
     specs, *fallbacks = choices
     machine = rattler.VirtualPackage.detect()
     try:
-        return specs, await rattler.solve(["conda-forge"], specs, gateway, virtual_packages=machine)
+        return specs, await rattler.solve([channel], specs, gateway, virtual_packages=machine)
     except SolverError:
         if not fallbacks:
             raise
-        return await _solve(fallbacks, gateway)
+        return await _solve(channel, fallbacks, gateway)
 
 
-class _Downloads(rattler.InstallerReporter):
+class _Downloads:
     """Sums the parallel downloads into one figure."""
 
     def __init__(self, label: str, total: int, report: OnProgress) -> None:

@@ -63,6 +63,8 @@ def pick_files(source: HubSource, files: Iterable[str], *, projector: bool = Fal
             role = "projector (mmproj) file" if projector else "model in GGUF, only a projector"
             raise unavailable(f"{source.repository} holds no {role}. Name a repository that does.")
         matches = _quantized(source.selector.upper(), offered, projector)
+        if projector and not matches:  # the quantization is the model's, and projectors come in few
+            matches = _quantized("", offered, projector)
 
     if len(matches) != 1:
         problem = "matches several files" if matches else "matches no file"

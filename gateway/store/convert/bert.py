@@ -31,7 +31,10 @@ def recipe(settings: Settings) -> Recipe:
         part = {"gamma": "weight", "beta": "bias"}.get(part, part)  # names from TensorFlow
         return standard_name(names, f"{module}.{part}")
 
-    return Recipe(writer, rename)
+    required = ["token_embd", f"blk.{config['num_hidden_layers'] - 1}.ffn_down"]
+    if pooling is gguf.PoolingType.RANK:
+        required += ["cls", "cls.output"]
+    return Recipe(writer, rename, required)
 
 
 def _pooling(settings: Settings) -> gguf.PoolingType:

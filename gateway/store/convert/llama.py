@@ -38,9 +38,14 @@ def recipe(settings: Settings) -> Recipe:
     writer.add_vocab_size(config["vocab_size"])
     _add_tokenizer(writer, settings)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    tied = config.get("tie_word_embeddings", False)
+    # Without `output`, llama.cpp would tie the embeddings of a model that was not trained so.
+    required = ["token_embd", "output_norm", *([] if tied else ["output"])]
+    required.append(f"blk.{config['num_hidden_layers'] - 1}.ffn_down")
 
     def rename(name: str) -> str | None:
-        return None if name.endswith(".rotary_emb.inv_freq") else standard_name(names, name)
+        unused = name.endswith(".rotary_emb.inv_freq") or (tied and name == "lm_head.weight")
+        return None if unused else standard_name(names, name)
 
     def rearrange(name: str, tensor: Floats) -> Floats:
         # Transformers rotates the two halves of a head against each other; llama.cpp rotates neighbours.
@@ -49,7 +54,7 @@ def recipe(settings: Settings) -> Recipe:
             return halves.swapaxes(1, 2).reshape(tensor.shape)
         return tensor
 
-    return Recipe(writer, rename, rearrange)
+    return Recipe(writer, rename, required, rearrange)
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, settings: Settings) -> None:

@@ -95,6 +95,7 @@ class Recipe:
 
     metadata: gguf.GGUFWriter  # holds the keys, and has no file yet
     rename: Callable[[str], str | None]  # None drops the tensor
+    required: list[str]  # weights, by GGUF name without the suffix
     rearrange: Callable[[str, Floats], Floats] = lambda name, tensor: tensor
 
 

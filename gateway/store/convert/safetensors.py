@@ -25,7 +25,7 @@ class Tensor:
         require(stored, f"its tensor {self.name} is stored as {self.dtype}")
         values = np.fromfile(self.file, stored, math.prod(self.shape), offset=self.offset).reshape(self.shape)
         if self.dtype == "BF16":  # the upper half of a float32
-            return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
         return values.astype(np.float32, copy=False)
 
 

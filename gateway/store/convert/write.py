@@ -13,6 +13,8 @@ from gateway.store.convert import bert, llama
 from gateway.store.convert.recipe import Recipe, Settings, Unconvertible, require
 from gateway.store.convert.safetensors import tensors_in
 
+MAX_LAYERS = 512  # llama.cpp's own limit
+
 
 def choose_recipe(folder: Path) -> Recipe:
     """Decide from the settings alone, so that a refusal costs no download of weights."""
@@ -22,6 +24,7 @@ def choose_recipe(folder: Path) -> Recipe:
         require(family in ("llama", "bert"), f"its architecture is {family}, not llama or bert")
         require("quantization_config" not in settings.config, "its weights are already quantized")
         require(settings.tokenizer, "it has no tokenizer.json")
+        require(settings.config["num_hidden_layers"] <= MAX_LAYERS, f"it has more than {MAX_LAYERS} layers")
         return llama.recipe(settings) if family == "llama" else bert.recipe(settings)
 
 
@@ -34,6 +37,10 @@ def write_gguf(recipe: Recipe, weights: list[Path], target: Path, report: Callab
             for tensor in tensors_in(file)
             if (name := recipe.rename(tensor.name))
         ]
+        present = {name.removesuffix(".weight") for name, _, _ in kept}
+        for name in recipe.required:
+            require(name in present, f"its weights lack the tensor {name}")
+
         total = 0
         for name, tensor, precision in kept:
             size = math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, precision))

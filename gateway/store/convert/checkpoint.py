@@ -1,0 +1,51 @@
+"""Turns a hub repository of safetensors into a stored GGUF, refusing as early as it can."""
+
+import re
+from pathlib import Path
+
+from gateway.core.model import Progress
+from gateway.store.convert.recipe import SETTINGS_FILES, Unconvertible, require
+from gateway.store.convert.write import choose_recipe, write_gguf
+from gateway.store.disk import check_space, publish
+from gateway.store.failure import unavailable
+from gateway.store.hub import Revision
+from gateway.store.job import OnProgress
+from gateway.store.shelf import Shelf
+
+MAX_CHECKPOINT_BYTES = 4 << 30
+MAX_SETTINGS_BYTES = 64 << 20
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+
+
+def convert(shelf: Shelf, revision: Revision, scratch: Path, report: OnProgress) -> Path:
+    try:
+        return _convert(shelf, revision, scratch, report)
+    except Unconvertible as reason:
+        raise unavailable(
+            f"{shelf.source} holds no GGUF, and cannot be converted because {reason}. "
+            "Bring a GGUF: name a GGUF repository or file, or make one with llama.cpp's "
+            "convert_hf_to_gguf.py."
+        ) from reason
+
+
+def _convert(shelf: Shelf, revision: Revision, scratch: Path, report: OnProgress) -> Path:
+    weights = sorted(filter(_WEIGHTS.fullmatch, revision.sizes))
+    if "model.safetensors" in weights:  # some repositories keep a sharded copy as well
+        weights = ["model.safetensors"]
+    size = sum(revision.sizes[name] for name in weights)
+    require(weights and "config.json" in revision.sizes, "it lacks config.json or model.safetensors")
+    require(size <= MAX_CHECKPOINT_BYTES, f"its weights take {size / 2**30:.1f} GiB, and the limit is 4 GiB")
+    require(shelf.source.selector.upper() in ("", "Q8_0"), "the converter writes only Q8_0")
+    for name in SETTINGS_FILES:
+        if name in revision.sizes:
+            require(revision.sizes[name] <= MAX_SETTINGS_BYTES, f"its {name} is larger than 64 MiB")
+            revision.download(name, scratch)
+    recipe = choose_recipe(scratch)
+
+    check_space(shelf.source, scratch, size + size * 6 // 10)  # Q8_0 is a little over half of BF16
+    files = [revision.download(name, scratch, report) for name in weights]
+    draft, label = scratch / "converting", f"{revision.repository} to GGUF"
+    write_gguf(recipe, files, draft, lambda done, total: report(Progress(label, done, total)))
+    target = shelf.folder / revision.commit / f"{revision.repository.partition('/')[2]}-Q8_0.gguf"
+    publish(draft, target)
+    return target

@@ -1,0 +1,73 @@
+import pytest
+
+from gateway.core.errors import GatewayError
+from gateway.store.source import HubSource, pick_files
+
+SPLIT = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
+FILES = [
+    "README.md",
+    "m-Q4_K_M.gguf",
+    "m-Q6_K.gguf",
+    "m-Q6_K_L.gguf",
+    "m-UD-Q4_K_XL.gguf",
+    "m.bf16.gguf",
+    "m.f16.gguf",
+    "m-IQ4_XS.gguf",
+    "mmproj-m-F32.gguf",
+    "mmproj-m-F16.gguf",
+    *reversed(SPLIT),
+]
+
+
+def pick(selector, files=FILES, projector=False):
+    return pick_files(HubSource("o/r", selector), files, projector=projector)
+
+
+@pytest.mark.parametrize(
+    ("selector", "expected"),
+    [
+        ("", ["m-Q4_K_M.gguf"]),
+        ("q6_k", ["m-Q6_K.gguf"]),
+        ("Q6_K_L", ["m-Q6_K_L.gguf"]),
+        ("F16", ["m.f16.gguf"]),
+        ("UD-Q4_K_XL", ["m-UD-Q4_K_XL.gguf"]),
+        ("Q4_K_XL", ["m-UD-Q4_K_XL.gguf"]),
+        ("M.BF16.GGUF", ["m.bf16.gguf"]),
+        ("Q8_0", SPLIT),
+        ("m-Q8_0-00002-of-00002.gguf", SPLIT),
+    ],
+)
+def test_a_selector_picks_exactly_its_files(selector, expected):
+    assert pick(selector) == expected
+
+
+@pytest.mark.parametrize(("selector", "quant"), [("", "F16"), ("f32", "F32"), ("Q4_K_M", "F16")])
+def test_a_projector_is_picked_among_projectors(selector, quant):
+    assert pick(selector, projector=True) == [f"mmproj-m-{quant}.gguf"]
+
+
+def test_a_lone_file_needs_no_quantization_in_its_name():
+    assert pick("", ["model.gguf", "mmproj.gguf"]) == ["model.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("selector", "files", "message"),
+    [
+        ("Q4_XS", FILES, "matches no file.*m-Q4_K_M.gguf"),
+        ("Q4", FILES, "matches no file"),
+        ("", ["a-Q4_K_M.gguf", "b-Q4_K_M.gguf"], "several files.*a-Q4_K_M.gguf, b-Q4_K_M.gguf"),
+        ("Q8_0", SPLIT[:1], "00002-of-00002.gguf is missing"),
+        ("", ["mmproj.gguf"], "only a projector"),
+    ],
+)
+def test_an_unclear_choice_is_refused_with_the_choices(selector, files, message):
+    with pytest.raises(GatewayError, match=message):
+        pick(selector, files)
+
+
+@pytest.mark.parametrize(
+    "source", ["hf:", "hf:repo", "hf:a/b/c", "hf:../b", "hf:a/..", "hf:a/b:", "hf:a/b\0"]
+)
+def test_a_malformed_source_is_refused_with_the_right_form(source):
+    with pytest.raises(GatewayError, match="hf:owner/repo:Q4_K_M"):
+        HubSource.parse(source)
