@@ -1,0 +1,7 @@
+"""JSON Schemas: rewritten for the backend before generation, and held against the output after it."""
+
+from gateway.checks.schema.output import verify
+from gateway.checks.schema.rewrite import prepare
+from gateway.core.verdict import Rewrite
+
+__all__ = ["Rewrite", "prepare", "verify"]

@@ -1,0 +1,91 @@
+"""Enums and consts: which values meet the keywords beside them, and how the backend is told of each."""
+
+import json
+import re
+from itertools import groupby, takewhile
+from typing import Any
+
+from gateway.checks.schema import expressions as ex
+from gateway.checks.schema.branches import ASSERTIONS, Branch, Expander, identity
+from gateway.checks.schema.document import compile_validator
+from gateway.checks.schema.expressions import Node
+from gateway.checks.schema.references import REFERENCES
+from gateway.checks.schema.shapes import Conflict, Schema, Values
+from gateway.checks.schema.spelling import spell
+
+MAX_ENUM = 500  # The backend holds a parse stack for each value, and compares every pair of stacks.
+MAX_TRIE_DEPTH = 20
+
+# Build 5649 copies JSON escapes into the grammar unescaped. For the planes, see spelling.py.
+_UNSAFE_TEXT = re.compile('["\\\\\x00-\x1f\x7f\U00040000-\U000dffff]')
+_REFERS = re.compile("|".join(re.escape(f'"{keyword}"') for keyword in REFERENCES))
+
+
+def is_literal(text: str) -> bool:
+    """Whether every build can put the text in a grammar as it is."""
+    return not _UNSAFE_TEXT.search(text)
+
+
+def type_of(value: Any) -> str:
+    names = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer", float: "number"}
+    whole = isinstance(value, float) and value.is_integer()
+    return "integer" if whole else names.get(type(value), "null")
+
+
+def values_form(expander: Expander, branch: Branch) -> Values | None:
+    lists = [[value] for value in expander.values(branch, "const")] + expander.values(branch, "enum")
+    if not lists:
+        return None
+    expander.budget.spend(sum(map(len, lists)) // 4)
+    values = {identity(value): value for value in lists[0]}
+    for others in lists[1:]:
+        allowed = set(map(identity, others))
+        values = {key: value for key, value in values.items() if key in allowed}
+    types = expander.types(branch)
+    fitting = [value for value in values.values() if types is None or type_of(value) in types]
+
+    checks = []
+    for part in branch:
+        if ASSERTIONS.intersection(part.value) <= {"type", "enum", "const"}:
+            continue
+        keywords = [key for key in part.value if key in ASSERTIONS or key in ("then", "else")]
+        check = {key: part.value[key] for key in keywords if key != "enum"}
+        expander.budget.spend(len(text := json.dumps(check)) // 16)
+        if _REFERS.search(text):
+            expander.relax((part,), *(key for key in check if key not in ("type", "const")))
+        else:
+            checks.append(check)
+    if checks:
+        fitting = list(
+            filter(compile_validator({"allOf": checks}, expander.resolver.draft).is_valid, fitting)
+        )
+    if not fitting:
+        raise Conflict(
+            "no value of its enum or const meets its other keywords" if lists[0] else "its enum is empty"
+        )
+    return Values(fitting)
+
+
+def is_safe(value: Any) -> bool:
+    """Whether the value can stand in a schema's enum. The converter takes any "$ref" for a reference."""
+    if isinstance(value, dict):
+        return "$ref" not in value and all(map(is_literal, value)) and all(map(is_safe, value.values()))
+    if isinstance(value, list):
+        return all(map(is_safe, value))
+    return not isinstance(value, str) or is_literal(value)
+
+
+def strings_pattern(strings: list[str]) -> Schema:
+    """Strings with their common prefixes shared, so that few are in play at once."""
+    return {"type": "string", "pattern": spell(_trie(sorted(strings), 0))}
+
+
+def _trie(strings: list[str], depth: int) -> Node:
+    if len(strings) == 1 or depth == MAX_TRIE_DEPTH:
+        return ex.choice(map(ex.literal, strings))
+    pairs = zip(strings[0], strings[-1], strict=False)
+    prefix = "".join(first for first, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    groups = groupby((text[len(prefix) :] for text in strings), key=lambda rest: rest[:1])
+    return ex.sequence(
+        [ex.literal(prefix), ex.choice([_trie(list(rests), depth + 1) for _, rests in groups])]
+    )

@@ -1,0 +1,239 @@
+"""Writes shapes as a JSON Schema that every supported build of llama.cpp compiles alike."""
+
+import json
+import re
+from collections import Counter
+from math import inf
+from typing import Any
+
+from gateway.checks.schema import constants
+from gateway.checks.schema.branches import ANNOTATIONS, Expander, identity
+from gateway.checks.schema.limits import MAX_DEPTH, too_deep, unsupported
+from gateway.checks.schema.shapes import (
+    Anything,
+    Array,
+    Form,
+    Object,
+    Scalar,
+    Schema,
+    Shape,
+    Tuple,
+    Values,
+    children,
+)
+
+MAX_INLINE_DEPTH = 16  # A rule's name spells its whole path.
+MAX_INLINED = 2000
+MAX_NAME = 256
+MAX_OPTIONAL = 400  # The converter's work is quadratic in the optional properties of one object.
+MAX_NAME_TRIE = 800  # The rule for "any other name" counts against the repetition limit.
+MAX_PAIRS = 500_000
+MAX_RULES = 500_000
+MAX_COPIED = 100_000_000  # The converter copies the whole schema for each definition.
+
+# To the backend {} means any object, and a schema with only a description is an error on build 5649.
+_ANY_TYPE = ("string", "number", "boolean", "null", "object", "array")
+_TRIE_SAFE = re.compile(r"[ !#-\[_-~]*")
+# Build 9222 escapes these rightly. Build 5649 fails on them with an error, provided that the name cannot
+# open a comment or a class to hide the damage.
+_ESCAPABLE = re.compile(r"[\n\t !\"$-Z\\-~\xa0-\uffff]*")
+# At the top, a property's rule takes its bare name, and these could displace the converter's own rules.
+_SHADOWING = re.compile(r"|(decimal|integral).*", re.DOTALL)
+_COUNT = re.compile(r"\{(?:\d+,)?(\d+),?\}")
+
+
+class Emitter:
+    def __init__(self, expander: Expander, tag: str, narrow: bool) -> None:
+        self.expander = expander
+        self.tag = tag  # All tools of a request share one namespace of definitions.
+        self.narrow = narrow
+        self.shared: set[Shape] = set()
+        self.names: dict[Shape, str] = {}
+        self.pending: list[Shape] = []
+        self.rules = self.pairs = 0
+
+    def document(self, root: Shape) -> bytes:
+        self.shared = _worth_defining(root, self.expander.tool)
+        # The root is never a $ref, since the converter does not look for references beside one.
+        schema = self._body(root, 0)
+        if not self.expander.tool and any(map(_SHADOWING.fullmatch, schema.get("properties", ()))):
+            schema = {"anyOf": [schema]}
+        if definitions := {self.names[shape]: self._body(shape, 0) for shape in self.pending}:
+            schema["$defs"] = definitions
+        text = json.dumps(schema, ensure_ascii=False, separators=(",", ":")).encode()
+        if self.rules > MAX_RULES or len(text) * len(definitions) > MAX_COPIED:
+            raise unsupported("its grammar would take the backend too long to build; split the schema")
+        return text
+
+    def _schema(self, shape: Shape, depth: int) -> Schema:
+        if shape not in self.shared and (depth < MAX_INLINE_DEPTH or not any(map(children, shape.forms))):
+            return self._body(shape, depth + 1)
+        if shape not in self.names:
+            self.names[shape] = f"d{len(self.names)}-{self.tag}"
+            self.pending.append(shape)
+        return {"$ref": f"#/$defs/{self.names[shape]}"}
+
+    def _body(self, shape: Shape, depth: int) -> Schema:
+        self.expander.budget.spend(len(shape.forms))
+        return _union([_noted(self._form(form, shape, depth), form.notes) for form in shape.forms])
+
+    def _form(self, form: Form, shape: Shape, depth: int) -> Schema:
+        match form:
+            case Anything():
+                return {"type": list(_ANY_TYPE)}
+            case Values():
+                return self._values(form.values, shape)
+            case Scalar():
+                return self._scalar(form.narrowed if self.narrow and form.narrowed else form.schema, shape)
+            case Tuple():
+                return _tuple([self._schema(item, depth) for item in form.items])
+            case Array():
+                schema: Schema = {"type": "array", "items": self._schema(form.item, depth)}
+                schema |= {"minItems": form.least} if form.least else {}
+                return self._counted(
+                    schema | ({"maxItems": form.most} if form.most < inf else {}), "Items", shape
+                )
+            case Object():
+                return self._object(form, shape, depth)
+
+    def _scalar(self, schema: Schema, shape: Shape) -> Schema:
+        pattern = schema.get("pattern", "")
+        self.rules += len(pattern) // 8 + sum(map(int, _COUNT.findall(pattern)))
+        return self._counted(dict(schema), "Length", shape)
+
+    def _counted(self, schema: Schema, noun: str, shape: Shape) -> Schema:
+        """A repetition is a rule for each count. Past half of the allowance, upper bounds are let go."""
+        if self.rules > MAX_RULES // 2 and schema.pop(f"max{noun}", None) is not None:
+            self.expander.relaxed[shape.place] = None
+        self.rules += max(schema.get(f"{end}{noun}", 0) for end in ("min", "max"))
+        return schema
+
+    def _values(self, values: list[Any], shape: Shape) -> Schema:
+        values = list({identity(value): value for value in values}.values())
+        many = len(values) > constants.MAX_ENUM
+        strings = [v for v in values if isinstance(v, str) and (many or not constants.is_literal(v))]
+        others = [v for v in values if not isinstance(v, str) or not (many or not constants.is_literal(v))]
+        choices = [self._scalar(constants.strings_pattern(strings), shape)] if strings else []
+        if len(others) > constants.MAX_ENUM:
+            self.expander.relaxed[shape.place] = None
+            return _union(
+                choices + [{"type": kind} for kind in dict.fromkeys(map(constants.type_of, others))]
+            )
+        choices += [self._container(value, shape) for value in others if not constants.is_safe(value)]
+        if listed := [value for value in others if constants.is_safe(value)]:
+            kinds = set(map(constants.type_of, listed))
+            choices.insert(0, ({"type": kinds.pop()} if len(kinds) == 1 else {}) | {"enum": listed})
+        return _union(choices)
+
+    def _container(self, value: list[Any] | dict[str, Any], shape: Shape) -> Schema:
+        if isinstance(value, list):
+            return _tuple([self._values([item], shape) for item in value])
+        properties = {name: Shape(shape.place, [Values([member])]) for name, member in value.items()}
+        return self._object(Object(properties, dict.fromkeys(value), None), shape, 0)
+
+    def _object(self, form: Object, shape: Shape, depth: int) -> Schema:
+        names = [name for name in form.properties if _can_name(name, name in form.required)]
+        optional = sum(name not in form.required for name in names)
+        pairs = optional**2 * (
+            1 + sum(not name.isascii() for name in names) // 25
+        )  # Their rule names collide.
+        if optional > MAX_OPTIONAL or (optional > 8 and self.pairs + pairs > MAX_PAIRS):
+            names = [name for name in names if name in form.required]
+        else:
+            self.pairs += pairs
+        self.rules += 2 * len(names)
+
+        extra: Schema | bool | None = None
+        if len(names) < len(form.properties):
+            self.expander.relaxed[shape.place] = None
+            extra = True
+        elif form.extra:
+            extra = isinstance(form.extra.forms[0], Anything) or self._schema(form.extra, depth)
+        required = [name for name in names if name in form.required]
+        if extra and not _can_exclude(names):
+            if len(required) < len(form.required):
+                return {"type": "object"}
+            extra = None
+        if extra is True and not names:
+            return {"type": "object"}
+
+        schema: Schema = {"type": "object"}
+        if names or not extra:
+            schema["properties"] = {name: self._schema(form.properties[name], depth) for name in names}
+        if required:
+            schema["required"] = required
+        return schema | ({"additionalProperties": extra} if extra else {})
+
+
+def _can_name(name: str, required: bool) -> bool:
+    spellable = constants.is_literal(name) or (required and bool(_ESCAPABLE.fullmatch(name)))
+    return spellable and name != "$ref" and len(name) <= MAX_NAME
+
+
+def _can_exclude(names: list[str]) -> bool:
+    """The converter's rule for "any other name" puts each byte of the known ones in a class, unescaped."""
+    spellable = all(map(_TRIE_SAFE.fullmatch, names)) and "*" not in names and "" not in names
+    return spellable and sum(map(len, names)) <= MAX_NAME_TRIE
+
+
+def _tuple(items: list[Schema]) -> Schema:
+    if not items:
+        return {"type": "array", "items": {"type": "null"}, "maxItems": 0}
+    return {"type": "array", "prefixItems": items}
+
+
+def _noted(schema: Schema, notes: Schema) -> Schema:
+    closes = "additionalProperties" in notes and "properties" not in schema
+    kept = {key: note for key, note in notes.items() if key not in schema}
+    if closes:
+        kept.pop("additionalProperties", None)
+    return schema | kept
+
+
+def _union(choices: list[Schema]) -> Schema:
+    if len(choices) == 1:
+        return choices[0]
+    common = {
+        key: choices[0][key]
+        for key in ANNOTATIONS
+        if all(key in choice and choice[key] == choices[0][key] for choice in choices)
+    }
+    choices = [{key: value for key, value in choice.items() if key not in common} for choice in choices]
+    if all(list(choice) == ["type"] and isinstance(choice["type"], str) for choice in choices):
+        return {"type": list(dict.fromkeys(choice["type"] for choice in choices))} | common
+    return {"anyOf": choices} | common
+
+
+def _worth_defining(root: Shape, tool: bool) -> set[Shape]:
+    """The shapes that go to $defs. A tool has as few as can be: some chat formats never resolve them."""
+    uses: Counter[Shape] = Counter([root])
+    sizes: dict[Shape, int] = {}
+    path: set[Shape] = set()
+    recursive: set[Shape] = set()
+
+    def measure(shape: Shape) -> int:
+        if shape in path:
+            recursive.add(shape)
+            return 1
+        if shape not in sizes:
+            if len(path) > MAX_DEPTH:
+                raise too_deep(shape.place.pointer)
+            path.add(shape)
+            inner = [child for form in shape.forms for child in children(form)]
+            uses.update(inner)
+            sizes[shape] = sum(map(_own_size, shape.forms)) + sum(map(measure, inner))
+            path.remove(shape)
+        return sizes[shape]
+
+    measure(root)
+    repeated = {shape for shape, count in uses.items() if count > 1 and sizes[shape] > 2}
+    inlined = sizes[root] - sum(_own_size(form) for shape in sizes for form in shape.forms)
+    return recursive if tool and inlined <= MAX_INLINED else recursive | repeated
+
+
+def _own_size(form: Form) -> int:
+    """Roughly, in lines of schema."""
+    size = 1 + (len(json.dumps(form.notes)) // 100 if form.notes else 0)
+    if isinstance(form, Values):
+        return size + len(json.dumps(form.values)) // 100
+    return size + (len(form.schema.get("pattern", "")) // 50 if isinstance(form, Scalar) else 0)

@@ -1,0 +1,138 @@
+"""The graph that a schema is reduced to: each shape is a choice among forms that the backend can compile."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any
+
+from gateway.checks.schema.references import Place
+
+Schema = dict[str, Any]
+
+
+@dataclass(eq=False)
+class Shape:
+    """Made before its forms, since it may contain itself."""
+
+    place: Place
+    forms: list["Form"] = field(default_factory=list)
+    untyped: bool = False  # Its type was inferred from its keywords, so other values are valid too.
+    conflict: str = ""  # Why a form was ruled out.
+
+
+@dataclass(eq=False, kw_only=True)
+class Noted:
+    notes: Schema = field(default_factory=dict)  # Keywords for the prompt, which the backend ignores.
+
+
+@dataclass(eq=False)
+class Anything(Noted):
+    pass
+
+
+@dataclass(eq=False)
+class Values(Noted):
+    values: list[Any]
+
+
+@dataclass(eq=False)
+class Scalar(Noted):
+    schema: Schema
+    narrowed: Schema | None = None
+    stacks: int = 1
+
+
+@dataclass(eq=False)
+class Array(Noted):
+    item: Shape
+    least: int = 0
+    most: float = inf
+
+
+@dataclass(eq=False)
+class Tuple(Noted):
+    items: list[Shape]
+
+
+@dataclass(eq=False)
+class Object(Noted):
+    properties: dict[str, Shape]
+    required: dict[str, None]  # An ordered set.
+    extra: Shape | None  # The value of any other property, if one may be generated.
+
+
+Form = Anything | Values | Scalar | Array | Tuple | Object
+
+
+def children(form: Form) -> list[Shape]:
+    match form:
+        case Array():
+            return [form.item]
+        case Tuple():
+            return form.items
+        case Object():
+            return [*form.properties.values(), *([form.extra] if form.extra else [])]
+    return []
+
+
+def needs(form: Form) -> list[Shape]:
+    """The children that every value of the form contains."""
+    if isinstance(form, Object):
+        return [form.properties[name] for name in form.required]
+    return [] if isinstance(form, Array) and not form.least else children(form)
+
+
+def reachable(root: Shape) -> list[Shape]:
+    found, seen = [root], {root}
+    for shape in found:
+        for child in (child for form in shape.forms for child in children(form)):
+            if child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found
+
+
+def inhabited(shapes: list[Shape]) -> set[Shape]:
+    """The shapes that some finite value fits."""
+    missing: dict[Form, set[Shape]] = {}
+    waiting: defaultdict[Shape, list[tuple[Shape, Form]]] = defaultdict(list)
+    ready = []
+    for shape in shapes:
+        for form in shape.forms:
+            missing[form] = set(needs(form))
+            for child in missing[form]:
+                waiting[child].append((shape, form))
+            if not missing[form]:
+                ready.append(shape)
+    for child in ready:
+        for shape, form in waiting.pop(child, []):
+            missing[form].discard(child)
+            if not missing[form]:
+                ready.append(shape)
+    return set(ready)
+
+
+def prune(shapes: list[Shape], alive: set[Shape]) -> None:
+    """Removes every way into a shape that nothing fits: the backend would enter it and never come out."""
+    for shape in shapes:
+        shape.forms = [form for form in shape.forms if alive.issuperset(needs(form))]
+        for index, form in enumerate(shape.forms):
+            if isinstance(form, Array) and form.item not in alive:
+                shape.forms[index] = Tuple([], notes=form.notes)
+            elif isinstance(form, Object):
+                form.properties = {name: child for name, child in form.properties.items() if child in alive}
+                form.extra = form.extra if form.extra in alive else None
+
+
+def blame(root: Shape, alive: set[Shape]) -> tuple[str, str]:
+    """The reason that nothing fits `root`, and a pointer to where it lies."""
+    shape, seen = root, set()
+    while shape.forms and shape not in seen:
+        seen.add(shape)
+        shape = next(child for child in needs(shape.forms[0]) if child not in alive)
+    reason = "it requires itself, without end" if shape.forms else shape.conflict or "it allows no value"
+    return reason, shape.place.pointer
+
+
+class Conflict(Exception):
+    """No value of one type meets the keywords. The argument says why."""
