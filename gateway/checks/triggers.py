@@ -62,8 +62,8 @@ def check_triggers(triggers: tuple[Trigger, ...], grammar: str) -> None:
             if mismatch and mismatch.position < len(opening):
                 raise _unsafe(
                     trigger.value,
-                    f"starts the grammar on {opening[:60]!r}, where llama.cpp would abort: {mismatch.message}."
-                    " Begin the grammar with the trigger's text, or capture the part that belongs to it.",
+                    f"starts the grammar on {opening[:60]!r}, where llama.cpp would abort:"
+                    f" {mismatch.message}. Begin the grammar with the text that the trigger matches.",
                 )
 
 

@@ -1,6 +1,7 @@
 """The sandbox's child process: runs pickled calls from stdin, one at a time, under caps."""
 
 import ctypes
+import gc
 import os
 import pickle
 import resource
@@ -24,6 +25,7 @@ def frame(value: object) -> bytes:
 
 def main(parent: int, memory_bytes: int, cpu_seconds: float) -> None:
     _confine(parent, memory_bytes)
+    gc.set_threshold(100_000)  # a large check makes millions of small objects, and few cycles
     replies = os.fdopen(os.dup(1), "wb")
     # Native code prints freely: libllama echoes each grammar that it rejects.
     nowhere = os.open(os.devnull, os.O_WRONLY)

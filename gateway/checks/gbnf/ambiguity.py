@@ -6,7 +6,7 @@ within a budget, starting from each place where the next character leaves a choi
 """
 
 import heapq
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from itertools import count, islice
 from typing import NamedTuple
@@ -14,12 +14,12 @@ from typing import NamedTuple
 from gateway.checks.gbnf.model import MAX_CODE_POINT, Ranges, Ref, Token
 from gateway.checks.gbnf.outline import Outline, Overlap
 from gateway.checks.gbnf.stacks import EMPTY, Stack, Stacks, partition
+from gateway.checks.gbnf.width import MAX_STACKS, too_wide
 
-MAX_STACKS = 2048  # about half a second for one token, with a vocabulary of 50,000
 MAX_PATHS = 1_000_000  # readings of one token, which llama.cpp walks one by one
 
 _BUDGET = 30_000  # stacks to look at; a large grammar gets more
-_CONTEXT = 4  # frames that tell one place in the grammar from another
+_GROWTH_BUDGET = 200_000  # and on top, for states that are more crowded than any before
 _RUNS = " -=*#/._~+\t\n"  # vocabularies hold long runs of these in one token
 _LONGEST_RUN, _LONGEST_WORD = 64, 12
 _TOKENS = MAX_CODE_POINT + 2  # in the search, token n is the character _TOKENS + n
@@ -34,70 +34,22 @@ class Explosion(NamedTuple):
     problem: str
 
 
-def find_explosion(outline: Outline) -> Explosion | None:
-    if (rule := _too_wide(outline)) is not None:
+def find_explosion(outline: Outline, *, excuse_prose: bool = False) -> Explosion | None:
+    """`excuse_prose` passes free text that splits in many ways: that is slow only for rare tokens."""
+    if (rule := too_wide(outline)) is not None:
         return Explosion(rule, _TOO_WIDE)
-    return _Search(outline).run()
-
-
-def _too_wide(outline: Outline) -> int | None:
-    """Counts paths, not distinct stacks: older builds walk each path, as does every build's parser."""
-    rules = outline.rules
-    opens, empties = [0] * len(rules), [0] * len(rules)  # paths to a terminal, and paths that match nothing
-    for index in outline.order:
-        rule = rules[index]
-        once_open = once_empty = 0
-        for items in rule.alternatives:
-            ways = 1
-            for item in outline.leading(items):
-                once_open += ways * (opens[item.rule] if type(item) is Ref else 1)
-                ways = min(ways * empties[item.rule], MAX_STACKS + 1) if type(item) is Ref else 0
-            once_empty += ways
-        ways, done = 1, 0
-        while ways and max(ways, opens[index] + empties[index]) <= MAX_STACKS:
-            empties[index] += ways * (done >= rule.least)
-            if done == rule.most:
-                break
-            opens[index] += ways * once_open
-            ways, done = ways * once_empty, done + 1
-        if max(ways, opens[index] + empties[index]) > MAX_STACKS:
-            return index
-
-    tails = defaultdict(list)  # for a rule, the callers that can end with it, and in how many ways
-    for index in outline.reachable:
-        for items in rules[index].alternatives:
-            after, ways = 0, 1
-            for item in reversed(items):
-                if type(item) is not Ref:
-                    after, ways = 1, 0
-                    continue
-                if ways:
-                    tails[item.rule].append((index, ways))
-                after, ways = opens[item.rule] + empties[item.rule] * after, ways * empties[item.rule]
-                if after + ways > MAX_STACKS:
-                    return index
-
-    # Ways to end multiply from a rule to its caller, and without bound if it is its own caller.
-    exits = [1] * len(rules)
-    todo = list(tails)
-    while todo:
-        callee = todo.pop()
-        for caller, ways in tails.get(callee, ()):
-            if exits[callee] * ways > exits[caller]:
-                exits[caller] = exits[callee] * ways
-                if exits[caller] > MAX_STACKS:
-                    return caller
-                todo.append(caller)
-    return None
+    return _Search(outline, excuse_prose).run()
 
 
 class _Search:
     """Best first: the state with the most stacks on one terminal is the next to be fed a character."""
 
-    def __init__(self, outline: Outline) -> None:
+    def __init__(self, outline: Outline, excuse_prose: bool) -> None:
         self.outline = outline
+        self.excuse_prose = excuse_prose
+        self.contexts = {outline.grammar.root: EMPTY}
         self.stacks = Stacks(outline.grammar)
-        self.budget = _BUDGET + len(outline.grammar.text) // 4
+        self.budget = _BUDGET + len(outline.grammar.text) // 16
         self.queue: list[tuple[int, int, int, frozenset[Stack]]] = []
         self.arrivals = count()
         self.places: dict[frozenset[tuple[int, ...]], tuple[int, int]] = {}  # visits, and the most stacks
@@ -105,23 +57,40 @@ class _Search:
         self.runs_tried: set[tuple[frozenset[int], int]] = set()
 
     def run(self) -> Explosion | None:
-        for rule in self.outline.forks:
-            self._offer(rule, frozenset(self.stacks.enter(rule, EMPTY)))
+        for rule in sorted(self.outline.deep_forks):
+            self._offer(rule, frozenset(self.stacks.enter(rule, self._context(rule))))
         for overlap in self.outline.overlaps:
             for stack in islice(self._points_of_doubt(overlap), 16):
                 self._offer(overlap.rule, frozenset([stack]))
-        self.budget += len(self.queue) * 8
+        self.budget += len(self.queue) * 4
+        record, spare = 1, _GROWTH_BUDGET
         while self.queue and self.budget > 0:
-            *_, rule, state = heapq.heappop(self.queue)
+            priority, _, rule, state = heapq.heappop(self.queue)
+            before = self.budget
             if problem := self._feed(rule, state):
                 return Explosion(rule, problem)
+            if -priority > record and spare > 0:
+                record, spare, self.budget = -priority, spare - (before - self.budget), before
         return None
+
+    def _context(self, rule: int) -> Stack:
+        """What lies under a rule on the shortest way to it from root."""
+        path, known = [], rule
+        while known not in self.contexts:
+            path.append(known)
+            known = self.outline.first_calls[known][0]
+        for callee in reversed(path):
+            self.contexts[callee] = self.stacks.skip(self._stack_at(*self.outline.first_calls[callee]))
+        return self.contexts[rule]
+
+    def _stack_at(self, rule: int, alternative: int, place: int) -> Stack:
+        position = self.stacks.automaton.positions(rule)[alternative][place]
+        return self.stacks.push(position, 0, self._context(rule))
 
     def _points_of_doubt(self, overlap: Overlap) -> Iterator[Stack]:
         """Stacks at the optional tails of an item, where what follows the item could come instead."""
         outline, automaton = self.outline, self.stacks.automaton
-        position = automaton.positions(overlap.rule)[overlap.alternative][overlap.index]
-        todo, seen = [self.stacks.push(position, 0, EMPTY)], set()
+        todo, seen = [self._stack_at(overlap.rule, overlap.alternative, overlap.place)], set()
         for call in islice(todo, 256):
             index = automaton.steps[self.stacks.frames[call].position]
             if not isinstance(index, int) or index in seen or not outline.goes_on[index] & overlap.mask:
@@ -129,7 +98,7 @@ class _Search:
             seen.add(index)
             rule, below = outline.rules[index], self.stacks.skip(call)
             last_round = max(rule.least - 1, 0)
-            if index in outline.nullable:
+            if index in outline.nullable or index in outline.deep_forks:
                 yield call
             elif rule.least != rule.most:
                 yield self.stacks.push(automaton.positions(index)[0][-1], last_round, below)
@@ -140,15 +109,12 @@ class _Search:
 
     def _offer(self, rule: int, state: frozenset[Stack]) -> None:
         """Queues a state, unless its place in the grammar has been seen and is not growing fast."""
-        frames = self.stacks.frames
-        crowd = max(Counter(frames[stack].position for stack in state).values())
-        place = frozenset(
-            tuple(frame.position for frame in islice(self.stacks.walk(stack), _CONTEXT)) for stack in state
-        )
+        place = frozenset(map(self.stacks.tops.__getitem__, state))
         visits, most = self.places.get(place, (0, 0))
         # Linear growth, as from a dangling else, is harmless. It falls behind this bar within a few visits.
         if len(state) > most and len(state) * 8 >= visits * visits:
             self.places[place] = visits + 1, len(state)
+            crowd = max(Counter(self.stacks.tops[stack][:1] for stack in state).values())
             heapq.heappush(self.queue, (-crowd, next(self.arrivals), rule, state))
 
     def _feed(self, rule: int, state: frozenset[Stack]) -> str | None:
@@ -157,6 +123,7 @@ class _Search:
             return _TOO_MANY
         self.budget -= len(waiting)
         offered = set()
+        prose = {stack for ranges, stack in waiting if self.excuse_prose and _holds(ranges, ord("e"))}
         for (low, high), takers in partition(waiting):
             self.budget -= len(takers) // 8
             if len(takers) == 1:  # whatever multiplies a lone stack later has a search of its own
@@ -167,7 +134,7 @@ class _Search:
                 continue
             offered.add(after)
             reached = [entry for stack in takers for entry in self._closure(stack)]
-            merges = len(set(reached)) < len(reached)
+            merges = len(set(reached)) < len(reached) and not (run and after & prose)
             if merges and self._run_explodes(takers, run or low, _LONGEST_RUN if run else _LONGEST_WORD):
                 return _TOO_DEEP
             self._offer(rule, after)
@@ -180,23 +147,26 @@ class _Search:
             return False
         self.runs_tried.add(attempt)
         paths = Counter(takers)
-        for step in range(1, length):
+        totals = [0, 0, len(takers)]
+        for _ in range(1, length):
             before, paths = paths, Counter()
             for stack, ways in before.items():
                 for ranges, after in self._closure(stack):
-                    if any(low <= code <= high for low, high in ranges):
+                    if _holds(ranges, code):
                         paths[after] += ways
             self.budget -= len(paths)
-            if paths.total() < before.total() * (1.4 if step > 2 else 1):  # not exponential
+            totals.append(paths.total())
+            if not paths or totals[-1] < 2 * totals[-3]:  # not exponential
                 return False
-            if paths.total() > MAX_PATHS:
+            if totals[-1] > MAX_PATHS:
                 return True
         return False
 
     def _closure(self, start: Stack) -> list[tuple[Ranges, Stack]]:
         """The terminals that a stack leads to, each with the stack that is left once it has matched."""
         if start not in self.closures:
-            found, seen, todo = [], set(), [start]
+            found: list[tuple[Ranges, Stack]] = []
+            seen, todo = set(), [start]
             while todo and len(found) <= MAX_STACKS:
                 stack = todo.pop()
                 if stack in seen or stack == EMPTY:
@@ -212,6 +182,10 @@ class _Search:
                 found.append((ranges, self.stacks.push(position + 1, done, below)))
             self.closures[start] = found
         return self.closures[start]
+
+
+def _holds(ranges: Ranges, code: int) -> bool:
+    return any(low <= code <= high for low, high in ranges)
 
 
 def _token_ranges(terminal: Token) -> Ranges:

@@ -1,5 +1,6 @@
 """A grammar laid out flat, one position for each character, as llama.cpp runs it."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 
 from gateway.checks.gbnf.model import Chars, Grammar, Item, Literal, Ranges, Ref, Token
@@ -15,6 +16,7 @@ class Automaton:
         self.rules = grammar.rules
         self.steps: list[Step] = []
         self.owners: list[int] = []  # the rule of each position
+        self._ends: list[int] = []
         self._positions: dict[int, list[list[int]]] = {}
 
     def positions(self, rule: int) -> list[list[int]]:
@@ -36,6 +38,10 @@ class Automaton:
         """Whether nothing of the rule can follow. llama.cpp keeps no frame for it then."""
         return self.steps[position + 1] is None and self.rules[self.owners[position]].most == count + 1
 
+    def closing_step(self, position: int) -> Step:
+        """The last step of the alternative that a position is in."""
+        return self.steps[self._ends[bisect_left(self._ends, position)] - 1]
+
     def _lay_out(self, items: list[Item]) -> list[int]:
         starts = []
         for item in items:
@@ -49,5 +55,6 @@ class Automaton:
                     self.steps.append(item.ranges)
                 case Token():
                     self.steps.append(item)
+        self._ends.append(len(self.steps))
         self.steps.append(None)
         return [*starts, len(self.steps) - 1]

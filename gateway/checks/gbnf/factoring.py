@@ -11,10 +11,10 @@ from collections.abc import Iterable
 from gateway.checks.gbnf import lexer
 from gateway.checks.gbnf.automaton import Step
 from gateway.checks.gbnf.model import Chars, Item, Literal, Ref, Token
-from gateway.checks.gbnf.outline import Outline, mask_of
+from gateway.checks.gbnf.outline import SEAM, Outline, mask_of
 from gateway.checks.gbnf.stacks import EMPTY, Stack, Stacks, partition
 
-_BUDGET = 40_000  # stacks to look at; a large grammar gets more
+_BUDGET, _MAX_BUDGET = 40_000, 400_000  # stacks to look at; a large grammar gets more
 
 
 class _TooLarge(Exception):
@@ -37,7 +37,7 @@ class _Factoring:
         self.outline = outline
         self.tails = tails
         self.stacks = Stacks(outline.grammar)
-        self.budget = _BUDGET + len(outline.grammar.text)
+        self.budget = min(_BUDGET + len(outline.grammar.text), _MAX_BUDGET)
         self.rank = {rule: rank for rank, rule in enumerate(outline.order)}
         self.ambiguous = {*outline.forks, *(overlap.rule for overlap in outline.overlaps if tails)}
         self.names: dict[int | frozenset[Stack], str] = {}  # of rules, and of states of the construction
@@ -104,7 +104,18 @@ class _Factoring:
             text.append(chr(step[0][0]))
             state = frozenset([self.stacks.skip(stack)])
         literal = f" {lexer.write_string(''.join(text))}" if text else ""
-        return literal if state == {EMPTY} else f"{literal} {self._name(state)}"
+        parts = self._split(*state) if len(state) == 1 else [state]
+        return literal + "".join(f" {self._name(part)}" for part in parts if part != {EMPTY})
+
+    def _split(self, stack: Stack) -> list[frozenset[Stack]]:
+        """Makes the rest of an inlined rule a call again once its end is certain, or nesting never ends."""
+        position, done, below = self.stacks.frames[stack]
+        automaton = self.stacks.automaton
+        if below != EMPTY and not automaton.rules[automaton.owners[position]].repeats:
+            closing = automaton.closing_step(position)
+            if not isinstance(closing, int) or not self.outline.goes_on[closing] & ~SEAM:
+                return [frozenset([self.stacks.push(position, done, EMPTY)]), frozenset([below])]
+        return [frozenset([stack])]
 
     def _settle(self, state: Iterable[Stack]) -> set[Stack]:
         """Unfolds stacks until each is empty, or waits for a terminal or for a call that has no rival."""
@@ -128,7 +139,7 @@ class _Factoring:
 
     def _to_inline(self, settled: set[Stack]) -> list[Stack]:
         outline = self.outline
-        self._spend(len(settled) // 8)
+        self._spend(len(settled) // 2)
         calls, terminals = defaultdict(list), set()
         for stack in settled - {EMPTY}:
             step = self._step(stack)
@@ -145,8 +156,9 @@ class _Factoring:
 
         # A rule can open only with rules of lower rank, so inlining the highest first lets rivals meet.
         for rule in sorted(calls, key=self.rank.__getitem__, reverse=True):
-            # A call that can be empty may hide a rival behind it.
-            has_rival = outline.first[rule] & contested or rule in outline.nullable
+            # What follows a call that can be empty may compete with the other stacks.
+            hides_rival = rule in outline.nullable and len(calls[rule]) < len(settled)
+            has_rival = outline.first[rule] & contested or hides_rival
             if has_rival or any(self._end_in_doubt(rule, stack) for stack in calls[rule]):
                 chosen = [stack for stack in calls[rule] if not self._recurses(stack)]
                 if chosen:

@@ -63,7 +63,7 @@ def check_structure(outline: Outline) -> None:
                 "a negated token can come right after this text. llama.cpp then admits a token that spans"
                 " both, and aborts on it. Put a token before the negated one, or use a character class."
             )
-            raise unsafe(text, rule.name, rule.alternatives[overlap.alternative][overlap.index].at, problem)
+            raise unsafe(text, rule.name, rule.alternatives[overlap.alternative][overlap.place].at, problem)
 
 
 def questions(outline: Outline) -> Questions:

@@ -6,6 +6,7 @@ Sets of characters are bit masks: exact for ASCII and hashed beyond it, so an ov
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from gateway.checks.gbnf.model import Chars, Grammar, Item, Literal, Ranges, Ref, Token, unsafe
@@ -22,7 +23,7 @@ class Overlap(NamedTuple):
 
     rule: int
     alternative: int
-    index: int
+    place: int
     mask: int
 
 
@@ -40,15 +41,20 @@ class Outline:
                 self.first[rule] |= self.first_of(items)
 
     @cached_property
-    def reachable(self) -> list[int]:
-        found, seen = [self.grammar.root], {self.grammar.root}
+    def first_calls(self) -> dict[int, tuple[int, int, int]]:
+        """For each rule that root leads to, its nearest call: a rule, an alternative and a place in it."""
+        calls, found = {}, [self.grammar.root]
         for rule in found:
-            for items in self.rules[rule].alternatives:
-                for item in items:
-                    if type(item) is Ref and item.rule not in seen:
-                        seen.add(item.rule)
+            for alternative, items in enumerate(self.rules[rule].alternatives):
+                for place, item in enumerate(items):
+                    if type(item) is Ref and item.rule not in calls and item.rule != found[0]:
+                        calls[item.rule] = rule, alternative, place
                         found.append(item.rule)
-        return found
+        return calls
+
+    @cached_property
+    def reachable(self) -> list[int]:
+        return [self.grammar.root, *self.first_calls]
 
     @cached_property
     def finishing(self) -> set[int]:
@@ -60,7 +66,9 @@ class Outline:
         masks = [0] * len(self.rules)
         callers = defaultdict(list)
         for index, rule in enumerate(self.rules):
-            if index in self.nullable or rule.least != rule.most:
+            if index in self.deep_forks:  # one alternative may end where another goes on
+                masks[index] = _ANY_CHARACTER | _TOKEN
+            elif index in self.nullable or rule.least != rule.most:
                 masks[index] = self.first[index] & ~SEAM
             for items in rule.alternatives:
                 for item in self.leading(items[::-1]):
@@ -87,6 +95,25 @@ class Outline:
                 if sum(masks) != self.first[rule]:  # a sum carries where masks overlap
                     found.append(rule)
         return found
+
+    @cached_property
+    def deep_forks(self) -> set[int]:
+        """The forks that fixed text does not settle, as it does in a list of words or of JSON keys."""
+        fixed = [""] * len(self.rules)  # text that the rule must open with
+
+        def opening(items: list[Item]) -> str:
+            if type(items[0]) is Ref:
+                return fixed[items[0].rule]
+            return items[0].text if type(items[0]) is Literal else ""
+
+        for index in self.order if self.forks else ():
+            items, *others = self.rules[index].alternatives
+            if items and not others and self.rules[index].least:
+                fixed[index] = opening(items)
+        openings = {
+            rule: sorted(map(opening, filter(None, self.rules[rule].alternatives))) for rule in self.forks
+        }
+        return {rule for rule, texts in openings.items() if any(b.startswith(a) for a, b in pairwise(texts))}
 
     @cached_property
     def overlaps(self) -> list[Overlap]:

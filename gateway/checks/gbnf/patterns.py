@@ -85,7 +85,7 @@ def backtracks(pattern: Pattern) -> bool:
     for index in outline.forks:
         ways *= len(rules[index].alternatives)
     for overlap in outline.overlaps:
-        item = rules[overlap.rule].alternatives[overlap.alternative][overlap.index]
+        item = rules[overlap.rule].alternatives[overlap.alternative][overlap.place]
         if type(item) is Ref and item.rule in unbounded:
             loops += 1
         else:

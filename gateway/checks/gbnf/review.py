@@ -72,6 +72,9 @@ def _tame(outline: Outline) -> str | None:
         rewritten = factor(outline, tails=tails)
         if rewritten and _is_tame(rewritten):
             return rewritten
+    explosion = find_explosion(outline, excuse_prose=True)
+    if explosion is None:
+        return None
     rule = outline.rules[explosion.rule]
     problem = (
         f"it is too ambiguous for llama.cpp: {explosion.problem}. Give alternatives different beginnings,"

@@ -10,6 +10,7 @@ from gateway.checks.gbnf.model import Grammar, Ranges
 
 Stack = int  # an index into `Stacks.frames`, so that equal stacks are equal numbers
 EMPTY: Stack = 0
+_TOP_FRAMES = 4  # enough to tell one place in a grammar from another
 
 
 class Frame(NamedTuple):
@@ -22,6 +23,7 @@ class Stacks:
     def __init__(self, grammar: Grammar) -> None:
         self.automaton = Automaton(grammar)
         self.frames = [Frame(-1, 0, EMPTY)]
+        self.tops: list[tuple[int, ...]] = [()]  # the positions in each stack's highest frames
         self._ids: dict[tuple[int, int, Stack], Stack] = {}
 
     def push(self, position: int, done: int, below: Stack) -> Stack:
@@ -29,6 +31,7 @@ class Stacks:
         stack = self._ids.setdefault(key, len(self.frames))
         if stack == len(self.frames):
             self.frames.append(Frame(*key))
+            self.tops.append((position, *self.tops[below][: _TOP_FRAMES - 1]))
         return stack
 
     def skip(self, stack: Stack) -> Stack:

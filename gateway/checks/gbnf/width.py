@@ -1,0 +1,67 @@
+"""Counts the paths that llama.cpp walks at one point of a grammar, without matching any text.
+
+Paths, not distinct stacks: older builds walk each one, and so does every build's check for left recursion.
+"""
+
+from collections import defaultdict
+
+from gateway.checks.gbnf.model import Ref
+from gateway.checks.gbnf.outline import Outline
+
+MAX_STACKS = 2048  # about half a second for one token, with a vocabulary of 50,000
+
+
+def too_wide(outline: Outline) -> int | None:
+    """A rule at which too many paths open, if there is one."""
+    rules = outline.rules
+    opens, empties = [0] * len(rules), [0] * len(rules)  # paths to a terminal, and paths that match nothing
+    for index in outline.order:
+        rule = rules[index]
+        once_open = once_empty = 0
+        for items in rule.alternatives:
+            ways = 1
+            for item in outline.leading(items):
+                once_open += ways * (opens[item.rule] if type(item) is Ref else 1)
+                ways = min(ways * empties[item.rule], MAX_STACKS + 1) if type(item) is Ref else 0
+            once_empty += ways
+        ways, done = 1, 0
+        while ways and max(ways, opens[index] + empties[index]) <= MAX_STACKS:
+            empties[index] += ways * (done >= rule.least)
+            if done == rule.most:
+                break
+            opens[index] += ways * once_open
+            ways, done = ways * once_empty, done + 1
+        if max(ways, opens[index] + empties[index]) > MAX_STACKS:
+            return index
+    return _too_wide_inside(outline, opens, empties)
+
+
+def _too_wide_inside(outline: Outline, opens: list[int], empties: list[int]) -> int | None:
+    """The same for the paths that open after an item, rather than at the start of a rule."""
+    rules = outline.rules
+    tails = defaultdict(list)  # for a rule, the callers that can end with it, and in how many ways
+    for index in outline.reachable:
+        for items in rules[index].alternatives:
+            after, ways = 0, 1
+            for item in reversed(items):
+                if type(item) is not Ref:
+                    after, ways = 1, 0
+                    continue
+                if ways:
+                    tails[item.rule].append((index, ways))
+                after, ways = opens[item.rule] + empties[item.rule] * after, ways * empties[item.rule]
+                if after + ways > MAX_STACKS:
+                    return index
+
+    # Ways to end multiply from a rule to its caller, and without bound if it is its own caller.
+    exits = [1] * len(rules)
+    todo = list(tails)
+    while todo:
+        callee = todo.pop()
+        for caller, ways in tails.get(callee, ()):
+            if exits[callee] * ways > exits[caller]:
+                exits[caller] = exits[callee] * ways
+                if exits[caller] > MAX_STACKS:
+                    return caller
+                todo.append(caller)
+    return None
