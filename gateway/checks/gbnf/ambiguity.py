@@ -118,9 +118,11 @@ class _Search:
             heapq.heappush(self.queue, (-crowd, next(self.arrivals), rule, state))
 
     def _feed(self, rule: int, state: frozenset[Stack]) -> str | None:
-        waiting = {entry for stack in state for entry in self._closure(stack)}
-        if len(waiting) > MAX_STACKS:
-            return _TOO_MANY
+        waiting: set[tuple[Ranges, Stack]] = set()
+        for stack in state:
+            waiting.update(self._closure(stack))
+            if len(waiting) > MAX_STACKS:
+                return _TOO_MANY
         self.budget -= len(waiting)
         offered = set()
         prose = {stack for ranges, stack in waiting if self.excuse_prose and _holds(ranges, ord("e"))}
@@ -133,12 +135,22 @@ class _Search:
             if after in offered and run is None:
                 continue
             offered.add(after)
-            reached = [entry for stack in takers for entry in self._closure(stack)]
-            merges = len(set(reached)) < len(reached) and not (run and after & prose)
+            merges = not (run and after & prose) and self._merge(takers)
             if merges and self._run_explodes(takers, run or low, _LONGEST_RUN if run else _LONGEST_WORD):
                 return _TOO_DEEP
             self._offer(rule, after)
         return None
+
+    def _merge(self, stacks: list[Stack]) -> bool:
+        """Whether two of the stacks lead to the same one."""
+        reached: set[tuple[Ranges, Stack]] = set()
+        for closure in map(self._closure, stacks):
+            if not reached.isdisjoint(closure):
+                return True
+            reached.update(closure)
+            if len(reached) > MAX_STACKS:  # the state is refused when its turn comes
+                break
+        return False
 
     def _run_explodes(self, takers: list[Stack], code: int, length: int) -> bool:
         """Stacks that merge are few, but within one token llama.cpp does not merge them."""
@@ -154,6 +166,8 @@ class _Search:
                 for ranges, after in self._closure(stack):
                     if _holds(ranges, code):
                         paths[after] += ways
+                if len(paths) > MAX_STACKS:
+                    return True
             self.budget -= len(paths)
             totals.append(paths.total())
             if not paths or totals[-1] < 2 * totals[-3]:  # not exponential
@@ -181,6 +195,7 @@ class _Search:
                 ranges = _token_ranges(step) if isinstance(step, Token) else step
                 found.append((ranges, self.stacks.push(position + 1, done, below)))
             self.closures[start] = found
+        self.budget -= len(self.closures[start]) // 4
         return self.closures[start]
 
 

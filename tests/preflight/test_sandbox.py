@@ -1,0 +1,110 @@
+import asyncio
+import os
+import sys
+import time
+from contextlib import asynccontextmanager
+
+import psutil
+import pytest
+
+from gateway.core.errors import GatewayError
+from gateway.preflight.sandbox import Caps, Sandbox, SandboxExceeded
+from tests.support import sandboxed
+
+
+@asynccontextmanager
+async def pool(**caps: float):
+    sandbox = Sandbox(Caps(**caps))
+    try:
+        yield sandbox
+    finally:
+        await sandbox.close()
+
+
+async def until(condition) -> None:
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+def has_ended(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+async def test_one_worker_serves_results_refusals_and_bugs_until_it_is_closed():
+    async with pool() as sandbox:
+        pid = await sandbox.run(os.getpid)
+        assert await sandbox.run(sandboxed.chatter) == "done"
+        with pytest.raises(GatewayError) as caught:
+            await sandbox.run(sandboxed.refuse)
+        assert (caught.value.status, caught.value.details) == (400, {"param": "field"})
+        with pytest.raises(RuntimeError, match="ValueError"):
+            await sandbox.run(int, "x")
+        assert await sandbox.run(os.getpid) == pid != os.getpid()
+    assert has_ended(pid)
+
+
+@pytest.mark.parametrize(
+    ("caps", "call", "reason", "transient"),
+    [
+        ({}, [sandboxed.crash], "SIGSEGV", False),
+        ({}, [bytearray, 3 << 30], "memory", False),
+        ({"cpu_seconds": 0.3}, [sandboxed.spin], "CPU time", False),
+        ({"wall_seconds": 2}, [time.sleep, 60], "over 2 s", True),
+    ],
+)
+async def test_an_overrun_is_reported_and_the_next_call_is_served(caps, call, reason, transient):
+    async with pool(**caps) as sandbox:
+        with pytest.raises(SandboxExceeded, match=reason) as caught:
+            await sandbox.run(*call)
+        assert caught.value.transient is transient
+        assert await sandbox.run(abs, -1) == 1
+
+
+async def test_a_cheap_call_passes_more_slow_ones_than_there_are_workers():
+    async with pool(lane_width=1, quick_seconds=0.2) as sandbox:
+        slow = [asyncio.create_task(sandbox.run(time.sleep, 60)) for _ in range(4)]
+        await asyncio.sleep(0)
+        assert await sandbox.run(abs, -1) == 1
+        assert not any(call.done() for call in slow)
+        for call in slow:
+            call.cancel()
+
+
+async def test_a_call_that_was_moved_to_the_slow_lane_still_finishes():
+    async with pool(lane_width=1, quick_seconds=0.05) as sandbox:
+        assert await asyncio.gather(*(sandbox.run(time.sleep, 0.2) for _ in range(3))) == [None] * 3
+
+
+async def test_a_cancelled_call_ends_its_worker_and_frees_its_place(tmp_path):
+    async with pool(lane_width=1) as sandbox:
+        call = asyncio.create_task(sandbox.run(sandboxed.spin, tmp_path / "pid"))
+        await until((tmp_path / "pid").exists)
+        call.cancel()
+        await until(lambda: has_ended(int((tmp_path / "pid").read_text())))
+        assert await sandbox.run(abs, -1) == 1
+
+
+async def test_an_idle_worker_ends():
+    async with pool(idle_seconds=0.05) as sandbox:
+        pid = await sandbox.run(os.getpid)
+        await until(lambda: has_ended(pid))
+        assert await sandbox.run(os.getpid) != pid
+
+
+async def test_a_spinning_worker_dies_with_a_killed_parent(tmp_path):
+    script = (
+        "import asyncio, pathlib, sys\n"
+        "from gateway.preflight.sandbox import Caps, Sandbox\n"
+        "from tests.support.sandboxed import spin\n"
+        "asyncio.run(Sandbox(Caps(cpu_seconds=60)).run(spin, pathlib.Path(sys.argv[1])))"
+    )
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    parent = await asyncio.create_subprocess_exec(sys.executable, "-c", script, tmp_path / "pid", env=env)
+    await until((tmp_path / "pid").exists)
+    parent.kill()
+    await parent.wait()
+    await until(lambda: has_ended(int((tmp_path / "pid").read_text())))
