@@ -18,9 +18,11 @@ OWNED = {
 DEVICE = ("-dev", "--device")
 PHYSICAL_BATCH = ("-ub", "--ubatch-size")
 SHARED_KV = ("-kvu", "--kv-unified")
+GPU_LAYERS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
 # With any of these the user decides how much of the model goes to a GPU.
 PARTIAL_OFFLOAD = (
-    *("-ngl", "--gpu-layers", "--n-gpu-layers", "-ot", "--override-tensor"),
+    *GPU_LAYERS,
+    *("-ot", "--override-tensor"),
     *("-cmoe", "--cpu-moe", "-ncmoe", "--n-cpu-moe", "-nkvo", "--no-kv-offload"),
 )
 

@@ -58,24 +58,30 @@ class Sources:
         except ValueError as error:
             raise ConfigError(f"{self.file}: {error}") from None
 
+    def named(self, settings: Settings) -> list[str]:
+        """The names of the models that were given on the command line."""
+        return [settings.model_named(given) or default_name(given) for given in self.models]
+
     def _with_models(self, data: Json) -> Json:
         """Adds the models named on the command line, or the starter when nothing else is given."""
         models = data.get("models") or {}
         if not isinstance(models, dict):
             return data
         for given in self.models or (() if self.file else (STARTER,)):
-            if isinstance(models.get(given), dict):
-                models[given]["preload"] = True
+            if configured := _configured(models, given):
+                configured["preload"] = True
             else:
-                source = given if given.lower().startswith("hf:") else str(Path(given).absolute())
+                source = (
+                    given if given.lower().startswith("hf:") else str(Path(given).expanduser().absolute())
+                )
                 models[default_name(source)] = {"source": source, "preload": True}
-        return data | {"models": models}
+        return data | {"models": models} if models else data
 
     def _with_keys(self, settings: Settings) -> Settings:
         """Gives every key its secret and a name."""
         keys = list(settings.api_keys)
         if settings.api_keys_file:
-            lines = [line.strip() for line in _read_text(settings.api_keys_file).splitlines()]
+            lines = [line.strip() for line in read_text(settings.api_keys_file).splitlines()]
             found = [line for line in lines if line and not line.startswith("#")]
             if not found:
                 raise ValueError(f"api_keys_file: {settings.api_keys_file} holds no key")
@@ -95,7 +101,25 @@ class Sources:
             raise ValueError(f"api_keys: the environment variable {key.key_env} is not set")
         if key.key_env:
             return ApiKey(key=SecretStr(self.environ[key.key_env])).key
-        return ApiKey(key=SecretStr(_read_text(key.key_file))).key if key.key_file else key.key
+        return ApiKey(key=SecretStr(read_text(key.key_file))).key if key.key_file else key.key
+
+
+def check_exposure(settings: Settings) -> None:
+    guarded = settings.api_keys or settings.anonymous or (settings.cluster_secret and not settings.is_front)
+    if not (settings.on_loopback or guarded or settings.allow_keyless):
+        raise ConfigError(
+            f"host: {settings.host} lets anyone on the network in; set `api_keys`, or pass --allow-keyless "
+            "(`allow_keyless: true`) if that is what you want"
+        )
+
+
+def _configured(models: Json, label: str) -> Json | None:
+    for name, model in models.items():
+        aliases = model.get("aliases") if isinstance(model, dict) else None
+        labels = [name, *(aliases if isinstance(aliases, list) else ())]
+        if isinstance(model, dict) and name_key(label) in (name_key(str(each)) for each in labels):
+            return model
+    return None
 
 
 def default_name(source: str) -> str:
@@ -135,7 +159,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -146,7 +170,7 @@ def _read_text(path: Path) -> str:
 
 def _read_yaml(path: Path) -> Json:
     try:
-        data = yaml.load(_read_text(path), _Loader)
+        data = yaml.load(read_text(path), _Loader)
     except yaml.MarkedYAMLError as error:
         # The line itself is left out: it may hold a key.
         where = f"{path}:{error.problem_mark.line + 1}" if error.problem_mark else str(path)

@@ -1,6 +1,7 @@
 """The configuration model. docs/configuration.md describes every key."""
 
 import difflib
+import ipaddress
 import math
 import re
 from pathlib import Path
@@ -206,7 +207,7 @@ class Settings(Section):
     models: dict[Name, ModelSettings] = {}
     models_dir: Located | None = None
     max_loaded: Count | None = None
-    memory: Size | None = None
+    memory: dict[str, Size] = {}
     allow_pull: tuple[str, ...] = ()
 
     api_keys: tuple[ApiKey, ...] = ()
@@ -234,6 +235,26 @@ class Settings(Section):
     @property
     def is_front(self) -> bool:
         return bool(self.nodes or self.kubernetes)
+
+    @property
+    def on_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host.lower() == "localhost"
+
+    @property
+    def watched_paths(self) -> list[Path]:
+        """What a reload would read, besides the config file."""
+        return list(
+            filter(None, (self.api_keys_file, self.models_dir, *(key.key_file for key in self.api_keys)))
+        )
+
+    def model_named(self, label: str) -> str | None:
+        key = name_key(label)
+        return next(
+            (name for name, m in self.models.items() if key in map(name_key, (name, *m.aliases))), None
+        )
 
     @field_validator("api_keys", mode="before")
     @classmethod

@@ -5,6 +5,8 @@ Label values come from the config or from a fixed list, never from a request.
 
 from collections import Counter as Tally
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
@@ -15,6 +17,13 @@ PREFIX = "llama_gateway"
 SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 SHARES = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
 RESTART_REASONS = ("crash", "stall", "outside", "lost")
+
+
+class Timings(NamedTuple):
+    duration: Histogram
+    queue_wait: Histogram
+    first_token: Histogram
+    context_used: Histogram
 
 
 class Metrics:
@@ -52,8 +61,11 @@ class Metrics:
         self.quarantined = gauge("quarantined_requests", "Requests in quarantine now.")
         self.in_flight = gauge("requests_in_flight", "Requests being served or queued.")
         self.config_valid.set(1)
-        for result in ("hit", "miss"):
-            self.verdicts.labels(result)
+        self._lookups = {True: self.verdicts.labels("hit"), False: self.verdicts.labels("miss")}
+        # Finding a labelled series costs more than updating it.
+        self._requests = cache(self.requests.labels)
+        self._tokens = cache(self._token_counters)
+        self.of_model = cache(self._timings)
         for outcome in ("ok", "error"):
             self.reloads.labels(outcome)
 
@@ -69,6 +81,26 @@ class Metrics:
         ):
             for value in values:
                 family.labels(model, value)
+
+    def count_request(self, model: str, api: str, code: str) -> None:
+        self._requests(model, api, code).inc()
+
+    def count_tokens(self, model: str, key: str, prompt: int, cached: int, generated: int) -> None:
+        for counter, tokens in zip(self._tokens(model, key), (prompt, cached, generated), strict=True):
+            counter.inc(max(tokens, 0))
+
+    def count_verdict(self, hit: bool) -> None:
+        self._lookups[hit].inc()
+
+    def _token_counters(self, model: str, key: str) -> list[Counter]:
+        return [
+            each.labels(model, key)
+            for each in (self.prompt_tokens, self.cached_tokens, self.generated_tokens)
+        ]
+
+    def _timings(self, model: str) -> Timings:
+        families = self.duration, self.queue_wait, self.first_token, self.context_used
+        return Timings(*(family.labels(model) for family in families))
 
     def watch(self, status: Callable[[], FleetStatus]) -> None:
         self.registry.register(_FleetCollector(status))

@@ -1,0 +1,164 @@
+"""What the scheduler keeps track of: deployments, their replicas, and the tickets of requests."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from cachetools import LRUCache
+
+from gateway.core.errors import GatewayError
+from gateway.core.status import State
+from gateway.policy.place import Shares
+from gateway.policy.prefix import Mark
+
+# A replica holds a process, and so memory, from STARTING until the pool reports it gone. That is why
+# STOPPING and FAILED are states of their own: nothing may be loaded into that memory yet.
+NEXT: dict[State, set[State]] = {
+    State.STOPPED: {State.STARTING},
+    State.STARTING: {State.READY, State.STOPPING, State.FAILED},
+    State.READY: {State.DRAINING, State.FAILED},
+    State.DRAINING: {State.STOPPING, State.FAILED},
+    State.STOPPING: {State.STOPPED},
+    State.FAILED: {State.BACKING_OFF},
+    State.BACKING_OFF: {State.STOPPED},
+}
+CONVERSATIONS_PER_REPLICA = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """How a model is to be run."""
+
+    name: str
+    replicas: int = 1
+    keep_alive: float = 300
+    preload: bool = False
+    need: int = 0  # bytes for one replica
+    devices: tuple[str, ...] = ()  # that it may use; none for a server that someone else runs
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    slots: int
+    shared_tokens: int | None = None  # the size of the KV cache, if the slots share one
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """What a request needs from a backend."""
+
+    arrived: float
+    key: str = ""
+    slots: int = 1  # 0 keeps the backend up without using a slot, as tokenizing does
+    tokens: float = 0  # the most that it may put in the KV cache
+    marks: tuple[Mark, ...] = ()
+    alone: bool = False
+    keep_alive: float | None = None
+    avoid: frozenset[str] = frozenset()  # nodes that have failed it; used only if there is no other
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    model: str
+    ask: Ask
+    since: float = 0  # when it was queued, and then when it was granted
+    replica: "Replica | None" = None
+    slots: int = 0
+    tokens: int = 0
+
+
+@dataclass(eq=False)
+class Deployment:
+    """A plan and the replicas that follow it. A changed plan gets a new deployment."""
+
+    plan: Plan
+    need: int
+    keep_alive: float
+    replicas: list["Replica"] = field(default_factory=list)
+    wanted: bool = False
+    preload_due: bool = False
+    ready_at: float = 0
+    used_at: float = 0
+    error: GatewayError | None = None  # of the last load, until one succeeds
+    seconds_per_request: float = 1
+    seconds_per_byte: float = 0.00025  # of prompt; a guess of 1,000 tokens a second until one is timed
+
+    def in_state(self, *states: State) -> list["Replica"]:
+        return [replica for replica in self.replicas if replica.state in states]
+
+    @property
+    def idle(self) -> bool:
+        return not any(replica.tickets or replica.state is State.STARTING for replica in self.replicas)
+
+    @property
+    def occupies(self) -> bool:
+        """Whether it counts against `max_loaded`."""
+        return any(replica.shares for replica in self.replicas)
+
+
+@dataclass(eq=False, slots=True)
+class Replica:
+    deployment: Deployment
+    index: int
+    state: State = State.STOPPED
+    shares: Shares = field(default_factory=dict)
+    capacity: Capacity = Capacity(0)
+    tickets: dict[Ticket, None] = field(default_factory=dict)  # oldest first
+    busy: int = 0
+    tokens: int = 0
+    exclusive: bool = False
+    used_at: float = 0
+    ready_at: float | None = None
+    retry_at: float = 0
+    failures: int = 0  # in a row
+    restarts: int = 0
+    # The last marks of the prompts that it has served: the conversations that it has cached.
+    served: LRUCache[bytes, None] = field(default_factory=lambda: LRUCache(CONVERSATIONS_PER_REPLICA))
+
+    @property
+    def id(self) -> str:
+        return f"{self.deployment.plan.name}/{self.index}"
+
+    def move(self, state: State) -> None:
+        if state not in NEXT[self.state]:
+            raise RuntimeError(f"{self.id} cannot go from {self.state} to {state}")
+        self.state = state
+
+    def claim(self, ask: Ask) -> tuple[int, int]:
+        """The slots and shared tokens that `ask` would take here; a batch takes all, and no more."""
+        return min(ask.slots, self.capacity.slots), int(min(ask.tokens, self.capacity.shared_tokens or 0))
+
+    def has_room(self, ask: Ask) -> bool:
+        if self.exclusive or ask.alone:
+            return not self.tickets
+        slots, tokens = self.claim(ask)
+        shared = self.capacity.shared_tokens or 0
+        return self.busy + slots <= self.capacity.slots and self.tokens + tokens <= shared
+
+    def cached_bytes(self, marks: tuple[Mark, ...]) -> int:
+        return next((mark.size for mark in reversed(marks) if mark.digest in self.served), 0)
+
+    def admit(self, ticket: Ticket, now: float) -> None:
+        ticket.replica, ticket.since = self, now
+        ticket.slots, ticket.tokens = self.claim(ticket.ask)
+        self.tickets[ticket] = None
+        self.busy += ticket.slots
+        self.tokens += ticket.tokens
+        self.exclusive = ticket.ask.alone
+        if ticket.slots:
+            self.used_at = now
+            if ticket.ask.marks:
+                self.served[ticket.ask.marks[-1].digest] = None
+
+    def dismiss(self, ticket: Ticket) -> None:
+        del self.tickets[ticket]
+        ticket.replica = None
+        self.busy -= ticket.slots
+        self.tokens -= ticket.tokens
+        self.exclusive = False
+
+
+def reserved(replicas: list[Replica]) -> Counter[str]:
+    total: Counter[str] = Counter()
+    for replica in replicas:
+        total.update(replica.shares)
+    return total

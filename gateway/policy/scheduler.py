@@ -1,0 +1,345 @@
+"""The one owner of pool state. It takes events and gives commands, and does no I/O.
+
+Slots are granted at once. Loads, evictions and deadlines wait for `reconcile`, so a request that gives
+one ticket back and takes the next cannot lose its model in between.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from gateway.config.units import format_size
+from gateway.core.errors import Code, GatewayError
+from gateway.core.status import State
+from gateway.policy.entities import Capacity, Deployment, Plan, Replica, Ticket
+from gateway.policy.evict import choose_victims, find_room
+from gateway.policy.pick import Candidate, pick
+from gateway.policy.place import Shares
+from gateway.policy.queue import FairQueue
+
+PATIENCE = 1.0  # seconds that a load waits for a busy model to fall idle before draining it
+STABLE_AFTER = 10.0  # a replica that lived this long restarts without delay
+LOAD_TRIES = 3  # for a load that is killed from outside
+
+
+class Commands(Protocol):
+    """Each `launch` is answered by exactly one `Scheduler.gone`. No command calls back at once."""
+
+    def launch(self, replica: Replica) -> None: ...
+    def stop(self, replica: Replica) -> None: ...
+    def evicted(self, model: str) -> None: ...
+    def grant(self, ticket: Ticket) -> None: ...
+    def refuse(self, ticket: Ticket, error: GatewayError) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    max_loaded: int | None = None
+    queue_size: int = 1024
+    queue_seconds: float = 120
+
+
+class Scheduler:
+    def __init__(self, commands: Commands, clock: Callable[[], float], rules: Rules) -> None:
+        self._commands = commands
+        self._clock = clock
+        self.rules = rules
+        self.usable: dict[str, int] = {}  # bytes, by device
+        self.deployments: dict[str, Deployment] = {}
+        self.retired: list[Deployment] = []
+        self.queues: defaultdict[str, FairQueue] = defaultdict(FairQueue)
+
+    @property
+    def replicas(self) -> list[Replica]:
+        return [replica for each in (*self.deployments.values(), *self.retired) for replica in each.replicas]
+
+    # Events from the configuration.
+
+    def deploy(self, plan: Plan) -> Deployment:
+        """Adds a model, or replaces it: the old replicas drain, and waiters go to the new ones."""
+        was_loaded = self._retire(plan.name)
+        deployment = Deployment(plan, plan.need, plan.keep_alive, preload_due=plan.preload or was_loaded)
+        deployment.replicas = [Replica(deployment, index) for index in range(plan.replicas)]
+        self.deployments[plan.name] = deployment
+        return deployment
+
+    def adjust(self, plan: Plan) -> None:
+        """Takes a new `keep_alive` or `preload`, which need no new process."""
+        deployment = self.deployments[plan.name]
+        if plan != deployment.plan:
+            deployment.preload_due = plan.preload and not deployment.wanted
+            deployment.plan, deployment.keep_alive = plan, plan.keep_alive
+
+    def remove(self, name: str, error: GatewayError) -> None:
+        self._retire(name)
+        self._refuse_all(name, error)
+
+    def unload(self, name: str) -> None:
+        if deployment := self.deployments.get(name):
+            self._wind_down(deployment)
+
+    # Events from requests.
+
+    def submit(self, ticket: Ticket, ahead: bool = False) -> None:
+        """Queues a ticket. `ahead` is for a request that had its turn and lost its backend."""
+        ticket.since = self._clock()
+        queue = self.queues[ticket.model]
+        queue.add(ticket, ahead)
+        self._dispatch(ticket.model)
+        if not ahead and ticket.replica is None and len(queue) > self._queue_size(ticket.model):
+            message = f"the queue of model '{ticket.model}' is full ({self.rules.queue_size} requests)"
+            self._refuse(queue.to_shed(ticket.ask.key), GatewayError(Code.QUEUE_FULL, message, retry_after=1))
+
+    def release(self, ticket: Ticket) -> None:
+        """Gives a ticket back, whether it was granted, refused or still waiting."""
+        replica, queue = ticket.replica, self.queues[ticket.model]
+        if replica is None:
+            queue.discard(ticket)
+        else:
+            replica.dismiss(ticket)
+            queue.running[ticket.ask.key] -= ticket.slots
+            deployment = replica.deployment
+            deployment.used_at = now = self._clock()
+            if ticket.slots:
+                deployment.seconds_per_request += (now - ticket.since - deployment.seconds_per_request) / 8
+            self._stop_if_drained(replica)
+        self._dispatch(ticket.model)
+
+    # Events from backends.
+
+    def ready(self, replica: Replica, capacity: Capacity, taken: Shares | None = None) -> None:
+        if replica.state is not State.STARTING:
+            return  # told to stop meanwhile
+        deployment = replica.deployment
+        replica.move(State.READY)
+        replica.capacity = capacity
+        replica.ready_at = deployment.used_at = self._clock()
+        if len(deployment.in_state(State.READY)) == 1:
+            deployment.ready_at = replica.ready_at
+        deployment.error = None
+        if taken:
+            replica.shares = taken
+            # It has just been seen to fit, whatever the sums say.
+            room = sum(self.usable.get(name, 0) for name in taken)
+            deployment.need = min(sum(taken.values()), room)
+        self._dispatch(deployment.plan.name)
+
+    def condemn(self, replica: Replica) -> None:
+        """Takes a hung or unreachable replica out of service."""
+        if replica.state in (State.READY, State.DRAINING):
+            replica.move(State.FAILED)
+            self._commands.stop(replica)
+
+    def gone(self, replica: Replica, load_error: GatewayError | None = None, by_chance: bool = False) -> None:
+        """The process has ended. `by_chance` marks a failed load that says nothing about the model."""
+        now, deployment = self._clock(), replica.deployment
+        lived = now - replica.ready_at if replica.ready_at is not None else 0
+        replica.shares, replica.ready_at = {}, None
+        replica.served.clear()
+        if replica.state is State.STOPPING:
+            replica.move(State.STOPPED)
+            return
+        if replica.state is not State.FAILED:
+            replica.move(State.FAILED)
+        replica.move(State.BACKING_OFF)
+        replica.restarts += 1
+        replica.failures = 1 if lived > STABLE_AFTER else replica.failures + 1
+        doubling = 2 ** min(replica.failures - 1, 10)
+        if load_error is None or (by_chance and replica.failures <= LOAD_TRIES):
+            # Requests crash backends, so this delay stays short: they wait it out and are served.
+            replica.retry_at = now + min(0.1 * (doubling - 1), 2)
+            return
+        replica.retry_at = now + min(doubling, 60 if deployment.plan.devices else 4)
+        deployment.error = load_error
+
+    # Decisions.
+
+    def reconcile(self) -> None:
+        """Brings what runs in line with what should."""
+        now = self._clock()
+        self.retired = [each for each in self.retired if each.in_state(State.DRAINING) or each.occupies]
+        for name, deployment in self.deployments.items():
+            self._age(deployment, now)
+            self._dispatch(name)
+        waiting = [each for name, each in self.deployments.items() if self.queues.get(name)]
+        for deployment in sorted(waiting, key=self._oldest_waiter):
+            # Nothing overtakes a blocked load, or small models would starve a large one.
+            if not self._bring_up(deployment, now):
+                return
+        for deployment in self.deployments.values():
+            if deployment.wanted or deployment.preload_due:
+                while self._start_one(deployment):
+                    pass
+
+    def _age(self, deployment: Deployment, now: float) -> None:
+        name = deployment.plan.name
+        for replica in deployment.in_state(State.BACKING_OFF):
+            if replica.retry_at <= now:
+                replica.move(State.STOPPED)
+        serving, queue = deployment.in_state(State.READY), self.queues.get(name)
+        if not queue:
+            hopeless = deployment.error and not serving and not deployment.plan.preload
+            expired = now - deployment.used_at >= deployment.keep_alive
+            if deployment.wanted and deployment.idle and (expired or hopeless):
+                self._wind_down(deployment)
+        elif deployment.error and not serving and (resting := self._resting(deployment)):
+            retry_after = math.ceil(min(replica.retry_at for replica in resting) - now)
+            self._refuse_all(name, deployment.error.with_details(retry_after=retry_after))
+        elif serving or not deployment.in_state(State.STARTING):  # a load has its own deadline
+            cutoff = now - self.rules.queue_seconds
+            for ticket in [each for each in queue if max(each.since, deployment.ready_at) < cutoff]:
+                message = f"model '{name}' had no free slot within {self.rules.queue_seconds:g} s"
+                self._refuse(ticket, GatewayError(Code.MODEL_UNAVAILABLE, message, retry_after=5))
+
+    def _resting(self, deployment: Deployment) -> list[Replica]:
+        """The replicas that back off, if none is trying."""
+        return [] if deployment.in_state(State.STARTING) else deployment.in_state(State.BACKING_OFF)
+
+    def _bring_up(self, deployment: Deployment, now: float) -> bool:
+        """Starts a model that has waiters, evicting if need be. False while it waits for room."""
+        if deployment.in_state(State.STARTING, State.READY) or self._start_one(deployment):
+            return True
+        if not deployment.in_state(State.STOPPED):
+            return False  # its own replicas are on their way out, and it takes their place
+        if find_room(deployment, [], self.usable, None) is None:
+            self._refuse_all(deployment.plan.name, self._too_large(deployment))
+            return True
+        since = self._oldest_waiter(deployment)
+        evictable = [each for each in self.deployments.values() if self._may_evict(each, since, now)]
+        for victim in choose_victims(
+            deployment, self.replicas, evictable, self.usable, self.rules.max_loaded
+        ):
+            self._wind_down(victim)
+            self._commands.evicted(victim.plan.name)
+        return False
+
+    def _may_evict(self, deployment: Deployment, since: float, now: float) -> bool:
+        """A busy model yields once it has served those who came before the rival, or waited for its load."""
+        serving = deployment.in_state(State.READY)
+        if not serving or not deployment.plan.devices:
+            return False
+        waiters = list(self.queues.get(deployment.plan.name, ()))
+        if not waiters and deployment.idle:
+            return True
+        counting = [ticket for replica in serving for ticket in replica.tickets if not ticket.slots]
+        turn = max(since, deployment.ready_at)
+        return now - since >= PATIENCE and all(ticket.ask.arrived > turn for ticket in (*waiters, *counting))
+
+    def _start_one(self, deployment: Deployment) -> bool:
+        stopped = deployment.in_state(State.STOPPED)
+        if not stopped:
+            return False
+        shares = find_room(deployment, self.replicas, self.usable, self.rules.max_loaded)
+        if shares is None:
+            if deployment.preload_due and find_room(deployment, [], self.usable, None) is None:
+                deployment.error = self._too_large(deployment)
+            return False
+        if not deployment.wanted:
+            deployment.used_at = self._clock()
+        deployment.wanted, deployment.preload_due = True, False
+        replica = min(stopped, key=lambda each: each.failures)
+        replica.move(State.STARTING)
+        replica.shares = shares
+        self._commands.launch(replica)
+        return True
+
+    def _dispatch(self, name: str) -> None:
+        queue, deployment = self.queues.get(name), self.deployments.get(name)
+        if not queue or deployment is None:
+            return
+        serving = deployment.in_state(State.READY)
+        while queue and (found := self._next_grant(queue, serving)):
+            ticket, replica = found
+            queue.take(ticket)
+            replica.admit(ticket, self._clock())
+            queue.running[ticket.ask.key] += ticket.slots
+            if ticket.slots or ticket.ask.keep_alive is not None:
+                asked = ticket.ask.keep_alive
+                deployment.keep_alive = deployment.plan.keep_alive if asked is None else asked
+            self._commands.grant(ticket)
+
+    def _next_grant(self, queue: FairQueue, serving: list[Replica]) -> tuple[Ticket, Replica] | None:
+        now, blocked = self._clock(), False
+        for ticket in queue.in_turn() if serving else ():
+            # Behind a request that fits nowhere only slotless ones pass, or it might never fit.
+            if blocked and ticket.ask.slots:
+                continue
+            if len(serving) == 1:
+                if serving[0].has_room(ticket.ask):
+                    return ticket, serving[0]
+            else:
+                candidates = [_candidate(replica, ticket, now) for replica in serving]
+                if (chosen := pick(candidates, now - ticket.since)) is not None:
+                    return ticket, serving[chosen]
+                if any(candidate.has_room for candidate in candidates):
+                    continue  # it waits for its cache
+            if ticket.ask.alone:
+                return None
+            blocked = True
+        return None
+
+    def _wind_down(self, deployment: Deployment) -> None:
+        deployment.wanted = False
+        deployment.preload_due = deployment.preload_due and not deployment.occupies
+        for replica in deployment.in_state(State.STARTING):
+            replica.move(State.STOPPING)
+            self._commands.stop(replica)
+        for replica in deployment.in_state(State.READY):
+            replica.move(State.DRAINING)
+            self._stop_if_drained(replica)
+
+    def _stop_if_drained(self, replica: Replica) -> None:
+        if replica.state is State.DRAINING and not replica.tickets:
+            replica.move(State.STOPPING)
+            self._commands.stop(replica)
+
+    def _retire(self, name: str) -> bool:
+        deployment = self.deployments.pop(name, None)
+        if deployment is None:
+            return False
+        was_loaded = deployment.wanted
+        self._wind_down(deployment)
+        self.retired.append(deployment)
+        return was_loaded
+
+    def _queue_size(self, name: str) -> int:
+        """Until a model is up, its first request waits even where no queue is allowed."""
+        deployment = self.deployments.get(name)
+        serving = deployment is not None and deployment.in_state(State.READY)
+        return self.rules.queue_size if serving else max(self.rules.queue_size, 1)
+
+    def _oldest_waiter(self, deployment: Deployment) -> float:
+        return min(ticket.ask.arrived for ticket in self.queues[deployment.plan.name])
+
+    def _too_large(self, deployment: Deployment) -> GatewayError:
+        room = ", ".join(
+            f"{name} {format_size(self.usable.get(name, 0))}" for name in deployment.plan.devices
+        )
+        return GatewayError(
+            Code.MODEL_UNAVAILABLE,
+            f"model '{deployment.plan.name}' needs about {format_size(deployment.need)}, but with nothing "
+            f"else loaded there is only {room}. Lower `context` or `slots`, use a smaller quantization, or "
+            "keep part of it off the GPU with `args: [--n-gpu-layers, N]`",
+        )
+
+    def _refuse(self, ticket: Ticket, error: GatewayError) -> None:
+        self.queues[ticket.model].discard(ticket)
+        self._commands.refuse(ticket, error)
+
+    def _refuse_all(self, name: str, error: GatewayError) -> None:
+        for ticket in list(self.queues.get(name, ())):
+            self._refuse(ticket, error)
+
+
+def _candidate(replica: Replica, ticket: Ticket, now: float) -> Candidate:
+    deployment = replica.deployment
+    oldest = next(iter(replica.tickets), None)
+    return Candidate(
+        has_room=replica.has_room(ticket.ask),
+        load=replica.busy / replica.capacity.slots,
+        saving=replica.cached_bytes(ticket.ask.marks) * deployment.seconds_per_byte,
+        wait=max(oldest.since + deployment.seconds_per_request - now, 0) if oldest else 0,
+        last_used=replica.used_at,
+    )

@@ -1,0 +1,96 @@
+"""One llama-server process: start, wait, kill. It cannot outlive the gateway."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+MAX_SOCKET_PATH = 100  # sun_path holds 104 bytes on macOS and 108 on Linux
+LOG_LINES = 2000
+LOG_LINE_BYTES = 1000
+# The guard leads the process group and reads a pipe that only the gateway holds open. However the gateway
+# ends, the read returns, and the guard kills the group, grandchildren included.
+_GUARD = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$1"; kill -s KILL 0'
+
+
+def child_environment() -> dict[str, str]:
+    """llama-server reads flags from LLAMA_ARG_*, and has no use for the gateway's secrets."""
+    hidden = ("LLAMA_ARG_", "LLAMA_API_KEY", "LLAMA_GATEWAY_", "HF_TOKEN")
+    return {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
+
+
+class Process:
+    def __init__(self, command: Sequence[str], folder: Path, environment: Mapping[str, str]) -> None:
+        """Starts `command` on a socket in a new private folder. Raises OSError if it cannot be run."""
+        short = len(os.fsencode(tempfile.gettempdir())) < MAX_SOCKET_PATH - 40
+        private = tempfile.mkdtemp(prefix="llama-gateway-", dir=None if short else "/tmp")
+        self.socket = Path(private, "backend.sock")
+        self.log: deque[str] = deque(maxlen=LOG_LINES)
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD, "guard", private], stdin=subprocess.PIPE, process_group=0
+        )
+        try:
+            self._server = subprocess.Popen(
+                [*command, "--host", str(self.socket)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                cwd=folder,
+                env=environment,
+                process_group=self._guard.pid,
+            )
+        except OSError:
+            self._guard.communicate()
+            raise
+        self.pid = self._server.pid
+        loop = asyncio.get_running_loop()
+        self.exited: asyncio.Future[int] = loop.create_future()
+        # Threads, because uvloop cannot start a child in another's process group.
+        threading.Thread(target=self._watch, args=(loop,), daemon=True).start()
+
+    def kill(self) -> None:
+        """SIGKILL at once: it has nothing to save, and a hung one ignores SIGTERM."""
+        self._server.kill()
+
+    @property
+    def frozen(self) -> bool:
+        """Whether someone has stopped it with a signal."""
+        return any(status == psutil.STATUS_STOPPED for status, _ in self._family())
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(resident for _, resident in self._family())
+
+    def _family(self) -> list[tuple[str, int]]:
+        """Status and resident size of the process and its children, in case it is a wrapper script."""
+        with contextlib.suppress(psutil.Error):
+            parent = psutil.Process(self.pid)
+            return [(each.status(), each.memory_info().rss) for each in (parent, *parent.children(True))]
+        return []
+
+    def _watch(self, loop: asyncio.AbstractEventLoop) -> None:
+        reader = threading.Thread(target=self._read_log, daemon=True)
+        reader.start()
+        status = self._server.wait()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._guard.pid, signal.SIGKILL)  # not yet reaped, so the id is still ours
+        self._guard.communicate()
+        shutil.rmtree(self.socket.parent, ignore_errors=True)
+        reader.join(1)
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(self.exited.set_result, status)
+
+    def _read_log(self) -> None:
+        assert self._server.stdout is not None
+        with self._server.stdout as pipe:
+            while line := pipe.readline(LOG_LINE_BYTES):
+                self.log.append(line.decode(errors="replace").rstrip())

@@ -1,0 +1,86 @@
+"""A running llama-server: what it says about itself, and whether it is getting anywhere."""
+
+import asyncio
+import contextlib
+import hashlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+
+from gateway.core.model import Props
+from gateway.upstream.errors import from_response
+from gateway.upstream.http import Cut, Endpoint
+
+POLL_SECONDS = 0.025
+
+
+class Backend:
+    def __init__(self, endpoint: Endpoint, props: Props) -> None:
+        self.endpoint = endpoint
+        self.props = props
+        self._worked_at = 0.0
+        self._probe: asyncio.Task[None] | None = None
+
+    def last_worked(self, patience: float) -> float:
+        """When it was last seen at work. Starts the next look, which takes at most `patience` seconds.
+
+        Only the main loop answers /slots, between batches. So an answer that shows a busy slot proves that
+        a prompt is being processed, where /health would answer even if the server hung.
+        """
+        if self._probe is None or self._probe.done():
+            self._probe = asyncio.create_task(self._look(patience))
+        return self._worked_at
+
+    async def _look(self, patience: float) -> None:
+        with contextlib.suppress(Exception):  # whatever went wrong, it was no sign of work
+            async with asyncio.timeout(patience):
+                if any(slot["is_processing"] for slot in await _get(self.endpoint, "/slots")):
+                    self._worked_at = time.monotonic()
+
+
+async def wait_until_up(endpoint: Endpoint, keep_knocking: Callable[[], bool]) -> None:
+    """Returns once the model has loaded. Raises Cut if nothing listens and `keep_knocking` says no."""
+    started = time.monotonic()
+    while True:
+        try:
+            health = await endpoint.fetch("GET", "/health")
+            if health.status == 200:
+                return
+            if health.status != 503:
+                raise from_response(health.status, health.body)
+        except Cut:
+            if not keep_knocking():
+                raise
+        await asyncio.sleep(min(POLL_SECONDS + (time.monotonic() - started) / 50, 1))
+
+
+async def read_props(endpoint: Endpoint) -> Props:
+    """Raises ValueError if the answers are not llama-server's."""
+    props = await _get(endpoint, "/props")
+    models = await endpoint.fetch("GET", "/v1/models")
+    try:
+        meta = orjson.loads(models.body)["data"][0]["meta"] or {}
+    except (ValueError, LookupError, TypeError):
+        meta = {}
+    try:
+        return Props(
+            n_ctx=int(props["default_generation_settings"]["n_ctx"]),
+            slots=max(int(props["total_slots"]), 1),
+            n_vocab=meta.get("n_vocab"),
+            trained_context=meta.get("n_ctx_train"),
+            template_bytes=len(props.get("chat_template") or ""),
+            identity=hashlib.sha256(orjson.dumps([props.get("build_info"), meta])).hexdigest()[:16],
+            vision=bool((props.get("modalities") or {}).get("vision")),
+            legacy="chat_template_caps" not in props,
+        )
+    except (LookupError, TypeError):
+        raise ValueError("its /props has no context size or slot count; is it a llama-server?") from None
+
+
+async def _get(endpoint: Endpoint, path: str) -> Any:
+    response = await endpoint.fetch("GET", path)
+    if response.status != 200:
+        raise from_response(response.status, response.body)
+    return orjson.loads(response.body)

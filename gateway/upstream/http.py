@@ -1,0 +1,155 @@
+"""One HTTP exchange with a backend, on a connection of its own.
+
+llama-server closes a connection after a stream without saying so, and an idle one after five seconds, so
+none is reused. Body chunks go straight to a callback: waking a task for every token would cost more than
+everything else that the gateway does with it.
+"""
+
+import asyncio
+import ssl
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Self, cast
+from urllib.parse import urlsplit
+
+import httptools
+from pydantic import SecretStr
+
+CONNECT_SECONDS = 5
+MAX_BODY = 512 * 2**20
+
+
+class Cut(Exception):
+    """The transport failed. Unlike an error status, this counts against the backend."""
+
+
+class Unreachable(Cut):
+    """No connection was made, so the request had no part in it."""
+
+
+class Exchange(asyncio.Protocol):
+    """Feeds a 200 event stream to `on_events`, and gathers any other response in `body`."""
+
+    def __init__(self, on_events: Callable[[bytes], None] | None) -> None:
+        self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.status = 0
+        self.headers: dict[str, str] = {}
+        self.body = bytearray()
+        self.streamed = False
+        self.on_head: Callable[[Mapping[str, str]], None] | None = None
+        self._on_events = on_events
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._transport: asyncio.Transport | None = None
+        self._failure: BaseException | None = None
+
+    def check(self) -> None:
+        """Raises what ended the exchange early, if anything did."""
+        if self._failure:
+            raise self._failure
+
+    def close(self, failure: BaseException | None = None) -> None:
+        """Hangs up, which is also how llama-server is told to stop generating."""
+        if not self.done.done():
+            self._failure = failure
+            self.done.set_result(None)
+        if self._transport:
+            self._transport.abort()
+        self._transport = self._on_events = self.on_head = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            if self._parser:
+                self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError as error:
+            self.close(error.__context__)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.close(Cut("the backend's answer is not HTTP"))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        framed = "content-length" in self.headers or "transfer-encoding" in self.headers
+        ends_here = self.status and not framed and exc is None
+        self.close(None if ends_here else Cut("the connection was cut"))
+        self._parser = None  # it refers back to this object, and a cycle waits for the collector
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.decode("latin-1").lower()] = value.decode("latin-1")
+
+    def on_headers_complete(self) -> None:
+        assert self._parser is not None
+        self.status = self._parser.get_status_code()
+        is_stream = self.headers.get("content-type", "").startswith("text/event-stream")
+        self.streamed = self.status == 200 and is_stream and self._on_events is not None
+        if self.on_head:
+            self.on_head(self.headers)
+
+    def on_body(self, data: bytes) -> None:
+        if self.streamed:
+            if self._on_events:
+                self._on_events(data)
+        elif len(self.body) > MAX_BODY:
+            raise Cut("the backend's answer does not end")
+        else:
+            self.body += data
+
+    def on_message_complete(self) -> None:
+        self.close()
+
+
+class Endpoint:
+    """Where a backend listens: a Unix socket, or an http or https URL."""
+
+    def __init__(self, address: Path | str, headers: Mapping[str, str] | None = None) -> None:
+        self.address = address
+        self._url = urlsplit(address if isinstance(address, str) else "http://localhost")
+        self._tls = ssl.create_default_context() if self._url.scheme == "https" else None
+        fixed = {"Host": self._url.netloc, "Content-Type": "application/json", "Connection": "close"}
+        self._headers = _header_lines(fixed | dict(headers or {}))
+
+    @classmethod
+    def with_key(cls, url: str, key: SecretStr | None) -> Self:
+        return cls(url, {"Authorization": f"Bearer {key.get_secret_value()}"} if key else None)
+
+    async def send(
+        self,
+        method: str,
+        path: str,
+        body: bytes = b"",
+        on_events: Callable[[bytes], None] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Exchange:
+        """Sends a request. The caller awaits the exchange's `done`, and always closes it."""
+        loop, url = asyncio.get_running_loop(), self._url
+        exchange = Exchange(on_events)
+        try:
+            if isinstance(self.address, Path):
+                transport, _ = await loop.create_unix_connection(lambda: exchange, str(self.address))
+            else:
+                port = url.port or (443 if self._tls else 80)
+                async with asyncio.timeout(CONNECT_SECONDS):
+                    transport, _ = await loop.create_connection(
+                        lambda: exchange, url.hostname or "", port, ssl=self._tls
+                    )
+        except OSError as error:
+            raise Unreachable(f"cannot connect: {error.strerror or 'timed out'}") from None
+        if not exchange.done.done():
+            lines = self._headers + (_header_lines(headers) if headers else "")
+            head = f"{method} {url.path}{path} HTTP/1.1\r\n{lines}Content-Length: {len(body)}\r\n\r\n"
+            transport.writelines((head.encode(), body))
+        return exchange
+
+    async def fetch(self, method: str, path: str, body: bytes = b"") -> Exchange:
+        """A whole response."""
+        exchange = await self.send(method, path, body)
+        try:
+            await asyncio.shield(exchange.done)
+        finally:
+            exchange.close()
+        exchange.check()
+        return exchange
+
+
+def _header_lines(headers: Mapping[str, str]) -> str:
+    return "".join(f"{name}: {value}\r\n" for name, value in headers.items())
