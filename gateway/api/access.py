@@ -1,0 +1,142 @@
+"""Who is calling, and what they may do."""
+
+import hashlib
+import hmac
+import ipaddress
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pydantic import SecretStr
+
+from gateway.config.settings import Grant, Settings
+from gateway.core.errors import Code, GatewayError
+from gateway.core.model import name_key
+from gateway.policy.bucket import Bucket
+
+ANONYMOUS = "anonymous"
+_PRIVATE_SUFFIXES = (".local", ".internal", ".svc")  # nobody outside can make these resolve to us
+
+
+@dataclass(slots=True)
+class Tally:
+    """What a key is using. It outlives a reload."""
+
+    running: int = 0
+    bucket: Bucket | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    name: str
+    grant: Grant = field(default_factory=Grant)
+    models: frozenset[str] | None = None
+    admin: bool = False
+    keyed: bool = True
+    front: bool = False
+    tally: Tally = field(default_factory=Tally)
+
+    def may_use(self, model: str) -> bool:
+        return self.models is None or name_key(model) in self.models
+
+    def begin(self) -> None:
+        """Counts a request against the key's limits; `end` must follow."""
+        limits, tally = self.grant.limits, self.tally
+        if limits.concurrent and tally.running >= limits.concurrent:
+            message = f"this key may have {limits.concurrent} requests in flight"
+            raise GatewayError(Code.RATE_LIMITED, message, retry_after=1)
+        if limits.rate and tally.bucket and (wait := tally.bucket.take(time.monotonic())):
+            message = f"this key may send {limits.rate.requests} requests in {limits.rate.seconds:g} s"
+            raise GatewayError(Code.RATE_LIMITED, message, retry_after=math.ceil(wait))
+        tally.running += 1
+
+    def end(self) -> None:
+        self.tally.running -= 1
+
+
+class Access:
+    def __init__(self, settings: Settings) -> None:
+        self._tallies: dict[str, Tally] = {}
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        self._settings = settings
+        self._beyond_loopback = not settings.on_loopback
+        self._keys = [
+            (_digest(key.key), self._caller(key.name, key, admin=key.admin))
+            for key in settings.api_keys
+            if key.key and key.name
+        ]
+        if settings.cluster_secret and not settings.is_front:
+            self._keys.append((_digest(settings.cluster_secret), Caller("front", admin=True, front=True)))
+        self._stranger = None
+        if settings.anonymous:
+            self._stranger = self._caller(ANONYMOUS, settings.anonymous, keyed=False)
+        elif not self._keys:
+            self._stranger = self._caller(ANONYMOUS, Grant(), admin=True, keyed=False)
+
+    def identify(self, headers: Mapping[str, str]) -> Caller:
+        scheme, _, token = headers.get("Authorization", "").partition(" ")
+        offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", "").strip()]
+        for secret in filter(None, offered) if self._keys else ():
+            digest = hashlib.sha256(secret.encode(errors="replace")).digest()
+            # Every key is compared, so the time taken says nothing about which one is near.
+            if found := [caller for known, caller in self._keys if hmac.compare_digest(known, digest)]:
+                return found[0]
+        # SDKs insist on some key, so a gateway with none ignores it. Otherwise a wrong key is an error.
+        if self._stranger is None or (self._keys and any(offered)):
+            problem = "the API key is not valid" if any(offered) else "an API key is required"
+            raise GatewayError(
+                Code.INVALID_API_KEY, f"{problem}; send it as `Authorization: Bearer` or `x-api-key`"
+            )
+        self.refuse_foreign_pages(headers)
+        return self._stranger
+
+    def allows_origin(self, origin: str) -> bool:
+        return origin.lower() in self._settings.cors_origins or "*" in self._settings.cors_origins
+
+    def refuse_foreign_pages(self, headers: Mapping[str, str]) -> None:
+        """Without a key, only the browser's word keeps another site's page from driving the gateway."""
+        host = headers.get("Host", "localhost").lower()
+        if not self._is_our_name(host[1:].partition("]")[0] if host[:1] == "[" else host.partition(":")[0]):
+            raise GatewayError(Code.FORBIDDEN, "this host name is not in `allowed_hosts`")
+        if (origin := headers.get("Origin")) is not None:
+            foreign = origin.lower().partition("://")[2] != host and not self.allows_origin(origin)
+        else:
+            foreign = headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
+        if foreign:
+            raise GatewayError(Code.FORBIDDEN, "pages of other origins are refused unless in `cors_origins`")
+
+    def _is_our_name(self, name: str) -> bool:
+        """A rebinding attack needs a public name that its owner points at this address."""
+        allowed = self._settings.allowed_hosts
+        if (
+            name in ("127.0.0.1", "localhost")
+            or name.endswith(".localhost")
+            or name in allowed
+            or "*" in allowed
+        ):
+            return True
+        if self._beyond_loopback and ("." not in name or name.endswith(_PRIVATE_SUFFIXES)):
+            return True
+        try:
+            ipaddress.ip_address(name)
+        except ValueError:
+            return name == self._settings.host.lower()
+        return True
+
+    def _caller(self, name: str, grant: Grant, admin: bool = False, keyed: bool = True) -> Caller:
+        tally, rate = self._tallies.setdefault(name, Tally()), grant.limits.rate
+        if rate:
+            before = tally.bucket or Bucket(0, 0)
+            spent = min(before.spent, rate.requests)
+            tally.bucket = Bucket(rate.requests, rate.requests / rate.seconds, spent, before.at)
+        models = None
+        if grant.models is not None and "*" not in grant.models:
+            models = frozenset(name_key(self._settings.model_named(label) or label) for label in grant.models)
+        return Caller(name, grant, models, admin, keyed, tally=tally)
+
+
+def _digest(secret: SecretStr) -> bytes:
+    return hashlib.sha256(secret.get_secret_value().encode()).digest()

@@ -1,0 +1,74 @@
+"""The routes that reach a backend as they are."""
+
+from functools import partial
+from urllib.parse import urlencode
+
+from aiohttp import web
+
+from gateway.api.call import Call, Gate, Route
+from gateway.core.errors import Code, GatewayError
+from gateway.dialects.base import Dialect, Generative
+from gateway.dialects.chat import Chat
+from gateway.dialects.completions import Completions, Infill, Native
+from gateway.dialects.lookups import ApplyTemplate, Detokenize, GrammarCheck, Passthrough, Tokenize
+from gateway.dialects.shapes import LLAMA
+from gateway.dialects.vectors import Embeddings, Rerank
+from gateway.pipeline.pipeline import Pipeline
+from gateway.wire.json import decode_body
+
+DIALECTS: dict[Dialect, str] = {
+    Chat(): "OpenAI chat completions",
+    Completions(): "OpenAI text completions",
+    Embeddings(): "OpenAI embeddings",
+    Rerank(): "Rank documents against a query",
+    Native(): "llama.cpp's completion",
+    Infill(): "llama.cpp's fill in the middle",
+    Tokenize(): "Text to tokens",
+    Detokenize(): "Tokens to text",
+    ApplyTemplate(): "The prompt that a chat becomes",
+    GrammarCheck(): "Check a grammar or a schema, and test samples against it",
+}
+# These change a backend's state or touch its files. Each stays closed until its name is under `open`.
+_CLOSED = (
+    ("props", "POST", "/props", "Change a backend's properties"),
+    ("slots", "GET", "/slots", "A backend's slots"),
+    ("slots", "POST", r"/slots/{id:[0-9]+}", "Save, restore or erase a slot"),
+    ("lora", "GET", "/lora-adapters", "A backend's LoRA adapters"),
+    ("lora", "POST", "/lora-adapters", "Set the scale of LoRA adapters"),
+)
+
+
+def routes(pipeline: Pipeline) -> list[Route]:
+    found = [
+        Route("POST", dialect.path, partial(_forward, pipeline, dialect), summary, dialect.api, dialect.shape)
+        for dialect, summary in DIALECTS.items()
+    ]
+    found.append(
+        Route("GET", "/props", partial(_pass, pipeline, None), "A backend's properties", "props", LLAMA)
+    )
+    for name, method, path, summary in _CLOSED:
+        found.append(Route(method, path, partial(_pass, pipeline, name), summary, name, LLAMA, Gate.ADMIN))
+    return found
+
+
+async def _forward(pipeline: Pipeline, dialect: Dialect, call: Call) -> web.StreamResponse:
+    raw = await call.read()
+    job = call.job(dialect, decode_body(raw), raw)
+    if isinstance(dialect, Generative) and job.body.get("stream") is True:
+        stream = call.open_stream()
+        job.send = stream.send
+        await pipeline.run(job)
+        return await stream.finish()
+    return call.json(await pipeline.run(job))
+
+
+async def _pass(pipeline: Pipeline, opening: str | None, call: Call) -> web.StreamResponse:
+    request = call.request
+    if opening and opening not in call.settings.open:
+        raise GatewayError(Code.FORBIDDEN, f"this route is closed; add `{opening}` to `open` in the config")
+    query = {key: request.query[key] for key in ("model", "action") if key in request.query}
+    job = call.job(Dialect(), {"model": query.get("model")}, await call.read())
+    query["model"] = (await pipeline.resolve(job)).name
+    job.dialect = Passthrough(call.record.api, request.method, f"{request.path}?{urlencode(query)}")
+    job.forward_raw = True
+    return call.json(await pipeline.run(job))

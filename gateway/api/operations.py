@@ -1,0 +1,127 @@
+"""The routes that the gateway answers itself: models, health, metrics, status and administration."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from aiohttp import web
+from prometheus_client.exposition import choose_encoder
+
+from gateway.api.call import Call, Gate, Route
+from gateway.api.edge import Edge
+from gateway.core.errors import Code, GatewayError, invalid
+from gateway.core.model import name_key
+from gateway.core.status import ModelStatus
+from gateway.core.types import Json
+from gateway.dialects.fields import required
+from gateway.fleet.base import Fleet, not_found
+from gateway.telemetry.journal import Journal
+from gateway.telemetry.metrics import Metrics
+from gateway.wire.json import decode_body
+
+
+@dataclass(frozen=True)
+class Operations:
+    fleet: Fleet
+    edge: Edge
+    metrics: Metrics
+    journal: Journal
+    reload: Callable[[], str | None]  # returns what is wrong with the config, if anything
+    started: int = field(default_factory=lambda: int(time.time()))
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/health", self._health, "The process lives", gate=Gate.OPEN),
+            Route(
+                "GET",
+                "/ready",
+                self._ready,
+                "Preloaded models are up, and no drain has begun",
+                gate=Gate.OPEN,
+            ),
+            Route("GET", "/metrics", self._metrics, "Prometheus metrics", gate=Gate.OPEN),
+            Route("GET", "/status", self._status, "Models, replicas, devices and queues", gate=Gate.LOOK),
+            Route("GET", "/v1/models", self._models, "The models that this key may use", gate=Gate.LOOK),
+            Route("GET", "/v1/models/{name:.+}", self._model, "One model", gate=Gate.LOOK),
+            Route("POST", "/admin/reload", self._reload, "Read the configuration again", gate=Gate.ADMIN),
+            Route("POST", "/admin/unload", self._unload, "Unload a model once it is idle", gate=Gate.ADMIN),
+        ]
+
+    async def _health(self, call: Call) -> web.Response:
+        return call.json({"status": "ok"})
+
+    async def _ready(self, call: Call) -> web.Response:
+        state = "draining" if self.edge.draining else "ready" if self.fleet.status().ready else "loading"
+        return call.json({"status": state}, 200 if state == "ready" else 503)
+
+    async def _metrics(self, call: Call) -> web.Response:
+        if "metrics" not in call.settings.open:
+            caller = self.edge.access.identify(call.request.headers)
+            if not caller.keyed and not caller.admin:
+                raise GatewayError(
+                    Code.INVALID_API_KEY, "/metrics needs a key, unless `metrics` is under `open`"
+                )
+        encode, content_type = choose_encoder(call.request.headers.get("Accept", ""))
+        return web.Response(body=encode(self.metrics.registry), headers={"Content-Type": content_type})
+
+    async def _status(self, call: Call) -> web.Response:
+        """A key that is no admin sees its own models and its own refusals."""
+        status, caller = self.fleet.status(), call.caller
+        status = replace(status, models=tuple(model for model in status.models if caller.may_use(model.name)))
+        events = [
+            event
+            for event in self.journal.recent()
+            if caller.admin
+            or event["key"] == caller.name
+            or (event["topic"] in _SHARED and caller.may_use(event["model"]))
+        ]
+        fields = {name: getattr(status, name) for name in status.__slots__}
+        return call.json(fields | {"draining": self.edge.draining, "events": [] if caller.front else events})
+
+    async def _models(self, call: Call) -> web.Response:
+        return call.json({"object": "list", "data": [self._describe(each) for each in self._offered(call)]})
+
+    async def _model(self, call: Call) -> web.Response:
+        name, offered = call.request.match_info["name"], self._offered(call)
+        for model in offered:
+            if name_key(name) in map(name_key, (model.name, *model.aliases)):
+                return call.json(self._describe(model))
+        raise not_found(name, (model.name for model in offered))
+
+    async def _reload(self, call: Call) -> web.Response:
+        if problem := self.reload():
+            raise invalid(problem)
+        return call.json({"status": "reloaded"})
+
+    async def _unload(self, call: Call) -> web.Response:
+        name = required(decode_body(await call.read()), "model", str)
+        model = await self.fleet.resolve(name, None, call.caller.may_use)
+        await self.fleet.unload(model.name)
+        return call.json({"status": "unloaded", "model": model.name})
+
+    def _offered(self, call: Call) -> list[ModelStatus]:
+        return [model for model in self.fleet.status().models if call.caller.may_use(model.name)]
+
+    def _describe(self, model: ModelStatus) -> Json:
+        card = model.card
+        meta = card and {
+            "n_vocab": card.n_vocab,
+            "n_ctx_train": card.trained_context,
+            "n_embd": card.embedding_length,
+            "n_params": card.parameters,
+            "size": card.file_bytes,
+        }
+        return {
+            "id": model.name,
+            "object": "model",
+            "created": self.started,
+            "owned_by": "llama-gateway",
+            "aliases": model.aliases,
+            "kind": model.kind,
+            "loaded": model.loaded,
+            "context_length": model.context,
+            "meta": meta,
+        }
+
+
+_SHARED = ("crash", "load_failure")  # events that concern everyone who uses the model

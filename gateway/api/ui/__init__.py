@@ -1,0 +1,7 @@
+"""The status page."""
+
+from gateway.api.call import Route
+
+
+def routes() -> list[Route]:
+    return []

@@ -1,0 +1,109 @@
+"""Wires the layers into one gateway."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+import structlog
+from aiohttp import web
+
+from gateway.api import inference, ollama, openapi, ui
+from gateway.api.call import Route
+from gateway.api.edge import Edge
+from gateway.api.operations import Operations
+from gateway.config.load import ConfigError, Sources, check_exposure
+from gateway.config.settings import Settings
+from gateway.config.watch import changes
+from gateway.fleet.base import Fleet, OnProgress
+from gateway.fleet.front import Front
+from gateway.fleet.pool import Pool
+from gateway.pipeline.pipeline import Pipeline
+from gateway.preflight.cache import VerdictCache
+from gateway.preflight.constraints import Judge
+from gateway.preflight.sandbox import Sandbox
+from gateway.store.store import Store
+from gateway.telemetry.journal import Journal
+from gateway.telemetry.metrics import Metrics
+
+log = structlog.get_logger()
+_NEED_RESTART = ("host", "port", "log_level", "kubernetes")
+
+
+class Gateway:
+    def __init__(
+        self, settings: Settings, sources: Sources | None = None, store: Store | None = None
+    ) -> None:
+        self.settings, self._sources = settings, sources
+        self.metrics, self.journal = Metrics(), Journal()
+        self.fleet: Fleet = (
+            Front(settings, self.metrics, self.journal)
+            if settings.is_front
+            else Pool(settings, store or Store(), self.metrics, self.journal)
+        )
+        self._sandbox = Sandbox()
+        verdicts = VerdictCache(settings.limits.verdict_cache, self.metrics.count_verdict)
+        self.pipeline = Pipeline(settings, self.fleet, Judge(self._sandbox, verdicts), self.metrics)
+        self.edge = Edge(settings, self.metrics, self.journal)
+        self.metrics.verdict_bytes.set_function(lambda: verdicts.bytes)
+        self.metrics.watch(self.fleet.status)
+
+    def routes(self) -> list[Route]:
+        operations = Operations(self.fleet, self.edge, self.metrics, self.journal, self.reload)
+        routes = [
+            *inference.routes(self.pipeline),
+            *ollama.routes(self.pipeline, self.fleet),
+            *operations.routes(),
+            *ui.routes(),
+        ]
+        return [*routes, openapi.route(routes)]
+
+    def application(self) -> web.Application:
+        return self.edge.application(self.routes())
+
+    @contextlib.asynccontextmanager
+    async def running(self, on_progress: OnProgress | None = None) -> AsyncIterator[None]:
+        await self.fleet.start(on_progress)
+        watcher = asyncio.create_task(self._follow_config())
+        try:
+            yield
+        finally:
+            watcher.cancel()
+            await self.fleet.close()
+            await self._sandbox.close()
+
+    def reload(self) -> str | None:
+        """Applies the config as it now is. A faulty one changes nothing, and its faults are returned."""
+        try:
+            settings = self._reread()
+        except ConfigError as error:
+            self.metrics.reloads.labels("error").inc()
+            self.metrics.config_valid.set(0)
+            self.journal.note("config", "", "invalid_config", str(error))
+            log.error("config ignored", reason=str(error))
+            return str(error)
+        self.settings = settings
+        for part in (self.edge, self.pipeline, self.fleet):
+            part.configure(settings)
+        self.metrics.reloads.labels("ok").inc()
+        self.metrics.config_valid.set(1)
+        log.info("config reloaded", models=len(settings.models), keys=len(settings.api_keys))
+        return None
+
+    def _reread(self) -> Settings:
+        if self._sources is None:
+            return self.settings
+        old, new = self.settings, self._sources.load()
+        if old.models and not new.model_fields_set - {"api_keys", *self._sources.flags}:
+            raise ConfigError(f"{self._sources.file}: it is empty")
+        if new.is_front != old.is_front:
+            raise ConfigError(f"{self._sources.file}: changing between node and front needs a restart")
+        if changed := [key for key in _NEED_RESTART if getattr(new, key) != getattr(old, key)]:
+            log.warning("these keys take effect at the next start", keys=changed)
+        new = new.model_copy(update={key: getattr(old, key) for key in changed})
+        check_exposure(new)
+        return new
+
+    async def _follow_config(self) -> None:
+        if self._sources and (file := self._sources.file):
+            async for _ in changes(lambda: [file, *self.settings.watched_paths]):
+                self.reload()

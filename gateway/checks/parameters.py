@@ -1,0 +1,161 @@
+"""Sampler and slot parameters: refused or made harmless. llama-server checks almost none of them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from gateway.core.errors import invalid
+from gateway.core.types import Json
+
+INT32 = 2**31 - 1
+MAX_BIAS = 10_000  # far beyond any logit, yet finite: a ban that meets a grammar must leave a token to pick
+MAX_WINDOW = 2**20  # penalty windows are allocated up front; no context is longer
+MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
+
+_INTEGERS = {
+    "mirostat": (0, 2),
+    "top_k": (-INT32, INT32),
+    "min_keep": (0, INT32),
+    "n": (1, 4096),
+    "n_cmpl": (1, 4096),
+    "n_probs": (0, 256),
+    "top_logprobs": (0, 256),
+    "n_keep": (-1, INT32),
+    "n_discard": (0, INT32),
+    "n_indent": (0, INT32),
+    "n_cache_reuse": (0, INT32),
+    "id_slot": (-1, INT32),
+    "dry_allowed_length": (0, MAX_WINDOW),
+    "t_max_predict_ms": (-1, INT32),
+    "thinking_budget_tokens": (-1, INT32),
+    "reasoning_budget_tokens": (-1, INT32),
+    "speculative.n_min": (0, 1024),
+    "speculative.n_max": (0, 1024),
+    "seed": (-(2**63), 2**64),
+}
+# Values above the second bound mean the same as the bound, and would overflow or allocate.
+_CLAMPED = {
+    "max_tokens": (-2, INT32),
+    "max_completion_tokens": (-2, INT32),
+    "max_output_tokens": (-2, INT32),
+    "n_predict": (-2, INT32),
+    "repeat_last_n": (-1, MAX_WINDOW),
+    "dry_penalty_last_n": (-1, MAX_WINDOW),
+}
+# Bounds that keep every logit finite: a NaN fails an assertion in the sampler.
+_NUMBERS = {
+    "temperature": (-1e3, 1e3),
+    "dynatemp_range": (0, 1e3),
+    "dynatemp_exponent": (0, 10),
+    "top_p": (0, 1e3),
+    "min_p": (0, 1),
+    "typical_p": (0, 1e3),
+    "top_n_sigma": (-1e3, 1e3),
+    "xtc_probability": (0, 1),
+    "xtc_threshold": (0, 1),
+    "repeat_penalty": (1e-3, 1e3),
+    "frequency_penalty": (-1e3, 1e3),
+    "presence_penalty": (-1e3, 1e3),
+    "dry_multiplier": (0, 1e3),
+    "dry_base": (0, 1e3),
+    "mirostat_tau": (0, 100),
+    "mirostat_eta": (0, 10),
+    "adaptive_target": (-1e3, 1),
+    "adaptive_decay": (0, 1),
+    "speculative.p_min": (0, 1),
+}
+_FLAGS = frozenset({"stream", "ignore_eos", "cache_prompt", "timings_per_token", "parallel_tool_calls"})
+# llama-server passes these from its chat layer to its sampler, and trusts them.
+_INTERNAL = frozenset({"chat_format", "chat_parser", "generation_prompt", "grammar_type", "parse_tool_calls"})
+_LISTS = {  # most entries, and the longest one
+    "stop": (MAX_STOPS, MAX_STOP_LENGTH),
+    "stop_sequences": (MAX_STOPS, MAX_STOP_LENGTH),
+    "dry_sequence_breakers": (64, 40),  # each costs the main loop a pass over the vocabulary
+    "samplers": (32, 32),
+    "response_fields": (64, 256),
+}
+_READ_BY_GATEWAY = frozenset(
+    {"n", "n_cmpl", "seed", "stream", "stop", "stop_sequences", "response_fields"}
+    | {"max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"}
+)
+
+
+def check_parameters(body: Json, all_of_them: bool = True) -> None:
+    """Checks a generation request, and edits in place what can be made harmless."""
+    for name, value in list(body.items()):
+        if value is None or not (all_of_them or name in _READ_BY_GATEWAY):
+            continue
+        if name in _NUMBERS:
+            _within(name, value, *_NUMBERS[name], whole=False)
+        elif name in _INTEGERS:
+            body[name] = int(_within(name, value, *_INTEGERS[name]))
+        elif name in _CLAMPED:
+            low, high = _CLAMPED[name]
+            body[name] = int(min(_within(name, value, low, float("inf")), high))
+        elif name in _FLAGS and not isinstance(value, bool):
+            raise invalid(f"`{name}` must be true or false", name)
+        elif name in _LISTS:
+            body[name] = _strings(name, value, *_LISTS[name])
+        elif name in _INTERNAL:
+            raise invalid(f"`{name}` is internal to llama-server and cannot be set by a request", name)
+    if not all_of_them:
+        return
+    if 0 < (body.get("temperature") or 0) < 1e-4:
+        body["temperature"] = 0  # greedy all the same, without dividing a logit into infinity
+    if not isinstance(body.get("logprobs"), bool | None):
+        _within("logprobs", body["logprobs"], *_INTEGERS["n_probs"])
+    if body.get("logit_bias") is not None:
+        body["logit_bias"] = _finite_biases(body["logit_bias"])
+
+
+def check_token_ids(ids: Iterable[Any], n_vocab: int | None, param: str) -> None:
+    last = (n_vocab or INT32) - 1
+    for token in ids:
+        if isinstance(token, int | float) and (type(token) is not int or not 0 <= token <= last):
+            raise invalid(f"`{param}` holds token {token}, but the model's tokens are 0 to {last}", param)
+
+
+def biased_tokens(body: Json) -> list[Any]:
+    biases = body.get("logit_bias") or ()
+    if isinstance(biases, dict):
+        return [int(key) for key in biases if key.removeprefix("-").isdecimal() and len(key) < 20]
+    return [pair[0] for pair in biases]
+
+
+def _within(name: str, value: Any, low: float, high: float, whole: bool = True) -> float:
+    if type(value) not in (int, float) or (whole and value != int(value)):
+        raise invalid(f"`{name}` must be {'an integer' if whole else 'a number'}", name)
+    if not low <= value <= high:
+        limits = f"at least {low:g}" if high >= INT32 and value < low else f"from {low:g} to {high:g}"
+        raise invalid(f"`{name}` must be {limits}, not {value}", name)
+    return value  # type: ignore[no-any-return]
+
+
+def _strings(name: str, value: Any, most: int, longest: int) -> Any:
+    words = [value] if isinstance(value, str) else value
+    if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
+        raise invalid(f"`{name}` must be a string or a list of strings", name)
+    if len(words) > most or any(len(word) > longest for word in words):
+        raise invalid(f"`{name}` takes at most {most} strings of {longest} characters", name)
+    if name == "samplers":  # a string names one sampler with each letter
+        if "infill" in words and words.index("infill") == 0:
+            raise invalid("the infill sampler compares all pairs of tokens; put top_k before it", name)
+        return value
+    return [word for word in words if word]
+
+
+def _finite_biases(biases: Any) -> Any:
+    pairs = list(biases.items()) if isinstance(biases, dict) else biases
+    if not isinstance(pairs, list) or not all(_is_bias(pair) for pair in pairs):
+        raise invalid("`logit_bias` must map tokens to numbers, or list [token, bias] pairs", "logit_bias")
+    finite = [
+        (token, -MAX_BIAS if bias is False else max(-MAX_BIAS, min(bias, MAX_BIAS))) for token, bias in pairs
+    ]
+    return dict(finite) if isinstance(biases, dict) else finite
+
+
+def _is_bias(pair: Any) -> bool:
+    if not isinstance(pair, list | tuple) or len(pair) != 2:
+        return False
+    token, bias = pair
+    is_token = type(token) is int or (isinstance(token, str) and len(token) <= MAX_STOP_LENGTH)
+    return is_token and (bias is False or type(bias) in (int, float))

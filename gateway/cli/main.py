@@ -1,0 +1,86 @@
+"""The `llama-gateway` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import uvloop
+
+from gateway.cli import check, pull, serve, status
+from gateway.config.load import ENV_PREFIX, ConfigError, Sources, check_exposure
+from gateway.core.errors import GatewayError
+from gateway.telemetry.logs import configure_logs
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="llama-gateway", description="A gateway for llama.cpp servers.")
+    parser.add_argument("--version", action="version", version=version("llama-gateway"))
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=text)
+        default = os.environ.get(ENV_PREFIX + "CONFIG") or None
+        sub.add_argument(
+            "--config", type=Path, metavar="FILE", default=default, help="the YAML configuration"
+        )
+        return sub
+
+    models = "a GGUF file, hf:owner/repo[:quant], or a name in the config"
+    sub = command("serve", "Serve models. With no config and no model, serve a small starter model.")
+    sub.add_argument("--host", help="the address to listen on (default 127.0.0.1)")
+    sub.add_argument("--port", help="the port to listen on (default 8080)")
+    sub.add_argument(
+        "--allow-keyless", action="store_const", const=True, help="listen beyond loopback without keys"
+    )
+    sub.add_argument("models", nargs="*", metavar="MODEL", help=models)
+
+    sub = commands.add_parser("check-config", help="Check a configuration file.")
+    sub.add_argument("config", type=Path, metavar="FILE")
+
+    sub = command("check", "Check a grammar or a JSON Schema. Exits with 1 if it, or a sample, is refused.")
+    sub.add_argument("file", type=Path, metavar="FILE")
+    sub.add_argument("--model", help=f"whose build and vocabulary judge a grammar: {models}")
+    sub.add_argument(
+        "--sample", action="append", default=[], metavar="TEXT", help="a text to test; repeatable"
+    )
+
+    sub = command("pull", "Fetch llama.cpp and models ahead of time; by default all that are configured.")
+    sub.add_argument("models", nargs="*", metavar="MODEL", help=models)
+
+    sub = command("status", f"Show a running gateway. A key is read from {ENV_PREFIX}KEY or the config.")
+    sub.add_argument("--url", help="where it listens (default: from the config, or http://127.0.0.1:8080)")
+    sub.add_argument("--json", action="store_true", help="print the answer of /status as it is")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    flags = {key: value for key in ("host", "port", "allow_keyless") if (value := getattr(args, key, None))}
+    models = tuple(getattr(args, "models", ()) or filter(None, [getattr(args, "model", None)]))
+    sources = Sources(args.config, dict(os.environ), flags, models)
+    try:
+        settings = sources.load()
+        configure_logs(settings.log_level if args.command == "serve" else "warning")
+        if args.command in ("serve", "check-config"):
+            check_exposure(settings)
+        match args.command:
+            case "serve":
+                return uvloop.run(serve.serve(settings, sources))
+            case "check-config":
+                return check.check_config(settings, args.config)
+            case "check":
+                return uvloop.run(
+                    check.check_constraint(settings, args.file, sources.named(settings), args.sample)
+                )
+            case "pull":
+                return uvloop.run(pull.pull(settings, sources.named(settings)))
+            case _:
+                return uvloop.run(status.show(settings, args.url, args.json))
+    except (ConfigError, GatewayError) as error:
+        print(error, file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,107 @@
+"""`llama-gateway serve`: listen, load, say how to try it, and drain on a signal."""
+
+import asyncio
+import gc
+import resource
+import shlex
+import signal
+
+import orjson
+import structlog
+from aiohttp import web
+
+from gateway.app import Gateway
+from gateway.config.load import ConfigError, Sources
+from gateway.config.settings import Settings
+from gateway.core.model import Kind
+from gateway.core.status import ModelStatus
+from gateway.core.types import Json
+from gateway.store.bars import progress_bars
+
+log = structlog.get_logger()
+MAX_DESCRIPTORS = 65_536
+# Longer than any usual load balancer's idle timeout, so that it is never the gateway that closes first.
+KEEPALIVE_SECONDS = 630
+
+
+async def serve(settings: Settings, sources: Sources) -> int:
+    _raise_descriptor_limit()
+    gateway = Gateway(settings, sources)
+    runner = web.AppRunner(
+        gateway.application(),
+        handler_cancellation=True,  # a client that hangs up frees its slot
+        access_log=None,
+        shutdown_timeout=1,  # the drain has done the waiting
+        keepalive_timeout=KEEPALIVE_SECONDS,
+    )
+    await runner.setup()
+    stopping = _handle_signals(gateway)
+    with progress_bars() as on_progress:
+        async with gateway.running(on_progress):
+            try:
+                url = await _listen(runner, settings)
+                log.info("listening", url=url, role=gateway.fleet.status().role)
+                gc.freeze()  # what has been imported need not be walked at each collection
+                greeting = asyncio.create_task(_greet(gateway, url))
+                await stopping.wait()
+                greeting.cancel()
+                log.info("draining")
+                await gateway.edge.drain()
+            finally:
+                await runner.cleanup()
+    log.info("stopped")
+    return 0
+
+
+def url_of(host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+async def _listen(runner: web.AppRunner, settings: Settings) -> str:
+    try:
+        await web.TCPSite(runner, settings.host, settings.port, backlog=4096).start()
+    except OSError as error:
+        where = f"{settings.host}:{settings.port}"
+        raise ConfigError(
+            f"cannot listen on {where}: {error.strerror}; choose another --host or --port"
+        ) from None
+    return url_of(settings.host, runner.addresses[0][1])
+
+
+def _handle_signals(gateway: Gateway) -> asyncio.Event:
+    """The first SIGTERM or SIGINT begins the drain, and a second cuts it short."""
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, lambda: gateway.edge.abort() if stopping.is_set() else stopping.set())
+    loop.add_signal_handler(signal.SIGHUP, gateway.reload)
+    return stopping
+
+
+def _raise_descriptor_limit() -> None:
+    """A stream takes two descriptors, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MAX_DESCRIPTORS)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+async def _greet(gateway: Gateway, url: str) -> None:
+    while not (status := gateway.fleet.status()).ready:
+        await asyncio.sleep(0.1)
+    if status.models:
+        model = min(status.models, key=lambda each: (not each.loaded, each.kind is not Kind.CHAT))
+        print(f"\nReady at {url}. Try:\n\n  {_curl_line(url, model, gateway.settings)}\n", flush=True)
+
+
+def _curl_line(url: str, model: ModelStatus, settings: Settings) -> str:
+    examples: dict[Kind, tuple[str, Json]] = {
+        Kind.CHAT: (
+            "chat/completions",
+            {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64},
+        ),
+        Kind.EMBEDDING: ("embeddings", {"input": "Hello!"}),
+        Kind.RERANK: ("rerank", {"query": "llama", "documents": ["a camelid", "a teapot"]}),
+    }
+    path, body = examples[model.kind or Kind.CHAT]
+    key = ' -H "Authorization: Bearer $KEY"' if settings.api_keys else ""
+    return f"curl {url}/v1/{path}{key} -d {shlex.quote(orjson.dumps({'model': model.name, **body}).decode())}"

@@ -1,0 +1,77 @@
+"""What a model has said, whichever API carried it. Only verification and resume need this view."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+
+class Channel(Enum):
+    TEXT = auto()
+    REASONING = auto()
+    CALL = auto()  # the name of a tool, which begins a call
+    ARGUMENTS = auto()  # of the latest call
+
+
+class Piece(NamedTuple):
+    channel: Channel
+    text: str
+    choice: int = 0
+
+
+@dataclass(slots=True)
+class Call:
+    name: str
+    fragments: list[str] = field(default_factory=list)
+
+    @property
+    def arguments(self) -> str:
+        return "".join(self.fragments)
+
+
+@dataclass(slots=True)
+class Choice:
+    fragments: list[str] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    reasoned: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self.fragments)
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.calls and not self.reasoned
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt: int = 0  # cached tokens included
+    cached: int = 0
+    generated: int = 0
+    prompt_seconds: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Carried:
+    """Text that an earlier backend generated and this one got as prefill, which its usage must not hide."""
+
+    text: str = ""
+    generated: int = 0  # tokens to add to the answer
+    prefilled: int = 0  # tokens to take from the prompt
+
+
+def gather(pieces: Iterable[Piece]) -> defaultdict[int, Choice]:
+    choices: defaultdict[int, Choice] = defaultdict(Choice)
+    for channel, text, index in pieces:
+        choice = choices[index]
+        if channel is Channel.TEXT:
+            choice.fragments.append(text)
+        elif channel is Channel.REASONING:
+            choice.reasoned = True
+        elif channel is Channel.CALL:
+            choice.calls.append(Call(text))
+        elif choice.calls:
+            choice.calls[-1].fragments.append(text)
+    return choices

@@ -1,0 +1,169 @@
+"""OpenAI chat completions."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gateway.core.errors import invalid
+from gateway.core.types import Json
+from gateway.dialects import constraints, conversation
+from gateway.dialects.answer import Channel, Piece
+from gateway.dialects.base import AskBackend, Prompt, Reading
+from gateway.dialects.choices import ChoiceStream, count_choices
+from gateway.dialects.constraints import Constraints, Site
+from gateway.dialects.fields import objects, optional, required
+
+
+class Chat(ChoiceStream):
+    api = "chat"
+    path = "/v1/chat/completions"
+    object = "chat.completion"
+
+    def read(self, body: Json) -> Reading:
+        messages = objects(body, "messages")
+        if not messages:
+            raise invalid("`messages` must hold at least one message", "messages")
+        optional(body, "stream_options", dict)
+        media = [
+            url for at, message in enumerate(messages) for url in _read_message(message, f"messages[{at}]")
+        ]
+        found = _read_constraints(body)
+        prefill = _text(messages[-1].get("content")) if messages[-1]["role"] == "assistant" else ""
+        constraints.check_prefill(prefill, found)
+        head = [body.get("tools"), body.get("response_format"), optional(body, "chat_template_kwargs", dict)]
+        prompt, parts = conversation.read_history(body, "messages", head, messages)
+        return Reading(found, [prompt], parts, media=media, prefill=prefill, slots=count_choices(body))
+
+    async def count(self, prompt: Prompt, ask: AskBackend) -> int:
+        return await conversation.count_chat(prompt.value, ask)
+
+    def shortened(self, body: Json, turns: int) -> Json | None:
+        messages = conversation.without_oldest(body["messages"], turns, lambda each: each["role"] == "user")
+        return body | {"messages": messages} if messages else None
+
+    def for_backend(self, body: Json) -> Json:
+        if body.get("logprobs") and body.get("tools") and not body.get("stream"):
+            return body  # llama-server gives these two together only in a plain answer
+        return super().for_backend(body)
+
+    def continued(self, body: Json, text: str) -> Json | None:
+        *earlier, last = body["messages"]
+        if last["role"] != "assistant":
+            earlier, last = body["messages"], {"role": "assistant"}
+        elif last.get("tool_calls"):
+            return None
+        return body | {"messages": [*earlier, last | {"content": _text(last.get("content")) + text}]}
+
+    def pieces(self, event: Json) -> list[Piece]:
+        found = []
+        for choice in event.get("choices") or ():
+            delta, index = choice.get("delta") or choice.get("message") or {}, choice.get("index", 0)
+            if text := delta.get("reasoning_content"):
+                found.append(Piece(Channel.REASONING, text, index))
+            if text := delta.get("content"):
+                found.append(Piece(Channel.TEXT, text, index))
+            for call in delta.get("tool_calls") or ():
+                function = call.get("function") or {}
+                if text := function.get("name"):
+                    found.append(Piece(Channel.CALL, text, index))
+                if text := function.get("arguments"):
+                    found.append(Piece(Channel.ARGUMENTS, text, index))
+        return found
+
+    def is_droppable_prose(self, event: Json) -> bool:
+        return [set(choice.get("delta") or ()) for choice in event.get("choices") or ()] == [{"content"}]
+
+    def _content(self, chunks: list[Json]) -> Json:
+        texts: dict[str, list[str]] = {"content": []}
+        calls: dict[int, list[Json]] = {}
+        for chunk in chunks:
+            for key, value in (chunk.get("delta") or {}).items():
+                if key == "tool_calls":
+                    for call in value or ():
+                        calls.setdefault(call.get("index", 0), []).append(call)
+                elif key != "role" and isinstance(value, str):
+                    texts.setdefault(key, []).append(value)
+        message: Json = {"role": "assistant"} | {key: "".join(parts) for key, parts in texts.items()}
+        if calls:
+            message["tool_calls"] = [_whole_call(deltas) for deltas in calls.values()]
+        return {"message": message}
+
+
+def _read_message(message: Json, param: str) -> Iterator[str]:
+    """Checks one message, and yields its media."""
+    if type(message.get("role")) is not str:
+        required(message, "role", str, f"{param}.role")
+    if "tool_calls" in message:
+        for call in objects(message, "tool_calls", f"{param}.tool_calls"):
+            function = required(call, "function", dict, f"{param}.tool_calls[].function")
+            function["arguments"] = conversation.whole_arguments(function.get("arguments") or "")
+        if not message["tool_calls"]:
+            del message["tool_calls"]
+    if not isinstance(message.get("content"), str | None):
+        for part in objects(message, "content", f"{param}.content"):
+            if part.get("type") != "text":
+                yield from _media_urls(part)
+            else:
+                required(part, "text", str, f"{param}.content[].text")
+
+
+def _media_urls(part: Json) -> Iterator[str]:
+    """Whatever a build might fetch: newer ones take a URL for audio and video too, also as `data`."""
+    yield "data:"
+    for key, value in part.items():
+        source = value if isinstance(value, dict) else {"url": value} if key.endswith("url") else {}
+        if "url" in source:
+            yield str(source["url"])
+        if isinstance(data := source.get("data"), str) and "://" in data[:16]:
+            yield data
+
+
+def _read_constraints(body: Json) -> Constraints:
+    tools = objects(body, "tools")
+    functions = [required(tool, "function", dict, f"tools[{at}].function") for at, tool in enumerate(tools)]
+    sites = {
+        required(function, "name", str, f"tools[{at}].function.name"): _site(function, at)
+        for at, function in enumerate(functions)
+    }
+    if len(sites) < len(tools):
+        raise invalid("two tools have the same name", "tools")
+    choice = body.get("tool_choice") or "auto"
+    if isinstance(choice, dict):
+        # llama-server reads a named choice as "auto", so it is offered that tool alone.
+        name = required(
+            required(choice, "function", dict, "tool_choice.function"), "name", str, "tool_choice"
+        )
+        sites = {name: sites[name]} if name in sites else {}
+        body["tools"] = [tool for tool in tools if tool["function"]["name"] == name]
+        body["tool_choice"] = choice = "required"
+    if choice not in ("auto", "none", "required"):
+        raise invalid("`tool_choice` must be auto, none, required or a function", "tool_choice")
+    schema = constraints.take_schema(body)
+    return Constraints(
+        grammar=constraints.take_grammar(body),
+        output=constraints.place_chat_schema(body, *schema) if schema else None,
+        tools=sites,
+        may_call=bool(sites) and choice != "none",
+        must_call=choice == "required",
+    )
+
+
+def _site(function: Json, at: int) -> Site:
+    if function.get("parameters") is None:
+        function["parameters"] = {"type": "object", "properties": {}}
+    if function.get("description") is None:
+        function["description"] = ""  # some builds fail on its absence
+    return Site(function, "parameters", f"tools[{at}].function.parameters", function.get("strict") is True)
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, list):
+        return "".join(part["text"] for part in content if part.get("type") == "text")
+    return content or ""
+
+
+def _whole_call(deltas: list[Json]) -> Json:
+    functions = [delta.get("function") or {} for delta in deltas]
+    name = next((function["name"] for function in functions if function.get("name")), "")
+    arguments = "".join(function.get("arguments") or "" for function in functions)
+    call_id = next((delta["id"] for delta in deltas if delta.get("id")), "")
+    return {"type": "function", "function": {"name": name, "arguments": arguments}, "id": call_id}

@@ -1,0 +1,158 @@
+"""Completion of a raw prompt: OpenAI's route, and llama.cpp's own /completion and /infill."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from gateway.core.errors import invalid
+from gateway.core.types import Json
+from gateway.dialects import prompts
+from gateway.dialects.answer import Carried, Channel, Piece, Usage
+from gateway.dialects.base import Generative, Reading
+from gateway.dialects.choices import ChoiceStream, carry_timings, count_choices
+from gateway.dialects.constraints import read_raw_constraints
+from gateway.dialects.fields import objects, optional, required
+from gateway.dialects.shapes import LLAMA
+
+
+def _read(body: Json, prompt: Any, prefix: Any) -> Reading:
+    found, media = prompts.read_prompts(prompt, "prompt")
+    return Reading(
+        read_raw_constraints(body),
+        found,
+        prompts.blocks(prefix),
+        prompts.token_ids(found),
+        media,
+        slots=len(found) * count_choices(body),
+    )
+
+
+def _continued(body: Json, text: str) -> Json | None:
+    prompt = body.get("prompt") or ""
+    if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int):
+        prompt = prompt[0]
+    if isinstance(prompt, str):
+        return body | {"prompt": prompt + text}
+    is_tokens = isinstance(prompt, list) and any(isinstance(part, int) for part in prompt)
+    return body | {"prompt": [*prompt, text]} if is_tokens else None
+
+
+class Completions(ChoiceStream):
+    api = "completions"
+    path = "/v1/completions"
+    object = "text_completion"
+
+    def read(self, body: Json) -> Reading:
+        optional(body, "stream_options", dict)
+        for unsupported in ("echo", "suffix"):  # some builds ignore them in silence
+            if body.pop(unsupported, None):
+                raise invalid(f"llama-server does not support `{unsupported}` on this route", unsupported)
+        return _read(body, body.get("prompt"), body.get("prompt"))
+
+    def continued(self, body: Json, text: str) -> Json | None:
+        return _continued(body, text)
+
+    def pieces(self, event: Json) -> list[Piece]:
+        choices = event.get("choices") or ()
+        return [
+            Piece(Channel.TEXT, each["text"], each.get("index", 0)) for each in choices if each.get("text")
+        ]
+
+    def _content(self, chunks: list[Json]) -> Json:
+        return {"text": "".join(chunk.get("text") or "" for chunk in chunks)}
+
+
+class Native(Generative):
+    api = "native"
+    path = "/completion"
+    shape = LLAMA
+    notable = re.compile(rb'"stop": ?true|error"?:|\[DONE\]')
+
+    def read(self, body: Json) -> Reading:
+        return _read(body, body.get("prompt"), body.get("prompt"))
+
+    def for_backend(self, body: Json) -> Json:
+        # `response_fields` could remove the very field that marks the end, so `ending` applies it.
+        return {key: value for key, value in body.items() if key != "response_fields"} | {"stream": True}
+
+    def continued(self, body: Json, text: str) -> Json | None:
+        return _continued(body, text)
+
+    def pieces(self, event: Json) -> list[Piece]:
+        return [Piece(Channel.TEXT, event["content"], event.get("index", 0))] if event.get("content") else []
+
+    def is_closing(self, event: Json) -> bool:
+        return event.get("stop") is True
+
+    def finishes(self, closing: list[Json], body: Json, n_ctx: int) -> dict[int, bool]:
+        return {event.get("index", 0): event.get("stop_type") == "limit" for event in closing}
+
+    def usage(self, first: Json, closing: list[Json]) -> Usage:
+        prompt, timings = closing[0].get("tokens_evaluated", 0), closing[0].get("timings") or {}
+        generated = sum(event.get("tokens_predicted", 0) for event in closing)
+        cached = max(prompt - timings.get("prompt_n", prompt), 0)
+        return Usage(prompt, cached, generated, timings.get("prompt_ms", 0) / 1000)
+
+    def ending(self, closing: list[Json], body: Json, carried: Carried, cut: Iterable[int]) -> list[Json]:
+        """A stop string needs no mark here: `stop_type` says "word" already."""
+        for event in closing:
+            if carried.generated:
+                event["tokens_predicted"] += carried.generated
+                event["tokens_evaluated"] -= carried.prefilled
+                event["prompt"] = event.get("prompt", "").removesuffix(carried.text)
+                carry_timings(event["timings"], carried)
+            if settings := event.get("generation_settings"):
+                settings["stream"] = bool(body.get("stream"))
+        if body.get("stream") and (wanted := body.get("response_fields")):
+            return [_select(event, [*wanted, "stop"]) for event in closing]
+        return closing
+
+    def assemble(self, events: list[Json], closing: list[Json], body: Json) -> Any:
+        by_index: dict[int, list[Json]] = {}
+        for event in (*events, *closing):
+            if "prompt_progress" not in event:
+                by_index.setdefault(event.get("index", 0), []).append(event)
+        results = [_whole(by_index[index], body) for index in sorted(by_index)]
+        return results[0] if len(results) == 1 else results
+
+
+class Infill(Native):
+    """llama-server clips the prefix, the suffix and the extra files to fit, which editors rely on."""
+
+    api = "infill"
+    path = "/infill"
+
+    def read(self, body: Json) -> Reading:
+        for chunk in objects(body, "input_extra"):
+            required(chunk, "text", str, "input_extra[].text")
+        sides = {key: body.get(key) for key in ("input_prefix", "input_suffix")}
+        for key, side in sides.items():
+            if not isinstance(side, str | list):
+                raise invalid(f"`{key}` is required, as a string", key)
+        reading = _read(body, optional(body, "prompt", str) or "", [body.get("input_extra"), *sides.values()])
+        reading.token_ids.update({key: side for key, side in sides.items() if isinstance(side, list)})
+        return reading
+
+    def continued(self, body: Json, text: str) -> Json | None:
+        return None  # the prompt lies before the suffix, so the model would not see its own text last
+
+
+def _whole(events: list[Json], body: Json) -> Json:
+    result = events[-1] | {"content": "".join(event.get("content") or "" for event in events)}
+    if body.get("return_tokens"):
+        result["tokens"] = [token for event in events for token in event.get("tokens") or ()]
+    if probabilities := [entry for event in events for entry in event.get("completion_probabilities") or ()]:
+        result["completion_probabilities"] = probabilities
+    return _select(result, body["response_fields"]) if body.get("response_fields") else result
+
+
+def _select(result: Json, paths: list[str]) -> Json:
+    """The fields that `response_fields` names, such as `generation_settings/n_predict`."""
+    selected = {}
+    for path in paths:
+        value: Any = result
+        for key in path.split("/"):
+            value = value.get(key) if isinstance(value, dict) else None
+        if value is not None:
+            selected[path] = value
+    return selected

@@ -1,0 +1,100 @@
+"""Finds the constraints in a request, and puts each where llama-server will not overlook it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from gateway.core.errors import Code, GatewayError, invalid
+from gateway.core.types import Json
+from gateway.dialects.fields import optional
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """The place of a schema in the body, so that its rewrite can take that place."""
+
+    holder: Json
+    key: str
+    param: str
+    strict: bool = True  # whether output is verified against it
+
+
+@dataclass(frozen=True, slots=True)
+class Constraints:
+    grammar: str | None = None
+    output: Site | None = None
+    tools: dict[str, Site] = field(default_factory=dict)  # by name
+    may_call: bool = False
+    must_call: bool = False
+
+    def __post_init__(self) -> None:
+        if self.must_call and not self.tools:
+            raise invalid("`tool_choice` demands a call, but there is no such tool", "tool_choice")
+        if self.grammar and (self.output or self.may_call):
+            raise conflict("a grammar", "a schema or a format" if self.output else "tools", "grammar")
+        if self.output and self.must_call:
+            raise conflict("a schema", "a forced tool call", "tool_choice")
+
+    def __bool__(self) -> bool:
+        """Whether decoding is constrained."""
+        return bool(self.grammar or self.output or self.may_call)
+
+
+def conflict(one: str, other: str, param: str) -> GatewayError:
+    message = f"{one} cannot be combined with {other}; send one of them"
+    return GatewayError(Code.CONFLICTING_CONSTRAINTS, message, param=param)
+
+
+def take_grammar(body: Json) -> str | None:
+    """An empty grammar is removed: its mere presence makes llama-server ignore a schema."""
+    if not (grammar := optional(body, "grammar", str)):
+        body.pop("grammar", None)
+    return grammar or None
+
+
+def take_schema(body: Json) -> tuple[Any, str] | None:
+    """Removes the output schema from the body, however it was spelt, and returns it with its `param`."""
+    bare = body.pop("json_schema", None)
+    spelling = optional(body, "response_format", dict) or {}
+    body.pop("response_format", None)
+    kind = optional(spelling, "type", str, "response_format.type")
+    wrapper = optional(spelling, "json_schema", dict, "response_format.json_schema")
+    if kind not in (None, "text", "json_object", "json_schema"):
+        raise invalid(
+            "`response_format.type` must be text, json_object or json_schema", "response_format.type"
+        )
+    found = [] if bare is None else [(bare, "json_schema")]
+    if spelling.get("schema") is not None:
+        found.append((spelling["schema"], "response_format.schema"))
+    if wrapper and wrapper.get("schema") is not None:
+        found.append((wrapper["schema"], "response_format.json_schema.schema"))
+    elif wrapper and wrapper.keys() - {"name", "description", "strict", "schema"}:
+        found.append((wrapper, "response_format.json_schema"))
+    if any(schema != found[0][0] for schema, _ in found):
+        raise conflict(f"`{found[0][1]}`", f"`{found[-1][1]}`", found[-1][1])
+    if not found and kind == "json_schema":
+        raise invalid("`response_format.json_schema.schema` is required", "response_format.json_schema")
+    if not found and kind == "json_object":
+        return {"type": "object"}, "response_format"
+    return found[0] if found else None
+
+
+def read_raw_constraints(body: Json) -> Constraints:
+    """For the routes without a chat layer, which read a schema only from `json_schema`."""
+    output = None
+    if schema := take_schema(body):
+        body["json_schema"] = schema[0]
+        output = Site(body, "json_schema", schema[1])
+    return Constraints(take_grammar(body), output)
+
+
+def place_chat_schema(body: Json, schema: Any, param: str) -> Site:
+    wrapper = {"name": "answer", "schema": schema}
+    body["response_format"] = {"type": "json_schema", "json_schema": wrapper}
+    return Site(wrapper, "schema", param)
+
+
+def check_prefill(prefill: str, constraints: Constraints) -> None:
+    """A schema holds for the whole message, so prose before it cannot be served."""
+    start = prefill.lstrip()
+    if constraints.output and start and start[0] not in '{["':
+        raise conflict("a schema", "an assistant prefill that is not the start of JSON", "messages")

@@ -1,0 +1,50 @@
+"""What the APIs with a list of messages have in common."""
+
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+
+from gateway.core.types import Json
+from gateway.dialects.base import SPECIAL_TOKENS, AskBackend, Prompt, count_tokens
+
+SYSTEM_ROLES = ("system", "developer")
+
+
+def read_history(body: Json, param: str, head: list[Any], history: list[Any]) -> tuple[Prompt, list[bytes]]:
+    """The prompt and its parts. `head` is whatever else the template renders, such as the tools.
+
+    The first part ends with the first user message, so that it is the same in every turn.
+    """
+    opening = orjson.dumps(head)
+    parts = [orjson.dumps(item) for item in history]
+    first = next((at for at, item in enumerate(history) if item.get("role") == "user"), 0)
+    parts[: first + 1] = [b"".join([opening, *parts[: first + 1]])]
+    # Templates print tools with indentation.
+    size = sum(map(len, parts)) + 2 * len(opening) + SPECIAL_TOKENS
+    return Prompt(param, body, size, templated=True), parts
+
+
+async def count_chat(body: Json, ask: AskBackend) -> int:
+    rendered = await ask("/apply-template", body | {"stream": False})
+    return await count_tokens(rendered["prompt"], ask)
+
+
+def without_oldest(history: list[Json], turns: int, starts_turn: Callable[[Json], bool]) -> list[Json] | None:
+    """Drops whole turns, so a tool call never loses its result. System messages stay."""
+    starts = [at for at, item in enumerate(history) if starts_turn(item)]
+    if turns >= len(starts):
+        return None
+    older, newer = history[: starts[turns]], history[starts[turns] :]
+    return [item for item in older if item.get("role") in SYSTEM_ROLES] + newer
+
+
+def whole_arguments(arguments: Any) -> Any:
+    """A call that max_tokens cut short stays in an agent's history, and would fail every later request."""
+    if not isinstance(arguments, str):
+        return arguments
+    try:
+        orjson.loads(arguments)
+    except orjson.JSONDecodeError:
+        return orjson.dumps({"unparsed_arguments": arguments} if arguments.strip() else {}).decode()
+    return arguments

@@ -1,0 +1,88 @@
+"""llama.cpp's routes that generate nothing, and so need a backend but no slot."""
+
+from dataclasses import replace
+
+import orjson
+
+from gateway.core.errors import Code, GatewayError, invalid
+from gateway.core.model import Kind
+from gateway.core.types import Json
+from gateway.dialects.base import Dialect, Reading
+from gateway.dialects.chat import Chat
+from gateway.dialects.constraints import read_raw_constraints
+from gateway.dialects.fields import optional, required
+from gateway.dialects.shapes import LLAMA
+
+MAX_TEXT_BYTES = 8 * 2**20  # the backend shows no progress while it tokenizes
+MAX_SAMPLES = 256
+
+
+def check_size(value: object, param: str) -> None:
+    if len(orjson.dumps(value)) > MAX_TEXT_BYTES:
+        message = f"`{param}` is larger than {MAX_TEXT_BYTES >> 20} MiB; send it in pieces"
+        raise GatewayError(Code.REQUEST_TOO_LARGE, message, param=param)
+
+
+class Tokenize(Dialect):
+    api = "tokenize"
+    path = "/tokenize"
+    shape = LLAMA
+
+    def read(self, body: Json) -> Reading:
+        content = body.get("content", "")
+        if not isinstance(content, str | list):
+            raise invalid("`content` must be a string", "content")
+        check_size(content, "content")
+        return Reading(token_ids={"content": content} if isinstance(content, list) else {})
+
+
+class Detokenize(Dialect):
+    api = "detokenize"
+    path = "/detokenize"
+    shape = LLAMA
+
+    def read(self, body: Json) -> Reading:
+        tokens = required(body, "tokens", list)
+        if not all(type(token) is int for token in tokens):
+            raise invalid("`tokens` must be a list of integers", "tokens")
+        return Reading(token_ids={"tokens": tokens})
+
+
+class ApplyTemplate(Dialect):
+    """The backend compiles schemas while it renders, so they are checked here too."""
+
+    api = "apply_template"
+    path = "/apply-template"
+    kind = Kind.CHAT
+    shape = LLAMA
+
+    def read(self, body: Json) -> Reading:
+        check_size(body.get("messages"), "messages")
+        return replace(Chat().read(body), prompts=(), parts=(), slots=0)
+
+
+class GrammarCheck(Dialect):
+    """The gateway's own route, which a front passes to a node."""
+
+    api = "grammar"
+    path = "/grammar"
+    kind = Kind.CHAT
+
+    def read(self, body: Json) -> Reading:
+        given = optional(body, "samples", list) or []
+        if len(given) > MAX_SAMPLES:
+            raise GatewayError(Code.REQUEST_TOO_LARGE, f"more than {MAX_SAMPLES} samples", param="samples")
+        body["samples"] = [each if isinstance(each, str) else orjson.dumps(each).decode() for each in given]
+        found = read_raw_constraints(body)
+        if not found:
+            raise invalid("send a `grammar` or a `json_schema`", "grammar")
+        return Reading(found)
+
+
+class Passthrough(Dialect):
+    """A route whose body is the backend's business, such as /props."""
+
+    shape = LLAMA
+
+    def __init__(self, api: str, method: str, path: str) -> None:
+        self.api, self.method, self.path = api, method, path

@@ -1,0 +1,97 @@
+"""What the pipeline needs from whoever serves requests: a node's pool, or a front's nodes."""
+
+import difflib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from gateway.config.settings import ModelSettings, Settings
+from gateway.core.errors import Code, GatewayError
+from gateway.core.model import Kind, Progress, Props, name_key
+from gateway.core.status import FleetStatus
+from gateway.dialects.answer import Usage
+from gateway.policy.blame import Fault
+from gateway.policy.entities import Ask
+from gateway.upstream.backend import Backend
+
+OnProgress = Callable[[Progress], None]
+Allowed = Callable[[str], bool]
+
+
+@dataclass(slots=True)
+class Model:
+    """What is known about a model without loading it."""
+
+    name: str
+    settings: ModelSettings
+    kind: Kind | None = None
+    n_vocab: int | None = None
+    identity: str = ""  # of build and vocabulary; empty until known
+    library: Path | None = None  # the build's libllama
+    props: Props | None = None  # from its latest load
+
+
+class Lease(Protocol):
+    """A claim on a backend. Release it, however the request ends."""
+
+    backend: Backend
+
+    def release(self, usage: Usage | None = None) -> None: ...
+
+    async def fault(self, stalled: bool, reached: bool) -> Fault:
+        """Reports a stall or a failed connection, and learns what happened to the backend."""
+
+
+class Fleet(Protocol):
+    # False on a front: checks, verification and quarantine run once, on the node.
+    judges: bool
+
+    async def start(self, on_progress: OnProgress | None = None) -> None:
+        """Returns at once; preloading goes on in the background."""
+
+    def configure(self, settings: Settings) -> None: ...
+
+    async def resolve(self, name: str | None, kind: Kind | None, allowed: Allowed) -> Model:
+        """The model of this name, or with no name the only allowed one of this kind."""
+
+    async def lease(self, model: str, ask: Ask, ahead: bool = False) -> Lease:
+        """Waits for the model and for room. `ahead` is for a request that has waited once already."""
+
+    async def unload(self, model: str) -> None: ...
+
+    async def pull(self, name: str, on_progress: OnProgress) -> None:
+        """Fetches a model's files without loading it."""
+
+    def status(self) -> FleetStatus: ...
+
+    async def close(self) -> None: ...
+
+
+def not_found(name: str, known: Iterable[str]) -> GatewayError:
+    by_key = {name_key(label): label for label in known}
+    near = difflib.get_close_matches(name_key(name[:200]), by_key, n=1, cutoff=0)
+    advice = f"the nearest is '{by_key[near[0]]}'" if near else "no model is on offer"
+    return GatewayError(Code.MODEL_NOT_FOUND, f"model '{name[:200]}' not found; {advice}", param="model")
+
+
+def forbidden(name: str) -> GatewayError:
+    return GatewayError(Code.FORBIDDEN, f"this key may not use model '{name}'", param="model")
+
+
+def only_of_kind(kinds: dict[str, Kind | None], kind: Kind | None) -> str:
+    """The model for a request that names none. A route for any kind prefers the chat model."""
+    exact = [name for name in kinds if kinds[name] is (kind or Kind.CHAT)]
+    fitting = exact or [name for name in kinds if kind is None or kinds[name] is None]
+    if len(fitting) == 1:
+        return fitting[0]
+    if not fitting:
+        raise GatewayError(Code.MODEL_NOT_FOUND, f"no {kind or 'such'} model is on offer", param="model")
+    choices = ", ".join(sorted(fitting)[:20])
+    raise GatewayError(Code.INVALID_REQUEST, f"`model` is required; choose from {choices}", param="model")
+
+
+def check_kind(model: Model, kind: Kind | None) -> None:
+    if kind and model.kind and model.kind is not kind:
+        message = f"model '{model.name}' is for {model.kind}, and this route needs a model for {kind}"
+        raise GatewayError(Code.INVALID_REQUEST, message, param="model")

@@ -1,0 +1,5 @@
+"""A front's fleet: its backends are nodes."""
+
+from typing import Any
+
+Front: Any = None

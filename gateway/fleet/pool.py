@@ -1,0 +1,282 @@
+"""A node's fleet. It carries out the scheduler's commands, and tells it what happened."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Coroutine
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import structlog
+
+from gateway.config.settings import Settings
+from gateway.core.errors import Code, GatewayError
+from gateway.core.model import Kind
+from gateway.core.status import FleetStatus, State
+from gateway.dialects.answer import Usage
+from gateway.fleet.base import Allowed, Model, OnProgress, not_found
+from gateway.fleet.catalog import Catalog, Entry
+from gateway.fleet.report import report
+from gateway.fleet.runs import LoadFailed, LocalRun, RemoteRun, Run
+from gateway.policy.blame import Cause, Fault
+from gateway.policy.entities import Ask, Capacity, Deployment, Replica, Ticket, reserved
+from gateway.policy.scheduler import Rules, Scheduler
+from gateway.store.store import Store
+from gateway.supervisor.devices import list_devices
+from gateway.telemetry.journal import Journal
+from gateway.telemetry.metrics import Metrics
+
+log = structlog.get_logger()
+BUSY_TICK, IDLE_TICK = 0.05, 0.5
+RESURVEY_SECONDS = 30
+
+
+class PoolLease:
+    __slots__ = ("_pool", "_replica", "_run", "_ticket", "backend")
+
+    def __init__(self, pool: "Pool", ticket: Ticket, replica: Replica, run: Run) -> None:
+        self._pool, self._ticket, self._replica, self._run = pool, ticket, replica, run
+        self.backend = run.backend
+
+    def release(self, usage: Usage | None = None) -> None:
+        marks, deployment = self._ticket.ask.marks, self._replica.deployment
+        if usage and marks and usage.prompt_seconds and (evaluated := usage.prompt - usage.cached) >= 32:
+            sample = usage.prompt_seconds / evaluated * usage.prompt / marks[-1].size
+            deployment.seconds_per_byte += (sample - deployment.seconds_per_byte) / 4
+        self._pool.scheduler.release(self._ticket)
+
+    async def fault(self, stalled: bool, reached: bool) -> Fault:
+        run = self._run
+        if run.failure is None and (found := await run.diagnose(stalled)) and not run.stopping.is_set():
+            run.failure = run.failure or found
+            if not run.ended.is_set():
+                self._pool.scheduler.condemn(self._replica)
+        if run.failure is None:
+            return Fault(Cause.LOST if reached else Cause.OUTSIDE, False, "the connection to it was cut")
+        cause, detail = run.failure
+        if run.witnesses is None:
+            run.witnesses = len(self._replica.tickets)
+        return Fault(cause if reached else Cause.OUTSIDE, run.witnesses == 1, detail)
+
+
+class Pool:
+    judges = True
+
+    def __init__(self, settings: Settings, store: Store, metrics: Metrics, journal: Journal) -> None:
+        self._settings, self._metrics, self._journal = settings, metrics, journal
+        self.scheduler = Scheduler(self, time.monotonic, Rules())
+        self.catalog = Catalog(store, settings, self._deploy)
+        self._entries: WeakKeyDictionary[Deployment, Entry] = WeakKeyDictionary()
+        self._runs: dict[Replica, Run] = {}
+        self._waiting: dict[Ticket, asyncio.Future[PoolLease]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._changed = asyncio.Event()
+        self._been_up: set[str] = set()
+        self._moves = 0  # starts, loads and exits so far
+
+    # The fleet, as the pipeline sees it.
+
+    async def start(self, on_progress: OnProgress | None = None) -> None:
+        self.catalog.on_progress = on_progress
+        self.configure(self._settings)
+        self._spawn(self._reconcile_forever())
+        self._spawn(self._watch_devices())
+
+    def configure(self, settings: Settings) -> None:
+        self._settings = settings
+        self.scheduler.rules = Rules(settings.max_loaded, settings.limits.queue, settings.timeouts.queue)
+        replaced = self.catalog.configure(settings)
+        for name in replaced.keys() - self.catalog.entries.keys():
+            self.scheduler.remove(name, not_found(name, ()))
+            self._been_up.discard(name)
+        for name, entry in self.catalog.entries.items():
+            self._metrics.declare(name)
+            given = entry.model.settings
+            if entry.plan:
+                entry.plan = replace(entry.plan, keep_alive=given.lifetime, preload=given.preload)
+                self.scheduler.adjust(entry.plan)
+            elif given.preload or name in self.scheduler.deployments:
+                self._spawn(self._prepare(entry))
+        self._spawn(self.catalog.read_cards())
+        self._update_usable()
+
+    async def resolve(self, name: str | None, kind: Kind | None, allowed: Allowed) -> Model:
+        return await self.catalog.resolve(name, kind, allowed)
+
+    async def lease(self, model: str, ask: Ask, ahead: bool = False) -> PoolLease:
+        await self.catalog.prepared(model)
+        ticket = Ticket(model, ask)
+        granted: asyncio.Future[PoolLease] = asyncio.get_running_loop().create_future()
+        self._waiting[ticket] = granted
+        self.scheduler.submit(ticket, ahead)
+        if not granted.done():
+            self._changed.set()
+        try:
+            return await granted
+        except BaseException:
+            self._waiting.pop(ticket, None)
+            self.scheduler.release(ticket)
+            raise
+
+    async def unload(self, model: str) -> None:
+        """Returns once its idle replicas are gone. Busy ones follow when their requests end."""
+        self.scheduler.unload(model)
+        for replica, run in list(self._runs.items()):
+            if replica.deployment.plan.name == model and replica.state is State.STOPPING:
+                await run.ended.wait()
+
+    async def pull(self, name: str, on_progress: OnProgress) -> None:
+        await self.catalog.pull(name, on_progress)
+
+    def status(self) -> FleetStatus:
+        pids = {replica: run.pid for replica, run in self._runs.items()}
+        return report(self.catalog, self.scheduler, pids, self._been_up)
+
+    async def close(self) -> None:
+        self.catalog.close()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    # The scheduler's commands.
+
+    def launch(self, replica: Replica) -> None:
+        entry = self._entries[replica.deployment]
+        settings = entry.model.settings
+        run = self._runs[replica] = (
+            LocalRun(entry.launch, replica.shares, self._settings.folder)
+            if entry.launch
+            else RemoteRun(settings.urls[replica.index], settings)
+        )
+        self._spawn(self._live(replica, run, entry.model))
+
+    def stop(self, replica: Replica) -> None:
+        self._runs[replica].stopping.set()
+
+    def evicted(self, model: str) -> None:
+        self._metrics.evictions.labels(model).inc()
+        log.info("model evicted", model=model)
+
+    def grant(self, ticket: Ticket) -> None:
+        assert ticket.replica is not None
+        if not (granted := self._waiting.pop(ticket)).cancelled():
+            granted.set_result(PoolLease(self, ticket, ticket.replica, self._runs[ticket.replica]))
+
+    def refuse(self, ticket: Ticket, error: GatewayError) -> None:
+        if not (granted := self._waiting.pop(ticket)).cancelled():
+            granted.set_exception(error.with_details())
+
+    # Work that belongs to no request.
+
+    def _deploy(self, entry: Entry) -> None:
+        assert entry.plan is not None
+        self._update_usable()
+        self._entries[self.scheduler.deploy(entry.plan)] = entry
+
+    async def _prepare(self, entry: Entry) -> None:
+        """Gets a preloaded or changed model ready; a preloaded one is tried until it is."""
+        name, delay = entry.model.name, 1.0
+        while self.catalog.entries.get(name) is entry:
+            try:
+                await self.catalog.prepared(name)
+                return
+            except GatewayError as error:
+                self._journal.note("load_failure", name, error.code, error.message)
+                self.scheduler.remove(name, error)
+            if not entry.model.settings.preload:
+                return
+            await asyncio.sleep(delay := min(delay * 2, 60))
+
+    async def _live(self, replica: Replica, run: Run, model: Model) -> None:
+        error, by_chance = None, False
+        self._moves += 1
+        try:
+            if await self._load(replica, run, model):
+                await run.serve()
+        except LoadFailed as failure:
+            error = GatewayError(Code.MODEL_UNAVAILABLE, f"model '{model.name}' failed to load: {failure}")
+            by_chance = failure.by_chance
+            self._metrics.loads.labels(model.name, "error").inc()
+            self._journal.note("load_failure", model.name, error.code, str(failure))
+            log.error("load failed", replica=replica.id, reason=str(failure))
+        finally:
+            if run.failure:
+                run.witnesses = run.witnesses or len(replica.tickets)
+                self.scheduler.condemn(replica)
+                self._metrics.restarts.labels(model.name, run.failure[0]).inc()
+                self._journal.note("crash", model.name, *run.failure)
+                log.warning("backend failed", replica=replica.id, cause=run.failure[0], detail=run.failure[1])
+            await run.end()
+            del self._runs[replica]
+            self.scheduler.gone(replica, error, by_chance)
+            self._moves += 1
+            self._changed.set()
+
+    async def _load(self, replica: Replica, run: Run, model: Model) -> bool:
+        """False if it was told to stop first."""
+        started, limit = time.monotonic(), self._settings.timeouts.load
+        loading, stop = asyncio.create_task(run.load()), asyncio.create_task(run.stopping.wait())
+        try:
+            await asyncio.wait([loading, stop], timeout=limit, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            stop.cancel()
+            unfinished = loading.cancel()
+        if unfinished and not run.stopping.is_set():
+            raise LoadFailed(f"it was not up within {limit:g} s (`timeouts.load`)")
+        if unfinished:
+            return False
+        loading.result()
+        props = model.props = run.backend.props
+        if not model.settings.source:
+            model.n_vocab, model.identity = props.n_vocab, f"{model.settings.urls}:{props.identity}"
+        capacity = Capacity(props.slots, props.n_ctx if props.shared_kv else None)
+        self.scheduler.ready(replica, capacity, run.taken(replica.shares))
+        self._been_up.add(model.name)
+        self._moves += 1
+        self._changed.set()
+        self._metrics.loads.labels(model.name, "ok").inc()
+        seconds = round(time.monotonic() - started, 2)
+        log.info("backend ready", replica=replica.id, pid=run.pid, context=props.n_ctx, seconds=seconds)
+        return True
+
+    async def _reconcile_forever(self) -> None:
+        while True:
+            self._changed.clear()
+            self.scheduler.reconcile()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(BUSY_TICK if self._waiting else IDLE_TICK):
+                    await self._changed.wait()
+
+    async def _watch_devices(self) -> None:
+        """Reads free GPU memory again after each load or exit, and now and then."""
+        seen, read_at = 0, time.monotonic()
+        while True:
+            await asyncio.sleep(1)
+            hardware, replicas = self.catalog.hardware, self.scheduler.replicas
+            due = self._moves != seen or time.monotonic() - read_at > RESURVEY_SECONDS
+            settled = not any(
+                each.state in (State.STARTING, State.STOPPING, State.FAILED) for each in replicas
+            )
+            if hardware and hardware.gpus and due and settled:
+                seen, read_at = self._moves, time.monotonic()
+                with contextlib.suppress(GatewayError):
+                    listed = await list_devices(hardware.engine.server)
+                    if self._moves == seen:
+                        hardware.correct(listed, reserved(replicas))
+                        self._update_usable()
+
+    def _update_usable(self) -> None:
+        if self.catalog.hardware:
+            self.scheduler.usable = self.catalog.hardware.usable(self._settings.memory)
+        self._changed.set()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a task of the pool failed", exc_info=error)

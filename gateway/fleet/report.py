@@ -1,0 +1,63 @@
+"""The snapshot of a node's pool."""
+
+import math
+import time
+from collections.abc import Mapping, Set
+from dataclasses import replace
+
+from gateway.core.status import DeviceStatus, FleetStatus, ModelStatus, ReplicaStatus, State
+from gateway.fleet.catalog import Catalog, Entry
+from gateway.policy.entities import Replica, reserved
+from gateway.policy.scheduler import Scheduler
+
+
+def report(
+    catalog: Catalog, scheduler: Scheduler, pids: Mapping[Replica, int | None], been_up: Set[str]
+) -> FleetStatus:
+    models = tuple(_model(entry, scheduler, pids) for entry in catalog.entries.values())
+    # A preloaded model that was evicted, or is restarting, is one load away and does not cost readiness.
+    ready = all(
+        model.loaded or (model.name in been_up and not model.error)
+        for model in models
+        if catalog.entries[model.name].model.settings.preload
+    )
+    taken = reserved(scheduler.replicas)
+    devices = tuple(
+        DeviceStatus(name, device.description, device.total, scheduler.usable.get(name, 0), taken[name])
+        for name, device in (catalog.hardware.devices if catalog.hardware else {}).items()
+    )
+    return FleetStatus("node", ready, models, devices)
+
+
+def _model(entry: Entry, scheduler: Scheduler, pids: Mapping[Replica, int | None]) -> ModelStatus:
+    model, deployment = entry.model, scheduler.deployments.get(entry.model.name)
+    leaving = [each for old in scheduler.retired if old.plan.name == model.name for each in old.replicas]
+    replicas = [*(deployment.replicas if deployment else ()), *(each for each in leaving if each in pids)]
+    serving = [replica for replica in replicas if replica.state is State.READY]
+    error = entry.error or (deployment.error if deployment else None)
+    expires_in = None
+    if deployment and serving and math.isfinite(deployment.keep_alive):
+        idle_for = time.monotonic() - deployment.used_at if deployment.idle else 0
+        expires_in = max(deployment.keep_alive - idle_for, 0)
+    return ModelStatus(
+        name=model.name,
+        aliases=model.settings.aliases,
+        kind=model.kind,
+        loaded=bool(serving),
+        context=model.props.n_ctx if model.props else entry.launch.context if entry.launch else None,
+        slots=sum(replica.capacity.slots for replica in serving),
+        busy=sum(replica.busy for replica in replicas),
+        queued=len(scheduler.queues.get(model.name, ())),
+        replicas=tuple(_replica(replica, pids.get(replica)) for replica in replicas),
+        expires_in=expires_in,
+        error=error.message if error else None,
+        card=replace(entry.card, chat_template="") if entry.card else None,
+        vision=model.props.vision if model.props else bool(model.settings.mmproj),
+    )
+
+
+def _replica(replica: Replica, pid: int | None) -> ReplicaStatus:
+    slots = replica.capacity.slots if replica.state in (State.READY, State.DRAINING) else 0
+    return ReplicaStatus(
+        replica.id, replica.state, slots, replica.busy, pid, replica.shares, replica.restarts
+    )

@@ -1,0 +1,168 @@
+"""One life of a replica: a process of ours, or a connection to a server that someone else runs."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gateway.config import flags
+from gateway.config.settings import ModelSettings
+from gateway.core.errors import GatewayError
+from gateway.policy.blame import Cause, cause_of_exit
+from gateway.policy.place import HOST, Shares
+from gateway.supervisor import log
+from gateway.supervisor.command import Launch
+from gateway.supervisor.process import Process, child_environment
+from gateway.upstream.backend import Backend, read_props, wait_until_up
+from gateway.upstream.http import Cut, Endpoint
+
+EXIT_GRACE = 0.5  # a dying process closes its sockets a little before its status can be read
+KNOCK_SECONDS = 3  # for a remote server that is being restarted
+AUTO_SLOTS = 4  # what llama-server picks without --parallel, and then the slots share one KV cache
+
+
+class LoadFailed(Exception):
+    def __init__(self, reason: str, by_chance: bool = False) -> None:
+        super().__init__(reason)
+        self.by_chance = by_chance
+
+
+class Run(ABC):
+    backend: Backend
+    pid: int | None = None
+
+    def __init__(self) -> None:
+        self.failure: tuple[Cause, str] | None = None
+        self.witnesses: int | None = None  # how many requests it had when it failed
+        self.ended = asyncio.Event()
+        self.stopping = asyncio.Event()
+
+    @abstractmethod
+    async def load(self) -> None:
+        """Sets `backend`, or raises LoadFailed."""
+
+    async def serve(self) -> None:
+        """Returns when it has died or is told to stop."""
+        await self.stopping.wait()
+
+    async def end(self) -> None:
+        self.ended.set()
+
+    def taken(self, planned: Shares) -> Shares:
+        """The memory that loading really took; empty if unknown."""
+        return {}
+
+    @abstractmethod
+    async def diagnose(self, stalled: bool) -> tuple[Cause, str] | None:
+        """Why it must go out of service, or None if only one connection failed."""
+
+
+class LocalRun(Run):
+    def __init__(self, launch: Launch, shares: Shares, folder: Path) -> None:
+        super().__init__()
+        self._launch, self._shares, self._folder = launch, shares, folder
+        self._process: Process | None = None
+
+    async def load(self) -> None:
+        try:
+            process = Process(self._launch.command(self._shares), self._folder, child_environment())
+        except OSError as error:
+            raise LoadFailed(f"cannot run {self._launch.engine.server}: {error.strerror}") from None
+        self._process, self.pid = process, process.pid
+        endpoint = Endpoint(process.socket)
+        try:
+            await wait_until_up(endpoint, lambda: not process.exited.done())
+            props = await read_props(endpoint)
+        except (Cut, GatewayError, ValueError) as error:
+            await asyncio.wait([process.exited], timeout=EXIT_GRACE)
+            if not process.exited.done():
+                raise LoadFailed(str(error)) from None
+            status = process.exited.result()
+            reason = "\n".join(
+                [f"llama-server {log.describe_exit(status)}:", *log.telling_lines(process.log)]
+            )
+            raise LoadFailed(reason, status != 0 and cause_of_exit(status) is Cause.OUTSIDE) from None
+        n_ctx = min(props.n_ctx, self._launch.batch or props.n_ctx)
+        shared = flags.has(self._launch.args, flags.SHARED_KV)
+        self.backend = Backend(endpoint, replace(props, n_ctx=n_ctx, shared_kv=shared))
+
+    async def serve(self) -> None:
+        assert self._process is not None
+        stop: asyncio.Future[Any] = asyncio.ensure_future(self.stopping.wait())
+        await asyncio.wait([stop, self._process.exited], return_when=asyncio.FIRST_COMPLETED)
+        stop.cancel()
+        if not self.stopping.is_set():
+            self.failure = self._exit()
+
+    async def end(self) -> None:
+        if self._process:
+            self._process.kill()
+            await asyncio.wait([self._process.exited])
+        await super().end()
+
+    def taken(self, planned: Shares) -> Shares:
+        assert self._process is not None
+        if HOST in planned:
+            return {HOST: max(self._process.resident_bytes, self._launch.card.file_bytes)}
+        logged = log.buffers(self._process.log)
+        return {device: logged[device] for device in planned if logged[device]}
+
+    async def diagnose(self, stalled: bool) -> tuple[Cause, str] | None:
+        assert self._process is not None
+        if not stalled:
+            await asyncio.wait([self._process.exited], timeout=EXIT_GRACE)
+        if self._process.exited.done():
+            return self._exit()
+        if self._process.frozen:
+            return Cause.OUTSIDE, "llama-server was stopped by a signal"
+        if stalled:
+            return Cause.STALL, "llama-server made no progress"
+        # It may be writing a core file, which takes far longer than the grace.
+        return (
+            None if await _answers(self.backend.endpoint) else (Cause.CRASH, "llama-server stopped answering")
+        )
+
+    def _exit(self) -> tuple[Cause, str]:
+        assert self._process is not None
+        status = self._process.exited.result()
+        return cause_of_exit(status), f"llama-server {log.describe_exit(status)}"
+
+
+class RemoteRun(Run):
+    def __init__(self, url: str, settings: ModelSettings) -> None:
+        super().__init__()
+        self._settings = settings
+        self._endpoint = Endpoint.with_key(url, settings.api_key)
+
+    async def load(self) -> None:
+        give_up = time.monotonic() + KNOCK_SECONDS
+        try:
+            await wait_until_up(self._endpoint, lambda: time.monotonic() < give_up)
+            props = await read_props(self._endpoint)
+            await self._endpoint.fetch("GET", "/slots")  # a hung server answers everything but this
+        except (Cut, GatewayError, ValueError) as error:
+            raise LoadFailed(f"{self._endpoint.address}: {error}") from None
+        given = self._settings
+        shared = (
+            given.shared_kv if given.shared_kv is not None else props.slots == AUTO_SLOTS and not props.legacy
+        )
+        n_ctx, slots = (
+            min(props.n_ctx, given.context or props.n_ctx),
+            min(props.slots, given.slots or props.slots),
+        )
+        self.backend = Backend(self._endpoint, replace(props, n_ctx=n_ctx, slots=slots, shared_kv=shared))
+
+    async def diagnose(self, stalled: bool) -> tuple[Cause, str] | None:
+        if stalled:
+            return Cause.STALL, "the server made no progress"
+        return None if await _answers(self._endpoint) else (Cause.LOST, "the server went away")
+
+
+async def _answers(endpoint: Endpoint) -> bool:
+    try:
+        async with asyncio.timeout(2):
+            return (await endpoint.fetch("GET", "/health")).status == 200
+    except (Cut, TimeoutError):
+        return False

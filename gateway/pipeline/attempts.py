@@ -1,0 +1,153 @@
+"""Runs work on a backend, and again on the next one when that fails: budget, blame and quarantine."""
+
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import orjson
+import structlog
+
+from gateway.config.settings import Settings
+from gateway.core.errors import Code, GatewayError
+from gateway.core.types import Json
+from gateway.fleet.base import Fleet, Lease
+from gateway.pipeline.job import Job
+from gateway.policy.blame import Cause, Fault, Suspects
+from gateway.policy.bucket import Bucket
+from gateway.policy.entities import Ask
+from gateway.telemetry.metrics import Metrics
+from gateway.upstream.backend import Backend
+from gateway.upstream.errors import from_response
+from gateway.upstream.http import Cut, Exchange, Unreachable
+from gateway.upstream.watchdog import Stalled, Watchdog
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+NODE_FAILURES = 6  # enough to share a backend with a poison request until that is convicted
+FRONT_FAILURES = 2  # each node has retried already
+UNREACHED_TRIES = 16
+# Retries may add a fifth to the load, beyond a reserve that covers every stream of a crashed backend.
+BUDGET_RESERVE, BUDGET_PER_SECOND, BUDGET_PER_REQUEST = 2048, 2, 0.2
+_TAKE_A_SLOT = ("/completion", "/v1/rerank")
+# What a node may say of itself and not of the request, so that a front tries another.
+_OF_ONE_NODE = (
+    Code.MODEL_UNAVAILABLE,
+    Code.MODEL_NOT_FOUND,
+    Code.QUEUE_FULL,
+    Code.BACKEND_FAILED,
+    Code.BACKEND_STALLED,
+)
+
+
+class Attempts:
+    def __init__(self, fleet: Fleet, metrics: Metrics, settings: Settings) -> None:
+        self._fleet, self._metrics = fleet, metrics
+        self.settings = settings
+        self.suspects = Suspects(lambda: self.settings.timeouts.quarantine, time.monotonic)
+        self._budget = Bucket(BUDGET_RESERVE, BUDGET_PER_SECOND)
+
+    def admit(self, job: Job) -> None:
+        self._budget.refund(BUDGET_PER_REQUEST)
+        self._refuse_if_convicted(job)
+
+    def may_retry(self) -> bool:
+        return self._budget.take(time.monotonic()) == 0
+
+    async def run(
+        self, job: Job, ask: Ask, work: Callable[[Backend], Awaitable[T]], ahead: bool = False
+    ) -> T:
+        record, failures, unreached = job.record, 0, 0
+        declined: dict[str, GatewayError] = {}  # by node
+        while True:
+            alone = bool(self.suspects) and self.suspects.must_run_alone(job.fingerprint)
+            asked = time.monotonic()
+            lease = await self._fleet.lease(record.model, replace(ask, alone=True) if alone else ask, ahead)
+            record.queue_wait = (record.queue_wait or 0) + time.monotonic() - asked
+            address = str(lease.backend.endpoint.address)
+            try:
+                if address in declined:
+                    raise declined[address]
+                self._refuse_if_convicted(job)  # a twin may have been convicted while this one waited
+                result = await work(lease.backend)
+                if self.suspects and ask.slots:
+                    self.suspects.acquit(job.fingerprint)
+                return result
+            except Cut as cut:
+                reached = not isinstance(cut, Unreachable)
+                failures, unreached, ahead = failures + reached, unreached + (not reached), True
+                await self._judge(job, lease, cut, failures, unreached)
+            except GatewayError as error:
+                if self._fleet.judges or error.code not in _OF_ONE_NODE or address in declined:
+                    raise
+                declined[address] = error
+                failures += error.code in (Code.BACKEND_FAILED, Code.BACKEND_STALLED)
+                if failures >= FRONT_FAILURES or len(declined) >= UNREACHED_TRIES or not self.may_retry():
+                    raise
+            finally:
+                lease.release(record.usage)
+            ask = replace(ask, avoid=ask.avoid | {address})
+
+    async def exchange(
+        self,
+        job: Job,
+        backend: Backend,
+        request: tuple[str, str, bytes],
+        on_events: Callable[[bytes], None] | None = None,
+        heard: Callable[[], float] = float,
+    ) -> Exchange:
+        """One watched request. Raises unless the answer is a 200."""
+        headers = {"X-Request-Id": job.record.id}
+        if not self._fleet.judges:
+            headers |= {"X-Gateway-Key": job.record.key.encode("unicode_escape").decode()}
+            headers |= {} if job.keep_alive is None else {"X-Gateway-Keep-Alive": str(job.keep_alive)}
+        exchange = await backend.endpoint.send(*request, on_events, headers)
+        exchange.on_head = job.adopt_headers
+        await Watchdog(exchange, backend, self.settings.timeouts.stall, heard).wait()
+        if exchange.status != 200:
+            raise from_response(exchange.status, exchange.body)
+        return exchange
+
+    async def ask(self, job: Job, path: str, body: Json, backend: Backend | None = None) -> Json:
+        """A small question about a request, to the backend that it holds or else to any."""
+
+        async def work(backend: Backend) -> Json:
+            payload = orjson.dumps(body | {"model": job.record.model})
+            return decode_answer((await self.exchange(job, backend, ("POST", path, payload))).body)
+
+        if backend:
+            return await work(backend)
+        return await self.run(job, Ask(job.record.arrived, job.record.key, int(path in _TAKE_A_SLOT)), work)
+
+    async def _judge(self, job: Job, lease: Lease, cut: Cut, failures: int, unreached: int) -> None:
+        """Returns if the request is to be tried again."""
+        stalled, model = isinstance(cut, Stalled), job.record.model
+        fault = await lease.fault(stalled, not isinstance(cut, Unreachable))
+        log.info("attempt failed", request_id=job.record.id, model=model, cause=fault.cause, detail=str(cut))
+        if self._fleet.judges and self.suspects.record(job.fingerprint, fault):
+            self._metrics.quarantines.labels(model).inc()
+            log.warning("request quarantined", request_id=job.record.id, model=model, key=job.record.key)
+        self._refuse_if_convicted(job)
+        most = NODE_FAILURES if self._fleet.judges else FRONT_FAILURES
+        if failures >= most or unreached >= UNREACHED_TRIES or not self.may_retry():
+            raise _given_up(model, fault, stalled)
+
+    def _refuse_if_convicted(self, job: Job) -> None:
+        if self.suspects and self.suspects.is_quarantined(job.fingerprint):
+            seconds = self.settings.timeouts.quarantine
+            message = f"this request crashed or hung its backend repeatedly, and is refused for {seconds:g} s"
+            raise GatewayError(Code.REQUEST_QUARANTINED, message)
+
+
+def decode_answer(body: bytes | bytearray) -> Json:
+    try:
+        answer: Json = orjson.loads(body.decode(errors="replace"))
+    except orjson.JSONDecodeError:
+        raise Cut("the backend's answer is not JSON") from None
+    return answer
+
+
+def _given_up(model: str, fault: Fault, stalled: bool) -> GatewayError:
+    code = Code.BACKEND_STALLED if stalled or fault.cause is Cause.STALL else Code.BACKEND_FAILED
+    return GatewayError(code, f"the backend of model '{model}' failed, and retries are spent: {fault.detail}")

@@ -1,0 +1,233 @@
+"""The life of a request, phase by phase.
+
+resolve model -> check constraints -> wait for the model -> count tokens -> lease -> forward -> verify
+"""
+
+import math
+from dataclasses import replace
+from functools import partial
+from urllib.parse import quote
+
+import orjson
+
+from gateway.checks.context import overflow
+from gateway.checks.parameters import biased_tokens, check_parameters, check_token_ids
+from gateway.config.settings import Settings
+from gateway.core.errors import Code, GatewayError, invalid
+from gateway.core.model import Kind, Props
+from gateway.core.types import Json
+from gateway.dialects.answer import Usage
+from gateway.dialects.base import Generative, Reading
+from gateway.dialects.fields import optional
+from gateway.dialects.lookups import GrammarCheck
+from gateway.fleet.base import Fleet, Model
+from gateway.pipeline.attempts import Attempts
+from gateway.pipeline.generation import Generation
+from gateway.pipeline.job import Job
+from gateway.policy.entities import Ask
+from gateway.policy.prefix import Mark, marks
+from gateway.preflight.constraints import Judge, Promise
+from gateway.preflight.context import Ledger, Measure
+from gateway.preflight.grammars import Target
+from gateway.telemetry.metrics import Metrics
+from gateway.upstream.backend import Backend
+
+MAX_HEADER = 1024
+
+
+class Pipeline:
+    def __init__(self, settings: Settings, fleet: Fleet, judge: Judge, metrics: Metrics) -> None:
+        self._settings, self._fleet, self._judge, self._metrics = settings, fleet, judge, metrics
+        self._attempts = Attempts(fleet, metrics, settings)
+        self._ledger = Ledger()
+        metrics.quarantined.set_function(lambda: self._attempts.suspects.quarantined)
+
+    def configure(self, settings: Settings) -> None:
+        self._settings = self._attempts.settings = settings
+
+    async def run(self, job: Job) -> bytes | None:
+        """The JSON response, or None once a stream has been sent. Raises GatewayError."""
+        if isinstance(job.dialect, GrammarCheck):
+            return await self._check_only(job)
+        model = await self.resolve(job)
+        if isinstance(job.dialect, Generative):
+            check_parameters(job.body, all_of_them=model.settings.checked and self._fleet.judges)
+        reading = job.dialect.read(job.body)
+        if not self._fleet.judges:
+            return await self._forward(job, reading, self._ask(job, reading, marks(reading.parts)), None)
+        self._refuse_closed(job.body, reading)
+        promise = await self._check_constraints(job, model, reading)
+        props = model.props or await self._wait_for_model(job)
+        job.record.n_ctx = props.n_ctx
+        self._check_against_backend(job, model, reading, props)
+        measure = Measure(model.name, job.dialect, props, partial(self._attempts.ask, job))
+        reading, prefix, tokens = await self._fit(job, model, reading, measure)
+        try:
+            response = await self._forward(job, reading, self._ask(job, reading, prefix, tokens), promise)
+        except GatewayError as error:
+            if not error.details.get("untranslated"):
+                raise
+            raise _backend_overflow(error, model, reading, props, measure.most) from None
+        if job.record.usage and reading.prompts and reading.prompts[0].templated and not reading.media:
+            self._ledger.note(model.identity, prefix, job.record.usage.prompt)
+        return response
+
+    async def resolve(self, job: Job) -> Model:
+        model = await self._fleet.resolve(optional(job.body, "model", str), job.dialect.kind, job.allowed)
+        job.record.model = job.body["model"] = model.name
+        self._attempts.admit(job)
+        return model
+
+    def _refuse_closed(self, body: Json, reading: Reading) -> None:
+        opened = self._settings.open
+        if "media_urls" not in opened and not all(url.startswith("data:") for url in reading.media):
+            raise invalid(
+                "media must be sent inline as a `data:` URL; the gateway fetches nothing", "messages"
+            )
+        if body.get("lora") and "lora" not in opened:
+            raise GatewayError(
+                Code.FORBIDDEN, "`lora` is closed; add it to `open` in the config", param="lora"
+            )
+
+    async def _check_constraints(self, job: Job, model: Model, reading: Reading) -> Promise | None:
+        found, body = reading.constraints, job.body
+        triggers = "grammar_triggers" in body or "grammar_lazy" in body or "preserved_tokens" in body
+        if not model.settings.checked or not (found or found.tools or triggers):
+            return None
+        if not model.identity and (found.grammar or triggers):
+            await self._wait_for_model(job)  # a remote server's build is known only once it has answered
+        target = Target(model.identity, model.library, model.n_vocab, partial(self._attempts.ask, job))
+        promise = await self._judge.admit(body, found, target, self._settings.limits.constraint)
+        if relaxed := promise.relaxed:
+            job.headers["X-Gateway-Relaxed"] = _header_list(relaxed)
+        return promise
+
+    async def _check_only(self, job: Job) -> bytes | None:
+        """POST /grammar. With no model named, any chat model judges a grammar, and a schema needs none."""
+        body, reading = job.body, job.dialect.read(job.body)
+        grammar = reading.constraints.grammar
+        if not body.get("model") and not grammar and self._fleet.judges:
+            target = Target("", None, None, partial(self._attempts.ask, job))
+            limit = self._settings.limits.constraint
+            promise: Promise | None = await self._judge.admit(body, reading.constraints, target, limit)
+        else:
+            offered = [each for each in self._fleet.status().models if job.allowed(each.name)]
+            chat = [each.name for each in offered if each.kind is Kind.CHAT]
+            body["model"] = body.get("model") or next(iter(chat), None)
+            model = await self.resolve(job)
+            if not self._fleet.judges:
+                return await self._forward(job, reading, self._ask(job, reading, ()), None)
+            promise = await self._check_constraints(job, model, reading)
+        report = {
+            "valid": True,
+            "kind": "grammar" if grammar else "schema",
+            "model": job.record.model or None,
+        }
+        if promise is None:
+            return orjson.dumps(report | {"checked": False})
+        samples = await self._judge.test_samples(promise, grammar, body["samples"])
+        return orjson.dumps(
+            report | {"relaxed": promise.relaxed, "schema": body.get("json_schema"), "samples": samples}
+        )
+
+    async def _wait_for_model(self, job: Job) -> Props:
+        async def props(backend: Backend) -> Props:
+            return backend.props
+
+        return await self._attempts.run(job, Ask(job.record.arrived, job.record.key, slots=0), props)
+
+    def _check_against_backend(self, job: Job, model: Model, reading: Reading, props: Props) -> None:
+        dialect, body = job.dialect, job.body
+        generates = isinstance(dialect, Generative)
+        if props.legacy and (
+            need := dialect.needs or (generates and reading.slots > 1 and "several choices")
+        ):
+            message = (
+                f"model '{model.name}' runs on a llama.cpp build without {need}; use build 9222 or later"
+            )
+            raise GatewayError(Code.UNSUPPORTED_BY_BACKEND, message)
+        if not model.settings.checked:
+            return
+        for param, ids in reading.token_ids.items():
+            check_token_ids(ids, props.n_vocab, param)
+        if generates:
+            check_token_ids(biased_tokens(body), props.n_vocab, "logit_bias")
+            if (body.get("id_slot") or 0) >= props.slots:
+                raise invalid(f"`id_slot` must be below {props.slots}, the number of slots", "id_slot")
+            if reading.slots > props.slots * len(reading.prompts):
+                raise invalid(f"`n` must be at most {props.slots}, the number of slots", "n")
+
+    async def _fit(
+        self, job: Job, model: Model, reading: Reading, measure: Measure
+    ) -> tuple[Reading, tuple[Mark, ...], int]:
+        """The request as it fits the context, its prefix marks, and a bound of its prompt tokens."""
+        prefix = marks(reading.parts)
+        if reading.media:
+            return reading, prefix, measure.most
+        try:
+            known = self._ledger.bound(model.identity, prefix)
+            return reading, prefix, sum([await measure.check(prompt, known) for prompt in reading.prompts])
+        except GatewayError as error:
+            truncates = model.settings.overflow == "truncate" and isinstance(job.dialect, Generative)
+            if error.code is not Code.CONTEXT_LENGTH_EXCEEDED or not truncates:
+                raise
+            assert isinstance(job.dialect, Generative)
+            room = min(job.dialect.max_tokens(job.body) or measure.most, measure.most // 4)
+            turns = await measure.turns_to_drop(job.body, room)
+            shorter = job.dialect.shortened(job.body, turns) if turns else None
+            if shorter is None:
+                raise
+        # Only the history is taken over: the constraints in the body stay those that were admitted.
+        job.body |= shorter
+        job.headers["X-Gateway-Truncated-Turns"] = str(turns)
+        again = job.dialect.read(orjson.loads(orjson.dumps(shorter)))
+        return reading, marks(again.parts), await measure.check(again.prompts[0])
+
+    def _ask(self, job: Job, reading: Reading, prefix: tuple[Mark, ...], prompt_tokens: float = 0) -> Ask:
+        tokens = prompt_tokens
+        if isinstance(job.dialect, Generative):
+            tokens = (prompt_tokens + (job.dialect.max_tokens(job.body) or math.inf)) * reading.slots
+        return Ask(
+            job.record.arrived, job.record.key, reading.slots, tokens, prefix, keep_alive=job.keep_alive
+        )
+
+    async def _forward(self, job: Job, reading: Reading, ask: Ask, promise: Promise | None) -> bytes | None:
+        dialect = job.dialect
+        if isinstance(dialect, Generative):
+            generation = Generation(job, reading, ask, self._attempts, self._metrics)
+            return await generation.run(self._judge if self._fleet.judges else None, promise)
+        request = dialect.method, dialect.path, job.raw if job.forward_raw else orjson.dumps(job.body)
+
+        async def work(backend: Backend) -> bytes:
+            job.record.attempts += 1
+            if job.record.attempts > 1:
+                self._metrics.retries.labels(job.record.model, "backend").inc()
+            return bytes((await self._attempts.exchange(job, backend, request)).body)
+
+        response = await self._attempts.run(job, ask, work)
+        if tokens := dialect.prompt_tokens(response):
+            job.record.usage, job.record.n_ctx = (
+                Usage(tokens),
+                0,
+            )  # a sum over inputs is no share of a context
+        return response
+
+
+def _backend_overflow(
+    error: GatewayError, model: Model, reading: Reading, props: Props, most: int
+) -> GatewayError:
+    """Rewords the backend's refusal, which is all there is for media, or for a limit that it hides."""
+    tokens, n_ctx = error.details["n_prompt_tokens"], error.details["n_ctx"]
+    if n_ctx and n_ctx < props.n_ctx:
+        most -= props.n_ctx - n_ctx
+        props = replace(props, n_ctx=n_ctx)
+        if model.kind is not Kind.CHAT and len(model.settings.urls) == 1 and not reading.parts:
+            model.props = props  # its physical batch, so the next such input is refused ahead
+    longest = max(reading.prompts, key=lambda prompt: prompt.size, default=None)
+    return overflow(model.name, longest.param if longest else "prompt", tokens, props, most)
+
+
+def _header_list(items: list[str]) -> str:
+    """Users' text, so percent-encoded, and short enough for any proxy."""
+    text = ", ".join(quote(item, safe="/#$~") for item in items[:100])
+    return text if len(text) <= MAX_HEADER else text[:MAX_HEADER].rpartition(", ")[0] + ", ..."

@@ -1,0 +1,90 @@
+"""Passes a backend's events on: whole ones only, and the ending not at all until it is verified.
+
+It takes bytes and gives bytes, with no sockets. An ordinary token goes through without being parsed.
+"""
+
+from collections.abc import Callable
+from time import monotonic
+
+from gateway.core.errors import Code, GatewayError
+from gateway.core.types import Json
+from gateway.dialects.answer import Channel
+from gateway.dialects.base import Generative
+from gateway.pipeline.splice import Splice
+from gateway.upstream.errors import translate
+from gateway.upstream.http import Cut
+from gateway.wire import sse
+
+
+class Relay:
+    """`feed` raises the error that the stream carries, if it carries one."""
+
+    def __init__(
+        self,
+        dialect: Generative,
+        deliver: Callable[[bytes], None],
+        limit: int,
+        splice: Splice | None = None,
+        await_call: bool = False,
+    ) -> None:
+        self._dialect, self._deliver, self._splice = dialect, deliver, splice
+        self._notable = dialect.notable.search
+        self._framer = sse.Framer()
+        self._left = limit
+        self._await_call = await_call
+        self._withheld: list[bytes] = []  # until the demanded call begins, so that prose is never sent
+        self._unread = False  # whether events may go through unparsed
+        self.first: Json | None = None
+        self.closing: list[Json] = []
+        self.heard = 0.0
+
+    def feed(self, data: bytes) -> None:
+        self._left -= len(data)
+        if self._left < 0:
+            raise GatewayError(Code.GENERATION_FAILED, "the answer is larger than `limits.answer`")
+        whole = data.endswith(b"}\n\n") and data.startswith((b"data: {", b"event: "))
+        if self._unread and whole and not self._notable(data):
+            self.heard = monotonic()
+            self._deliver(data)
+            return
+        for event in sse.split(self._framer.feed(data)):
+            self._read(event)
+        self._unread = bool(self.first) and not (
+            self._framer.pending or self.closing or self._splice or self._await_call
+        )
+
+    def flush(self) -> None:
+        """Passes on what waited for a call that never came."""
+        self._await_call = False
+        if self._withheld:
+            self._deliver(b"".join(self._withheld))
+            self._withheld.clear()
+
+    def _read(self, raw: bytes) -> None:
+        event = _decode(raw)
+        if event is None:
+            return  # a ping is no progress, and the client gets pings of our own
+        if error := event.get("error"):
+            raise translate(error)
+        self.heard = monotonic()
+        self.first = self.first or event
+        if self._splice:
+            if not self._splice.admit(event):
+                return
+            raw = self._splice.rename(raw)
+            event = _decode(raw) or event
+        if self._dialect.is_closing(event):
+            self.closing.append(event)
+        elif not self._await_call:
+            self._deliver(raw)
+        elif not self._dialect.is_droppable_prose(event):
+            self._withheld.append(raw)
+            if any(piece.channel is Channel.CALL for piece in self._dialect.pieces(event)):
+                self.flush()
+
+
+def _decode(raw: bytes) -> Json | None:
+    try:
+        return sse.decode(raw)
+    except ValueError:
+        raise Cut("the backend sent a broken event") from None

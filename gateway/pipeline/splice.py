@@ -1,0 +1,91 @@
+"""Joins a new backend's stream to what the client has had already. Pure."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from gateway.core.types import Json
+from gateway.dialects.answer import Channel
+from gateway.dialects.base import Generative
+
+_ID_KEYS = ("id", "call_id", "item_id")
+
+
+class Diverged(Exception):
+    """The replay does not say what was sent, so the stream cannot be continued truthfully."""
+
+
+class Splice:
+    """Drops what the client has, and gives the rest the ids that the client knows.
+
+    In a replay the new stream must first repeat all that was sent. After a prefill it repeats only the
+    events that open a stream.
+    """
+
+    def __init__(self, dialect: Generative, sent: list[Json], replay: bool, mute: bool = False) -> None:
+        self._dialect = dialect
+        self._mute = mute  # every token that was asked for has been sent, and only the ending is missing
+        self._first = sent[0] if sent else None
+        self._ids: dict[bytes, bytes] = {}
+        self._frames: deque[Json] = deque()  # sent events that say nothing, such as a role or a block's start
+        self._with_calls: deque[Json] = deque()
+        said: dict[tuple[int, Channel], list[str]] = {}
+        for event in sent:
+            pieces = dialect.pieces(event)
+            if not pieces:
+                self._frames.append(event)
+            for piece in pieces if replay else ():
+                said.setdefault((piece.choice, piece.channel), []).append(piece.text)
+                if piece.channel is Channel.CALL:
+                    self._with_calls.append(event)
+        self._said = {key: "".join(texts) for key, texts in said.items()}
+        self._repeated = dict.fromkeys(self._said, 0)
+
+    @property
+    def caught_up(self) -> bool:
+        return not self._said
+
+    def admit(self, event: Json) -> bool:
+        """Whether the client is still to get this event. Raises Diverged."""
+        if self._first is not None:
+            self._learn_ids(event, self._first)
+            self._first = None
+        if self._dialect.is_closing(event):
+            return True
+        pieces = self._dialect.pieces(event)
+        if not pieces:
+            if self._frames and self._frames[0].get("type") == event.get("type"):
+                self._learn_ids(event, self._frames.popleft())
+                return False
+            return self.caught_up
+        if self.caught_up:
+            self._frames.clear()
+            return not self._mute
+        for piece in pieces:
+            key = piece.choice, piece.channel
+            if key not in self._said or not self._said[key].startswith(piece.text, self._repeated[key]):
+                raise Diverged
+            self._repeated[key] += len(piece.text)
+            if self._repeated[key] == len(self._said[key]):
+                del self._said[key]
+            if piece.channel is Channel.CALL and self._with_calls:
+                self._learn_ids(event, self._with_calls.popleft())
+        return False
+
+    def rename(self, raw: bytes) -> bytes:
+        for new, old in self._ids.items():
+            raw = raw.replace(new, old)
+        return raw
+
+    def _learn_ids(self, new: Json, old: Json) -> None:
+        for new_id, old_id in zip(_ids(new), _ids(old), strict=False):
+            if new_id and new_id != old_id:
+                self._ids.setdefault(b'"%b"' % new_id.encode(), b'"%b"' % old_id.encode())
+
+
+def _ids(value: Any) -> Iterator[str]:
+    """The ids in an event, outermost first."""
+    if isinstance(value, dict):
+        yield from (value[key] for key in _ID_KEYS if isinstance(value.get(key), str))
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _ids(inner)

@@ -1,0 +1,96 @@
+"""Whether a prompt fits, by the backend's own count, which is asked for only when a bound cannot tell."""
+
+from collections.abc import Sequence
+
+import orjson
+from cachetools import LRUCache
+
+from gateway.checks.context import overflow
+from gateway.core.model import Props
+from gateway.core.types import Json
+from gateway.dialects.base import AskBackend, Dialect, Generative, Prompt, count_tokens
+from gateway.policy.prefix import Mark
+
+# No tokenizer averages this many bytes a token on real text. Past it, only a sample is tokenized.
+HOPELESS_BYTES_PER_TOKEN = 64
+SAMPLE_BYTES = 256 * 1024
+CONVERSATIONS = 20_000
+
+
+class Ledger:
+    """Token counts of prompts that were served. A conversation's next turn is bounded by its last."""
+
+    def __init__(self) -> None:
+        self._tokens: LRUCache[tuple[str, bytes], int] = LRUCache(CONVERSATIONS)
+
+    def note(self, identity: str, marks: Sequence[Mark], tokens: int) -> None:
+        if marks and tokens:
+            self._tokens[identity, marks[-1].digest] = tokens
+
+    def bound(self, identity: str, marks: Sequence[Mark]) -> int | None:
+        for mark in reversed(marks):
+            if (tokens := self._tokens.get((identity, mark.digest))) is not None:
+                return tokens + marks[-1].size - mark.size
+        return None
+
+
+class Measure:
+    """Measures one request against one model's context."""
+
+    def __init__(self, model: str, dialect: Dialect, props: Props, ask: AskBackend) -> None:
+        self._model, self._dialect, self._props, self._ask = model, dialect, props, ask
+        self._small_answers: dict[bytes, Json] = {}
+        # A prompt for generation must leave room for one token.
+        self.most = props.n_ctx - isinstance(dialect, Generative)
+
+    async def check(self, prompt: Prompt, known_bound: int | None = None) -> int:
+        """An upper bound of its tokens, or raises `context_length_exceeded`."""
+        bound = min(prompt.size, known_bound or prompt.size)
+        bound += self._props.template_bytes if prompt.templated else 0
+        # Where slots share a cache, a loose bound would keep other requests waiting.
+        if bound <= self.most and not self._props.shared_kv:
+            return bound
+        tokens, estimated = await self._count(prompt)
+        if tokens > self.most:
+            raise overflow(self._model, prompt.param, tokens, self._props, self.most, estimated)
+        return tokens
+
+    async def turns_to_drop(self, body: Json, room: int) -> int:
+        """The fewest oldest turns to drop that leave `room` for the answer; or all that can be dropped."""
+
+        async def enough(turns: int) -> bool:
+            shorter = self._dialect.shortened(body, turns)
+            if shorter is None:
+                return True
+            tokens, _ = await self._count(self._dialect.read(shorter).prompts[0])
+            return tokens + room <= self.most
+
+        low, high = 0, 1
+        while not await enough(high):
+            low, high = high, high * 2
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if await enough(middle) else (middle, high)
+        return high if self._dialect.shortened(body, high) else high - 1
+
+    async def _count(self, prompt: Prompt) -> tuple[int, bool]:
+        """Its tokens, and whether that is an estimate: tokenizing megabytes would look like a stall."""
+        if prompt.size > max(self.most * HOPELESS_BYTES_PER_TOKEN, 4 * SAMPLE_BYTES) and not _is_tokens(
+            prompt
+        ):
+            text = orjson.dumps(prompt.value)
+            sampled = await count_tokens(text[:SAMPLE_BYTES].decode(errors="ignore"), self._ask)
+            return max(sampled * len(text) // SAMPLE_BYTES, self.most + 1), True
+        return await self._dialect.count(prompt, self._ask_once), False
+
+    async def _ask_once(self, path: str, body: Json) -> Json:
+        """A rerank request asks the same small questions for each of its documents."""
+        if path == "/apply-template" or len(key := orjson.dumps([path, body])) > 4096:
+            return await self._ask(path, body)
+        if key not in self._small_answers:
+            self._small_answers[key] = await self._ask(path, body)
+        return self._small_answers[key]
+
+
+def _is_tokens(prompt: Prompt) -> bool:
+    return isinstance(prompt.value, list) and all(isinstance(part, int) for part in prompt.value)
