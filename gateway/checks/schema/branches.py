@@ -50,6 +50,8 @@ class Expander:
         self.tool = tool
         self.budget = Budget()
         self.relaxed: dict[Place, None] = {}
+        self.translated: set[tuple[str, int, float]] = set()
+        self.effort = 0  # Spent on those translations of patterns.
         self._telling = ASSERTIONS.union(ANNOTATIONS) if tool else ASSERTIONS
         self._expanded: dict[Place, Branches] = {}
 
@@ -117,7 +119,7 @@ class Expander:
         if left is ANYTHING and len(right) <= 1:
             return right
         limit = MAX_PRODUCT if len(left) > 1 and len(right) > 1 else MAX_BRANCHES
-        constants = len(left) == 1 and all(self._constants(branch) is not None for branch in right)
+        constants = len(left) == 1 and all(self.constants(branch) is not None for branch in right)
         if len(right) > 1 and len(left) * len(right) > limit and not constants:
             self.relaxed[source] = None
             shared = set(right[0]).intersection(*right)
@@ -126,7 +128,7 @@ class Expander:
         self.budget.spend(sum(1 + len(branch) // 16 for branch in branches))
         return tuple(dict.fromkeys(branches))
 
-    def _constants(self, branch: Branch) -> list[str] | None:
+    def constants(self, branch: Branch) -> list[str] | None:
         lists = [[value] for value in self.values(branch, "const")] + self.values(branch, "enum")
         return [identity(value) for value in lists[0]] if lists else None
 
@@ -134,7 +136,7 @@ class Expander:
         """Whether types, constants or a tag plainly keep the branches of a oneOf apart."""
         if _distinct([self.types(branch) for branch in branches]):
             return True
-        if _distinct([self._constants(branch) for branch in branches]):
+        if _distinct([self.constants(branch) for branch in branches]):
             return True
         names = chain.from_iterable(self.values((place, *branches[0]), "required"))
         return any(_distinct([self._tag((place, *branch), name) for branch in branches]) for name in names)
@@ -144,7 +146,7 @@ class Expander:
         if not any(name in required for required in self.values(branch, "required")):
             return None
         holders = [part / "properties" for part in self.find(branch, "properties")]
-        return self._constants(tuple(h / name for h in holders if name in h.value and (h / name).keywords))
+        return self.constants(tuple(h / name for h in holders if name in h.value and (h / name).keywords))
 
 
 def _distinct(groups: list[list[str] | None]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from gateway.checks.schema import expressions as ex
 from gateway.checks.schema.branches import ASSERTIONS, Branch, Expander, identity
-from gateway.checks.schema.document import compile_validator
+from gateway.checks.schema.drafts import compile_validator
 from gateway.checks.schema.expressions import Node
 from gateway.checks.schema.references import REFERENCES
 from gateway.checks.schema.shapes import Conflict, Schema, Values

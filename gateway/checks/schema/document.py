@@ -1,29 +1,18 @@
-"""Reads a user's schema: its JSON, its draft, whether it is valid, and its validator."""
+"""Reads a user's schema: checks its JSON, keywords, references and patterns, and compiles its validator."""
 
 import json
 import math
 import re
 import warnings
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import jsonschema_rs
 
-from gateway.checks.schema import regex
+from gateway.checks.schema import drafts, regex
 from gateway.checks.schema.expressions import TooComplex
 from gateway.checks.schema.limits import MAX_JSON_DEPTH, excerpt, invalid, unsupported
-from gateway.checks.schema.references import Place, Resolver, pointer_to
-
-_DRAFTS: dict[int, tuple[str, type[jsonschema_rs.Validator]]] = {
-    4: ("http://json-schema.org/draft-04/schema#", jsonschema_rs.Draft4Validator),
-    6: ("http://json-schema.org/draft-06/schema#", jsonschema_rs.Draft6Validator),
-    7: ("http://json-schema.org/draft-07/schema#", jsonschema_rs.Draft7Validator),
-    2019: ("https://json-schema.org/draft/2019-09/schema", jsonschema_rs.Draft201909Validator),
-    2020: ("https://json-schema.org/draft/2020-12/schema", jsonschema_rs.Draft202012Validator),
-}
-_DRAFT_NAME = re.compile(r"json-schema\.org/draft[-/](0[467]|2019|2020)")
-_TYPES = "object, array, string, number, integer, boolean and null"
+from gateway.checks.schema.references import BASE_URI, Place, Resolver, pointer_to
 
 
 @dataclass(frozen=True)
@@ -44,25 +33,18 @@ def load(text: bytes, lenient: bool) -> Document:
     if not isinstance(root.value, dict | bool):
         raise invalid("a schema is an object or a boolean", "")
 
-    draft, faults = _choose_draft(root)
-    forgiven = [pointer for fault in faults for pointer in _forgive(root, fault, lenient)]
-    resolver = Resolver(Place(root.value), draft)
-    places = resolver.reachable()
+    resolver, places, forgiven = _audited(root, lenient)
     resolver.refuse_circles(places)
     for place in places:
         forgiven += _check_patterns(place, lenient)
     try:
-        validator = compile_validator(root.value, draft)
+        validator = drafts.compile_validator(root.value, resolver.draft)
     except jsonschema_rs.ValidationError as error:
         refusal = unsupported if error.kind.name in ("$ref", "format") else invalid
-        raise refusal(excerpt(error.message, 200), pointer_to(*error.instance_path)) from None
+        raise refusal(
+            excerpt(error.message.replace(BASE_URI, ""), 200), pointer_to(*error.instance_path)
+        ) from None
     return Document(resolver, validator, tuple(forgiven))
-
-
-def compile_validator(schema: Any, draft: int) -> jsonschema_rs.Validator:
-    if isinstance(schema, bool):
-        draft = 2020
-    return _DRAFTS[draft][1](schema, validate_formats=True, offline=True)
 
 
 def parse_json(text: str) -> Any:
@@ -93,50 +75,20 @@ def _integer(text: str) -> int:
     return int(text)
 
 
-@cache
-def _meta_validator(draft: int) -> jsonschema_rs.Validator:
-    uri, validator = _DRAFTS[draft]
-    return validator({"$ref": uri}, validate_formats=False, offline=True)
-
-
-def _choose_draft(root: Place) -> tuple[int, list[jsonschema_rs.ValidationError]]:
-    """The declared draft, or else the newest under which the schema is valid, with the faults under it."""
-    if isinstance(root.value, bool):
-        return 2020, []
-    declared = _DRAFT_NAME.search(str(root.value.pop("$schema", "")))
-    candidates = [int(declared[1])] if declared else [2020, 2019, 7, 4]
-    for draft in candidates:
-        if _meta_validator(draft).is_valid(root.value):
-            return draft, []
-    return candidates[0], list(_meta_validator(candidates[0]).iter_errors(root.value))
-
-
-def _forgive(root: Place, fault: jsonschema_rs.ValidationError, lenient: bool) -> list[str]:
-    """Takes out the keyword at fault, or refuses the schema."""
-    if isinstance(fault.kind, jsonschema_rs.ValidationErrorKind.AnyOf):
-        # Where a keyword takes a schema or a list, the fault inside it says more than "neither".
-        inner = [error for errors in fault.kind.context for error in errors]
-        if deeper := [error for error in inner if len(error.instance_path) > len(fault.instance_path)]:
-            return [pointer for error in deeper for pointer in _forgive(root, error, lenient)]
-    path = list(fault.instance_path)
-    while path and isinstance(path[-1], int):
-        path.pop()
-    if path[-1:] == ["type"] and path[-2:-1] != ["properties"] and fault.instance is not None:
-        reason = f"{excerpt(json.dumps(fault.instance))} is not a type; the types are {_TYPES}"
-        raise invalid(reason, pointer_to(*path))
-    if not lenient or not path:
-        raise invalid(excerpt(fault.message, 200), pointer_to(*fault.instance_path))
-    holder = root.value
-    try:
-        for step in path[:-1]:
-            holder = holder[step]
-        if path[-2:-1] == ["properties"] and not isinstance(holder[path[-1]], dict):
-            holder[path[-1]] = {}
-        else:
-            del holder[path[-1]]
-    except KeyError:  # It went with an earlier fault.
-        return []
-    return [pointer_to(*path)]
+def _audited(root: Place, lenient: bool) -> tuple[Resolver, list[Place], list[str]]:
+    """A resolver over a well-formed document, the places that it reaches, and what was dropped."""
+    draft, valid = drafts.choose(root, lenient)
+    resolver = Resolver(root, draft)
+    forgiven: list[str] = []
+    # A meta-schema passes over keywords that it does not know, yet a reference may lead into one.
+    suspects = resolver.reachable() if valid else list(resolver.bases)
+    while True:
+        dropped = [pointer for place in suspects for pointer in drafts.audit(place, draft, lenient)]
+        if valid and not dropped:
+            return resolver, suspects, forgiven
+        forgiven += dropped
+        resolver, valid = Resolver(Place(root.value), draft), True
+        suspects = resolver.reachable()
 
 
 def _check_patterns(place: Place, lenient: bool) -> list[str]:

@@ -22,7 +22,8 @@ from gateway.checks.schema.shapes import (
     children,
 )
 
-MAX_INLINE_DEPTH = 16  # A rule's name spells its whole path.
+MAX_PATH = 200  # A rule's name spells its whole path, until a definition starts a new one.
+LEVEL = 10  # What a level adds to the path, besides a property's name.
 MAX_INLINED = 2000
 MAX_NAME = 256
 MAX_OPTIONAL = 400  # The converter's work is quadratic in the optional properties of one object.
@@ -39,6 +40,7 @@ _TRIE_SAFE = re.compile(r"[ !#-\[_-~]*")
 _ESCAPABLE = re.compile(r"[\n\t !\"$-Z\\-~\xa0-\uffff]*")
 # At the top, a property's rule takes its bare name, and these could displace the converter's own rules.
 _SHADOWING = re.compile(r"|(decimal|integral).*", re.DOTALL)
+_NOT_IN_RULE_NAMES = re.compile(r"[^a-zA-Z0-9-]+")
 _COUNT = re.compile(r"\{(?:\d+,)?(\d+),?\}")
 
 
@@ -65,19 +67,19 @@ class Emitter:
             raise unsupported("its grammar would take the backend too long to build; split the schema")
         return text
 
-    def _schema(self, shape: Shape, depth: int) -> Schema:
-        if shape not in self.shared and (depth < MAX_INLINE_DEPTH or not any(map(children, shape.forms))):
-            return self._body(shape, depth + 1)
+    def _schema(self, shape: Shape, path: int) -> Schema:
+        if shape not in self.shared and (path < MAX_PATH or not any(map(children, shape.forms))):
+            return self._body(shape, path + LEVEL)
         if shape not in self.names:
             self.names[shape] = f"d{len(self.names)}-{self.tag}"
             self.pending.append(shape)
         return {"$ref": f"#/$defs/{self.names[shape]}"}
 
-    def _body(self, shape: Shape, depth: int) -> Schema:
+    def _body(self, shape: Shape, path: int) -> Schema:
         self.expander.budget.spend(len(shape.forms))
-        return _union([_noted(self._form(form, shape, depth), form.notes) for form in shape.forms])
+        return _union([_noted(self._form(form, shape, path), form.notes) for form in shape.forms])
 
-    def _form(self, form: Form, shape: Shape, depth: int) -> Schema:
+    def _form(self, form: Form, shape: Shape, path: int) -> Schema:
         match form:
             case Anything():
                 return {"type": list(_ANY_TYPE)}
@@ -86,15 +88,15 @@ class Emitter:
             case Scalar():
                 return self._scalar(form.narrowed if self.narrow and form.narrowed else form.schema, shape)
             case Tuple():
-                return _tuple([self._schema(item, depth) for item in form.items])
+                return _tuple([self._schema(item, path) for item in form.items])
             case Array():
-                schema: Schema = {"type": "array", "items": self._schema(form.item, depth)}
+                schema: Schema = {"type": "array", "items": self._schema(form.item, path)}
                 schema |= {"minItems": form.least} if form.least else {}
                 return self._counted(
                     schema | ({"maxItems": form.most} if form.most < inf else {}), "Items", shape
                 )
             case Object():
-                return self._object(form, shape, depth)
+                return self._object(form, shape, path)
 
     def _scalar(self, schema: Schema, shape: Shape) -> Schema:
         pattern = schema.get("pattern", "")
@@ -131,16 +133,12 @@ class Emitter:
         properties = {name: Shape(shape.place, [Values([member])]) for name, member in value.items()}
         return self._object(Object(properties, dict.fromkeys(value), None), shape, 0)
 
-    def _object(self, form: Object, shape: Shape, depth: int) -> Schema:
+    def _object(self, form: Object, shape: Shape, path: int) -> Schema:
         names = [name for name in form.properties if _can_name(name, name in form.required)]
-        optional = sum(name not in form.required for name in names)
-        pairs = optional**2 * (
-            1 + sum(not name.isascii() for name in names) // 25
-        )  # Their rule names collide.
-        if optional > MAX_OPTIONAL or (optional > 8 and self.pairs + pairs > MAX_PAIRS):
+        optional = [name for name in names if name not in form.required]
+        if len(optional) > MAX_OPTIONAL or not self._afford(names, len(optional), path):
             names = [name for name in names if name in form.required]
-        else:
-            self.pairs += pairs
+            names = names if self._afford(names, 0, path) else []
         self.rules += 2 * len(names)
 
         extra: Schema | bool | None = None
@@ -148,7 +146,7 @@ class Emitter:
             self.expander.relaxed[shape.place] = None
             extra = True
         elif form.extra:
-            extra = isinstance(form.extra.forms[0], Anything) or self._schema(form.extra, depth)
+            extra = isinstance(form.extra.forms[0], Anything) or self._schema(form.extra, path)
         required = [name for name in names if name in form.required]
         if extra and not _can_exclude(names):
             if len(required) < len(form.required):
@@ -159,10 +157,22 @@ class Emitter:
 
         schema: Schema = {"type": "object"}
         if names or not extra:
-            schema["properties"] = {name: self._schema(form.properties[name], depth) for name in names}
+            schema["properties"] = {
+                name: self._schema(form.properties[name], path + len(name)) for name in names
+            }
         if required:
             schema["required"] = required
         return schema | ({"additionalProperties": extra} if extra else {})
+
+    def _afford(self, names: list[str], optional: int, path: int) -> bool:
+        """The converter names a rule for each pair of optional properties, trying until a name is free."""
+        clashes = max(Counter(_NOT_IN_RULE_NAMES.sub("-", name) for name in names).values(), default=0)
+        length = path + max(map(len, names), default=0)
+        pairs = (optional**2 * (1 + clashes // 25) + clashes**2 // 20) * (1 + length // 30)
+        if len(names) > 8 and pairs and self.pairs + pairs > MAX_PAIRS:
+            return False
+        self.pairs += pairs
+        return True
 
 
 def _can_name(name: str, required: bool) -> bool:

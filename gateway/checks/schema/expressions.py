@@ -1,7 +1,7 @@
 """Regular expressions as trees, built through functions that keep them simple."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 
 from gateway.checks.schema import charsets
@@ -15,6 +15,7 @@ class Measured:
     shortest: int
     longest: float
     size: int
+    digest: int  # Stands in for the contents in a hash, which would otherwise walk the whole tree.
 
     @property
     def fixed(self) -> bool:
@@ -23,7 +24,7 @@ class Measured:
 
 @dataclass(frozen=True)
 class Chars(Measured):
-    members: Charset
+    members: Charset = field(hash=False)
 
 
 @dataclass(frozen=True)
@@ -33,27 +34,27 @@ class Anchor(Measured):
 
 @dataclass(frozen=True)
 class Sequence(Measured):
-    items: tuple["Node", ...]
+    items: tuple["Node", ...] = field(hash=False)
 
 
 @dataclass(frozen=True)
 class Choice(Measured):
-    items: tuple["Node", ...]
+    items: tuple["Node", ...] = field(hash=False)
 
 
 @dataclass(frozen=True)
 class Repeat(Measured):
-    item: "Node"
+    item: "Node" = field(hash=False)
     least: int
     most: float
 
 
 Node = Chars | Anchor | Sequence | Choice | Repeat
 
-EMPTY = Sequence(0, 0, 1, ())
-NOTHING = Choice(1, 0, 1, ())
-START = Anchor(0, 0, 1, "^")
-END = Anchor(0, 0, 1, "$")
+EMPTY = Sequence(0, 0, 1, 0, ())
+NOTHING = Choice(1, 0, 1, 0, ())
+START = Anchor(0, 0, 1, 0, "^")
+END = Anchor(0, 0, 1, 0, "$")
 
 
 class TooComplex(Exception):
@@ -63,7 +64,7 @@ class TooComplex(Exception):
 def chars(members: Charset) -> Node:
     if not members or (members[0][0] >= 0xD800 and members[-1][1] <= 0xDFFF):
         return NOTHING
-    return Chars(1, 1, 1, members)
+    return Chars(1, 1, 1, hash(members), members)
 
 
 def literal(text: str) -> Node:
@@ -79,7 +80,7 @@ def sequence(nodes: Iterable[Node]) -> Node:
     if len(items) < 2:
         return items[0] if items else EMPTY
     shortest, longest = sum(item.shortest for item in items), sum(item.longest for item in items)
-    return Sequence(shortest, longest, 1 + sum(item.size for item in items), tuple(items))
+    return Sequence(shortest, longest, 1 + sum(item.size for item in items), hash(tuple(items)), tuple(items))
 
 
 def choice(nodes: Iterable[Node]) -> Node:
@@ -93,7 +94,7 @@ def choice(nodes: Iterable[Node]) -> Node:
     if len(singles) == len(items):
         return chars(charsets.union(span for item in singles for span in item.members))
     shortest, longest = min(item.shortest for item in items), max(item.longest for item in items)
-    return Choice(shortest, longest, 1 + sum(item.size for item in items), tuple(items))
+    return Choice(shortest, longest, 1 + sum(item.size for item in items), hash(tuple(items)), tuple(items))
 
 
 def repeat(item: Node, least: int, most: float) -> Node:
@@ -110,9 +111,8 @@ def repeat(item: Node, least: int, most: float) -> Node:
     longest = item.longest * most if item.longest else 0
     if item.shortest * least > 2**53:
         raise TooComplex
-    return Repeat(
-        item.shortest * least, inf if longest > 2**53 else longest, 1 + item.size, item, least, most
-    )
+    longest = inf if longest > 2**53 else longest
+    return Repeat(item.shortest * least, longest, 1 + item.size, hash(item), item, least, most)
 
 
 ANY_TEXT = repeat(chars(charsets.EVERYTHING), 0, inf)

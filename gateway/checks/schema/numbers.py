@@ -55,13 +55,11 @@ def _integers(least: int | None, most: int | None) -> Schema:
         # Alone, a longer minimum compiles rightly only if its digits are all nines: 100 admits 10.
         nines = min(10 ** len(str(least)) - 1, 999_999_999)
         tail = {"type": "integer", "minimum": nines}
+        shown = {"type": "integer", "minimum": least}  # For a tool's prompt: the converter reads only anyOf.
         if least < nines:
-            return {"type": "integer", "anyOf": [_integers(least, nines - 1), tail]}
+            return shown | {"anyOf": [_integers(least, nines - 1), tail]}
         if least > nines:
-            return {
-                "type": "integer",
-                "anyOf": [_integers(least, _WIDEST), tail | {"minimum": 1_999_999_999}],
-            }
+            return shown | {"anyOf": [_integers(least, _WIDEST), tail | {"minimum": 2_141_111_111}]}
     bounds = {"minimum": least, "maximum": most}
     return {"type": "integer"} | {name: bound for name, bound in bounds.items() if bound is not None}
 

@@ -8,7 +8,7 @@ from math import inf
 from gateway.checks.schema import formats
 from gateway.checks.schema.branches import ANNOTATIONS, ANYTHING, KEYWORDS, TYPES, Branch, Branches, Expander
 from gateway.checks.schema.constants import values_form
-from gateway.checks.schema.document import compile_validator
+from gateway.checks.schema.drafts import compile_validator
 from gateway.checks.schema.limits import MAX_REPEAT
 from gateway.checks.schema.numbers import number_form
 from gateway.checks.schema.references import Place
@@ -148,6 +148,8 @@ class Reducer:
         ]
         expander.budget.spend(fixed * len(layouts))
         tail = expander.all_of(tails)
+        if not fixed and any(expander.values(branch, "uniqueItems")):
+            most = self._distinct_items(tail, least, most)
         if fixed and (not tail or not tails):
             most = min(most, max(fixed, least))
         if fixed and most <= min(fixed + MAX_TUPLE_LENGTHS, MAX_REPEAT):
@@ -163,6 +165,18 @@ class Reducer:
             expander.relax(branch, "maxItems")
         item = self._shape(expander.any_of([*items, tail]), tails[0] if tails else place)
         return [Array(item, min(least, MAX_REPEAT), most if most <= MAX_REPEAT else inf)]
+
+    def _distinct_items(self, items: Branches, least: int, most: float) -> float:
+        """Unique items from a list of values can be no more than the values."""
+        count = 0
+        for branch in items:
+            values = self.expander.constants(branch)
+            if values is None and self.expander.types(branch) != ["boolean"]:
+                return most
+            count += 2 if values is None else len(values)
+        if count < least:
+            raise Conflict(f"{least} unique items cannot be drawn from {count} values")
+        return min(most, count)
 
     def _layout(self, part: Place) -> tuple[list[Place], list[Place]]:
         """The schemas of the leading items, and the one for the rest if there is one."""
@@ -196,7 +210,10 @@ class Reducer:
 
         expander.relax(branch, "propertyNames", "dependencies", "dependentRequired", "dependentSchemas")
         if extra:
-            expander.relax(branch, "unevaluatedProperties", "patternProperties")
+            expander.relax(branch, "patternProperties")
+        for part in expander.find(branch, "unevaluatedProperties"):
+            if extra or any(name not in part.value.get("properties", ()) for name in properties):
+                expander.relax((part,), "unevaluatedProperties")
         if least > len(required):
             expander.relax(branch, "minProperties")
         if most == len(required):

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote, urljoin
+from urllib.parse import quote, unquote, urljoin
 
 from gateway.checks.schema.limits import MAX_DEPTH, MAX_STEPS, excerpt, invalid, too_deep, unsupported
 
+BASE_URI = "https://schema.invalid/"  # Of a document that names none.
 REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _IN_PLACE = frozenset(
     {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas", "dependencies"}
@@ -69,11 +70,14 @@ class Resolver:
         self.root = root
         self.draft = draft
         self.bases: dict[Place, str] = {}
-        self.named: dict[str, Place] = {"https://schema.invalid/": root}
-        self._index(root, "https://schema.invalid/")
+        self.named: dict[str, Place] = {BASE_URI: root}
+        self._index(root, BASE_URI)
+        for place, base in self.bases.items():
+            self._rebase(place, base)
 
     def _index(self, place: Place, base: str) -> None:
         keywords = place.keywords
+        keywords.pop("$schema", None)  # One draft holds throughout, for the validator as for the rewrite.
         name = keywords.get("id" if self.draft == 4 else "$id")
         if isinstance(name, str) and not self.is_bare_reference(place):
             base, fragment = _join(base, name, place)
@@ -85,6 +89,14 @@ class Resolver:
         self.bases[place] = base
         for _, member in place.subschemas():
             self._index(member, base)
+
+    def _rebase(self, place: Place, base: str) -> None:
+        """Authors forget that an inner id moves "#". The validator is told what they meant."""
+        reference = place.keywords.get("$ref")
+        if base != self.bases[self.root] and isinstance(reference, str) and reference.startswith("#/"):
+            pointer = unquote(reference[1:])
+            if not _descend(self.named[base], pointer) and _descend(self.root, pointer):
+                place.value["$ref"] = self.bases[self.root] + reference
 
     def is_bare_reference(self, place: Place) -> bool:
         """Up to draft 7, whatever stands beside $ref is ignored."""
@@ -108,6 +120,9 @@ class Resolver:
             raise invalid(f"{excerpt(reference)!r} points to no schema", (place / keyword).pointer)
         if target not in self.bases:
             self._index(target, base)
+        address, _, pointer = reference.partition("#")
+        if pointer.startswith("/"):  # Generators write names such as List[Item] there without encoding them.
+            place.value[keyword] = f"{address}#{quote(unquote(pointer), safe='/~$')}"
         return target
 
     def reachable(self) -> list[Place]:

@@ -131,6 +131,9 @@ class _Parser:
             raise InvalidPattern("a quantifier has nothing to repeat")
         if self.source.startswith("{,", self.at):
             raise InvalidPattern("write {0,n} for {,n}")
+        if self.take("(?:)"):  # The validator's engine refuses to repeat this.
+            self.edits.append((self.at - 4, self.at, "(?:a{0})"))
+            return ex.EMPTY
         if group := self.match(_GROUP):
             if self.peek() == "?":
                 raise InvalidPattern("groups such as (?i) and (?P<name>) belong to other dialects")

@@ -1,18 +1,21 @@
 """The form of a string: its pattern or format, together with its length."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import inf
 
 from gateway.checks.schema import expressions as ex
 from gateway.checks.schema import formats, lengths, patterns, regex
 from gateway.checks.schema.branches import Branch, Expander
+from gateway.checks.schema.drafts import defines_format
 from gateway.checks.schema.expressions import Node, TooComplex
 from gateway.checks.schema.limits import MAX_REPEAT
+from gateway.checks.schema.references import Place
 from gateway.checks.schema.shapes import Conflict, Scalar, Schema
 from gateway.checks.schema.spelling import spell
 
+MAX_EFFORT = 200_000  # About in characters of pattern read and written.
 MAX_SPELLING = 50_000
 MAX_SPELLING_IN_PROMPT = 400
 
@@ -40,7 +43,7 @@ def string_form(expander: Expander, branch: Branch) -> Scalar:
             if place.value in formats.BUILT_IN:
                 form, held = Scalar({"type": "string", "format": place.value}), source
                 break
-        elif source is not None and (found := _affordable(expander, source, least, most)):
+        elif source is not None and (found := _affordable(expander, place, source, least, most)):
             narrowed = {"type": "string", "pattern": found.narrowed} if found.narrowed else None
             form = Scalar({"type": "string", "pattern": found.pattern}, narrowed, found.stacks)
             held, holds_lengths = source if found.exact else None, found.holds_lengths
@@ -66,9 +69,24 @@ def _plain(expander: Expander, branch: Branch, least: int, most: float) -> Scala
     return Scalar(schema, narrowed)
 
 
-def _affordable(expander: Expander, source: str, least: int, most: float) -> Translation | None:
-    found = translate(source, least, most)
-    expander.budget.spend(10 + len(source) // 16)
+def _affordable(expander: Expander, place: Place, source: str, least: int, most: float) -> Translation | None:
+    """A schema with thousands of patterns keeps the later ones, or their lengths, for verification."""
+    bounded = least > 0 or most < inf
+    if expander.effort > MAX_EFFORT:
+        return None
+    if bounded and expander.effort > MAX_EFFORT // 2:
+        found = _affordable(expander, place, source, 0, inf)
+        return found and replace(found, holds_lengths=False)
+    try:
+        found = translate(source, least, most)
+    except Conflict:
+        if place.step == "format" and not defines_format(expander.resolver.draft, place.value):
+            return None
+        raise
+    if (source, least, most) not in expander.translated:
+        expander.translated.add((source, least, most))
+        expander.effort += len(source) * (1 + 10 * bounded) + (len(found.pattern) // 4 if found else 0)
+        expander.effort += 500 * bool(found and not found.holds_lengths)
     limit = MAX_SPELLING_IN_PROMPT + len(source) if expander.tool else MAX_SPELLING
     return found if found and len(found.pattern) <= limit else None
 
