@@ -1,0 +1,140 @@
+{{- $secret := include "gateway.secretName" . }}
+{{- range $name, $workload := include "gateway.workloads" . | fromYaml }}
+{{- $front := eq .role "front" }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ $.Release.Namespace | quote }}
+  labels:
+    {{- include "gateway.labels" $ | nindent 4 }}
+    app.kubernetes.io/component: {{ .role }}
+spec:
+  {{- if not .autoscaling.enabled }}
+  replicas: {{ .replicas }}
+  {{- end }}
+  {{- if not $front }}
+  progressDeadlineSeconds: 3600  # a pod is not ready until its models are fetched and loaded
+  {{- end }}
+  strategy:
+    rollingUpdate:
+      {{- toYaml .rollout | nindent 6 }}
+  selector:
+    matchLabels:
+      {{- toYaml .selector | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- merge dict .selector .podLabels | toYaml | nindent 8 }}
+      {{- with .podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "gateway.name" $ }}-{{ .role }}
+      automountServiceAccountToken: {{ $front }}
+      # A Service named llama-gateway would set LLAMA_GATEWAY_PORT to a URL.
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: {{ add $.Values.drain.delaySeconds $.Values.drain.seconds 15 }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile:
+          type: RuntimeDefault
+      {{- with $.Values.imagePullSecrets }}
+      imagePullSecrets:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- range $key, $value := pick . "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
+      {{- if $value }}
+      {{- dict $key $value | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- toYaml .selector | nindent 14 }}
+      containers:
+        - name: gateway
+          {{- $tag := .image.tag | default (printf "%s-%s" $.Chart.AppVersion (.image.variant | default "front")) }}
+          image: {{ printf "%s:%s" .image.repository $tag | quote }}
+          imagePullPolicy: {{ .image.pullPolicy }}
+          args: [serve, --config, /etc/llama-gateway/gateway.yaml]
+          env:
+            - name: LLAMA_GATEWAY_CLUSTER_SECRET
+              valueFrom:
+                secretKeyRef:
+                  name: {{ $secret }}
+                  key: cluster-secret
+            {{- with .env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - name: http
+              containerPort: 8080
+          # /health answers while models download and load, so only readiness waits for them.
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 3
+          lifecycle:
+            preStop:
+              exec:
+                command: [sleep, {{ $.Values.drain.delaySeconds | quote }}]
+          resources:
+            {{- toYaml .resources | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - {name: config, mountPath: /etc/llama-gateway, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+            {{- if not $front }}
+            - {name: cache, mountPath: /cache}
+            {{- end }}
+            {{- with .volumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        - name: config
+          projected:
+            defaultMode: 288  # 0440
+            sources:
+              - configMap:
+                  name: {{ $name }}
+              - secret:
+                  name: {{ $secret }}
+                  {{- if not $front }}
+                  items:  # clients' keys stay with the fronts
+                    - {key: metrics-key, path: metrics-key}
+                  {{- end }}
+        - name: tmp
+          emptyDir: {}
+        {{- if not $front }}
+        - name: cache
+          {{- .cache | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
+        {{- end }}
+        {{- with .volumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+{{- end }}
