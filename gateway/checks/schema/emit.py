@@ -140,6 +140,8 @@ class Emitter:
             names = [name for name in names if name in form.required]
             names = names if self._afford(names, 0, path) else []
         self.rules += 2 * len(names)
+        if not all(map(constants.is_literal, names)):
+            self.expander.relaxed[shape.place] = None  # Build 5649 misspells such a name.
 
         extra: Schema | bool | None = None
         if len(names) < len(form.properties):
