@@ -1,0 +1,226 @@
+"""Which node has which model, and how busy it is. It does no I/O, so a simulation can drive it.
+
+A node is a row, and a model is a few columns. A report changes single cells, and a pick reads whole columns.
+"""
+
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from gateway.config.settings import ModelSettings
+from gateway.core.model import Props, name_key
+from gateway.core.status import ModelStatus, NodeStatus, State
+from gateway.fleet.base import Model
+from gateway.fleet.node import Node, Report
+from gateway.policy.entities import Ask
+from gateway.policy.route import Candidates, route, seed
+
+FIRST_ROWS = 16
+
+
+class Offer:
+    """One model, over all the nodes that offer it."""
+
+    def __init__(self, first: ModelStatus, rows: int) -> None:
+        self.key = name_key(first.name)
+        self.seed = seed(self.key.encode())
+        self.model = Model(first.name, ModelSettings.model_construct(), first.kind)
+        self.described = first
+        self.offered = np.zeros(rows, np.bool_)
+        self.broken = np.zeros(rows, np.bool_)  # its last load there failed
+        self.slots = np.zeros(rows, np.int64)
+        self.ours = np.zeros(rows, np.int64)  # this front's load, which is always current
+        self.theirs = np.zeros(rows, np.int64)  # everyone else's, as of the last report
+        self.active: dict[Node, ModelStatus] = {}  # where it has replicas, a queue or an error
+        self.summary: ModelStatus | None = None  # kept until a report changes it
+
+    def grow(self, rows: int) -> None:
+        for column in ("offered", "broken", "slots", "ours", "theirs"):
+            setattr(self, column, np.pad(getattr(self, column), (0, rows)))
+
+    def describe(self, status: ModelStatus) -> None:
+        """Takes the latest word, but forgets nothing for a node that has not fetched the model yet."""
+        old = self.described
+        self.model.kind = status.kind or old.kind
+        if status.loaded or not old.loaded or status.aliases != old.aliases:
+            self.described = replace(
+                status,
+                kind=self.model.kind,
+                card=status.card or old.card,
+                context=status.context or old.context,
+            )
+
+    def summarize(self) -> ModelStatus:
+        alive = {node: each for node, each in self.active.items() if not node.failure}
+        serving = [each for node, each in alive.items() if each.loaded and node.state is State.READY]
+        expiries = [each.expires_in for each in serving]
+        errors = (f"{node.url}: {each.error}" for node, each in alive.items() if each.error)
+        return replace(
+            self.described,
+            name=self.model.name,
+            loaded=bool(serving),
+            context=min((each.context for each in serving if each.context), default=self.described.context),
+            slots=sum(each.slots for each in serving),
+            busy=sum(each.busy for each in alive.values()),
+            queued=sum(each.queued for each in alive.values()),
+            replicas=tuple(replica for each in alive.values() for replica in each.replicas),
+            expires_in=None if None in expiries else max(filter(None, expiries), default=None),
+            error=None if serving else next(errors, None),
+        )
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}  # by URL
+        self.offers: dict[str, Offer] = {}  # by `name_key`
+        self.statuses: dict[str, NodeStatus] = {}
+        self.openings = 0  # goes up whenever a request that found no node may now find one
+        self._rows: dict[str, int] = {}
+        self._by_row: dict[int, Node] = {}
+        self._free = list(range(FIRST_ROWS))
+        self._seeds = np.zeros(FIRST_ROWS, np.uint64)
+        self._ready = np.zeros(FIRST_ROWS, np.bool_)
+        self._aliases: dict[str, Offer] | None = None
+        self._orphaned: dict[str, float] = {}  # when the last node that offered a model left
+
+    @property
+    def any_ready(self) -> bool:
+        return bool(self._ready.any())
+
+    def add(self, node: Node) -> None:
+        if not self._free:
+            self._grow()
+        row = self._rows[node.url] = self._free.pop()
+        self.nodes[node.url] = self._by_row[row] = node
+        self._seeds[row] = seed(node.url.encode())
+        self.restate(node)
+
+    def remove(self, node: Node, now: float) -> None:
+        """Its models stay known until `forget_orphans`: a pod that is replaced must not turn into a 404."""
+        for key in node.report.models if node.report else ():
+            if not self._withdraw(self.offers[key], node):
+                self._orphaned[key] = now
+        row = self._rows.pop(node.url)
+        del self.nodes[node.url], self._by_row[row], self.statuses[node.url]
+        self._ready[row] = False
+        self._free.append(row)
+
+    def forget_orphans(self, before: float) -> None:
+        for key in [key for key, since in self._orphaned.items() if since < before]:
+            del self._orphaned[key]
+            self._forget(self.offers[key])
+
+    def record(self, node: Node, report: Report, held: Mapping[str, int]) -> list[Offer]:
+        """Takes in a report, in which `held` is this front's own load. Returns the offers that are new."""
+        before, new = node.report.models if node.report else {}, []
+        node.report, node.failure, node.suspect = report, None, False
+        for key in before.keys() - report.models.keys():
+            if not self._withdraw(self.offers[key], node):
+                self._forget(self.offers[key])
+        for key, status in report.models.items():
+            if status is before.get(key) and not status.queued + status.busy:
+                continue
+            if key not in self.offers:
+                self.offers[key], self._aliases = Offer(status, len(self._seeds)), None
+                new.append(self.offers[key])
+            self._enter(self.offers[key], node, status, held.get(key, 0))
+        self.restate(node)
+        return new
+
+    def restate(self, node: Node) -> None:
+        """To be called after anything that may change `node.state`."""
+        state, old = node.state, self.statuses.get(node.url)
+        models = node.report.models if node.report else {}
+        busy = 0 if node.failure else sum(model.busy for model in models.values())
+        self.statuses[node.url] = NodeStatus(node.url, state, busy)
+        row = self._rows[node.url]
+        self.openings += state is State.READY and not self._ready[row]
+        self._ready[row] = state is State.READY
+        if old is None or old.state is not state or node.failure:
+            for key in models:
+                if node in self.offers[key].active:
+                    self.offers[key].summary = None
+
+    def find(self, name: str) -> Offer | None:
+        """A name wins over another node's alias."""
+        if self._aliases is None:
+            offers = self.offers.values()
+            self._aliases = {name_key(alias): each for each in offers for alias in each.described.aliases}
+        return self.offers.get(name_key(name)) or self._aliases.get(name_key(name))
+
+    def pick(self, offer: Offer, ask: Ask) -> Node | None:
+        conversation = int.from_bytes(ask.marks[0].digest[:8]) if ask.marks else random.getrandbits(64)
+        ready = self._ready & offer.offered
+        untried = ready.copy()
+        for url in filter(self._rows.__contains__, ask.avoid):
+            untried[self._rows[url]] = False
+        load = offer.ours + offer.theirs
+        for usable in (untried & ~offer.broken, untried, ready):
+            row = route(conversation, offer.seed, Candidates(self._seeds, usable, offer.slots, load))
+            if row is not None:
+                return self._by_row[row]
+        return None
+
+    def claim(self, offer: Offer, node: Node, slots: int) -> int:
+        """Counts a request against a node, and returns what `release` must give back."""
+        row = self._rows[node.url]
+        slots = min(slots, int(offer.slots[row]) or 1)  # a batch takes all of them, and no more
+        offer.ours[row] += slots
+        node.held[offer.key] += slots
+        node.leases += 1
+        return slots
+
+    def release(self, offer: Offer, node: Node, slots: int) -> None:
+        offer.ours[self._rows[node.url]] -= slots
+        node.held[offer.key] -= slots
+        node.leases -= 1
+        if not node.held[offer.key]:
+            del node.held[offer.key]
+
+    def props(self, offer: Offer, node: Node) -> Props:
+        status = offer.active.get(node, offer.described)
+        return Props(status.context or 0, status.slots, vision=status.vision)
+
+    def summaries(self) -> Iterator[ModelStatus]:
+        for offer in self.offers.values():
+            offer.summary = offer.summary or offer.summarize()
+            yield offer.summary
+
+    def _enter(self, offer: Offer, node: Node, status: ModelStatus, held: int) -> None:
+        row = self._rows[node.url]
+        self.openings += not offer.offered[row]
+        offer.offered[row] = True
+        offer.broken[row] = bool(status.error) and not status.loaded
+        offer.slots[row] = status.slots
+        offer.theirs[row] = max(status.busy + status.queued - held, 0)
+        offer.summary = None
+        self._orphaned.pop(offer.key, None)
+        if status.aliases != offer.described.aliases:
+            self._aliases = None
+        offer.describe(status)
+        if status.replicas or status.queued or status.error:
+            replicas = tuple(replace(each, id=f"{node.url}/{each.id}") for each in status.replicas)
+            offer.active[node] = replace(status, replicas=replicas)
+        else:
+            offer.active.pop(node, None)
+
+    def _withdraw(self, offer: Offer, node: Node) -> bool:
+        """Whether another node still offers it."""
+        row = self._rows[node.url]
+        offer.offered[row] = False
+        offer.active.pop(node, None)
+        offer.summary = None
+        return bool(offer.offered.any())
+
+    def _forget(self, offer: Offer) -> None:
+        del self.offers[offer.key]
+        self._aliases = None
+
+    def _grow(self) -> None:
+        rows = len(self._seeds)
+        self._seeds, self._ready = np.pad(self._seeds, (0, rows)), np.pad(self._ready, (0, rows))
+        self._free += range(rows, 2 * rows)
+        for offer in self.offers.values():
+            offer.grow(rows)
