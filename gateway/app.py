@@ -62,6 +62,7 @@ class Gateway:
 
     @contextlib.asynccontextmanager
     async def running(self, on_progress: OnProgress | None = None) -> AsyncIterator[None]:
+        self.metrics.tasks.set_function(lambda: len(asyncio.all_tasks()))
         await self.fleet.start(on_progress)
         watcher = asyncio.create_task(self._follow_config())
         try:

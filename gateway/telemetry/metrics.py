@@ -60,6 +60,7 @@ class Metrics:
         self.verdict_bytes = gauge("verdict_cache_bytes", "Size of the verdict cache.")
         self.quarantined = gauge("quarantined_requests", "Requests in quarantine now.")
         self.in_flight = gauge("requests_in_flight", "Requests being served or queued.")
+        self.tasks = gauge("tasks", "Tasks on the event loop; a number that only grows is a leak.")
         self.config_valid.set(1)
         self._lookups = {True: self.verdicts.labels("hit"), False: self.verdicts.labels("miss")}
         # Finding a labelled series costs more than updating it.
