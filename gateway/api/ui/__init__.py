@@ -1,7 +1,63 @@
-"""The status page."""
+"""The status page: static files that need no key, since all that they show comes from the API."""
 
-from gateway.api.call import Route
+from functools import partial
+from pathlib import Path
+
+from aiohttp import web
+
+from gateway.api.call import Call, Gate, Route
+from gateway.core.errors import Code, GatewayError
+
+_STATIC = Path(__file__).with_name("static")
+# Not `mimetypes`: it reads the machine's tables, and a browser runs no module of the wrong type.
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self'",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    # With no policy allowed, the browser itself refuses to turn a string into markup.
+    "require-trusted-types-for 'script'",
+    "trusted-types 'none'",
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
 
 
 def routes() -> list[Route]:
-    return []
+    assets = {path.name: path.read_bytes() for path in _STATIC.iterdir() if path.suffix in _TYPES}
+    page = assets.pop("index.html")
+    return [
+        Route("GET", "/ui", partial(_page, page), "The status page", gate=Gate.OPEN),
+        Route("GET", "/ui/", _to_page, "Redirects to the status page", gate=Gate.OPEN),
+        Route("GET", "/ui/{name}", partial(_asset, assets), "A file of the status page", gate=Gate.OPEN),
+    ]
+
+
+async def _page(page: bytes, call: Call) -> web.Response:
+    return _respond(call, page, ".html")
+
+
+async def _to_page(call: Call) -> web.Response:
+    """Relative, like every URL of the page, so that a proxy's path prefix is kept."""
+    return web.Response(status=308, headers=call.headers | {"Location": "../ui"})
+
+
+async def _asset(assets: dict[str, bytes], call: Call) -> web.Response:
+    name = call.request.match_info["name"]
+    if name not in assets:
+        raise GatewayError(Code.ROUTE_NOT_FOUND, "no such file; the status page is at /ui")
+    return _respond(call, assets[name], Path(name).suffix)
+
+
+def _respond(call: Call, body: bytes, suffix: str) -> web.Response:
+    headers = call.headers | _HEADERS
+    return web.Response(body=body, headers=headers, content_type=_TYPES[suffix], charset="utf-8")

@@ -1,0 +1,23 @@
+// A grammar or schema from the editor: how it is sent, and where in it an error lies.
+
+import { ApiError } from "./api.js";
+import { offsetOfLine, scanJson } from "./locate.js";
+
+const SCHEMA_FAULTS = ["invalid_schema", "unsatisfiable_schema", "unsupported_schema"];
+
+/** The JSON text of a request with `fields` and the constraint. A blank constraint is none. */
+export function requestBody({ kind, text }, fields) {
+  if (!text.trim()) return JSON.stringify(fields);
+  if (kind === "grammar") return JSON.stringify({ ...fields, grammar: text });
+  const { offset, problem } = scanJson(text);
+  if (problem) throw new ApiError({ message: `The schema is not JSON: ${problem}.`, code: "invalid_schema", offset });
+  // Sent as it was typed: a trip through JavaScript would round big integers and reorder numeric names.
+  return `${JSON.stringify(fields).slice(0, -1)},"json_schema":${text}}`;
+}
+
+/** The offset in the constraint of what `error` objects to, or undefined if the fault is elsewhere. */
+export function placeOf(error, { text }) {
+  if (error.line) return offsetOfLine(text, error.line, error.column);
+  if (SCHEMA_FAULTS.includes(error.code) && typeof error.pointer === "string") return scanJson(text, error.pointer).offset;
+  return error.offset;
+}

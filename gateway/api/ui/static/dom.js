@@ -1,0 +1,72 @@
+// Builds elements, and brings the page in line with them. A string only ever becomes a text node.
+
+export function el(tag, attributes = {}, ...children) {
+  return fill(document.createElement(tag), attributes, children);
+}
+
+export function svg(tag, attributes = {}, ...children) {
+  return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+}
+
+export const byId = (id) => document.getElementById(id);
+
+export const badge = (tone, text) => el("span", { class: `badge ${tone}` }, text);
+
+export function notice(tone, title, ...rest) {
+  return el("div", { class: `notice ${tone}` }, el("p", {}, el("strong", {}, title)), ...rest);
+}
+
+/**
+ * Gives `parent` these children while touching as little as it can, so that a poll keeps focus,
+ * selection and scroll. Children are paired by `data-key`, or else by place.
+ */
+export function patch(parent, ...children) {
+  const fresh = keyed(nodes(children));
+  const old = keyed([...parent.childNodes]);
+  for (const [key, node] of old) {
+    if (!fresh.has(key)) node.remove();
+  }
+  let cursor = parent.firstChild;
+  for (const [key, wanted] of fresh) {
+    const node = old.get(key) ?? wanted;
+    if (node !== wanted) update(node, wanted);
+    if (node === cursor) cursor = cursor.nextSibling;
+    else parent.insertBefore(node, cursor);
+  }
+}
+
+function update(node, wanted) {
+  if (node.isEqualNode(wanted)) return;
+  if (node.nodeType === Node.TEXT_NODE) {
+    // Text that is being copied holds still until the selection moves on.
+    const selection = getSelection();
+    if (selection.isCollapsed || !selection.containsNode(node, true)) node.data = wanted.data;
+    return;
+  }
+  for (const name of node.getAttributeNames()) {
+    if (!wanted.hasAttribute(name)) node.removeAttribute(name);
+  }
+  for (const { name, value } of wanted.attributes) node.setAttribute(name, value);
+  patch(node, [...wanted.childNodes]);
+}
+
+function keyed(list) {
+  const found = new Map();
+  list.forEach((node, place) => {
+    const key = `${node.nodeName} ${node.dataset?.key ?? place}`;
+    found.set(found.has(key) ? `${place} ${key}` : key, node);
+  });
+  return found;
+}
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  for (const child of nodes(children)) element.append(child);
+  return element;
+}
+
+/** Leaves out what is falsy, so that a child can be written as `condition && el(...)`. */
+function nodes(children) {
+  const present = children.flat().filter(Boolean);
+  return present.map((child) => (child instanceof Node ? child : new Text(child)));
+}

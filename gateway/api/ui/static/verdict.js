@@ -1,0 +1,54 @@
+// Shows what the gateway said of a constraint and its samples, with a caret under the offending character.
+
+import { placeOf } from "./constraint.js";
+import { el, notice } from "./dom.js";
+import { facts } from "./format.js";
+import { characterAt, offsetOfPosition, scanJson } from "./locate.js";
+
+const REACH = 60; // characters shown on each side of the caret
+
+/** `reveal` is given an offset in the constraint when the user asks to go there. */
+export function failure(error, constraint, reveal, lead = "") {
+  const title = facts(lead, error.code, error.status && `HTTP ${error.status}`) || "The request failed";
+  const offset = placeOf(error, constraint);
+  if (offset === undefined) return notice("bad", title, el("p", {}, error.message));
+  // The later lines of such a message draw the same caret for a terminal.
+  const message = error.line ? error.message.split("\n")[0] : error.message;
+  const line = constraint.text.slice(0, offset).split("\n").length;
+  const button = el("button", { type: "button" }, `Go to line ${line}`);
+  button.addEventListener("click", () => reveal(offset));
+  return notice("bad", title, el("p", {}, message), excerpt(constraint.text, offset), button);
+}
+
+export function success(report, samples) {
+  if (report.checked === false) {
+    return [notice("warn", "Not checked", el("p", {}, "This model is configured with `validate: false`."))];
+  }
+  const relaxed = report.relaxed.length && [
+    el("p", {}, "Decoding leaves out these keywords, and the finished answer is verified against them:"),
+    el("pre", {}, report.relaxed.join("\n")),
+  ];
+  return [
+    notice("good", `The ${report.kind} is valid`, relaxed),
+    ...report.samples.map((result, place) => sampleResult(result, samples[place], `Sample ${place + 1}`)),
+  ];
+}
+
+function sampleResult({ valid, message, position, pointer }, text, name) {
+  if (valid) return notice("good", `${name} matches`);
+  const offset = position === undefined ? scanJson(text, pointer ?? "").offset : offsetOfPosition(text, position);
+  return notice("bad", `${name} does not match`, el("p", {}, message), excerpt(text, offset));
+}
+
+function excerpt(text, offset) {
+  const character = characterAt(text, offset).replace("\n", "");
+  const before = [...text.slice(0, offset).split("\n").at(-1)];
+  const after = [...text.slice(offset + character.length).split("\n", 1)[0]];
+  return el(
+    "pre",
+    { class: "excerpt" },
+    (before.length > REACH ? "…" : "") + before.slice(-REACH).join(""),
+    el("mark", {}, character || " ", el("span", { class: "caret", "aria-hidden": true }, "^")),
+    after.slice(0, REACH).join("") + (after.length > REACH ? "…" : ""),
+  );
+}
