@@ -1,0 +1,81 @@
+"""One request in Ollama's API, and the jobs that it takes."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+import orjson
+
+from gateway.api.call import Call
+from gateway.config.units import parse_lifetime
+from gateway.core.errors import GatewayError, invalid
+from gateway.core.model import Kind
+from gateway.core.types import Json
+from gateway.dialects.base import Dialect
+from gateway.dialects.fields import optional
+from gateway.dialects.lookups import Tokenize
+from gateway.dialects.ollama import replies, requests
+from gateway.fleet.base import Fleet
+from gateway.pipeline.job import Job
+from gateway.pipeline.pipeline import Pipeline
+from gateway.wire.json import decode_body
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    pipeline: Pipeline
+    fleet: Fleet
+    call: Call
+    request: Json
+    keep_alive: float | None
+
+    @classmethod
+    async def read(cls, pipeline: Pipeline, fleet: Fleet, call: Call) -> Self:
+        request = decode_body(await call.read())
+        asked = request.get("keep_alive")
+        try:
+            keep_alive = None if asked is None or asked == "" else parse_lifetime(asked)
+        except ValueError as error:
+            raise invalid(f"`keep_alive` is not valid; {error}", "keep_alive") from None
+        return cls(pipeline, fleet, call, request, keep_alive)
+
+    async def resolve(self, kind: Kind | None) -> str:
+        """The model's name as the client wrote it, which is what the answer repeats."""
+        asked = optional(self.request, "model", str)
+        model = await self.fleet.resolve(asked, kind, self.call.caller.may_use)
+        self.call.record.model = model.name
+        return asked or model.name
+
+    def job(self, dialect: Dialect, body: Json) -> Job:
+        # The translation stands for the request, so that a quarantine holds whichever API it came by.
+        body["model"] = self.call.record.model
+        job = self.call.job(dialect, body, orjson.dumps(body))
+        job.keep_alive = self.keep_alive
+        return job
+
+    async def run(self, job: Job, names: Mapping[str, str]) -> bytes:
+        try:
+            return await self.pipeline.run(job) or b""
+        except GatewayError as error:
+            raise requests.renamed(error, names) from None
+
+    async def tokenize(self, text: str, special: bool = False) -> list[int]:
+        job = self.job(Tokenize(), {"content": text, "add_special": special})
+        job.record = replace(job.record, attempts=0)  # this is no attempt at the answer
+        job.keep_alive = None
+        tokens: list[int] = orjson.loads(await self.run(job, {}))["tokens"]
+        return tokens
+
+    async def load_or_unload(self) -> str:
+        """What a request without input does. Returns which of the two it was."""
+        if self.keep_alive == 0:
+            await self.fleet.unload(self.call.record.model)
+            return "unload"
+        # A question that takes no slot, and not a bare lease: on a front it has to reach the node.
+        await self.run(self.job(Tokenize(), {"content": ""}), {})
+        return "load"
+
+    def durations(self) -> Json:
+        record = self.call.record
+        return replies.durations(time.monotonic() - record.arrived, record.queue_wait or 0)

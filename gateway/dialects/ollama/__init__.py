@@ -1,0 +1,1 @@
+"""Ollama's API, the only one that llama-server does not speak, in terms of the dialects that it does."""

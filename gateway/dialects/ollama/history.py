@@ -1,0 +1,100 @@
+"""Ollama's messages and tools, in OpenAI's form."""
+
+from collections import defaultdict, deque
+from itertools import count
+from typing import Any
+
+import orjson
+
+from gateway.core.errors import invalid
+from gateway.core.types import Json
+from gateway.dialects.fields import objects, optional, required
+
+
+def messages(request: Json) -> list[Json]:
+    calls = _Calls()
+    found = []
+    for at, given in enumerate(objects(request, "messages")):
+        param = f"messages[{at}]"
+        role = required(given, "role", str, f"{param}.role").lower()
+        text = optional(given, "content", str, f"{param}.content") or ""
+        message: Json = {"role": role, "content": content(text, given, f"{param}.images")}
+        if thinking := optional(given, "thinking", str, f"{param}.thinking"):
+            message["reasoning_content"] = thinking
+        if made := objects(given, "tool_calls", f"{param}.tool_calls"):
+            message["tool_calls"] = calls.made(made, f"{param}.tool_calls[]")
+        if role == "tool":
+            message |= calls.answered(given, param)
+        found.append(message)
+    return found
+
+
+def content(text: str, holder: Json, param: str) -> str | list[Json]:
+    """The text, behind the holder's images if it has any."""
+    images = optional(holder, "images", list, param)
+    if not images:
+        return text
+    if not all(type(image) is str and ":" not in image for image in images):
+        raise invalid(f"`{param}` must be a list of base64 strings, without a `data:` prefix", param)
+    # llama-server finds the format in the bytes, and would stop decoding at a line break.
+    urls = ["data:image/*;base64," + image.replace("\r", "").replace("\n", "") for image in images]
+    return [
+        *({"type": "image_url", "image_url": {"url": url}} for url in urls),
+        {"type": "text", "text": text},
+    ]
+
+
+def tools(request: Json) -> list[Json]:
+    found = []
+    for at, tool in enumerate(objects(request, "tools")):
+        function = required(tool, "function", dict, f"tools[{at}].function")
+        parameters = optional(function, "parameters", dict, f"tools[{at}].function.parameters") or {}
+        found.append({"type": "function", "function": function | {"parameters": _parameters(parameters)}})
+    return found
+
+
+class _Calls:
+    """Templates pair a result with its call by id. Ollama pairs them by name, or else by order."""
+
+    def __init__(self) -> None:
+        self._numbers = count()
+        self._waiting: defaultdict[str, deque[str]] = defaultdict(deque)  # ids, by name; all under ""
+
+    def made(self, given: list[Json], param: str) -> list[Json]:
+        self._waiting.clear()
+        calls = []
+        for call in given:
+            function = required(call, "function", dict, f"{param}.function")
+            name = required(function, "name", str, f"{param}.function.name")
+            arguments = function.get("arguments") or {}
+            if not isinstance(arguments, str):
+                arguments = orjson.dumps(arguments).decode()
+            # The same in every turn, for the prompt cache; nine letters and digits, for Mistral's templates.
+            call_id = optional(call, "id", str, f"{param}.id") or f"call{next(self._numbers):05}"
+            for key in {"", name}:
+                self._waiting[key].append(call_id)
+            calls.append(
+                {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+            )
+        return calls
+
+    def answered(self, message: Json, param: str) -> Json:
+        name = optional(message, "tool_name", str, f"{param}.tool_name") or ""
+        oldest = self._waiting[name].popleft() if self._waiting[name] else None
+        call_id = optional(message, "tool_call_id", str, f"{param}.tool_call_id") or oldest
+        return {key: value for key, value in (("name", name), ("tool_call_id", call_id)) if value}
+
+
+def _parameters(given: Json) -> Json:
+    """Go's client sends an unset keyword as "" or null."""
+    schema = {"type": "object", "properties": {}} | {k: v for k, v in given.items() if v not in (None, "")}
+    if isinstance(properties := schema["properties"], dict):
+        return schema | {"properties": {name: _property(each) for name, each in properties.items()}}
+    return schema
+
+
+def _property(schema: Any) -> Any:
+    """Python's client writes a union as "string, integer"."""
+    if isinstance(schema, dict) and isinstance(kind := schema.get("type"), str) and "," in kind:
+        return schema | {"type": [each.strip() for each in kind.split(",")]}
+    return schema

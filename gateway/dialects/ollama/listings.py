@@ -1,0 +1,95 @@
+"""Models as /api/tags, /api/ps and /api/show describe them, and the steps of /api/pull."""
+
+import hashlib
+from datetime import datetime, timedelta
+
+import orjson
+
+from gateway.core.model import Kind, Progress
+from gateway.core.status import ModelStatus, State
+from gateway.core.types import Json
+
+FOR_EVER = 200 * 365 * 86400  # the `ollama` command shows anything past 20 years as "Forever"
+
+
+def tag(model: ModelStatus, modified: datetime) -> Json:
+    size = model.card.file_bytes if model.card else 0
+    return _identity(model) | {"modified_at": modified, "size": size, "capabilities": _capabilities(model)}
+
+
+def process(model: ModelStatus, now: datetime, host: str) -> Json:
+    """`host` is the device that stands for main memory."""
+    shares = [
+        each for replica in model.replicas if replica.state is State.READY for each in replica.memory.items()
+    ]
+    left = FOR_EVER if model.expires_in is None else min(model.expires_in, FOR_EVER)
+    return _identity(model) | {
+        "size": sum(size for _, size in shares),
+        "size_vram": sum(size for device, size in shares if device != host),
+        "expires_at": now + timedelta(seconds=left),
+        "context_length": model.context or 0,
+    }
+
+
+def show(model: ModelStatus, modified: datetime) -> Json:
+    card, family = model.card, _family(model)
+    info: Json = {"general.architecture": family}
+    # Clients size their prompts by this, so it is what a request may use, not the trained context.
+    if context := model.context or (card and card.trained_context):
+        info[f"{family}.context_length"] = context
+    if card:
+        info["general.parameter_count"] = card.parameters
+        info[f"{family}.embedding_length"] = card.embedding_length
+        info[f"{family}.vocab_size"] = card.n_vocab
+    return {
+        "modelfile": "",
+        "parameters": f"num_ctx {model.context}" if model.context else "",
+        "template": "",
+        "details": _details(model),
+        "model_info": info,
+        "capabilities": _capabilities(model),
+        "modified_at": modified,
+    }
+
+
+def step(progress: Progress) -> Json:
+    """The command draws one bar for each digest."""
+    digest = hashlib.sha256(progress.label.encode()).hexdigest()
+    counts = {"digest": f"sha256:{digest}", "total": progress.total, "completed": progress.done}
+    return {"status": f"pulling {progress.label}"} | (counts if progress.total else {})
+
+
+def _identity(model: ModelStatus) -> Json:
+    """The digest is of the name and the header: hashing gigabytes for a listing would serve no one."""
+    name = model.name if ":" in model.name else f"{model.name}:latest"
+    digest = hashlib.sha256(orjson.dumps([model.name, model.card])).hexdigest()
+    return {"name": name, "model": name, "digest": digest, "details": _details(model)}
+
+
+def _details(model: ModelStatus) -> Json:
+    card = model.card
+    return {
+        "parent_model": "",
+        "format": "gguf",
+        "family": _family(model),
+        "families": [_family(model)],
+        "parameter_size": _rounded(card.parameters) if card else "",
+        "quantization_level": card.quantization if card else "",
+    }
+
+
+def _family(model: ModelStatus) -> str:
+    return model.card.architecture if model.card else "unknown"
+
+
+def _rounded(parameters: int) -> str:
+    return f"{parameters / 1e9:.1f}B" if parameters >= 10**9 else f"{parameters / 1e6:.2f}M"
+
+
+def _capabilities(model: ModelStatus) -> list[str]:
+    if model.kind is Kind.EMBEDDING:
+        return ["embedding"]
+    if model.kind is Kind.RERANK:
+        return ["rerank"]
+    extras = {"insert": model.card and model.card.infill, "vision": model.vision}
+    return ["completion", "tools", *(name for name, present in extras.items() if present)]

@@ -1,0 +1,147 @@
+"""Turns a backend's answer into Ollama's: lines of JSON as its events come, or one object."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+import orjson
+
+from gateway.core.errors import Code, GatewayError
+from gateway.core.types import Json
+from gateway.dialects.answer import Usage
+from gateway.wire import sse
+
+_LINE = orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z
+_NOTHING: Json = {}
+
+
+def line(value: Json) -> bytes:
+    return orjson.dumps(value, option=_LINE)
+
+
+def nanoseconds(seconds: float) -> int:
+    return round(seconds * 1e9)
+
+
+def durations(seconds: float, waited: float) -> Json:
+    """`waited` is for the model to load and for a slot."""
+    return {"total_duration": nanoseconds(seconds), "load_duration": nanoseconds(waited)}
+
+
+class Reply:
+    """One answer of /api/chat or /api/generate. Tool calls wait for the end, where they are verified."""
+
+    def __init__(self, model: str, chat: bool, top_logprobs: int = 0, grammar: bool = False) -> None:
+        self.model = model
+        self._chat, self._top_logprobs, self._grammar = chat, top_logprobs, grammar
+        self._calls: dict[int, list[Json]] = {}
+        self._timings: Json = {}
+        self._cut = False
+
+    def relay(self, send: Callable[[bytes], None], events: bytes) -> None:
+        """Sends the lines for some whole events. This runs for every token."""
+        try:
+            decoded = [orjson.loads(events[6:])]  # nearly always one event, behind `data: `
+        except orjson.JSONDecodeError:
+            decoded = _decode_all(events)
+        lines = b""
+        for event in decoded:
+            if said := self._take(event):
+                lines += orjson.dumps(said, option=_LINE)
+        if lines:
+            send(lines)
+
+    def ending(self, usage: Usage, spent: Json) -> bytes:
+        """The last lines of a stream. Some clients read nothing but counts from the very last."""
+        last = line(self.done(self._reason) | self._counts(usage) | spent)
+        if calls := self._whole_calls():
+            return line(self._said({"content": "", "tool_calls": calls})) + last
+        return last
+
+    def whole(self, response: bytes, usage: Usage, spent: Json) -> Json:
+        answer = self._take(orjson.loads(response)) or self._said({"content": ""})
+        if calls := self._whole_calls():
+            answer["message"]["tool_calls"] = calls
+        return answer | {"done": True, "done_reason": self._reason} | self._counts(usage) | spent
+
+    def done(self, reason: str) -> Json:
+        return self._said({"content": ""}) | {"done": True, "done_reason": reason}
+
+    @property
+    def _reason(self) -> str:
+        return "length" if self._cut else "stop"
+
+    def _take(self, event: Json) -> Json | None:
+        """Notes what belongs to the ending, and returns what the event says now."""
+        if "timings" in event:
+            self._timings = event["timings"]
+        if choices := event.get("choices"):
+            choice = choices[0]
+            delta = choice.get("delta") or choice.get("message") or _NOTHING
+            text = delta.get("content") or choice.get("text")
+            probabilities = (choice.get("logprobs") or _NOTHING).get("content")
+            self._cut = self._cut or choice.get("finish_reason") == "length"
+            for at, call in enumerate(delta.get("tool_calls") or ()):
+                self._calls.setdefault(call.get("index", at), []).append(call)
+        else:
+            delta, text, probabilities = _NOTHING, event.get("content"), event.get("completion_probabilities")
+            # /infill does not say whether a stop string left a grammar unfinished, so assume that it did.
+            stop = event.get("stop_type")
+            self._cut = self._cut or stop == "limit" or (stop == "word" and self._grammar)
+        if thinking := delta.get("reasoning_content"):
+            said = self._said({"content": text or "", "thinking": thinking})
+        elif text or probabilities:
+            said = self._said({"content": text or ""})
+        else:
+            return None
+        if probabilities:
+            said["logprobs"] = [self._logprob(entry) for entry in probabilities]
+        return said
+
+    def _said(self, message: Json) -> Json:
+        now = datetime.now(UTC)
+        if self._chat:
+            message = {"role": "assistant", **message}
+            return {"model": self.model, "created_at": now, "message": message, "done": False}
+        text = message.pop("content")
+        return {"model": self.model, "created_at": now, "response": text, **message, "done": False}
+
+    def _logprob(self, entry: Json) -> Json:
+        token, *others = (
+            {key: each.get(key) for key in ("token", "logprob", "bytes")}
+            for each in (entry, *entry.get("top_logprobs", ())[: self._top_logprobs])
+        )
+        return token | {"top_logprobs": others} if others else token
+
+    def _counts(self, usage: Usage) -> Json:
+        return {
+            "prompt_eval_count": usage.prompt,
+            "prompt_eval_duration": nanoseconds(self._timings.get("prompt_ms", 0) / 1000),
+            "eval_count": usage.generated,
+            "eval_duration": nanoseconds(self._timings.get("predicted_ms", 0) / 1000),
+        }
+
+    def _whole_calls(self) -> list[Json]:
+        """Arguments are an object here, so there is no way to send the call that was cut."""
+        calls = list(self._calls.values())
+        return [_whole_call(at, deltas) for at, deltas in enumerate(calls[:-1] if self._cut else calls)]
+
+
+def _whole_call(index: int, deltas: list[Json]) -> Json:
+    functions = [delta.get("function") or {} for delta in deltas]
+    try:
+        arguments = orjson.loads("".join(each.get("arguments") or "" for each in functions) or "{}")
+    except orjson.JSONDecodeError:
+        arguments = None
+    if not isinstance(arguments, dict):
+        message = "the arguments of a tool call are not a JSON object"
+        raise GatewayError(Code.OUTPUT_VIOLATES_SCHEMA, message, param="tools")
+    name = next((each["name"] for each in functions if each.get("name")), "")
+    call_id = next((delta["id"] for delta in deltas if delta.get("id")), "")
+    return {"id": call_id, "function": {"index": index, "name": name, "arguments": arguments}}
+
+
+def _decode_all(events: bytes) -> list[Json]:
+    try:
+        return sse.decode_all(events)
+    except ValueError:
+        raise GatewayError(Code.BACKEND_FAILED, "the backend sent a broken event") from None

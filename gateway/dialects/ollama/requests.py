@@ -1,0 +1,129 @@
+"""Restates a request to /api/chat or /api/generate for a dialect that llama-server speaks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gateway.core.errors import GatewayError, invalid
+from gateway.core.types import Json
+from gateway.dialects.base import Generative
+from gateway.dialects.chat import Chat
+from gateway.dialects.completions import Completions, Infill
+from gateway.dialects.constraints import conflict, take_grammar
+from gateway.dialects.fields import optional
+from gateway.dialects.ollama import history
+
+MAX_TOP_LOGPROBS = 20
+# Other options are ignored. They size or place a model, as `num_ctx` does, and that is the config's business.
+_OPTIONS = {
+    "n_predict": "num_predict",
+    **{name: name for name in ("seed", "stop", "temperature", "top_k", "top_p", "min_p", "typical_p")},
+    **{name: name for name in ("repeat_last_n", "repeat_penalty", "presence_penalty", "frequency_penalty")},
+    **{name: name for name in ("mirostat", "mirostat_tau", "mirostat_eta")},
+}
+_NAMES = {"json_schema": "format"} | {ours: f"options.{theirs}" for ours, theirs in _OPTIONS.items()}
+_EFFORTS = ("low", "medium", "high", "max")
+_NO_TEMPLATE = "{{.Prompt}}"  # how editors ask for raw mode
+
+
+@dataclass(frozen=True, slots=True)
+class Translation:
+    dialect: Generative
+    body: Json
+    names: Mapping[str, str]  # what the client calls the fields of `body`
+    top_logprobs: int
+
+
+def chat(request: Json) -> Translation:
+    body = {"messages": history.messages(request)} | _thinking(request)
+    if tools := history.tools(request):
+        body["tools"] = tools
+    return _translation(Chat(), body, request, {})
+
+
+def generate(request: Json) -> Translation:
+    prompt, suffix, system, template = (
+        optional(request, key, str) or "" for key in ("prompt", "suffix", "system", "template")
+    )
+    if optional(request, "context", list):
+        raise invalid("`context` is not supported; send the conversation to /api/chat", "context")
+    if template and "".join(template.split()) != _NO_TEMPLATE:
+        raise invalid("`template` is not supported; render the prompt yourself and set `raw`", "template")
+    raw = optional(request, "raw", bool) or bool(template)
+    if raw and system:
+        raise invalid("a raw prompt takes no `system`; put that text in the prompt", "system")
+    if (raw or suffix) and request.get("images"):
+        raise invalid("`images` need the chat template, so they cannot go with `raw` or `suffix`", "images")
+    if raw and suffix:
+        raise invalid("a raw prompt takes no `suffix`; put that text in the prompt", "suffix")
+    if raw:
+        return _translation(Completions(), {"prompt": prompt}, request, {})
+    if suffix:
+        body: Json = {"input_prefix": prompt, "input_suffix": suffix}
+        return _translation(Infill(), body, request, {"input_prefix": "prompt", "input_suffix": "suffix"})
+    turns = [{"role": "system", "content": system}] if system else []
+    body = {"messages": [*turns, {"role": "user", "content": history.content(prompt, request, "images")}]}
+    return _translation(Chat(), body | _thinking(request), request, {"messages": "prompt"})
+
+
+def streams(request: Json) -> bool:
+    return optional(request, "stream", bool) is not False
+
+
+def renamed(error: GatewayError, names: Mapping[str, str]) -> GatewayError:
+    """The error, about the field that the client sent and not the one that it became."""
+    param = error.details.get("param") or ""
+    if param not in names:
+        return error
+    message = error.message.replace(f"`{param}`", f"`{names[param]}`")
+    if f"`{names[param]}`" not in message:
+        message = f"`{names[param]}`: {message}"  # Ollama's clients show nothing but the message
+    return GatewayError(error.code, message, **(error.details | {"param": names[param]}))
+
+
+def _translation(dialect: Generative, body: Json, request: Json, names: Mapping[str, str]) -> Translation:
+    body |= {"model": request.get("model"), "stream": streams(request)}
+    body |= _sampling(optional(request, "options", dict) or {}) | _constraint(request)
+    top = optional(request, "top_logprobs", int) or 0
+    if not 0 <= top <= MAX_TOP_LOGPROBS:
+        raise invalid(f"`top_logprobs` must be from 0 to {MAX_TOP_LOGPROBS}", "top_logprobs")
+    if optional(request, "logprobs", bool):
+        asked = max(top, 1)  # with no alternatives, llama-server leaves out the chosen token too
+        body |= {"logprobs": True, "top_logprobs": asked} if isinstance(dialect, Chat) else {"n_probs": asked}
+    return Translation(dialect, body, {**_NAMES, **names}, top)
+
+
+def _sampling(options: Json) -> Json:
+    found = {ours: options[theirs] for ours, theirs in _OPTIONS.items() if options.get(theirs) is not None}
+    if type(limit := found.get("n_predict")) in (int, float) and limit is not None and limit <= 0:
+        del found["n_predict"]  # to Ollama, 0 is no limit either
+    return found
+
+
+def _constraint(request: Json) -> Json:
+    grammar, schema = take_grammar(request), _schema(request.get("format"))
+    if grammar and schema is not None:
+        raise conflict("`grammar`", "`format`", "grammar")
+    return {"grammar": grammar} if grammar else {} if schema is None else {"json_schema": schema}
+
+
+def _schema(value: Any) -> Json | None:
+    if value is None or value == "":
+        return None
+    if value == "json":
+        return {"type": "object"}
+    if not isinstance(value, dict):
+        raise invalid('`format` must be "json" or a JSON Schema object', "format")
+    return value
+
+
+def _thinking(request: Json) -> Json:
+    think = request.get("think")
+    if think is None or think == "":
+        return {}
+    if isinstance(think, bool):
+        return {"chat_template_kwargs": {"enable_thinking": think}}
+    if think not in _EFFORTS:
+        raise invalid(f"`think` must be true, false or one of {', '.join(_EFFORTS)}", "think")
+    effort = "high" if think == "max" else think  # the highest that templates know
+    return {"chat_template_kwargs": {"enable_thinking": True, "reasoning_effort": effort}}

@@ -1,0 +1,55 @@
+"""Ollama's embeddings: its inputs, cutting one to fit, and its vectors."""
+
+import base64
+from dataclasses import dataclass
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from gateway.core.errors import invalid
+from gateway.core.types import Json
+
+Vector = NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """The special tokens that a model puts around a text. Pooling reads them, so a cut must keep them."""
+
+    before: list[int]
+    after: list[int]
+
+    @classmethod
+    def around(cls, bare: list[int], framed: list[int]) -> "Frame":
+        """From one text, tokenized without and with special tokens."""
+        start = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), 0)
+        return cls(framed[:start], framed[start + len(bare) :])
+
+    def fit(self, bare: list[int], most: int) -> list[int]:
+        room = max(most - len(self.before) - len(self.after), 1)
+        return [*self.before, *bare[:room], *self.after]
+
+
+def inputs(request: Json) -> list[str]:
+    given = request.get("input")
+    if given is None or isinstance(given, str):
+        return [given] if given else []
+    if not isinstance(given, list) or not all(type(each) is str for each in given):
+        raise invalid("`input` must be a string or a list of strings", "input")
+    return given
+
+
+def read(response: bytes) -> list[Vector]:
+    """From an answer in base64, which spares parsing every number."""
+    rows = sorted(orjson.loads(response)["data"], key=lambda row: row["index"])
+    return [np.frombuffer(base64.b64decode(row["embedding"]), np.float32) for row in rows]
+
+
+def unit(vector: Vector, dimensions: int = 0) -> Vector:
+    kept = vector[: dimensions or None]
+    return kept / np.float32(np.linalg.norm(kept) or 1)
+
+
+def encode(answer: Json) -> bytes:
+    return orjson.dumps(answer, option=orjson.OPT_SERIALIZE_NUMPY)
