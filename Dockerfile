@@ -1,0 +1,55 @@
+# docker build --build-arg VARIANT=cuda -t llama-gateway:0.1.0-cuda .
+#
+# VARIANT is cpu, cuda or vulkan for a node, on llama.cpp's own server image; or front, with no llama.cpp.
+ARG VARIANT=cpu
+ARG LLAMA_IMAGE=ghcr.io/ggml-org/llama.cpp
+# The suffix of a published tag, such as b9222. Empty takes the newest build.
+ARG LLAMA_BUILD=
+ARG FRONT_IMAGE=docker.io/library/ubuntu:24.04
+
+FROM ${LLAMA_IMAGE}:server${LLAMA_BUILD:+-${LLAMA_BUILD}} AS cpu
+FROM ${LLAMA_IMAGE}:server-cuda${LLAMA_BUILD:+-${LLAMA_BUILD}} AS cuda
+FROM ${LLAMA_IMAGE}:server-vulkan${LLAMA_BUILD:+-${LLAMA_BUILD}} AS vulkan
+FROM ${FRONT_IMAGE} AS front
+
+# The bases have no Python, and are not all the same Ubuntu, so each gets its own.
+FROM ${VARIANT} AS runtime
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        ca-certificates curl python3 tini \
+    && rm -rf /var/lib/apt/lists/*
+
+FROM runtime AS build
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends python3-venv \
+    && python3 -m venv /opt/gateway
+WORKDIR /src
+# Dependencies first, so that a change of the code leaves their layer cached.
+COPY pyproject.toml .
+RUN python3 -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
+        <pyproject.toml >requirements.txt \
+    && /opt/gateway/bin/pip install --no-cache-dir -r requirements.txt
+COPY . .
+RUN /opt/gateway/bin/pip install --no-cache-dir --no-deps . \
+    && /opt/gateway/bin/pip uninstall -y pip
+
+FROM runtime
+# llama-server's libraries lie beside it in /app, and the gateway starts it from another folder.
+RUN echo /app >/etc/ld.so.conf.d/llama.conf \
+    && ldconfig \
+    && useradd --uid 10001 --user-group --home-dir /tmp --no-create-home gateway \
+    && install -d -o gateway -g gateway /cache
+COPY --from=build /opt/gateway /opt/gateway
+# Only /tmp and /cache are written to.
+ENV PATH=/opt/gateway/bin:${PATH} \
+    HOME=/tmp \
+    XDG_CACHE_HOME=/cache \
+    LLAMA_GATEWAY_HOST=0.0.0.0 \
+    LLAMA_GATEWAY_LLAMA_SERVER=/app/llama-server
+USER 10001:10001
+WORKDIR /tmp
+EXPOSE 8080
+HEALTHCHECK --start-period=30s CMD ["curl", "-fsS", "-o", "/dev/null", "http://127.0.0.1:8080/health"]
+# tini reaps what a dead backend leaves, and sends SIGTERM to the gateway alone, which drains.
+ENTRYPOINT ["tini", "--", "llama-gateway"]
+CMD ["serve"]

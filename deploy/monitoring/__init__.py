@@ -1,0 +1,1 @@
+"""The source of the dashboards and alert rules. `python -m deploy.monitoring` writes them into the chart."""
