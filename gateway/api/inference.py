@@ -1,17 +1,21 @@
 """The routes that reach a backend as they are."""
 
+from collections.abc import Callable
 from functools import partial
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 from aiohttp import web
 
 from gateway.api.call import Call, Gate, Route
 from gateway.core.errors import Code, GatewayError
+from gateway.dialects.anthropic import CountTokens, Messages
 from gateway.dialects.base import Dialect, Generative
 from gateway.dialects.chat import Chat
 from gateway.dialects.completions import Completions, Infill, Native
 from gateway.dialects.lookups import ApplyTemplate, Detokenize, GrammarCheck, Passthrough, Tokenize
+from gateway.dialects.responses import Responses
 from gateway.dialects.shapes import LLAMA
+from gateway.dialects.typed import Mender, TypedStream
 from gateway.dialects.vectors import Embeddings, Rerank
 from gateway.pipeline.pipeline import Pipeline
 from gateway.wire.json import decode_body
@@ -19,6 +23,9 @@ from gateway.wire.json import decode_body
 DIALECTS: dict[Dialect, str] = {
     Chat(): "OpenAI chat completions",
     Completions(): "OpenAI text completions",
+    Responses(): "OpenAI responses",
+    Messages(): "Anthropic messages",
+    CountTokens(): "Count the tokens of an Anthropic request",
     Embeddings(): "OpenAI embeddings",
     Rerank(): "Rank documents against a query",
     Native(): "llama.cpp's completion",
@@ -54,12 +61,22 @@ def routes(pipeline: Pipeline) -> list[Route]:
 async def _forward(pipeline: Pipeline, dialect: Dialect, call: Call) -> web.StreamResponse:
     raw = await call.read()
     job = call.job(dialect, decode_body(raw), raw)
+    if isinstance(dialect, TypedStream) and (dropped := dialect.unoffered(job.body)):
+        # Users' text, so percent-encoded, and short enough for any proxy.
+        call.headers["X-Gateway-Dropped-Tools"] = ", ".join(quote(name)[:60] for name in dropped[:16])
     if isinstance(dialect, Generative) and job.body.get("stream") is True:
         stream = call.open_stream()
         job.send = stream.send
+        if isinstance(dialect, TypedStream):
+            job.send = partial(_send_mended, dialect.mender(job.body), stream.send)
         await pipeline.run(job)
         return await stream.finish()
     return call.json(await pipeline.run(job))
+
+
+def _send_mended(mender: Mender, send: Callable[[bytes], None], events: bytes) -> None:
+    if mended := mender.mend(events):
+        send(mended)
 
 
 async def _pass(pipeline: Pipeline, opening: str | None, call: Call) -> web.StreamResponse:
