@@ -1,0 +1,257 @@
+"""Ollama's API, through its Python client where that can say it, and as raw HTTP where it cannot."""
+
+import json
+import math
+import re
+from datetime import UTC, datetime
+
+import ollama
+import pytest
+from pydantic import BaseModel, Field
+
+from tests.support.served import EMBED, ONE_THREAD, Served, until
+
+GREEDY = {"temperature": 0, "num_predict": 8}
+HELLO = [{"role": "user", "content": "Say hello."}]
+LONG = "apples and oranges " * 400
+
+
+class City(BaseModel):
+    name: str = Field(max_length=12)
+    capital: bool
+
+
+def weather(city: str, days: int | str = 1):
+    """Get the weather.
+
+    Args:
+      city: The city
+    """
+
+
+@pytest.fixture
+def client(gateway):
+    return ollama.Client(gateway.url, trust_env=False)
+
+
+@pytest.fixture(scope="module")
+def private(fetched):
+    """For the tests that load, unload and pull."""
+    config = {
+        "models": {"embed": {"source": EMBED, "args": ONE_THREAD}, "other": {"source": "absent.gguf"}},
+        "api_keys": [{"name": "root", "key": "root-key", "admin": True}],
+        "anonymous": {"models": ["embed"]},
+    }
+    with Served(config, key="root-key") as served:
+        yield served
+
+
+def lines(response):
+    assert response.headers["content-type"] == "application/x-ndjson"
+    return [json.loads(line) for line in response.text.removesuffix("\n").split("\n")]
+
+
+@pytest.mark.parametrize("build", ["gateway", "old_gateway"])
+def test_chat_gives_the_text_and_counts_of_the_openai_route(build, request):
+    served = request.getfixturevalue(build)
+    client = ollama.Client(served.url, trust_env=False)
+    body = {"model": "chat", "messages": HELLO, "temperature": 0, "max_tokens": 4}
+    expected = served.post("/v1/chat/completions", body).json()
+    options = GREEDY | {"num_predict": 4}
+    whole = client.chat("Chat:latest", HELLO, options=options)
+    parts = list(client.chat("Chat:latest", HELLO, options=options, stream=True))
+
+    assert whole.message.content == expected["choices"][0]["message"]["content"]
+    assert "".join(part.message.content for part in parts) == whole.message.content
+    assert [part.done for part in parts] == [False] * 4 + [True]
+    for last in (whole, parts[-1]):
+        assert (last.model, last.done_reason, last.eval_count) == ("Chat:latest", "length", 4)
+        assert last.prompt_eval_count == expected["usage"]["prompt_tokens"]
+        assert 0 < last.eval_duration < last.total_duration
+        assert 0 < last.prompt_eval_duration < last.total_duration
+
+
+def test_curl_gets_a_stream_unless_it_says_otherwise(gateway):
+    body = {"model": "chat", "prompt": "Hi", "format": "", "keep_alive": None, "options": GREEDY}
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    *said, last = lines(gateway.post("/api/generate", body, headers=form))
+    assert all(each["response"] and not each["done"] for each in said) and last["done"]
+    assert datetime.fromisoformat(last["created_at"]).tzinfo == UTC
+
+
+def test_generate_applies_the_template_unless_raw(client):
+    templated = client.generate("chat", "Name a colour.", system="Be brief.", options=GREEDY)
+    prompt = (
+        "<|im_start|>system\nBe brief.<|im_end|>\n"
+        "<|im_start|>user\nName a colour.<|im_end|>\n<|im_start|>assistant\n"
+    )
+    raw = list(client.generate("chat", prompt, raw=True, options=GREEDY, stream=True))
+    assert "".join(part.response for part in raw) == templated.response != ""
+    assert raw[-1].prompt_eval_count == templated.prompt_eval_count
+
+
+def test_a_suffix_needs_a_model_that_fills_in(client):
+    with pytest.raises(ollama.ResponseError, match=r"(?i)infill") as raised:
+        client.generate("chat", "def add(a, b):", suffix="return c", options=GREEDY)
+    assert raised.value.status_code == 501
+
+
+def test_format_holds_the_answer_to_a_schema(client):
+    ask = [{"role": "user", "content": "Describe Paris as JSON."}]
+    answer = client.chat("chat", ask, format=City.model_json_schema(), options={"temperature": 0})
+    assert answer.done_reason == "stop"
+    City.model_validate_json(answer.message.content)
+    assert client.generate("chat", "Hi", format="json", options=GREEDY).response.lstrip()[0] == "{"
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_grammar_is_obeyed_and_a_stop_within_it_is_a_cut(gateway, raw):
+    body = {"model": "chat", "prompt": "Count.", "raw": raw, "grammar": 'root ::= "one two"', "stream": False}
+    whole = gateway.post("/api/generate", body).json()
+    assert (whole["response"], whole["done_reason"]) == ("one two", "stop")
+    stopped = lines(gateway.post("/api/generate", body | {"stream": True, "options": {"stop": ["two"]}}))
+    assert stopped[-1]["done_reason"] == "length"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_tool_call_arrives_whole_and_its_result_can_be_sent_back(client, stream):
+    ask = [{"role": "user", "content": "Call the weather tool for Paris."}]
+    answer = client.chat("chat", ask, tools=[weather], stream=stream, options=GREEDY | {"num_predict": 60})
+    (message,) = [part.message for part in (answer if stream else [answer]) if part.message.tool_calls]
+    (call,) = message.tool_calls
+    assert call.function.name == "weather" and isinstance(call.function.arguments["city"], str)
+
+    result = {"role": "tool", "tool_name": "weather", "content": "Sunny"}
+    assert client.chat("chat", [*ask, message, result], options=GREEDY | {"num_predict": 2}).done
+
+
+def test_logprobs_come_with_as_many_alternatives_as_asked(client):
+    options = GREEDY | {"num_predict": 2}
+    for top, raw in ((0, False), (2, True)):
+        answer = client.generate("chat", "Hi", raw=raw, logprobs=True, top_logprobs=top, options=options)
+        assert "".join(each.token for each in answer.logprobs) == answer.response
+        assert [len(each.top_logprobs or ()) for each in answer.logprobs] == [top, top]
+
+
+def test_num_ctx_neither_reloads_nor_cuts(gateway, client):
+    before = gateway.pids("chat")
+    counts = {
+        client.chat("chat", HELLO, options={"num_predict": 1, "num_ctx": size}).prompt_eval_count
+        for size in (4, 131072)
+    }
+    assert len(counts) == 1 and gateway.pids("chat") == before
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "param"),
+    [
+        ({"format": "json", "grammar": 'root ::= "a"'}, 400, "grammar"),
+        ({"format": {"type": "integer", "minimum": 2, "maximum": 1}}, 422, "format"),
+        ({"options": {"temperature": "hot"}}, 400, "options.temperature"),
+        ({"options": {"num_predict": 1.5}}, 400, "options.num_predict"),
+        ({"keep_alive": "soon"}, 400, "keep_alive"),
+        ({"prompt": LONG}, 400, "prompt"),
+    ],
+)
+def test_an_error_names_ollamas_own_field(gateway, fields, status, param):
+    response = gateway.post("/api/generate", {"model": "chat", "prompt": "Hi"} | fields)
+    assert (response.status_code, response.json()["param"]) == (status, param)
+    assert f"`{param}`" in response.json()["error"]
+
+
+def test_an_image_for_a_model_without_eyes_is_refused(client):
+    with pytest.raises(ollama.ResponseError, match="image input is not supported") as raised:
+        client.generate("chat", "What is this?", images=[b"\x89PNG"])
+    assert raised.value.status_code == 400
+
+
+def test_embeddings_are_those_of_the_openai_route(gateway, client):
+    texts = ["a cat", "the stock market"]
+    expected = gateway.post("/v1/embeddings", {"model": "embed", "input": texts}).json()
+    answer = client.embed("embed", texts)
+    assert answer.prompt_eval_count == expected["usage"]["prompt_tokens"]
+    for vector, row in zip(answer.embeddings, expected["data"], strict=True):
+        assert vector == pytest.approx(row["embedding"], abs=1e-2)
+
+    (short,) = client.embed("embed", texts[0], dimensions=16).embeddings
+    assert len(short) == 16 and math.hypot(*short) == pytest.approx(1, abs=1e-5)
+    older = client.embeddings("embed", texts[0]).embedding
+    assert [each / math.hypot(*older) for each in older] == pytest.approx(answer.embeddings[0], abs=1e-2)
+
+
+@pytest.mark.parametrize("build", ["gateway", "old_gateway"])
+def test_a_long_input_is_cut_to_the_context_between_its_special_tokens(build, request):
+    client = ollama.Client(request.getfixturevalue(build).url, trust_env=False)
+    fitting = client.embed("embed", "cat dog " * 255, truncate=False)
+    cut = client.embed("embed", "cat dog " * 255 + "economics " * 300_000)
+    assert cut.prompt_eval_count == fitting.prompt_eval_count == 512
+    assert cut.embeddings[0] == pytest.approx(fitting.embeddings[0], abs=1e-5)
+
+
+def test_only_the_long_inputs_of_a_list_are_cut(client):
+    spaced = ("cat" + " " * 40) * 600  # so that the first guess at how much to tokenize falls short
+    assert client.embed("embed", ["a cat", spaced]).prompt_eval_count == 4 + 512
+
+
+def test_without_truncate_a_long_input_is_an_error(client):
+    with pytest.raises(ollama.ResponseError, match=r"`input\[1\]` exceeds the available context"):
+        client.embed("embed", ["a cat", LONG], truncate=False)
+    with pytest.raises(ollama.ResponseError, match="`prompt` exceeds the available context"):
+        client.embeddings("embed", LONG)
+
+
+def test_list_and_show_describe_the_models(client):
+    listed = {model.model: model for model in client.list().models}
+    assert set(listed) == {"chat:latest", "embed:latest", "rerank:latest"}
+    assert re.fullmatch("[0-9a-f]{64}", listed["chat:latest"].digest)
+    shown = client.show("gpt-4o-mini")
+    assert (shown.details.family, shown.details.parameter_size) == ("llama", "134.52M")
+    assert shown.modelinfo["llama.context_length"] == 1024
+    assert shown.capabilities == ["completion", "tools"]
+    assert client.show("embed").capabilities == ["embedding"]
+
+
+def test_an_empty_request_loads_and_unloads(private):
+    client = ollama.Client(private.url, trust_env=False)
+    assert client.generate("embed", keep_alive="1h30m").done_reason == "load"
+    (running,) = client.ps().models
+    assert (running.context_length, running.size_vram) == (512, 0) and running.size > 0
+    assert 3600 < (running.expires_at - datetime.now(UTC)).total_seconds() <= 5400
+
+    assert client.chat("embed", [], keep_alive=-1).done_reason == "load"
+    assert client.ps().models[0].expires_at.year > datetime.now(UTC).year + 100
+    assert client.chat("embed", [], keep_alive=0).done_reason == "unload"
+    assert not client.ps().models
+
+    assert client.embed("embed", "a cat", keep_alive=0).embeddings
+    until(lambda: not client.ps().models)
+
+
+def test_a_caller_sees_only_its_own_models(private):
+    client = ollama.Client(private.url, trust_env=False)
+    assert [model.model for model in client.list().models] == ["embed:latest"]
+    for refused in (lambda: client.show("other"), lambda: client.generate("other", keep_alive=0)):
+        with pytest.raises(ollama.ResponseError) as raised:
+            refused()
+        assert raised.value.status_code == 403
+
+
+def test_pull_needs_an_admin_and_the_configs_leave(private):
+    admin = ollama.Client(private.url, headers={"Authorization": "Bearer root-key"}, trust_env=False)
+    assert admin.pull("embed").status == "success"
+    assert [step.status for step in admin.pull("embed", stream=True)][-1] == "success"
+    with pytest.raises(ollama.ResponseError, match="admin"):
+        ollama.Client(private.url, trust_env=False).pull("embed")
+    with pytest.raises(ollama.ResponseError, match="allow_pull"):
+        list(admin.pull("hf.co/someone/some-model", stream=True))
+
+
+def test_routes_that_are_not_offered_say_what_to_do(client):
+    for refused in (
+        lambda: client.create("mine", from_="chat"),
+        lambda: client.copy("chat", "mine"),
+        lambda: client.push("chat"),
+        lambda: client.delete("chat"),
+    ):
+        with pytest.raises(ollama.ResponseError, match="does not offer this route; "):
+            refused()
