@@ -5,10 +5,10 @@ from tests.support.served import Served, chat_model
 SECRET = "between-front-and-node"
 
 
-def node(**config):
+def node(secret=SECRET):
     """Not started. Its client holds the cluster secret, so it can read /status."""
-    defaults = {"models": {"chat": chat_model(preload=True, aliases=["gpt-4o-mini"])}}
-    return Served(defaults | {"cluster_secret": SECRET} | config, key=SECRET)
+    models = {"chat": chat_model(preload=True, aliases=["gpt-4o-mini"])}
+    return Served({"models": models, "cluster_secret": secret}, key=secret)
 
 
 def front_config(urls, **config):
