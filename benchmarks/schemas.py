@@ -32,7 +32,7 @@ class Backend:
         self.stack = stack
         self.server = stack.enter_context(bare_server(build))
 
-    def try_schema(self, schema: Any, case: dict[str, Any]) -> Counter[str]:
+    def try_schema(self, schema: Any, case: dict[str, Any], rewritten: bool = False) -> Counter[str]:
         try:
             grammar = self.server.compile(schema)
         except Refused:
@@ -50,7 +50,35 @@ class Backend:
         for kind in ("valid", "invalid"):
             texts = (json.dumps(instance, ensure_ascii=False) for instance in case[kind])
             counts[f"{kind} instances possible"] = sum(matcher.mismatch(text) is None for text in texts)
+        for value in case["valid"] if rewritten else ():
+            for row, trim in (("in the grammar's order", False), ("and with declared names only", True)):
+                text = json.dumps(arrange(value, schema, schema, trim), ensure_ascii=False)
+                counts[f"valid, {row}"] += matcher.mismatch(text) is None
         return counts
+
+
+def arrange(value: Any, schema: Any, root: dict[str, Any], trim: bool) -> Any:
+    """The value with its properties in the one order that the grammar of a rewritten schema has."""
+    if not isinstance(value, dict | list) or not isinstance(schema, dict):
+        return value
+    if "$ref" in schema:
+        return arrange(value, root["$defs"][schema["$ref"].rpartition("/")[2]], root, trim)
+    if "anyOf" in schema:
+        definitions = {"$defs": root.get("$defs", {})}
+        fitting = [s for s in schema["anyOf"] if jsonschema_rs.is_valid(s | definitions, value, offline=True)]
+        best = max(
+            fitting, key=lambda s: sum(name in value for name in s.get("properties", ())), default=None
+        )
+        return arrange(value, best, root, trim)
+    if isinstance(value, list):
+        items = schema.get("prefixItems", []) + [schema.get("items")] * len(value)
+        return [arrange(item, inner, root, trim) for item, inner in zip(value, items, strict=False)]
+    declared, extra = schema.get("properties", {}), schema.get("additionalProperties")
+    undeclared = () if trim and "properties" in schema and not extra else value
+    names = dict.fromkeys([*schema.get("required", ()), *declared, *undeclared])
+    return {
+        name: arrange(value[name], declared.get(name, extra), root, trim) for name in names if name in value
+    }
 
 
 def passes(schema: bytes, instance: Any) -> bool:
@@ -83,7 +111,7 @@ def main() -> None:
                 ours["schemas refused"] += 1
                 continue
             seconds.append(time.process_time() - started)
-            ours += backend.try_schema(rewritten := json.loads(rewrite.schema), case)
+            ours += backend.try_schema(rewritten := json.loads(rewrite.schema), case, rewritten=True)
             ours["schemas with a relaxed keyword"] += bool(rewrite.relaxed)
             validator = jsonschema_rs.validator_for(rewritten, offline=True)
             ours["valid instances valid under the rewrite"] += sum(map(validator.is_valid, case["valid"]))

@@ -112,7 +112,7 @@ def test_hazardous_schemas_compile_to_tame_grammars(server):
 
 def test_random_schemas_say_only_what_is_valid_unless_a_keyword_is_reported(server):
     checked = 0
-    for seed in range(80):
+    for seed in range(90):
         schema = encoded(schemas.valid_schema(random.Random(seed)))
         try:
             rewrite = prepare(schema)
