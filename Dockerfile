@@ -1,19 +1,12 @@
-# docker build --build-arg VARIANT=cuda -t llama-gateway:0.1.0-cuda .
-#
-# VARIANT is cpu, cuda or vulkan for a node, on llama.cpp's own server image; or front, with no llama.cpp.
-ARG VARIANT=cpu
-ARG LLAMA_IMAGE=ghcr.io/ggml-org/llama.cpp
-# The suffix of a published tag, such as b9222. Empty takes the newest build.
-ARG LLAMA_BUILD=
-ARG FRONT_IMAGE=docker.io/library/ubuntu:24.04
-
-FROM ${LLAMA_IMAGE}:server${LLAMA_BUILD:+-${LLAMA_BUILD}} AS cpu
-FROM ${LLAMA_IMAGE}:server-cuda${LLAMA_BUILD:+-${LLAMA_BUILD}} AS cuda
-FROM ${LLAMA_IMAGE}:server-vulkan${LLAMA_BUILD:+-${LLAMA_BUILD}} AS vulkan
-FROM ${FRONT_IMAGE} AS front
+# BASE chooses the variant:
+#   cpu     ghcr.io/ggml-org/llama.cpp:server
+#   cuda    ghcr.io/ggml-org/llama.cpp:server-cuda
+#   vulkan  ghcr.io/ggml-org/llama.cpp:server-vulkan
+#   front   ubuntu:24.04, as a front runs no llama.cpp
+ARG BASE=ghcr.io/ggml-org/llama.cpp:server
 
 # The bases have no Python, and are not all the same Ubuntu, so each gets its own.
-FROM ${VARIANT} AS runtime
+FROM ${BASE} AS runtime
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
         ca-certificates curl python3 tini \

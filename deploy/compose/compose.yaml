@@ -5,9 +5,7 @@ services:
   gateway:
     build:
       context: ../..
-      args:
-        VARIANT: ${VARIANT:-cpu}
-    image: llama-gateway:0.1.0-${VARIANT:-cpu}
+    image: llama-gateway:0.1.0-cpu
     command: [serve, --config, /etc/llama-gateway/gateway.yaml]
     environment:
       LLAMA_GATEWAY_API_KEYS: ${API_KEY:?set API_KEY to the key that clients will send}
