@@ -1,0 +1,65 @@
+"""Measures the gateway beside its peers, and holds each figure against its target."""
+
+import argparse
+import gc
+import resource
+import sys
+import time
+from pathlib import Path
+
+import uvloop
+
+from benchmarks import chart, report
+from benchmarks.client import Broken
+from benchmarks.figures import Scale, against_targets
+from benchmarks.sections import constraints, conversation, growth, model, overhead, replicas, streams
+
+SECTIONS = {
+    "overhead": overhead.measure,
+    "model": model.measure,
+    "conversation": conversation.measure,
+    "streams": streams.measure,
+    "growth": growth.measure,
+    "replicas": replicas.measure,
+    "constraints": constraints.measure,
+}
+
+
+def main() -> None:
+    options = _parse()
+    root = options.record_in or (Path(__file__).parents[1] if options.scale == 1 else None)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # thousands of streams
+    gc.freeze()  # a collection in the client would look like a pause in the proxy
+    for name in options.sections or SECTIONS:
+        started = time.monotonic()
+        try:
+            result = uvloop.run(SECTIONS[name](Scale(options.scale)))
+        except Broken as error:
+            sys.exit(f"{name}: {error}")
+        heading = f"## {name} ({time.monotonic() - started:.0f} s)"
+        print(heading, *result.tables, against_targets(result.figures), sep="\n\n", end="\n\n", flush=True)
+        if root:
+            run = report.Run(result=result, setting=report.describe_setting(options.scale))
+            report.record(root, name, run, list(SECTIONS))
+            if result.panels:
+                chart.draw(result.panels, run.setting, root / report.CHART)
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)}; default: all")
+    parser.add_argument("--scale", type=float, default=1, help="below 1, a quick run that is not recorded")
+    parser.add_argument("--record-in", type=Path, metavar="CHECKOUT", help="record there, at any scale")
+    options = parser.parse_args()
+    if unknown := [name for name in options.sections if name not in SECTIONS]:
+        parser.error(f"no section is named {unknown[0]}; choose from {', '.join(SECTIONS)}")
+    if not 0 < options.scale <= 1:
+        parser.error("--scale must be above 0 and at most 1")
+    if options.record_in and not (options.record_in / report.PAGE).is_file():
+        parser.error(f"--record-in needs a folder that holds {report.PAGE}")
+    return options
+
+
+if __name__ == "__main__":
+    main()
