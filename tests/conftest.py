@@ -1,8 +1,10 @@
 import asyncio
+from functools import partial
 
 import pytest
 
 from gateway.store.store import Store
+from tests.support.scripted import fronting
 from tests.support.served import CHAT, EMBED, RERANK, Served, starters
 
 
@@ -29,3 +31,9 @@ def gateway(fetched):
 def old_gateway(fetched):
     with Served({"llama_build": 5649, "models": starters()}) as served:
         yield served
+
+
+@pytest.fixture
+def fronted(aiohttp_server, aiohttp_client):
+    """`async with fronted(scripted_backend, **config) as client`."""
+    return partial(fronting, aiohttp_server, aiohttp_client)

@@ -180,7 +180,10 @@ def _read_yaml(path: Path) -> Json:
         raise ConfigError(f"{path}: not YAML: {str(error).splitlines()[0]}") from None
     if not isinstance(data, dict | None):
         raise ConfigError(f"{path}: expected `key: value` entries, such as `models:`")
-    return {str(key).lower(): value for key, value in (data or {}).items()}
+    keys = [str(key).lower() for key in data or ()]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise ConfigError(f"{path}: `{repeated[0]}` is given twice")
+    return dict(zip(keys, (data or {}).values(), strict=True))
 
 
 def _describe(fault: ErrorDetails, origins: Mapping[str, str], file: Path | None) -> str:

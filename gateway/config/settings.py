@@ -65,6 +65,12 @@ def _secret(secret: SecretStr) -> SecretStr:
     return SecretStr(text)
 
 
+def _not_a_number(value: object) -> object:
+    if isinstance(value, int | float):
+        raise ValueError("YAML reads this key as a number, which may change it; put it in quotes")
+    return value
+
+
 def _lower(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
@@ -72,7 +78,7 @@ def _lower(value: object) -> object:
 Located = Annotated[Path, AfterValidator(_in_folder)]
 Source = Annotated[str, Field(min_length=1), AfterValidator(_source)]
 Url = Annotated[str, AfterValidator(_url)]
-Secret = Annotated[SecretStr, AfterValidator(_secret)]
+Secret = Annotated[SecretStr, BeforeValidator(_not_a_number), AfterValidator(_secret)]
 Name = Annotated[str, Field(pattern=r"^[^\s\x00-\x1f]{1,200}$")]
 AnyCase = BeforeValidator(_lower)
 

@@ -94,12 +94,11 @@ class Scheduler:
 
     def release(self, ticket: Ticket) -> None:
         """Gives a ticket back, whether it was granted, refused or still waiting."""
-        replica, queue = ticket.replica, self.queues[ticket.model]
+        replica = ticket.replica
         if replica is None:
-            queue.discard(ticket)
+            self.queues[ticket.model].discard(ticket)
         else:
-            replica.dismiss(ticket)
-            queue.running[ticket.ask.key] -= ticket.slots
+            self._dismiss(replica, ticket)
             deployment = replica.deployment
             deployment.used_at = now = self._clock()
             if ticket.slots:
@@ -138,6 +137,8 @@ class Scheduler:
         lived = now - replica.ready_at if replica.ready_at is not None else 0
         replica.shares, replica.ready_at = {}, None
         replica.served.clear()
+        for ticket in list(replica.tickets):  # they were for this life, and must not crowd the next
+            self._dismiss(replica, ticket)
         if replica.state is State.STOPPING:
             replica.move(State.STOPPED)
             return
@@ -279,6 +280,10 @@ class Scheduler:
                 return None
             blocked = True
         return None
+
+    def _dismiss(self, replica: Replica, ticket: Ticket) -> None:
+        replica.dismiss(ticket)
+        self.queues[ticket.model].running[ticket.ask.key] -= ticket.slots
 
     def _wind_down(self, deployment: Deployment) -> None:
         deployment.wanted = False

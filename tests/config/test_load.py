@@ -1,0 +1,156 @@
+import math
+import re
+from pathlib import Path
+
+import pytest
+
+from gateway.config import settings as model
+from gateway.config.load import STARTER, ConfigError, Sources, check_exposure
+from gateway.config.units import parse_duration, parse_size
+from gateway.core.errors import Code
+
+ROOT = Path(__file__).parents[2]
+CLEAN = "port: 9\nmodels:\n  chat:\n    source: m.gguf\n    overflow: truncate\n    args: [--threads, 2]\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def loading(content, environ=None, **options):
+        file = tmp_path / "gateway.yaml"
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return Sources(file, environ or {}, **options).load()
+
+    return loading
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "config").glob("*.yaml")), ids=lambda path: path.name)
+def test_the_examples_load(example):
+    environ = {"OPS_KEY": "one", "APP_KEY": "two", "LLAMA_GATEWAY_CLUSTER_SECRET": "three"}
+    settings = Sources(example, environ).load()
+    check_exposure(settings)
+    assert settings.models or settings.is_front
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "  \n\n"),
+        CLEAN.replace("port", "Port").replace("source", "SOURCE").replace("truncate", "Truncate"),
+        CLEAN + "timeouts:\n",
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved, tmp_path):
+    assert load(saved).model_dump() == load(CLEAN).model_dump()
+    assert load(saved).models["chat"].source == str(tmp_path / "m.gguf")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("models: {a: {source: x, contxt: 1}}", "models.a: unknown key `contxt`; did you mean `context`?"),
+        ("models: {a: {}}", "models.a: give either `source`"),
+        (
+            "models: {a: {source: x, args: [--ctx_size=5]}}",
+            "models.a.args: the gateway sets --ctx-size itself; use the key `context`",
+        ),
+        ("models: {a: {source: x, aliases: b}}", "models.a.aliases: write a list"),
+        ("models: {a: {source: x}, b: {source: y, aliases: ['A:latest']}}", "names both `a` and `b`"),
+        ("models: {a: {urls: [gpu:8080]}}", "write a URL like"),
+        ("timeouts: {stall: soon}", "timeouts.stall: write a duration"),
+        ("limits: {body: big}", "limits.body: write a size"),
+        ("port: 1\nport: 2", ":2: `port` is given twice"),
+        ("port: 1\nPort: 2", "`port` is given twice"),
+        ("models:\n\ta: {}", "indent with spaces"),
+        ("api_keys: [{key_env: UNSET}]", "UNSET is not set"),
+        ("api_keys: [0123]", "put it in quotes"),
+        ("api_keys: [secret, secret]", "listed twice"),
+        ("api_keys: ['secret word']", "one word"),
+        ("port: 1".encode("utf-16"), "save it as UTF-8"),
+    ],
+)
+def test_a_fault_names_file_key_and_fix(load, content, message):
+    with pytest.raises(ConfigError, match=re.escape(message)) as raised:
+        load(content)
+    assert "gateway.yaml" in str(raised.value)
+    assert "secret" not in str(raised.value).partition("gateway.yaml")[2]
+
+
+def test_flags_win_over_the_environment_which_wins_over_the_file(load):
+    environ = {"LLAMA_GATEWAY_PORT": "10"}
+    assert [
+        each.port for each in (load(CLEAN), load(CLEAN, environ), load(CLEAN, environ, flags={"port": "11"}))
+    ] == [9, 10, 11]
+
+
+def test_with_nothing_given_the_starter_is_preloaded():
+    (starter,) = Sources().load().models.values()
+    assert (starter.source, starter.preload, starter.lifetime) == (STARTER, True, math.inf)
+
+
+def test_keys_come_from_the_file_other_files_and_the_environment(load, tmp_path):
+    (tmp_path / "one").write_bytes(b"\xef\xbb\xbfb\r\n")
+    (tmp_path / "many").write_text("# team\n\nd\r\ne\n")
+    settings = load("api_keys: [a, {key_file: one}, {key_env: KEY}]\napi_keys_file: many", {"KEY": "c"})
+    assert [key.key.get_secret_value() for key in settings.api_keys] == list("abcde")
+
+
+def test_listening_beyond_loopback_needs_keys_or_a_flag(load):
+    with pytest.raises(ConfigError, match="--allow-keyless"):
+        check_exposure(load("host: 0.0.0.0"))
+    for allowed in ("host: '::1'", "host: 0.0.0.0\napi_keys: [a]", "host: 0.0.0.0\nallow_keyless: true"):
+        check_exposure(load(allowed))
+
+
+def test_units():
+    assert [parse_duration(each) for each in (5, "5", "1h30m", "250ms", "2 M", "-1s")] == [
+        5,
+        5,
+        5400,
+        0.25,
+        120,
+        -1,
+    ]
+    assert [parse_size(each) for each in (5, "1KiB", "1.5 gib", "2MB", "1Mi")] == [
+        5,
+        1024,
+        3 * 2**29,
+        2 * 10**6,
+        2**20,
+    ]
+
+
+def documented(page, heading):
+    section = re.split(r"^#+ ", (ROOT / "docs" / page).read_text(), flags=re.M)
+    return next(each for each in section if each.startswith(heading + "\n"))
+
+
+@pytest.mark.parametrize(
+    ("heading", "section"),
+    [
+        ("Top level", model.Settings),
+        ("Models", model.ModelSettings),
+        ("Keys", model.ApiKey),
+        ("Limits of a key", model.KeyLimits),
+        ("Timeouts", model.Timeouts),
+        ("Limits", model.Limits),
+        ("Kubernetes", model.Kubernetes),
+    ],
+)
+def test_the_manual_has_every_key_and_its_default(heading, section):
+    rows = dict(re.findall(r"^\| `(\w+)` \|([^|]*)\|", documented("configuration.md", heading), re.M))
+    fields = {field.alias or name: field for name, field in section.model_fields.items()}
+    assert rows.keys() == fields.keys()
+    for key, field in fields.items():
+        if isinstance(field.default, int | float | str):
+            given = {key: rows[key].strip(" `")} | {"source": "x", "service": "x"}
+            given = {name: value for name, value in given.items() if name in fields} | (
+                {"key": "x"} if "key" in fields else {}
+            )
+            assert section.model_validate(given).model_dump(by_alias=True)[key] == field.default
+
+
+def test_the_manual_has_every_error_code():
+    rows = re.findall(r"^\| (\d+) \| `(\w+)`", documented("errors.md", "Errors"), re.M)
+    assert rows == [(str(code.status), code.value) for code in Code]

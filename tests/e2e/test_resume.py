@@ -1,0 +1,103 @@
+"""Real backends are killed, frozen and poisoned, and clients do not notice."""
+
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.answers import chat, read, stream
+from tests.support.served import Served, chat_model, until
+
+CHAT = "/v1/chat/completions"
+# With no prompt cache, two runs do the same arithmetic.
+COUNT = chat(
+    "Count from 1 to 30: 1, 2, 3,", max_tokens=28, cache_prompt=False, stream_options={"include_usage": True}
+)
+RAW = {"model": "chat", "prompt": "1, 2, 3, 4, 5,", "max_tokens": 28, "temperature": 0}
+NUMBERS = {"type": "array", "items": {"enum": ["alpha beta"]}, "minItems": 6, "maxItems": 6}
+DEADLY = {"grammar": 'root ::= "a" [z-a]'}
+HANGING = {"grammar": 'root ::= a root "x" | "y"\na ::= b\nb ::= "z" |'}
+
+
+@pytest.fixture(scope="module")
+def pool(fetched):
+    models = {
+        "chat": chat_model(preload=True),
+        "pair": chat_model(replicas=2),
+        "trusting": chat_model(validate=False),
+    }
+    with Served({"models": models}) as served:
+        yield served
+
+
+@pytest.fixture
+def impatient(pool):
+    pool.reconfigure(pool.config | {"timeouts": {"stall": 4}})
+    yield pool
+    pool.reconfigure(pool.config | {"timeouts": {}})
+
+
+def disturbed(served, path, body, number=signal.SIGKILL):
+    calm = stream(served, path, body)
+    resumes = served.metric("resumes_total")
+    answer = stream(served, path, body, after=6, then=lambda: served.signal_busy(body["model"], number))
+    assert answer.done and not answer.error, answer.error
+    assert (answer.text, answer.calls, answer.finish) == (calm.text, calm.calls, calm.finish)
+    assert len(answer.ids) <= 1
+    assert served.metric("resumes_total") == resumes + 1
+    return calm, answer
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize("model", ["chat", "pair"])
+def test_a_stream_outlives_its_backend(impatient, model, number):
+    calm, answer = disturbed(impatient, CHAT, COUNT | {"model": model}, number)
+    for key in ("prompt_tokens", "completion_tokens", "total_tokens"):
+        assert answer.usage[key] == calm.usage[key]
+    assert impatient.metric("backend_restarts_total", model=model, reason="outside")
+    assert not impatient.metric("quarantines_total", model=model)
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/completion"])
+def test_a_raw_completion_continues(pool, path):
+    disturbed(pool, path, RAW)
+
+
+def test_constrained_output_is_replayed(pool):
+    _, answer = disturbed(pool, CHAT, chat(json_schema=NUMBERS, max_tokens=80, cache_prompt=False))
+    assert json.loads(answer.text) == ["alpha beta"] * 6
+
+
+def test_a_tool_call_is_replayed(pool):
+    parameters = {"type": "object", "properties": {"words": NUMBERS}, "required": ["words"]}
+    tools = [{"type": "function", "function": {"name": "say", "parameters": parameters}}]
+    body = chat("Call the say tool.", tools=tools, tool_choice="required", parallel_tool_calls=False)
+    _, answer = disturbed(pool, CHAT, body | {"max_tokens": 120, "cache_prompt": False})
+    assert answer.finish == "tool_calls"
+
+
+def test_a_plain_request_is_retried(pool):
+    calm = read(pool.post(CHAT, COUNT))
+    with ThreadPoolExecutor() as threads:
+        pending = threads.submit(pool.post, CHAT, COUNT)
+        pool.signal_busy("chat")
+        assert read(pending.result()).text == calm.text != ""
+
+
+@pytest.mark.parametrize("poison", [DEADLY, HANGING], ids=["crash", "stall"])
+def test_a_poison_request_is_quarantined_and_its_neighbour_is_served(impatient, poison):
+    served, body = impatient, chat(model="trusting", max_tokens=8, **poison)
+    innocent = COUNT | {"model": "trusting"}
+    calm = stream(served, CHAT, innocent)
+    with ThreadPoolExecutor() as threads:
+        pending = []
+        neighbour = stream(
+            served, CHAT, innocent, 2, lambda: pending.append(threads.submit(served.post, CHAT, body))
+        )
+        assert read(pending[0].result()).code == "request_quarantined"
+    assert (neighbour.text, neighbour.error) == (calm.text, None)
+    before = until(lambda: served.pids("trusting"))
+    assert read(served.post(CHAT, body | {"stream": True})).code == "request_quarantined"
+    assert read(served.post(CHAT, innocent | {"max_tokens": 1})).status == 200
+    assert served.pids("trusting") == before

@@ -1,0 +1,180 @@
+"""The OpenAI and llama.cpp routes, on the real starter models."""
+
+import json
+import socket
+from urllib.parse import urlsplit
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.answers import chat, read
+from tests.support.served import Served, chat_model, until
+
+CHAT = "/v1/chat/completions"
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+BUILDS = pytest.mark.parametrize("build", ["gateway", "old_gateway"])
+
+
+def bare(served, model):
+    """A client of the backend itself."""
+    served.post("/tokenize", {"model": model, "content": ""})
+    path = psutil.Process(served.pids(model)[0]).cmdline()[-1]
+    return httpx.Client(transport=httpx.HTTPTransport(uds=path), base_url="http://backend", timeout=120)
+
+
+def outline(value):
+    """The keys and types of a JSON value."""
+    if isinstance(value, dict):
+        return {key: outline(inner) for key, inner in value.items()}
+    return [outline(inner) for inner in value] if isinstance(value, list) else type(value).__name__
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (CHAT, chat(logprobs=True, top_logprobs=2)),
+        (CHAT, chat(n=2)),
+        (CHAT, chat(tools=TOOLS, logprobs=True, top_logprobs=1)),
+        ("/v1/completions", {"prompt": ["One, two,", "a b c"], "logprobs": 1}),
+        ("/completion", {"prompt": [504, " cat"], "n_probs": 2, "return_tokens": True}),
+        ("/completion", {"prompt": "Hi", "response_fields": ["content", "generation_settings/n_predict"]}),
+    ],
+)
+def test_an_assembled_answer_is_what_the_backend_itself_would_give(gateway, path, body):
+    body = body | {"model": "chat", "max_tokens": 3, "temperature": 0, "cache_prompt": False}
+    ours, theirs = gateway.post(path, body), bare(gateway, "chat").post(path, json=body)
+    assert read(ours).text == read(theirs).text
+    assert outline(ours.json()) == outline(theirs.json())
+
+
+def test_llamas_own_lookups(gateway):
+    tokens = gateway.post("/tokenize", {"content": "Hello there"}).json()["tokens"]
+    assert gateway.post("/detokenize", {"tokens": tokens}).json()["content"] == "Hello there"
+    assert gateway.post("/apply-template", chat("Hi")).json()["prompt"].endswith("<|im_start|>assistant\n")
+    assert gateway.http.get("/props").json()["default_generation_settings"]["n_ctx"] == 1024
+    error = gateway.post("/infill", {"input_prefix": "a", "input_suffix": "b"}).json()["error"]
+    assert (error["code"], error["reason"]) == (501, "unsupported_by_backend")
+
+
+def test_a_request_finds_its_model_by_alias_or_by_kind(gateway):
+    assert gateway.post(CHAT, chat(model="GPT-4o-mini:latest", max_tokens=1)).json()["model"] == "chat"
+    documents = ["Paris is the capital of France.", "Llamas hum."]
+    ranked = gateway.post("/v1/rerank", {"query": "What is the capital of France?", "documents": documents})
+    assert ranked.json()["results"][0]["index"] == 0
+    assert "for embedding" in read(gateway.post(CHAT, chat(model="embed"))).error["message"]
+    assert "the nearest is 'chat'" in read(gateway.post(CHAT, chat(model="chatt"))).error["message"]
+    assert "chatt" not in gateway.http.get("/metrics").text
+
+
+@BUILDS
+@pytest.mark.parametrize(
+    ("path", "make", "param"),
+    [
+        ("/v1/embeddings", lambda text: {"input": ["a", text]}, "input[1]"),
+        ("/v1/rerank", lambda text: {"query": "a b", "documents": [text]}, "documents[0]"),
+    ],
+)
+def test_the_count_of_an_input_is_exact_at_the_boundary(request, build, path, make, param):
+    served = request.getfixturevalue(build)
+    error = read(served.post(path, make("hello " * 550))).error
+    assert (error["param"], error["n_ctx"]) == (param, 512) and "raise" not in error["message"]
+    fitting = 550 - (error["n_prompt_tokens"] - 512)
+    usage = served.post(path, make("hello " * fitting)).json()["usage"]["prompt_tokens"]
+    assert usage == 512 + 3 * (path == "/v1/embeddings")
+    assert read(served.post(path, make("hello " * (fitting + 1)))).error["n_prompt_tokens"] == 513
+
+
+@pytest.mark.parametrize("build", [9222, 5649])
+def test_the_count_of_a_chat_is_exact_and_truncation_keeps_what_matters(fetched, build):
+    model = chat_model(context=256, preload=True)
+    with Served({"llama_build": build, "models": {"chat": model}}) as served:
+
+        def ask(words):
+            return read(served.post(CHAT, chat(" ".join(["hello"] * words), tools=TOOLS, max_tokens=1)))
+
+        error = ask(300).error
+        assert "trained for 8192" in error["message"] and "raise" not in ask(9000).error["message"]
+        fitting = 300 - (error["n_prompt_tokens"] - 255)
+        assert ask(fitting).usage["prompt_tokens"] == 255
+        assert ask(fitting + 1).error["n_prompt_tokens"] == 256
+
+        served.reconfigure(served.config | {"models": {"chat": model | {"overflow": "truncate"}}})
+        call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+        old = [
+            {"role": "user", "content": "hello " * 120},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "1", "content": "done"},
+        ]
+        system, last = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}
+        response = served.post(CHAT, chat(max_tokens=1, messages=[system, *old * 3, last]))
+        kept = served.post(CHAT, chat(max_tokens=1, messages=[system, *old, last]))
+        assert response.headers["X-Gateway-Truncated-Turns"] == "2"
+        assert response.json()["usage"]["prompt_tokens"] == kept.json()["usage"]["prompt_tokens"]
+        assert ask(300).code == "context_length_exceeded"
+
+
+@BUILDS
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions", "/completion"])
+@pytest.mark.parametrize(
+    ("stop", "max_tokens", "text"),
+    [(" two three X", 3, "one two three"), (" four X", 30, "one two three four")],
+)
+def test_text_held_back_for_a_stop_string_is_not_lost(request, build, path, stop, max_tokens, text):
+    body = chat(prompt="Hi", grammar='root ::= "one two three four"', max_tokens=max_tokens)
+    body["logit_bias"] = [[word, 50] for word in ("one", " two", " three", " four")]
+    for streaming in (True, False):
+        answer = read(request.getfixturevalue(build).post(path, body | {"stop": [stop], "stream": streaming}))
+        assert answer.text == text
+
+
+def test_a_stop_string_in_mid_grammar_is_reported_as_a_cut(gateway):
+    answer = read(gateway.post(CHAT, chat(grammar='root ::= "one;two"', stop=";")))
+    assert (answer.text, answer.finish) == ("one", "length")
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+def test_a_client_that_hangs_up_frees_its_slot(gateway, streaming):
+    backend, url = bare(gateway, "chat"), urlsplit(gateway.url)
+    body = json.dumps(chat(max_tokens=900, ignore_eos=True, stream=streaming)).encode()
+    with socket.create_connection((url.hostname, url.port)) as client:
+        client.sendall(
+            b"POST %b HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b"
+            % (CHAT.encode(), len(body), body)
+        )
+        busy = until(lambda: [slot["id"] for slot in backend.get("/slots").json() if slot["is_processing"]])
+    until(lambda: not backend.get("/slots").json()[busy[0]]["is_processing"])
+    assert backend.get("/slots").json()[busy[0]]["next_token"][0]["n_decoded"] < 200
+    assert gateway.model("chat")["busy"] == 0
+    assert gateway.metric("requests_total", code="client_closed")
+
+
+def test_grammar_gives_the_verdict_of_generation_and_tests_samples(gateway):
+    for constraint in (
+        {"grammar": "root ::= answr"},
+        {"grammar": 'root ::= "a"{5,2}'},
+        {"json_schema": {"type": "x"}},
+    ):
+        checked, generated = gateway.post("/grammar", constraint), gateway.post(CHAT, chat(**constraint))
+        assert (checked.status_code, checked.json()) == (generated.status_code, generated.json())
+        assert checked.status_code in (400, 422)
+    report = gateway.post("/grammar", {"grammar": 'root ::= "yes" | "no"', "samples": ["no", "maybe"]}).json()
+    assert [sample["valid"] for sample in report["samples"]] == [True, False]
+    schema = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    report = gateway.post("/grammar", {"json_schema": schema, "samples": ["[1]", [1, 1]]}).json()
+    assert (report["relaxed"], [sample["valid"] for sample in report["samples"]]) == (
+        ["/uniqueItems"],
+        [True, False],
+    )
+    assert (
+        gateway.post(CHAT, chat(json_schema=schema, max_tokens=1)).headers["X-Gateway-Relaxed"]
+        == "/uniqueItems"
+    )
+
+
+def test_logs_are_json_with_request_ids_and_no_prompts(gateway):
+    response = gateway.post(CHAT, chat("a private matter", max_tokens=1), headers={"X-Request-Id": "mine-1"})
+    assert response.headers["X-Request-Id"] == "mine-1"
+    line = until(lambda: [line for line in gateway.log.splitlines() if "mine-1" in line])[0]
+    assert json.loads(line)["code"] == "ok"
+    assert "private matter" not in gateway.log
