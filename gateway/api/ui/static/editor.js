@@ -5,9 +5,12 @@ import { characterAt } from "./locate.js";
 
 const EXAMPLES = {
   grammar: {
-    text: 'root    ::= verdict " (" score "/10)"\nverdict ::= "positive" | "negative" | "mixed"\nscore   ::= [1-9] | "10"',
-    samples: ["positive (9/10)"],
-    prompt: "Rate this review: The soup was wonderful.",
+    text: `root  ::= piece " to " file rank
+piece ::= "pawn" | "knight" | "bishop" | "queen"
+file  ::= [a-h]
+rank  ::= [1-8]`,
+    samples: ["knight to f3"],
+    prompt: "Name a chess move.",
   },
   schema: {
     text: `{

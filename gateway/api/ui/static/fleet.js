@@ -29,6 +29,7 @@ function showList(id, rows) {
 
 function modelRow(model) {
   const { card, replicas } = model;
+  const inUse = model.slots || model.queued;
   const detail = facts(
     model.kind,
     model.vision && "vision",
@@ -42,7 +43,7 @@ function modelRow(model) {
     { class: "model", "data-key": model.name },
     summary(model.name, modelBadge(model), detail),
     model.slots ? gauge(model.busy, model.slots, `${model.busy} of ${count(model.slots, "slot")} busy`) : el("div"),
-    el("p", { class: `queue ${model.queued ? "warn" : "muted"}` }, `${whole(model.queued)} queued`),
+    el("p", { class: `queue ${model.queued ? "warn" : "muted"}` }, inUse && `${whole(model.queued)} queued`),
     replicas.length && el("ul", { class: "replicas", "aria-label": "Replicas" }, troubledFirst(replicas, replicaChip)),
     model.error && notice("bad", "It does not load", el("pre", {}, model.error)),
   );

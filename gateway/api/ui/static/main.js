@@ -33,9 +33,12 @@ function watch() {
 }
 
 function showStatus(status) {
-  if (status.draining) showHealth("warn", `Draining ${status.role}`);
-  else if (status.ready) showHealth("good", `Ready ${status.role}`);
-  else showHealth("warn", status.role === "front" ? "Waiting for nodes" : "Loading models");
+  const front = status.role === "front";
+  const noNode = front && !status.nodes.some((node) => node.state === "ready");
+  if (status.draining) showHealth("warn", "Draining");
+  else if (noNode) showHealth("warn", "Waiting for nodes");
+  else if (status.ready) showHealth("good", "Ready");
+  else showHealth("warn", front ? "Starting" : "Loading models");
   showFleet(status);
   showEvents(status.events);
   offerModels(status.models);

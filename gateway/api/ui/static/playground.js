@@ -79,8 +79,11 @@ export function playground() {
   return {
     /** A model's kind is unknown until its file is here, so such a one is offered too. */
     offerModels(models) {
-      const names = models.filter(({ kind }) => (kind ?? "chat") === "chat").map(({ name }) => name);
-      patch(model, names.map((name) => el("option", { value: name, "data-key": name }, name)));
+      const offered = models.filter(({ kind }) => (kind ?? "chat") === "chat");
+      // The first choice is a loaded model, so that trying the page evicts nobody's.
+      const chosen = offered.find(({ name }) => name === model.value) ?? offered.find(({ loaded }) => loaded);
+      patch(model, offered.map(({ name }) => el("option", { value: name, "data-key": name }, name)));
+      if (chosen && chosen.name !== model.value) model.value = chosen.name;
     },
   };
 }
