@@ -11,11 +11,10 @@ from gateway.api import inference, ollama, openapi, ui
 from gateway.api.call import Route
 from gateway.api.edge import Edge
 from gateway.api.operations import Operations
-from gateway.config.load import ConfigError, Sources, check_exposure
+from gateway.config.load import ENV_KEYS, ConfigError, Sources, check_exposure
 from gateway.config.settings import Settings
 from gateway.config.watch import changes
 from gateway.fleet.base import Fleet, OnProgress
-from gateway.fleet.front import Front
 from gateway.fleet.pool import Pool
 from gateway.pipeline.pipeline import Pipeline
 from gateway.preflight.cache import VerdictCache
@@ -35,11 +34,7 @@ class Gateway:
     ) -> None:
         self.settings, self._sources = settings, sources
         self.metrics, self.journal = Metrics(), Journal()
-        self.fleet: Fleet = (
-            Front(settings, self.metrics, self.journal)
-            if settings.is_front
-            else Pool(settings, store or Store(), self.metrics, self.journal)
-        )
+        self.fleet = self._make_fleet(store or Store())
         self._sandbox = Sandbox()
         verdicts = VerdictCache(settings.limits.verdict_cache, self.metrics.count_verdict)
         self.pipeline = Pipeline(settings, self.fleet, Judge(self._sandbox, verdicts), self.metrics)
@@ -90,11 +85,18 @@ class Gateway:
         log.info("config reloaded", models=len(settings.models), keys=len(settings.api_keys))
         return None
 
+    def _make_fleet(self, store: Store) -> Fleet:
+        if not self.settings.is_front:
+            return Pool(self.settings, store, self.metrics, self.journal)
+        from gateway.fleet.front import Front  # it brings numpy, which a node does without
+
+        return Front(self.settings, self.metrics, self.journal)
+
     def _reread(self) -> Settings:
         if self._sources is None:
             return self.settings
         old, new = self.settings, self._sources.load()
-        if old.models and not new.model_fields_set - {"api_keys", *self._sources.flags}:
+        if old.models and not new.model_fields_set - {*ENV_KEYS, *self._sources.flags}:
             raise ConfigError(f"{self._sources.file}: it is empty")
         if new.is_front != old.is_front:
             raise ConfigError(f"{self._sources.file}: changing between node and front needs a restart")

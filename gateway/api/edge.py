@@ -22,7 +22,7 @@ from gateway.telemetry.metrics import Metrics
 log = structlog.get_logger()
 CLIENT_CLOSED = "client_closed"
 _REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
-_EXPOSED = "X-Request-Id, Retry-After, X-Gateway-Relaxed, X-Gateway-Truncated-Turns"
+_EXPOSED = "X-Request-Id, Retry-After, X-Gateway-Relaxed, X-Gateway-Truncated-Turns, X-Gateway-Dropped-Tools"
 _NOBODY = Caller("", models=frozenset(), keyed=False)
 
 

@@ -64,7 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         settings = sources.load()
         configure_logs(settings.log_level if args.command == "serve" else "warning")
-        if args.command in ("serve", "check-config"):
+        # A front's secret usually comes from an environment that check-config does not have.
+        if args.command == "serve" or (args.command == "check-config" and not settings.is_front):
             check_exposure(settings)
         match args.command:
             case "serve":

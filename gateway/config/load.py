@@ -105,6 +105,11 @@ class Sources:
 
 
 def check_exposure(settings: Settings) -> None:
+    """What must hold before the gateway listens."""
+    if settings.is_front and not settings.cluster_secret:
+        raise ConfigError(
+            f"cluster_secret: a front needs the secret that its nodes have; set it or {ENV_PREFIX}CLUSTER_SECRET"
+        )
     guarded = settings.api_keys or settings.anonymous or (settings.cluster_secret and not settings.is_front)
     if not (settings.on_loopback or guarded or settings.allow_keyless):
         raise ConfigError(

@@ -42,6 +42,7 @@ class ModelStatus:
     error: str | None = None  # why it does not load
     card: Card | None = None  # without its chat template
     vision: bool = False
+    thinking: bool = False  # its template knows of reasoning
 
 
 @dataclass(frozen=True, slots=True)

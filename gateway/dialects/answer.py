@@ -18,11 +18,13 @@ class Piece(NamedTuple):
     channel: Channel
     text: str
     choice: int = 0
+    id: str = ""  # of a call
 
 
 @dataclass(slots=True)
 class Call:
     name: str
+    id: str = ""
     fragments: list[str] = field(default_factory=list)
 
     @property
@@ -64,14 +66,15 @@ class Carried:
 
 def gather(pieces: Iterable[Piece]) -> defaultdict[int, Choice]:
     choices: defaultdict[int, Choice] = defaultdict(Choice)
-    for channel, text, index in pieces:
+    for channel, text, index, call_id in pieces:
         choice = choices[index]
         if channel is Channel.TEXT:
             choice.fragments.append(text)
         elif channel is Channel.REASONING:
             choice.reasoned = True
         elif channel is Channel.CALL:
-            choice.calls.append(Call(text))
+            if not (call_id and choice.calls and choice.calls[-1].id == call_id):  # a last chunk repeats it
+                choice.calls.append(Call(text, call_id))
         elif choice.calls:
             choice.calls[-1].fragments.append(text)
     return choices

@@ -76,7 +76,7 @@ class Messages(TypedStream):
 
     def pieces(self, event: Json) -> list[Piece]:
         if (block := event.get("content_block")) and block.get("type") == "tool_use":
-            return [Piece(Channel.CALL, block["name"])]
+            return [Piece(Channel.CALL, block["name"], id=block["id"])]
         delta = event.get("delta") or {}
         kind, key = DELTAS.get(delta.get("type", ""), ("", ""))
         return [Piece(_CHANNELS[kind], delta[key])] if delta.get(key) else []

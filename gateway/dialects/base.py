@@ -18,7 +18,8 @@ from gateway.wire import sse
 
 AskBackend = Callable[[str, Json], Awaitable[Json]]
 SPECIAL_TOKENS = 8  # at most this many are put around a text
-_PROMPT_TOKENS = re.compile(rb'"prompt_tokens": ?(\d+)')
+_PROMPT_TOKENS = re.compile(rb'"(?:prompt_tokens|input_tokens|tokens_evaluated)": ?(\d{1,9})')
+_GENERATED_TOKENS = re.compile(rb'"(?:completion_tokens|output_tokens|tokens_predicted)": ?(\d{1,9})')
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,10 +67,10 @@ class Dialect:
         """A copy without its oldest `turns` turns, or None if the last turn would go too."""
         return None
 
-    def prompt_tokens(self, response: bytes) -> int:
-        """What a response says that it consumed. Vectors are large, so it is searched and not parsed."""
-        found = _PROMPT_TOKENS.search(response) if self.kind in (Kind.EMBEDDING, Kind.RERANK) else None
-        return int(found[1]) if found else 0
+    def reported_usage(self, response: bytes) -> Usage | None:
+        """What a whole response says that it used. Vectors are large, so it is searched and not parsed."""
+        prompt, generated = _PROMPT_TOKENS.findall(response), _GENERATED_TOKENS.findall(response)
+        return Usage(int(prompt[-1]), 0, int(generated[-1]) if generated else 0) if prompt else None
 
 
 class Generative(Dialect, ABC):

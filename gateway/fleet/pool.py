@@ -182,6 +182,7 @@ class Pool:
                 await self.catalog.prepared(name)
                 return
             except GatewayError as error:
+                self._metrics.loads.labels(name, "error").inc()
                 self._journal.note("load_failure", name, error.code, error.message)
                 self.scheduler.remove(name, error)
             if not entry.model.settings.preload:

@@ -35,6 +35,7 @@ def _model(entry: Entry, scheduler: Scheduler, pids: Mapping[Replica, int | None
     replicas = [*(deployment.replicas if deployment else ()), *(each for each in leaving if each in pids)]
     serving = [replica for replica in replicas if replica.state is State.READY]
     error = entry.error or (deployment.error if deployment else None)
+    template = entry.card.chat_template if entry.card else ""
     expires_in = None
     if deployment and serving and math.isfinite(deployment.keep_alive):
         idle_for = time.monotonic() - deployment.used_at if deployment.idle else 0
@@ -53,6 +54,7 @@ def _model(entry: Entry, scheduler: Scheduler, pids: Mapping[Replica, int | None
         error=error.message if error else None,
         card=replace(entry.card, chat_template="") if entry.card else None,
         vision=model.props.vision if model.props else bool(model.settings.mmproj),
+        thinking=any(word in template for word in ("think", "reasoning")),
     )
 
 

@@ -158,7 +158,7 @@ class Generation:
             raise Diverged
         usage = dialect.usage(first, closing)
         if carried.text:
-            prompt = usage.prompt - carried.prefilled
+            prompt = max(usage.prompt - carried.prefilled, 0)
             usage = Usage(prompt, min(usage.cached, prompt), usage.generated + carried.generated)
         return Ended(closing, finishes, usage, carried, backend.props.legacy, plain)
 

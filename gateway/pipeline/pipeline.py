@@ -16,7 +16,6 @@ from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.model import Kind, Props
 from gateway.core.types import Json
-from gateway.dialects.answer import Usage
 from gateway.dialects.base import Generative, Reading
 from gateway.dialects.fields import optional
 from gateway.dialects.lookups import GrammarCheck
@@ -193,7 +192,8 @@ class Pipeline:
 
     async def _forward(self, job: Job, reading: Reading, ask: Ask, promise: Promise | None) -> bytes | None:
         dialect = job.dialect
-        if isinstance(dialect, Generative):
+        # A node retries a plain answer freely only if it knows that no client has seen any of it.
+        if isinstance(dialect, Generative) and (self._fleet.judges or job.send):
             generation = Generation(job, reading, ask, self._attempts, self._metrics)
             return await generation.run(self._judge if self._fleet.judges else None, promise)
         request = dialect.method, dialect.path, job.raw if job.forward_raw else orjson.dumps(job.body)
@@ -205,11 +205,9 @@ class Pipeline:
             return bytes((await self._attempts.exchange(job, backend, request)).body)
 
         response = await self._attempts.run(job, ask, work)
-        if tokens := dialect.prompt_tokens(response):
-            job.record.usage, job.record.n_ctx = (
-                Usage(tokens),
-                0,
-            )  # a sum over inputs is no share of a context
+        if reading.slots:
+            job.record.usage = dialect.reported_usage(response)
+            job.record.n_ctx = 0  # a sum over inputs is no share of a context
         return response
 
 

@@ -286,7 +286,7 @@ class Scheduler:
         self.queues[ticket.model].running[ticket.ask.key] -= ticket.slots
 
     def _wind_down(self, deployment: Deployment) -> None:
-        deployment.wanted = False
+        deployment.wanted, deployment.keep_alive = False, deployment.plan.keep_alive
         deployment.preload_due = deployment.preload_due and not deployment.occupies
         for replica in deployment.in_state(State.STARTING):
             replica.move(State.STOPPING)
