@@ -19,7 +19,7 @@ from gateway.upstream.http import Cut, Endpoint
 
 log = structlog.get_logger()
 POLL_SECONDS = 0.5
-POLLS_PER_SECOND = 100  # over all nodes: a large cluster gets older reports, and not a busier front
+POLLS_PER_SECOND = 50  # over all nodes: a large cluster gets older reports, and not a busier front
 FIRST_POLLS_PER_SECOND = 250
 LEAST_GAP = 0.1  # between two polls of a node, however many requests ask for one
 

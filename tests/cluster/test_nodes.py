@@ -1,4 +1,4 @@
-"""A front over a list of real nodes."""
+"""A front over a list of real nodes. The last tests unload the model and end the nodes."""
 
 import contextlib
 import signal
@@ -21,7 +21,7 @@ def nodes(fetched):
 
 @pytest.fixture(scope="module")
 def front(nodes):
-    with Served(front_config((each.url for each in nodes), timeouts={"stall": 3})) as served:
+    with Served(front_config((each.url for each in nodes), timeouts={"stall": 5})) as served:
         yield served
 
 
@@ -64,6 +64,14 @@ def test_checks_run_on_the_node_and_reach_the_client_in_its_shape(front, nodes):
     assert front.metric("verdict_cache_lookups_total") == 0
 
 
+def test_the_other_apis_pass_through(front):
+    body = chat(max_tokens=2)
+    assert front.post("/v1/messages", body).json()["stop_reason"] == "max_tokens"
+    assert front.post("/api/chat", body | {"stream": False, "options": {"num_predict": 2}}).json()["done"]
+    assert front.post("/api/pull", {"model": "chat", "stream": False}).json() == {"status": "success"}
+    assert front.post("/api/pull", {"model": "chta", "stream": False}).status_code == 404
+
+
 def test_a_node_takes_no_request_without_the_secret(nodes):
     assert nodes[0].post(CHAT, chat(), headers={"Authorization": ""}).status_code == 401
 
@@ -84,5 +92,18 @@ def test_a_stream_moves_off_a_frozen_node(front, nodes):
 def test_an_unload_reaches_every_node_and_one_request_loads_one(front, nodes):
     front.post("/admin/unload", {"model": "chat"}).raise_for_status()
     assert not any(each.model("chat")["loaded"] for each in (front, *nodes))
-    assert read(front.post(CHAT, chat(max_tokens=2))).finish
+    front.post("/api/generate", {"model": "chat"}).raise_for_status()
     assert sum(each.model("chat")["loaded"] for each in nodes) == 1
+
+
+def test_a_stream_outlives_a_killed_node_and_then_a_drain(front, nodes):
+    """The survivor has to load the model first."""
+    body, before = COUNT | {"max_tokens": 48}, front.metric("resumes_total")
+    resumed = stream(front, CHAT, body, after=1, then=lambda: busy_one(nodes).process.kill())
+    (survivor,) = (each for each in nodes if each.process.poll() is None)
+    drained = stream(front, CHAT, body, after=1, then=survivor.process.terminate)
+    assert [(each.error, each.finish, each.done) for each in (resumed, drained)] == [
+        (None, "length", True)
+    ] * 2
+    assert front.metric("resumes_total") == before + 1
+    assert survivor.process.wait(60) == 0
