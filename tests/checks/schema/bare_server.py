@@ -28,9 +28,9 @@ class BareServer:
     port: int
     library: Path
 
-    def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
+    def ask(self, path: str, body: dict[str, Any] | None = None, timeout: float = 240) -> Any:
         """Raises OSError if the server dies or hangs."""
-        connection = HTTPConnection("127.0.0.1", self.port, timeout=30)
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=timeout)
         try:
             connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
             answer = json.loads(connection.getresponse().read().decode(errors="replace"))
@@ -42,7 +42,9 @@ class BareServer:
 
     def compile(self, schema: Any) -> str:
         """The grammar for a schema, once the server has sampled a token under it."""
-        answer = self.ask("/completion", {"prompt": "JSON:", "json_schema": schema, "n_predict": 1})
+        answer = self.ask(
+            "/completion", {"prompt": "JSON:", "json_schema": schema, "n_predict": 1}, timeout=30
+        )
         return str(answer["generation_settings"]["grammar"])
 
     def enforces(self, grammar: str) -> bool:

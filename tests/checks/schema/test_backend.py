@@ -17,7 +17,7 @@ from tests.checks.schema.bare_server import BUILDS, Refused, bare_server
 from tests.checks.schema.sentences import Sentences
 from tests.support import schemas
 
-TEMPLATE = Path(__file__).parents[2] / "checks/schema/tools.jinja"
+TEMPLATE = Path(__file__).parents[2] / "cases/tools.jinja"
 
 
 @pytest.fixture(scope="module", params=BUILDS)
