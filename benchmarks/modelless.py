@@ -95,7 +95,7 @@ class Modelless:
         started = time.perf_counter()
         prompt = (await self._ask("/apply-template", {"messages": body["messages"]}))["prompt"]
         prompt_tokens = len((await self._ask("/tokenize", {"content": prompt}))["tokens"])
-        tokens = body.get("max_tokens") or body["max_completion_tokens"]
+        tokens = body.get("max_tokens") or body["n_predict"]
         totals = _totals(prompt_tokens, tokens, time.perf_counter() - started)
         head = {
             "created": int(time.time()),
