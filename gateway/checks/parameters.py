@@ -1,5 +1,6 @@
 """Sampler and slot parameters: refused or made harmless. llama-server checks almost none of them."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +10,14 @@ from gateway.core.types import Json
 INT32 = 2**31 - 1
 MAX_BIAS = 10_000  # far beyond any logit, yet finite: a ban that meets a grammar must leave a token to pick
 MAX_WINDOW = 2**20  # penalty windows are allocated up front; no context is longer
+MAX_BIASES, MAX_BIAS_TEXT = 2**18, 2**16  # entries, and characters of those that the backend must tokenize
+MAX_INFILL_CANDIDATES = 256
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
+
+_BAN = -1e15  # outweighs all the biases that a request may add to a token
+_COLDEST = 1e-3  # of a dynamic temperature
+_LARGEST_PENALTY = 1e28  # a float32 still, after the multiplier and the temperature
+_DEFAULTS = {"temperature": 0.8, "top_k": 40, "dry_base": 1.75}  # llama-server's
 
 _INTEGERS = {
     "mirostat": (0, 2),
@@ -65,7 +73,10 @@ _NUMBERS = {
 }
 _FLAGS = frozenset({"stream", "ignore_eos", "cache_prompt", "timings_per_token", "parallel_tool_calls"})
 # llama-server passes these from its chat layer to its sampler, and trusts them.
-_INTERNAL = frozenset({"chat_format", "chat_parser", "generation_prompt", "grammar_type", "parse_tool_calls"})
+_INTERNAL = frozenset(
+    {"chat_format", "chat_parser", "generation_prompt", "grammar_type", "parse_tool_calls"}
+    | {"reasoning_budget_start_tag", "reasoning_budget_end_tag"}
+)
 _LISTS = {  # most entries, and the longest one
     "stop": (MAX_STOPS, MAX_STOP_LENGTH),
     "stop_sequences": (MAX_STOPS, MAX_STOP_LENGTH),
@@ -105,6 +116,18 @@ def check_parameters(body: Json, all_of_them: bool = True) -> None:
         _within("logprobs", body["logprobs"], *_INTEGERS["n_probs"])
     if body.get("logit_bias") is not None:
         body["logit_bias"] = _finite_biases(body["logit_bias"])
+    _check_samplers(body)
+    _keep_dynamic_temperature_positive(body)
+    if _is_constrained(body):
+        _keep_to_allowed_tokens(body)
+
+
+def ban_tokens(body: Json, tokens: Iterable[int]) -> None:
+    biases = body.get("logit_bias") or []
+    if isinstance(biases, dict):
+        body["logit_bias"] = biases | {str(token): _BAN for token in tokens}
+    else:
+        body["logit_bias"] = [*biases, *((token, _BAN) for token in tokens)]
 
 
 def check_token_ids(ids: Iterable[Any], n_vocab: int | None, param: str) -> None:
@@ -119,6 +142,58 @@ def biased_tokens(body: Json) -> list[Any]:
     if isinstance(biases, dict):
         return [int(key) for key in biases if key.removeprefix("-").isdecimal() and len(key) < 20]
     return [pair[0] for pair in biases]
+
+
+def _setting(body: Json, name: str) -> float:
+    return _DEFAULTS[name] if body.get(name) is None else float(body[name])
+
+
+def _is_constrained(body: Json) -> bool:
+    text = body.get("text")  # where the Responses API keeps its format
+    formats = (body.get("response_format"), isinstance(text, dict) and text.get("format"))
+    has_format = any(each and each != {"type": "text"} for each in formats)
+    return bool(has_format or body.get("grammar") or body.get("tools") or body.get("json_schema") is not None)
+
+
+def _check_samplers(body: Json) -> None:
+    samplers = body.get("samplers") or []
+    if len(set(samplers)) < len(samplers):  # a temperature that is applied again and again overflows
+        raise invalid("`samplers` names a sampler twice", "samplers")
+    infill, top_k = ("i", "k") if isinstance(samplers, str) else ("infill", "top_k")
+    if infill not in samplers:
+        return
+    if _is_constrained(body):
+        message = "the infill sampler ends an answer where a grammar, a schema or tools forbid it; remove it"
+        raise invalid(message, "samplers")
+    if (
+        top_k not in samplers[: samplers.index(infill)]
+        or not 0 < _setting(body, "top_k") <= MAX_INFILL_CANDIDATES
+    ):
+        message = f"put top_k before it, with a `top_k` from 1 to {MAX_INFILL_CANDIDATES}"
+        raise invalid(f"the infill sampler compares all pairs of tokens; {message}", "samplers")
+
+
+def _keep_dynamic_temperature_positive(body: Json) -> None:
+    """Its range may reach down to zero, and just above zero the logits overflow."""
+    middle, spread = _setting(body, "temperature"), body.get("dynatemp_range")
+    if spread and middle - spread < _COLDEST:
+        hottest = max(middle + spread, _COLDEST)
+        body["temperature"], body["dynatemp_range"] = (hottest + _COLDEST) / 2, (hottest - _COLDEST) / 2
+
+
+def _keep_to_allowed_tokens(body: Json) -> None:
+    """A grammar only sets logits to minus infinity. If a sampler picks such a token, the backend aborts."""
+    for name in ("thinking_budget_tokens", "reasoning_budget_tokens"):
+        if body.get("grammar") and body.get(name) not in (None, -1):
+            raise invalid(f"`{name}` forces tokens that `grammar` may forbid; send one of them", name)
+    if body.get("xtc_threshold") is not None:  # it picks the last token at or above this probability
+        body["xtc_threshold"] = max(body["xtc_threshold"], 1e-6)
+    if body.get("dry_multiplier"):  # a long repetition may be all that is allowed, and its penalty infinite
+        base = _setting(body, "dry_base")
+        growth = math.log(base if base >= 1 else _DEFAULTS["dry_base"])
+        longest = int(math.log(_LARGEST_PENALTY) / max(growth, 1e-4))
+        if body.get("dry_penalty_last_n") is None or not 0 <= body["dry_penalty_last_n"] <= longest:
+            body["dry_penalty_last_n"] = longest
 
 
 def _within(name: str, value: Any, low: float, high: float, whole: bool = True) -> float:
@@ -136,17 +211,19 @@ def _strings(name: str, value: Any, most: int, longest: int) -> Any:
         raise invalid(f"`{name}` must be a string or a list of strings", name)
     if len(words) > most or any(len(word) > longest for word in words):
         raise invalid(f"`{name}` takes at most {most} strings of {longest} characters", name)
-    if name == "samplers":  # a string names one sampler with each letter
-        if "infill" in words and words.index("infill") == 0:
-            raise invalid("the infill sampler compares all pairs of tokens; put top_k before it", name)
-        return value
-    return [word for word in words if word]
+    # A string of samplers names one with each letter.
+    return value if name == "samplers" else [word for word in words if word]
 
 
 def _finite_biases(biases: Any) -> Any:
     pairs = list(biases.items()) if isinstance(biases, dict) else biases
+    if isinstance(pairs, list) and len(pairs) > MAX_BIASES:
+        raise invalid(f"`logit_bias` takes at most {MAX_BIASES} entries", "logit_bias")
     if not isinstance(pairs, list) or not all(_is_bias(pair) for pair in pairs):
         raise invalid("`logit_bias` must map tokens to numbers, or list [token, bias] pairs", "logit_bias")
+    texts = (token for token, _ in pairs if isinstance(token, str))
+    if sum(len(text) for text in texts if len(text) > 9 or not text.isdecimal()) > MAX_BIAS_TEXT:
+        raise invalid(f"`logit_bias` takes at most {MAX_BIAS_TEXT} characters; use token ids", "logit_bias")
     finite = [
         (token, -MAX_BIAS if bias is False else max(-MAX_BIAS, min(bias, MAX_BIAS))) for token, bias in pairs
     ]

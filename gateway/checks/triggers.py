@@ -7,6 +7,7 @@ When one fires, it feeds the matched text to the grammar, and aborts if the gram
 import re
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cache
 
 from gateway.checks.gbnf.matcher import Matcher
 from gateway.checks.gbnf.parser import parse
@@ -17,6 +18,7 @@ from gateway.core.types import Json
 MAX_TRIGGERS = 256
 MAX_LENGTH = 1000  # of one trigger; std::regex recurses as it compiles and as it matches
 MAX_PRESERVED = 1024
+_PART = "\ufffd"  # how the backend spells a part of a character
 _MAX_STATES = 20_000  # std::regex writes counts out, and throws at 100,000 states
 
 
@@ -49,15 +51,17 @@ def read_triggers(body: Json, n_vocab: int | None) -> tuple[Trigger, ...]:
     return triggers if lazy else ()
 
 
-def check_triggers(triggers: tuple[Trigger, ...], grammar: str) -> None:
+def check_triggers(triggers: tuple[Trigger, ...], grammar: str) -> list[str]:
     """Raises unless each trigger is safe to run, and starts text that the grammar takes.
 
-    The grammar's token terminals must be spelled out as text.
+    Returns those texts. A token terminal matches none of them, unless the caller has spelled it out.
     """
     matcher = Matcher(parse(grammar)) if grammar else None
+    found = []
     for trigger in triggers:
         openings = [trigger.value] if trigger.kind <= Kind.WORD else _check_pattern(trigger.value)
         for opening in openings:
+            found.append(opening)
             mismatch = matcher and matcher.mismatch(opening)
             if mismatch and mismatch.position < len(opening):
                 raise _unsafe(
@@ -65,6 +69,32 @@ def check_triggers(triggers: tuple[Trigger, ...], grammar: str) -> None:
                     f"starts the grammar on {opening[:60]!r}, where llama.cpp would abort:"
                     f" {mismatch.message}. Begin the grammar with the text that the trigger matches.",
                 )
+    return list(dict.fromkeys(found))
+
+
+def overruns(openings: list[str], grammar: str, pieces: list[str]) -> list[int]:
+    """The tokens that could complete a trigger and run on into text that the grammar rejects.
+
+    The grammar is not yet in force when such a token is sampled, but is then made to accept it.
+    """
+    matcher = Matcher(parse(grammar))
+
+    @cache
+    def rejected(text: str) -> bool:
+        mismatch = matcher.mismatch(text)
+        return mismatch is not None and mismatch.position < len(text)
+
+    found = set()
+    for opening in openings:
+        tails = tuple(opening[at:] for at in range(1, len(opening)))
+        if not opening.isascii():  # a token may start inside a character
+            tails += tuple(_PART + tail for tail in (*tails, ""))
+        for token, piece in enumerate(pieces):
+            if opening in piece or piece.startswith(tails):
+                rests = [piece[len(tail) :] for tail in tails if piece.startswith(tail)]
+                if any(rest and rejected(opening + rest) for rest in [*rests, piece.partition(opening)[2]]):
+                    found.add(token)
+    return sorted(found)
 
 
 def _read_list(body: Json, name: str, limit: int) -> list[object]:
@@ -103,6 +133,8 @@ def _check_pattern(pattern: str) -> list[str]:
         raise _unsafe(
             pattern, "can backtrack for too long. Make each repetition end at a distinct character."
         )
+    if not all(sample.text for sample in whole.samples):
+        raise _unsafe(pattern, "matches the empty text, so it fires on any token. Remove grammar_lazy.")
     return [sample.text[sample.capture or 0 :] for sample in whole.samples]
 
 

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,12 +12,15 @@ from gateway.checks.gbnf import lexer
 from gateway.checks.gbnf.hazards import Questions, Vocabulary
 from gateway.checks.gbnf.model import invalid, unsafe
 from gateway.checks.gbnf.parser import NO_TOKEN_TERMINALS
-from gateway.checks.gbnf.samples import match_samples, spell_tokens, token_ids
+from gateway.checks.gbnf.samples import alphabet, match_samples, spell_tokens, token_ids
+from gateway.checks.gbnf.seams import check_seams
+from gateway.checks.parameters import ban_tokens
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.preflight import libllama
 from gateway.preflight.cache import VerdictCache
 from gateway.preflight.sandbox import Sandbox, SandboxExceeded
+from gateway.preflight.vocabulary import read_hidden, read_pieces, split_pieces
 
 T = TypeVar("T")
 
@@ -44,19 +48,56 @@ class Grammars:
         return await self._cache.get(key, sys.getsizeof(text), lambda: self._admit(text, target)) or text
 
     async def check_triggers(self, body: Json, target: Target) -> None:
-        """Checks grammar_lazy, grammar_triggers and preserved_tokens, also against the body's grammar."""
+        """Checks grammar_lazy, grammar_triggers and preserved_tokens, also against the body's grammar.
+
+        Bans, in the body, the tokens that would abort the backend by running past a trigger.
+        """
         active = triggers.read_triggers(body, target.n_vocab)
         if not active:
             return
         grammar = body.get("grammar")
         text = grammar if isinstance(grammar, str) else ""
 
-        async def compute() -> None:
+        async def compute() -> str:
+            """The tokens to ban, as text: the cache charges for the length of that."""
             spelled = [await self._spell_trigger(trigger, target) for trigger in active]
-            await self._run(triggers.check_triggers, tuple(spelled), await self._spell_grammar(text, target))
+            by_token = tuple(trigger for trigger in spelled if trigger.token is not None)
+            by_text = tuple(trigger for trigger in spelled if trigger.token is None)
+            await self._run(triggers.check_triggers, by_token, await self._spell_grammar(text, target))
+            openings = await self._run(triggers.check_triggers, by_text, lexer.clean(text))
+            if not (openings and text):
+                return ""
+            pieces = split_pieces(await self._vocabulary(target))
+            return " ".join(map(str, await self._run(triggers.overruns, openings, lexer.clean(text), pieces)))
 
         size = sys.getsizeof(text) + sum(2 * sys.getsizeof(trigger.value) for trigger in active)
-        await self._cache.get(("triggers", target.identity, text, active), size, compute)
+        if banned := await self._cache.get(("triggers", target.identity, text, active), size, compute):
+            ban_tokens(body, map(int, banned.split()))
+
+    async def ban_hidden_tokens(self, body: Json, target: Target) -> None:
+        """Keeps the model from meeting the body's grammar with tokens that the answer would not show."""
+        text = body["grammar"]
+        # A lazy grammar, or a list of preserved tokens, shows that control tokens are meant to be used.
+        meant = body.get("grammar_lazy") or body.get("preserved_tokens")
+        if meant or target.library is None or "samples" in body:  # POST /grammar generates nothing
+            return
+
+        async def read() -> dict[int, str]:
+            return await read_hidden(target.ask, await self._vocabulary(target))
+
+        async def compute() -> str:
+            ranges = await self._run(alphabet, text)
+
+            def spells(piece: str) -> bool:
+                return all(any(low <= ord(char) <= high for low, high in ranges) for char in piece)
+
+            if not (spells("<>") or spells("[]")):
+                return ""
+            hidden = await self._cache.get(("hidden", target.identity), 0, read)
+            return " ".join(str(token) for token, piece in hidden.items() if spells(piece))
+
+        if banned := await self._cache.get(("bans", target.identity, text), sys.getsizeof(text), compute):
+            ban_tokens(body, map(int, banned.split()))
 
     async def match(self, text: str, samples: list[str], target: Target) -> list[Json]:
         """For each sample, whether the grammar takes it, and if not, where it stops and why."""
@@ -73,7 +114,10 @@ class Grammars:
         verdict = await self._run(libllama.admit, text, target.library, Vocabulary(target.n_vocab), False)
         if isinstance(verdict, Questions):
             vocabulary = await self._look_up(verdict, text, target)
+            has_tokens = bool(verdict.tokens)
             verdict = await self._run(libllama.admit, text, target.library, vocabulary, True)
+            if has_tokens:
+                await self._run(check_seams, text, await self._pieces(text, target))
         assert isinstance(verdict, libllama.Admission)
         if verdict.probe:
             answer = await _generate(target, verdict.probe, n_predict=len(libllama.SENTINEL) + 1)
@@ -130,10 +174,20 @@ class Grammars:
         text = lexer.clean(text)
         if "<" not in text:
             return text
-        pieces = {token: await _piece(token, target) for token in await self._run(token_ids, text)}
-        return await self._run(spell_tokens, text, pieces)
+        return await self._run(spell_tokens, text, await self._pieces(text, target))
+
+    async def _pieces(self, text: str, target: Target) -> dict[int, str]:
+        return {token: await _piece(token, target) for token in await self._run(token_ids, text)}
+
+    async def _vocabulary(self, target: Target) -> str:
+        read = partial(read_pieces, target.ask, target.n_vocab or 0)
+        return await self._cache.get(("vocabulary", target.identity), 0, read)
 
     async def _spell_trigger(self, trigger: triggers.Trigger, target: Target) -> triggers.Trigger:
+        """A word that is one token fires on that token alone."""
+        if trigger.kind is triggers.Kind.WORD:
+            tokens = (await target.ask("/tokenize", {"content": trigger.value}))["tokens"]
+            trigger = replace(trigger, token=tokens[0]) if len(tokens) == 1 else trigger
         if trigger.token is None:
             return trigger
         return triggers.Trigger(trigger.kind, await _piece(trigger.token, target), trigger.token)

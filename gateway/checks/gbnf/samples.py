@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from gateway.checks.gbnf import lexer
 from gateway.checks.gbnf.matcher import Matcher
+from gateway.checks.gbnf.model import Ranges
 from gateway.checks.gbnf.parser import parse
 from gateway.core.types import Json
 
@@ -12,6 +13,19 @@ def token_ids(text: str) -> set[int]:
     """The tokens that the grammar asks for by id."""
     words = (word["token"] for word in lexer.WORD.finditer(text))
     return {lexer.read_number(word[2:-2]) for word in words if word and word.startswith("<[")}
+
+
+def alphabet(text: str) -> Ranges:
+    """The ASCII characters that a grammar uses; none if it has token terminals, and so speaks in tokens."""
+    spans: set[tuple[int, int]] = set()
+    for word in lexer.WORD.finditer(text):
+        if word["token"]:
+            return ()
+        if word["string"]:
+            spans.update((code, code) for code in map(ord, lexer.read_string(word["string"])))
+        elif word["chars"] or word["mark"] == ".":
+            spans.update(lexer.read_class(word["chars"] or "[^]"))
+    return lexer.intersect(lexer.merge(spans), ((0, 127),))
 
 
 def spell_tokens(text: str, pieces: Mapping[int, str]) -> str:

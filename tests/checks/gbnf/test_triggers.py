@@ -1,6 +1,6 @@
 import pytest
 
-from gateway.checks.triggers import check_triggers, read_triggers
+from gateway.checks.triggers import check_triggers, overruns, read_triggers
 from gateway.core.errors import Code, GatewayError
 
 GRAMMAR = 'root ::= "<call>" [ \\n]* "{" [^}]* "}" | "[CALL]" .+'
@@ -32,6 +32,7 @@ def check(*triggers: object, **fields: object) -> None:
         (2, "(?:a{999}){999}(<call>)", Code.UNSAFE_GRAMMAR),
         (1, "Action:", Code.UNSAFE_GRAMMAR),  # text that the grammar does not take
         (2, ".", Code.UNSAFE_GRAMMAR),
+        (2, "(?:<call>)?", Code.UNSAFE_GRAMMAR),
         (2, "<call>|<tool>", Code.UNSAFE_GRAMMAR),
         (3, r"[\s\S]*<call>", Code.UNSAFE_GRAMMAR),
         (1, "", Code.INVALID_REQUEST),
@@ -65,3 +66,10 @@ def test_a_malformed_field_is_named(fields, param):
     with pytest.raises(GatewayError) as caught:
         check({"type": 1, "value": "<call>"}, **fields)
     assert (caught.value.code, caught.value.details["param"]) == (Code.INVALID_REQUEST, param)
+
+
+def test_tokens_that_run_past_a_trigger_into_rejected_text_are_found():
+    harmless = [">", "<call>", ">\n", "l>{", '">x', "call", "x<call> {"]
+    deadly = [">x", "all>\n!", "<call><", "a<call>b"]
+    pieces = harmless + deadly
+    assert [pieces[token] for token in overruns(["<call>"], GRAMMAR, pieces)] == deadly

@@ -1,0 +1,103 @@
+"""Refuses a token terminal whose opening characters also match the text just before it.
+
+In `" " <[260]>`, where 260 is " the", llama.cpp lets the token stand for both items when it samples, finds
+that it stands for neither when it accepts it, and aborts.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from gateway.checks.gbnf.automaton import Automaton
+from gateway.checks.gbnf.model import Grammar, Token, unsafe
+from gateway.checks.gbnf.parser import parse
+
+
+def check_seams(text: str, pieces: Mapping[int, str]) -> None:
+    """`pieces` has the text of each token that the grammar asks for by id."""
+    grammar = parse(text)
+    flow = _Flow(grammar)
+    for token in dict.fromkeys(terminal.token for terminal in flow.terminals.values()):
+        piece = token if isinstance(token, str) else pieces.get(token, "")
+        places = {place for place in flow.characters if not flow.swallows(place, piece)}
+        for length, char in enumerate(piece[:-1], 1):
+            places = flow.reach(place + 1 for place in places if flow.takes(place, char))
+            for place in sorted(places & flow.terminals.keys()):
+                if flow.terminals[place].token == token:
+                    problem = (
+                        f"this token starts with {piece[:length]!r}, and so can the text before it end."
+                        " llama.cpp aborts on that. Keep those characters out of the text, or write the"
+                        " token as a string."
+                    )
+                    raise unsafe(text, flow.rule_name(place), flow.terminals[place].at, problem)
+
+
+class _Flow:
+    """What may follow each position. A rule returns to all of its callers, which errs towards refusing."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self._automaton = automaton = Automaton(grammar)
+        self._root = grammar.root
+        self._callers: dict[int, list[int]] = defaultdict(list)
+        self.characters: list[int] = []
+        self.terminals: dict[int, Token] = {}
+        automaton.positions(grammar.root)
+        for place, step in enumerate(automaton.steps):  # which grows as rules are laid out
+            if isinstance(step, int):
+                self._callers[step].append(place)
+                automaton.positions(step)
+            elif isinstance(step, Token):
+                self.terminals |= {} if step.negated else {place: step}
+            elif step is not None:
+                self.characters.append(place)
+
+    def rule_name(self, place: int) -> str:
+        return self._automaton.rules[self._automaton.owners[place]].name
+
+    def takes(self, place: int, char: str) -> bool:
+        step = self._automaton.steps[place]
+        return type(step) is tuple and any(low <= ord(char) <= high for low, high in step)
+
+    def swallows(self, place: int, piece: str) -> bool:
+        """Whether this is a loop, such as `.*`, that survives by taking the whole token as text."""
+        if not all(self.takes(place, char) for char in piece):
+            return False
+        steps, todo, seen = self._automaton.steps, [place], set()
+        while todo:
+            place = todo.pop()
+            if steps[place - 1] is not None or steps[place + 1] is not None:
+                return False
+            rule = self._automaton.owners[place]
+            if self._automaton.rules[rule].most is not None and rule not in seen:
+                if rule == self._root:
+                    return False
+                seen.add(rule)
+                todo += self._callers[rule]
+        return True
+
+    def reach(self, places: Iterable[int]) -> set[int]:
+        """The positions that these lead to without any text."""
+        automaton, todo, seen = self._automaton, list(places), set()
+        entered: set[int] = set()
+        left: set[int] = set()
+
+        def enter(rule: int) -> None:
+            if rule not in entered:
+                entered.add(rule)
+                todo.extend(start for start, _ in automaton.rounds(rule, 0))
+
+        while todo:
+            place = todo.pop()
+            if place in seen:
+                continue
+            seen.add(place)
+            step, owner = automaton.steps[place], automaton.owners[place]
+            if isinstance(step, int):
+                enter(step)
+                if automaton.rules[step].least == 0:
+                    todo.append(place + 1)
+            elif step is None and owner not in left:
+                left.add(owner)
+                todo += (caller + 1 for caller in self._callers[owner])
+                if automaton.rules[owner].repeats:
+                    enter(owner)
+        return seen

@@ -1,0 +1,220 @@
+"""Serves mixed traffic from real backends while they are killed and frozen and the config is reloaded.
+
+python -m tests.chaos.soak --seed 1 --minutes 30
+
+The seed fixes each client's requests and the order of the faults; how they interleave depends on timing.
+"""
+
+import argparse
+import contextlib
+import random
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import psutil
+
+from tests.chaos.traffic import Client, generation, lookups
+from tests.support.served import Served, starters, until
+
+CLIENTS = 4
+STALL = 10
+RECOVERY = 90  # seconds for every model to be back, and for what was borrowed to be returned
+MEMORY_SLACK = 32 * 2**20  # freed memory that the allocator keeps
+CLAIMS = (
+    *("valid request failed", "replay diverged", "no terminal event", "constraint broken"),
+    *("bad request mishandled", "backend crashed", "model stayed down", "leak"),
+)
+
+
+@dataclass
+class Report:
+    visits: Counter = field(default_factory=Counter)
+    faults: Counter = field(default_factory=Counter)
+    recoveries: dict = field(default_factory=dict)
+    failures: list = field(default_factory=list)  # a claim, and the evidence against it
+    before: dict = field(default_factory=dict)
+    after: dict = field(default_factory=dict)
+
+    def __str__(self):
+        tally = Counter(claim for claim, _ in self.failures)
+        rows = {
+            "requests": self.visits,
+            "faults": self.faults,
+            "recoveries": self.recoveries,
+            "resources": {name: f"{self.before[name]} -> {self.after[name]}" for name in self.after},
+            "failures": {claim: tally[claim] for claim in CLAIMS},
+        }
+        lines = [f"{claim}: {evidence[:900]}" for claim, evidence in self.failures[:20]]
+        lines += [
+            f"{title:12}" + ", ".join(f"{k} {v}" for k, v in row.items()) for title, row in rows.items()
+        ]
+        return "\n".join(lines)
+
+
+def config(**chat):
+    models = {name: model | {"preload": True} for name, model in starters().items()}
+    models["chat"] |= {"replicas": 2, "context": 512} | chat
+    return {"timeouts": {"stall": STALL}, "models": models}
+
+
+class Saboteur:
+    """One fault at a time, each kind in turn, aimed only at the gateway's own backends."""
+
+    def __init__(self, served, rng):
+        self._served, self._rng = served, rng
+
+    def faults(self):
+        kinds = [self.kill, self.kill, self.terminate, self.freeze, self.pause, self.reload, self.bad_reload]
+        while True:
+            yield from self._rng.sample(kinds, len(kinds))
+
+    def kill(self):
+        self._backend().kill()
+
+    def terminate(self):
+        self._backend().terminate()
+
+    def freeze(self):
+        self._backend().suspend()
+
+    def pause(self):
+        backend = self._backend()
+        backend.suspend()
+        time.sleep(1)
+        backend.resume()
+
+    def reload(self):
+        """A new context replaces the chat backends, and a new alias does not."""
+        chat = {"context": self._rng.choice([512, 768]), "aliases": [f"a{self._rng.randrange(1000)}"]}
+        self._served.reconfigure(config(**chat))
+
+    def bad_reload(self):
+        good = self._served.config
+        self._served.write_config(good | {"no_such_key": 1})
+        assert self._served.http.post("/admin/reload").is_client_error
+        self._served.reconfigure(good)
+
+    def _backend(self):
+        name = self._rng.choice(["chat"] * 4 + ["embed", "rerank"])
+        return psutil.Process(random.choice(until(lambda: self._served.pids(name), RECOVERY)))
+
+
+def soak(seed, seconds, between_faults=8):
+    report, rng = Report(), random.Random(seed)
+    with Served(config()) as served:
+        _warm_up(served, report)
+        report.before = _resources(served)
+        end = time.monotonic() + seconds
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            clients = [Client(served.url, random.Random(f"{seed}/{number}")) for number in range(CLIENTS)]
+            runs = [pool.submit(_keep_visiting, client, end, report) for client in clients]
+            for fault in Saboteur(served, rng).faults():
+                time.sleep(between_faults * rng.uniform(0.25, 1.75))
+                if time.monotonic() > end:
+                    break
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    fault()
+                    report.faults[fault.__name__] += 1
+            for run in runs:
+                report.visits += run.result()
+        _check_recovery(served, report)
+        _check_resources(served, report)
+        for name in ("backend_restarts", "retries", "resumes"):
+            report.recoveries[name] = int(served.metric(f"{name}_total"))
+        if crashes := served.metric("backend_restarts_total", reason="crash"):
+            lines = [line for line in served.log.splitlines() if '"cause":"crash","detail"' in line]
+            report.failures.append(
+                ("backend crashed", f"{crashes:.0f} deaths that no fault caused: {lines[:1]}")
+            )
+    return report
+
+
+def _keep_visiting(client, end, report):
+    visits = Counter()
+    with client.http:
+        while time.monotonic() < end:
+            kind, failure = client.visit()
+            visits[kind] += 1
+            report.failures += [failure] if failure else []
+    return visits
+
+
+def _ask_every_model(served, report):
+    """Enough chats at once to reach both replicas."""
+    rng = random.Random(0)
+    client = Client(served.url, rng)
+    errands = [*lookups(), *(generation(rng, path="/completion") for _ in range(CLIENTS))]
+    with client.http, ThreadPoolExecutor(len(errands)) as pool:
+        report.failures += filter(None, pool.map(client.valid, errands))
+
+
+def _warm_up(served, report):
+    """What starts on first use, such as the processes that check constraints, belongs to the baseline."""
+    until(lambda: not _down(served), RECOVERY)
+    bodies = [{"json_schema": {"const": number}} for number in range(8)]
+    client = Client(served.url, None)
+    with client.http, ThreadPoolExecutor(len(bodies)) as pool:
+        assert all(response.is_success for response in pool.map(client.post, ["/grammar"] * 8, bodies))
+    _ask_every_model(served, report)
+
+
+def _down(served):
+    """The models that lack a replica, or have one that is frozen."""
+
+    def running(pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(pid).status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+        return False
+
+    models = served.config["models"].items()
+    return [name for name, model in models if sum(map(running, served.pids(name))) < model.get("replicas", 1)]
+
+
+def _check_recovery(served, report):
+    """A frozen backend is noticed only by a request, so requests keep coming."""
+    give_up = time.monotonic() + RECOVERY
+    while _down(served) and time.monotonic() < give_up:
+        _ask_every_model(served, report)
+    report.failures += [("model stayed down", str(served.model(name))) for name in _down(served)]
+    _ask_every_model(served, report)
+
+
+def _resources(served):
+    gateway = psutil.Process(served.process.pid)
+    cached = served.metric("verdict_cache_bytes")  # which has a bound of its own
+    return {
+        "memory": int(gateway.memory_info().rss - cached),
+        "descriptors": gateway.num_fds(),
+        "tasks": int(served.metric("tasks")),
+        "processes": len(gateway.children(recursive=True)),
+        "busy slots": int(served.metric("slots_busy") + served.metric("queue_depth")),
+    }
+
+
+def _check_resources(served, report):
+    allowed = report.before | {"memory": report.before["memory"] + MEMORY_SLACK}
+    give_up = time.monotonic() + RECOVERY
+    while True:
+        report.after = _resources(served)
+        leaks = [name for name, amount in report.after.items() if amount > allowed[name]]
+        if not leaks or time.monotonic() > give_up:
+            break
+        time.sleep(0.5)
+    report.failures += [("leak", name) for name in leaks]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--minutes", type=float, default=30)
+    options = parser.parse_args()
+    report = soak(options.seed, options.minutes * 60)
+    print(report)
+    return bool(report.failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
