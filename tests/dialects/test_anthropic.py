@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.core.errors import Code, GatewayError
-from gateway.dialects.answer import Carried
+from gateway.dialects.answer import Carried, gather
 from gateway.dialects.anthropic import CountTokens, Messages
 from tests.support.typed import play
 
@@ -212,3 +212,5 @@ def test_any_answer_survives_repeated_starts(thoughts, words, calls, repeat):
         events += call(index, '{"x":') + call(index, "1}")[not repeat :]
         expected.append({"type": "tool_use", "id": f"call{index}", "name": "a", "input": {"x": 1}})
     assert answer(events + end(len(expected)))["content"] == expected
+    verified = gather(piece for event in events for piece in DIALECT.pieces(event))[0]
+    assert [each.arguments for each in verified.calls] == ['{"x":1}'] * calls
