@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.cluster import front_config
 from tests.support.served import Served, chat_model
 
 QUIET = [
@@ -374,7 +375,7 @@ def test_the_keyboard_alone_runs_the_playground_behind_a_path_prefix(browser, no
 
 def test_a_front_asks_for_a_key_shows_its_nodes_and_is_missed_when_it_dies(browser, node):
     keys = [{"name": "ops", "key": "right", "admin": True}]
-    config = {"nodes": [node.url], "api_keys": keys}
+    config = front_config([node.url], api_keys=keys)
     with Served(config, key="right") as front, opened(browser, front.url) as page:
         field = page.get_by_label("API key")
         for key, reason in (("wrong", "needs a key"), (" right ", "not valid")):
