@@ -42,6 +42,8 @@ class Edge:
         app = web.Application()
         for route in routes:
             app.router.add_route(route.method, route.path, partial(self._serve, route))
+            if route.path in ("/health", "/ready"):
+                app.router.add_route("HEAD", route.path, partial(self._serve, route))
         app.router.add_route("*", "/{rest:.*}", partial(self._serve_unknown, routes))
         return app
 

@@ -1,5 +1,6 @@
 """The routes that the gateway answers itself: models, health, metrics, status and administration."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -62,7 +63,9 @@ class Operations:
                     Code.INVALID_API_KEY, "/metrics needs a key, unless `metrics` is under `open`"
                 )
         encode, content_type = choose_encoder(call.request.headers.get("Accept", ""))
-        return web.Response(body=encode(self.metrics.registry), headers={"Content-Type": content_type})
+        # With hundreds of models, encoding would hold every stream up.
+        body = await asyncio.to_thread(encode, self.metrics.snapshot())
+        return web.Response(body=body, headers={"Content-Type": content_type})
 
     async def _status(self, call: Call) -> web.Response:
         """A key that is no admin sees its own models and its own refusals."""

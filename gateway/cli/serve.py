@@ -9,6 +9,7 @@ import signal
 import orjson
 import structlog
 from aiohttp import web
+from prometheus_client import disable_created_metrics
 
 from gateway.app import Gateway
 from gateway.config.load import ConfigError, Sources
@@ -26,6 +27,7 @@ KEEPALIVE_SECONDS = 630
 
 async def serve(settings: Settings, sources: Sources) -> int:
     _raise_descriptor_limit()
+    disable_created_metrics()  # type: ignore[no-untyped-call]  # they would double the series
     gateway = Gateway(settings, sources)
     runner = web.AppRunner(
         gateway.application(),

@@ -70,11 +70,12 @@ class Sources:
         for given in self.models or (() if self.file else (STARTER,)):
             if configured := _configured(models, given):
                 configured["preload"] = True
+            elif given.lower().startswith("hf:"):
+                models[default_name(given)] = {"source": given, "preload": True}
+            elif (file := Path(given).expanduser().absolute()).is_file():
+                models[default_name(given)] = {"source": str(file), "preload": True}
             else:
-                source = (
-                    given if given.lower().startswith("hf:") else str(Path(given).expanduser().absolute())
-                )
-                models[default_name(source)] = {"source": source, "preload": True}
+                raise ConfigError(f"{given}: a model is a GGUF file, hf:owner/repo, or a name in the config")
         return data | {"models": models} if models else data
 
     def _with_keys(self, settings: Settings) -> Settings:
@@ -108,7 +109,7 @@ def check_exposure(settings: Settings) -> None:
     """What must hold before the gateway listens."""
     if settings.is_front and not settings.cluster_secret:
         raise ConfigError(
-            f"cluster_secret: a front needs the secret that its nodes have; set it or {ENV_PREFIX}CLUSTER_SECRET"
+            f"cluster_secret: a front needs its nodes' secret; set it here or in {ENV_PREFIX}CLUSTER_SECRET"
         )
     guarded = settings.api_keys or settings.anonymous or (settings.cluster_secret and not settings.is_front)
     if not (settings.on_loopback or guarded or settings.allow_keyless):

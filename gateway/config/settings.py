@@ -278,6 +278,9 @@ class Settings(Section):
                 if owners.setdefault(name_key(label), name) != name:
                     other = owners[name_key(label)]
                     raise ValueError(f"`{label}` names both `{other}` and `{name}`; names ignore case")
+        preloaded = sum(bool(model.preload and model.source) for model in self.models.values())
+        if preloaded > (self.max_loaded or preloaded):
+            raise ValueError(f"{preloaded} models have `preload`, but `max_loaded` is {self.max_loaded}")
         if self.is_front and (self.models or self.models_dir):
             raise ValueError("a front (`nodes` or `kubernetes`) runs no models; configure them on the nodes")
         if self.nodes and self.kubernetes:

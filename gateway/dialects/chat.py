@@ -99,11 +99,15 @@ def _read_message(message: Json, param: str) -> Iterator[str]:
         if not message["tool_calls"]:
             del message["tool_calls"]
     if not isinstance(message.get("content"), str | None):
-        for part in objects(message, "content", f"{param}.content"):
+        parts = objects(message, "content", f"{param}.content")
+        for part in parts:
             if part.get("type") != "text":
                 yield from _media_urls(part)
             else:
                 required(part, "text", str, f"{param}.content[].text")
+        if all(part.get("type") == "text" for part in parts):
+            # llama-server joins them too, unless its probe of the template failed: then it renders nothing.
+            message["content"] = "\n".join(part["text"] for part in parts)
 
 
 def _media_urls(part: Json) -> Iterator[str]:

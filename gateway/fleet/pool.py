@@ -147,7 +147,7 @@ class Pool:
         run = self._runs[replica] = (
             LocalRun(entry.launch, replica.shares, self._settings.folder)
             if entry.launch
-            else RemoteRun(settings.urls[replica.index], settings)
+            else RemoteRun(settings.urls[replica.index], settings, self._settings.timeouts.stall)
         )
         self._spawn(self._live(replica, run, entry.model))
 

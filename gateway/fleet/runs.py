@@ -72,13 +72,18 @@ class LocalRun(Run):
             raise LoadFailed(f"cannot run {self._launch.engine.server}: {error.strerror}") from None
         self._process, self.pid = process, process.pid
         endpoint = Endpoint(process.socket)
+        prompt_until = time.monotonic() + KNOCK_SECONDS
+
+        def alive() -> bool:
+            return not process.exited.done() and (time.monotonic() < prompt_until or not process.frozen)
+
         try:
-            await wait_until_up(endpoint, lambda: not process.exited.done())
+            await wait_until_up(endpoint, alive)
             props = await read_props(endpoint)
         except (Cut, GatewayError, ValueError) as error:
             await asyncio.wait([process.exited], timeout=EXIT_GRACE)
             if not process.exited.done():
-                raise LoadFailed(str(error)) from None
+                raise LoadFailed(f"llama-server did not come up: {error}", process.frozen) from None
             status = process.exited.result()
             reason = "\n".join(
                 [f"llama-server {log.describe_exit(status)}:", *log.telling_lines(process.log)]
@@ -131,9 +136,9 @@ class LocalRun(Run):
 
 
 class RemoteRun(Run):
-    def __init__(self, url: str, settings: ModelSettings) -> None:
+    def __init__(self, url: str, settings: ModelSettings, stall: float) -> None:
         super().__init__()
-        self._settings = settings
+        self._settings, self._stall = settings, stall
         self._endpoint = Endpoint.with_key(url, settings.api_key)
 
     async def load(self) -> None:
@@ -141,7 +146,8 @@ class RemoteRun(Run):
         try:
             await wait_until_up(self._endpoint, lambda: time.monotonic() < give_up)
             props = await read_props(self._endpoint)
-            await self._endpoint.fetch("GET", "/slots")  # a hung server answers everything but this
+            # A hung server answers everything but this.
+            await self._endpoint.fetch("GET", "/slots", seconds=self._stall)
         except (Cut, GatewayError, ValueError) as error:
             raise LoadFailed(f"{self._endpoint.address}: {error}") from None
         given = self._settings
@@ -162,7 +168,6 @@ class RemoteRun(Run):
 
 async def _answers(endpoint: Endpoint) -> bool:
     try:
-        async with asyncio.timeout(2):
-            return (await endpoint.fetch("GET", "/health")).status == 200
-    except (Cut, TimeoutError):
+        return (await endpoint.fetch("GET", "/health", seconds=2)).status == 200
+    except Cut:
         return False

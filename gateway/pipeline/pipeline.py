@@ -4,14 +4,12 @@ resolve model -> check constraints -> wait for the model -> count tokens -> leas
 """
 
 import math
-from dataclasses import replace
 from functools import partial
 from urllib.parse import quote
 
 import orjson
 
-from gateway.checks.context import overflow
-from gateway.checks.parameters import biased_tokens, check_parameters, check_token_ids
+from gateway.checks.parameters import check_parameters
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.model import Kind, Props
@@ -21,12 +19,13 @@ from gateway.dialects.fields import optional
 from gateway.dialects.lookups import GrammarCheck
 from gateway.fleet.base import Fleet, Model
 from gateway.pipeline.attempts import Attempts
+from gateway.pipeline.fit import Fit
 from gateway.pipeline.generation import Generation
 from gateway.pipeline.job import Job
 from gateway.policy.entities import Ask
 from gateway.policy.prefix import Mark, marks
 from gateway.preflight.constraints import Judge, Promise
-from gateway.preflight.context import Ledger, Measure
+from gateway.preflight.context import Ledger
 from gateway.preflight.grammars import Target
 from gateway.telemetry.metrics import Metrics
 from gateway.upstream.backend import Backend
@@ -58,17 +57,14 @@ class Pipeline:
         promise = await self._check_constraints(job, model, reading)
         props = model.props or await self._wait_for_model(job)
         job.record.n_ctx = props.n_ctx
-        self._check_against_backend(job, model, reading, props)
-        measure = Measure(model.name, job.dialect, props, partial(self._attempts.ask, job))
-        reading, prefix, tokens = await self._fit(job, model, reading, measure)
+        fit = Fit(job, model, reading, props, self._ledger, partial(self._attempts.ask, job))
+        fit.check_features()
+        tokens = await fit.check_length()
         try:
-            response = await self._forward(job, reading, self._ask(job, reading, prefix, tokens), promise)
+            response = await self._forward(job, reading, self._ask(job, reading, fit.prefix, tokens), promise)
         except GatewayError as error:
-            if not error.details.get("untranslated"):
-                raise
-            raise _backend_overflow(error, model, reading, props, measure.most) from None
-        if job.record.usage and reading.prompts and reading.prompts[0].templated and not reading.media:
-            self._ledger.note(model.identity, prefix, job.record.usage.prompt)
+            raise fit.reworded(error) from None
+        fit.remember()
         return response
 
     async def resolve(self, job: Job) -> Model:
@@ -135,53 +131,6 @@ class Pipeline:
 
         return await self._attempts.run(job, Ask(job.record.arrived, job.record.key, slots=0), props)
 
-    def _check_against_backend(self, job: Job, model: Model, reading: Reading, props: Props) -> None:
-        dialect, body = job.dialect, job.body
-        generates = isinstance(dialect, Generative)
-        if props.legacy and (
-            need := dialect.needs or (generates and reading.slots > 1 and "several choices")
-        ):
-            message = (
-                f"model '{model.name}' runs on a llama.cpp build without {need}; use build 9222 or later"
-            )
-            raise GatewayError(Code.UNSUPPORTED_BY_BACKEND, message)
-        if not model.settings.checked:
-            return
-        for param, ids in reading.token_ids.items():
-            check_token_ids(ids, props.n_vocab, param)
-        if generates:
-            check_token_ids(biased_tokens(body), props.n_vocab, "logit_bias")
-            if (body.get("id_slot") or 0) >= props.slots:
-                raise invalid(f"`id_slot` must be below {props.slots}, the number of slots", "id_slot")
-            if reading.slots > props.slots * len(reading.prompts):
-                raise invalid(f"`n` must be at most {props.slots}, the number of slots", "n")
-
-    async def _fit(
-        self, job: Job, model: Model, reading: Reading, measure: Measure
-    ) -> tuple[Reading, tuple[Mark, ...], int]:
-        """The request as it fits the context, its prefix marks, and a bound of its prompt tokens."""
-        prefix = marks(reading.parts)
-        if reading.media:
-            return reading, prefix, measure.most
-        try:
-            known = self._ledger.bound(model.identity, prefix)
-            return reading, prefix, sum([await measure.check(prompt, known) for prompt in reading.prompts])
-        except GatewayError as error:
-            truncates = model.settings.overflow == "truncate" and isinstance(job.dialect, Generative)
-            if error.code is not Code.CONTEXT_LENGTH_EXCEEDED or not truncates:
-                raise
-            assert isinstance(job.dialect, Generative)
-            room = min(job.dialect.max_tokens(job.body) or measure.most, measure.most // 4)
-            turns = await measure.turns_to_drop(job.body, room)
-            shorter = job.dialect.shortened(job.body, turns) if turns else None
-            if shorter is None:
-                raise
-        # Only the history is taken over: the constraints in the body stay those that were admitted.
-        job.body |= shorter
-        job.headers["X-Gateway-Truncated-Turns"] = str(turns)
-        again = job.dialect.read(orjson.loads(orjson.dumps(shorter)))
-        return reading, marks(again.parts), await measure.check(again.prompts[0])
-
     def _ask(self, job: Job, reading: Reading, prefix: tuple[Mark, ...], prompt_tokens: float = 0) -> Ask:
         tokens = prompt_tokens
         if isinstance(job.dialect, Generative):
@@ -209,20 +158,6 @@ class Pipeline:
             job.record.usage = dialect.reported_usage(response)
             job.record.n_ctx = 0  # a sum over inputs is no share of a context
         return response
-
-
-def _backend_overflow(
-    error: GatewayError, model: Model, reading: Reading, props: Props, most: int
-) -> GatewayError:
-    """Rewords the backend's refusal, which is all there is for media, or for a limit that it hides."""
-    tokens, n_ctx = error.details["n_prompt_tokens"], error.details["n_ctx"]
-    if n_ctx and n_ctx < props.n_ctx:
-        most -= props.n_ctx - n_ctx
-        props = replace(props, n_ctx=n_ctx)
-        if model.kind is not Kind.CHAT and len(model.settings.urls) == 1 and not reading.parts:
-            model.props = props  # its physical batch, so the next such input is refused ahead
-    longest = max(reading.prompts, key=lambda prompt: prompt.size, default=None)
-    return overflow(model.name, longest.param if longest else "prompt", tokens, props, most)
 
 
 def _header_list(items: list[str]) -> str:

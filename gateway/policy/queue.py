@@ -11,6 +11,7 @@ class FairQueue:
     def __init__(self) -> None:
         self._lines: dict[str, dict[Ticket, None]] = {}  # by key, the one served longest ago first
         self.running: Counter[str] = Counter()  # slots in use, by key
+        self.slotless: set[Ticket] = set()
 
     def __len__(self) -> int:
         return sum(map(len, self._lines.values()))
@@ -23,6 +24,8 @@ class FairQueue:
 
     def add(self, ticket: Ticket, ahead: bool = False) -> None:
         line = self._lines.setdefault(ticket.ask.key, {})
+        if not ticket.ask.slots:
+            self.slotless.add(ticket)
         if ahead:
             self._lines[ticket.ask.key] = {ticket: None} | line
         else:
@@ -31,6 +34,7 @@ class FairQueue:
     def discard(self, ticket: Ticket) -> None:
         line = self._lines.get(ticket.ask.key, {})
         line.pop(ticket, None)
+        self.slotless.discard(ticket)
         if not line:
             self._lines.pop(ticket.ask.key, None)
 

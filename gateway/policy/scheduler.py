@@ -13,9 +13,9 @@ from typing import Protocol
 from gateway.config.units import format_size
 from gateway.core.errors import Code, GatewayError
 from gateway.core.status import State
+from gateway.policy.dispatch import next_grant
 from gateway.policy.entities import Capacity, Deployment, Plan, Replica, Ticket
 from gateway.policy.evict import choose_victims, find_room
-from gateway.policy.pick import Candidate, pick
 from gateway.policy.place import Shares
 from gateway.policy.queue import FairQueue
 
@@ -165,12 +165,13 @@ class Scheduler:
             self._age(deployment, now)
             self._dispatch(name)
         waiting = [each for name, each in self.deployments.items() if self.queues.get(name)]
+        # Nothing that needs memory overtakes a blocked load, or small models would starve a large one.
+        blocked = False
         for deployment in sorted(waiting, key=self._oldest_waiter):
-            # Nothing overtakes a blocked load, or small models would starve a large one.
-            if not self._bring_up(deployment, now):
-                return
+            if not (blocked and deployment.plan.devices) and not self._bring_up(deployment, now):
+                blocked = True
         for deployment in self.deployments.values():
-            if deployment.wanted or deployment.preload_due:
+            if (deployment.wanted or deployment.preload_due) and not (blocked and deployment.plan.devices):
                 while self._start_one(deployment):
                     pass
 
@@ -203,7 +204,7 @@ class Scheduler:
         if deployment.in_state(State.STARTING, State.READY) or self._start_one(deployment):
             return True
         if not deployment.in_state(State.STOPPED):
-            return False  # its own replicas are on their way out, and it takes their place
+            return True  # it waits for its own replicas to drain or to rest, not for room
         if find_room(deployment, [], self.usable, None) is None:
             self._refuse_all(deployment.plan.name, self._too_large(deployment))
             return True
@@ -251,7 +252,7 @@ class Scheduler:
         if not queue or deployment is None:
             return
         serving = deployment.in_state(State.READY)
-        while queue and (found := self._next_grant(queue, serving)):
+        while queue and (found := next_grant(queue, serving, self._clock())):
             ticket, replica = found
             queue.take(ticket)
             replica.admit(ticket, self._clock())
@@ -260,26 +261,6 @@ class Scheduler:
                 asked = ticket.ask.keep_alive
                 deployment.keep_alive = deployment.plan.keep_alive if asked is None else asked
             self._commands.grant(ticket)
-
-    def _next_grant(self, queue: FairQueue, serving: list[Replica]) -> tuple[Ticket, Replica] | None:
-        now, blocked = self._clock(), False
-        for ticket in queue.in_turn() if serving else ():
-            # Behind a request that fits nowhere only slotless ones pass, or it might never fit.
-            if blocked and ticket.ask.slots:
-                continue
-            if len(serving) == 1:
-                if serving[0].has_room(ticket.ask):
-                    return ticket, serving[0]
-            else:
-                candidates = [_candidate(replica, ticket, now) for replica in serving]
-                if (chosen := pick(candidates, now - ticket.since)) is not None:
-                    return ticket, serving[chosen]
-                if any(candidate.has_room for candidate in candidates):
-                    continue  # it waits for its cache
-            if ticket.ask.alone:
-                return None
-            blocked = True
-        return None
 
     def _dismiss(self, replica: Replica, ticket: Ticket) -> None:
         replica.dismiss(ticket)
@@ -336,15 +317,3 @@ class Scheduler:
     def _refuse_all(self, name: str, error: GatewayError) -> None:
         for ticket in list(self.queues.get(name, ())):
             self._refuse(ticket, error)
-
-
-def _candidate(replica: Replica, ticket: Ticket, now: float) -> Candidate:
-    deployment = replica.deployment
-    oldest = next(iter(replica.tickets), None)
-    return Candidate(
-        has_room=replica.has_room(ticket.ask),
-        load=replica.busy / replica.capacity.slots,
-        saving=replica.cached_bytes(ticket.ask.marks) * deployment.seconds_per_byte,
-        wait=max(oldest.since + deployment.seconds_per_request - now, 0) if oldest else 0,
-        last_used=replica.used_at,
-    )

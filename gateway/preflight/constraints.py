@@ -67,6 +67,7 @@ class Judge:
         if grammar:
             _check_size(len(grammar.encode()), limit, "grammar")
             body["grammar"] = await self.grammars.check(grammar, target)
+            await self.grammars.ban_hidden_tokens(body, target)
         await self.grammars.check_triggers(body, target)
         if body.get("grammar_lazy"):
             if found.output:

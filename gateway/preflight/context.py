@@ -62,7 +62,7 @@ class Measure:
             shorter = self._dialect.shortened(body, turns)
             if shorter is None:
                 return True
-            tokens, _ = await self._count(self._dialect.read(shorter).prompts[0])
+            tokens, _ = await self._count(self._dialect.read(orjson.loads(orjson.dumps(shorter))).prompts[0])
             return tokens + room <= self.most
 
         low, high = 0, 1

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
 from gateway.core.status import FleetStatus, State
@@ -103,8 +103,20 @@ class Metrics:
         families = self.duration, self.queue_wait, self.first_token, self.context_used
         return Timings(*(family.labels(model) for family in families))
 
+    def snapshot(self) -> "Snapshot":
+        return Snapshot(list(self.registry.collect()))
+
     def watch(self, status: Callable[[], FleetStatus]) -> None:
         self.registry.register(_FleetCollector(status))
+
+
+class Snapshot(NamedTuple):
+    """The values at one moment, which another thread may encode."""
+
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
 
 
 class _FleetCollector:

@@ -14,6 +14,7 @@ from gateway.upstream.errors import from_response
 from gateway.upstream.http import Cut, Endpoint
 
 POLL_SECONDS = 0.025
+ANSWER_SECONDS = 10  # for a route that does not wait for the main loop
 
 
 class Backend:
@@ -35,9 +36,8 @@ class Backend:
 
     async def _look(self, patience: float) -> None:
         with contextlib.suppress(Exception):  # whatever went wrong, it was no sign of work
-            async with asyncio.timeout(patience):
-                if any(slot["is_processing"] for slot in await _get(self.endpoint, "/slots")):
-                    self._worked_at = time.monotonic()
+            if any(slot["is_processing"] for slot in await _get(self.endpoint, "/slots", patience)):
+                self._worked_at = time.monotonic()
 
 
 async def wait_until_up(endpoint: Endpoint, keep_knocking: Callable[[], bool]) -> None:
@@ -45,7 +45,7 @@ async def wait_until_up(endpoint: Endpoint, keep_knocking: Callable[[], bool]) -
     started = time.monotonic()
     while True:
         try:
-            health = await endpoint.fetch("GET", "/health")
+            health = await endpoint.fetch("GET", "/health", seconds=ANSWER_SECONDS)
             if health.status == 200:
                 return
             if health.status != 503:
@@ -59,7 +59,7 @@ async def wait_until_up(endpoint: Endpoint, keep_knocking: Callable[[], bool]) -
 async def read_props(endpoint: Endpoint) -> Props:
     """Raises ValueError if the answers are not llama-server's."""
     props = await _get(endpoint, "/props")
-    models = await endpoint.fetch("GET", "/v1/models")
+    models = await endpoint.fetch("GET", "/v1/models", seconds=ANSWER_SECONDS)
     try:
         meta = orjson.loads(models.body)["data"][0]["meta"] or {}
     except (ValueError, LookupError, TypeError):
@@ -79,8 +79,8 @@ async def read_props(endpoint: Endpoint) -> Props:
         raise ValueError("its /props has no context size or slot count; is it a llama-server?") from None
 
 
-async def _get(endpoint: Endpoint, path: str) -> Any:
-    response = await endpoint.fetch("GET", path)
+async def _get(endpoint: Endpoint, path: str, seconds: float = ANSWER_SECONDS) -> Any:
+    response = await endpoint.fetch("GET", path, seconds=seconds)
     if response.status != 200:
         raise from_response(response.status, response.body)
     return orjson.loads(response.body)

@@ -140,13 +140,15 @@ class Endpoint:
             transport.writelines((head.encode(), body))
         return exchange
 
-    async def fetch(self, method: str, path: str, body: bytes = b"") -> Exchange:
+    async def fetch(
+        self, method: str, path: str, body: bytes = b"", seconds: float | None = None
+    ) -> Exchange:
         """A whole response."""
         exchange = await self.send(method, path, body)
         try:
-            await asyncio.shield(exchange.done)
+            await asyncio.wait([exchange.done], timeout=seconds)
         finally:
-            exchange.close()
+            exchange.close(Cut("it does not answer"))  # no effect on one that has ended
         exchange.check()
         return exchange
 

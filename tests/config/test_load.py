@@ -58,6 +58,10 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved, tmp_path):
         ("models: {a: {source: x, aliases: b}}", "models.a.aliases: write a list"),
         ("models: {a: {source: x}, b: {source: y, aliases: ['A:latest']}}", "names both `a` and `b`"),
         ("models: {a: {urls: [gpu:8080]}}", "write a URL like"),
+        (
+            "max_loaded: 1\nmodels: {a: {source: x, preload: on}, b: {source: y, preload: on}}",
+            "`max_loaded` is 1",
+        ),
         ("timeouts: {stall: soon}", "timeouts.stall: write a duration"),
         ("limits: {body: big}", "limits.body: write a size"),
         ("port: 1\nport: 2", ":2: `port` is given twice"),
