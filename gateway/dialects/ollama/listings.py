@@ -10,6 +10,8 @@ from gateway.core.status import ModelStatus, State
 from gateway.core.types import Json
 
 FOR_EVER = 200 * 365 * 86400  # the `ollama` command shows anything past 20 years as "Forever"
+# Clients older than `capabilities`, LiteLLM among them, look in the template for the word "tools".
+_TEMPLATE = "{{/* llama-server renders .Messages and .Tools with the model's own template */}}"
 
 
 def tag(model: ModelStatus, modified: datetime) -> Json:
@@ -44,7 +46,7 @@ def show(model: ModelStatus, modified: datetime) -> Json:
     return {
         "modelfile": "",
         "parameters": f"num_ctx {model.context}" if model.context else "",
-        "template": "",
+        "template": _TEMPLATE if model.kind in (Kind.CHAT, None) else "",
         "details": _details(model),
         "model_info": info,
         "capabilities": _capabilities(model),
@@ -91,5 +93,5 @@ def _capabilities(model: ModelStatus) -> list[str]:
         return ["embedding"]
     if model.kind is Kind.RERANK:
         return ["rerank"]
-    extras = {"insert": model.card and model.card.infill, "vision": model.vision}
+    extras = {"insert": model.card and model.card.infill, "vision": model.vision, "thinking": model.thinking}
     return ["completion", "tools", *(name for name, present in extras.items() if present)]
