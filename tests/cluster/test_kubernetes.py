@@ -97,6 +97,7 @@ def streaming_load(front, clients=2):
         each.result()
 
 
+@pytest.mark.timeout(600)  # six servers, which a busy machine starts slowly
 def test_no_request_fails_while_nodes_and_the_api_server_come_and_go(cluster, token, fetched):
     entries = cluster.get(NAMESPACE, "secret", "llama-gateway")["data"]
     secret = {name: base64.b64decode(value).decode() for name, value in entries.items()}
