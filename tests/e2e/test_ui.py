@@ -298,6 +298,8 @@ def test_a_stream_that_a_proxy_ends_early_is_not_called_finished(page):
     page.route("**/chat/completions", lambda route: route.fulfill(body=body), times=1)
     expect(generate(page, "Grammar", "").locator(".bad")).to_contain_text("closed before the answer ended")
     expect(page.locator("#answer")).to_have_text("half")
+    page.get_by_role("radio", name="JSON Schema").check()
+    expect(page.locator("#answer, #ending")).to_have_text(["", ""])
 
 
 def test_markup_stays_text_and_fits_a_phone_in_the_dark(browser, node):

@@ -20,6 +20,10 @@ export function playground() {
     verdict.replaceChildren();
   }
 
+  function dropAnswer() {
+    for (const part of [reasoning, answer, ending]) part.replaceChildren();
+  }
+
   async function check() {
     dropVerdict();
     checking = new AbortController();
@@ -40,8 +44,7 @@ export function playground() {
     const { signal } = generating;
     const constraint = draft.constraint();
     button.textContent = "Stop";
-    reasoning.replaceChildren();
-    answer.replaceChildren();
+    dropAnswer();
     ending.replaceChildren(notice("idle", "Generating…"));
     try {
       const body = requestBody(constraint, {
@@ -70,6 +73,8 @@ export function playground() {
 
   onRun(byId("check-form"), check);
   onRun(byId("generate-form"), () => generating || generate());
+  // The other kind has a prompt of its own, which this answer is not to.
+  byId("kinds").addEventListener("change", () => generating || dropAnswer());
   button.addEventListener("click", (event) => {
     if (!generating) return;
     event.preventDefault();
