@@ -17,6 +17,8 @@ OWNED = {
 }
 DEVICE = ("-dev", "--device")
 PHYSICAL_BATCH = ("-ub", "--ubatch-size")
+MAX_TOKENS = ("-n", "--predict", "--n-predict")
+SEED = ("-s", "--seed")
 SHARED_KV = ("-kvu", "--kv-unified")
 GPU_LAYERS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
 # With any of these the user decides how much of the model goes to a GPU.

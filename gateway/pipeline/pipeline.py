@@ -10,6 +10,7 @@ from urllib.parse import quote
 import orjson
 
 from gateway.checks.parameters import check_parameters
+from gateway.config import flags
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.model import Kind, Props
@@ -50,6 +51,7 @@ class Pipeline:
         model = await self.resolve(job)
         if isinstance(job.dialect, Generative):
             check_parameters(job.body, all_of_them=model.settings.checked and self._fleet.judges)
+            _adopt_defaults(job.dialect, job.body, model.settings.args)
         reading = job.dialect.read(job.body)
         if not self._fleet.judges:
             return await self._forward(job, reading, self._ask(job, reading, marks(reading.parts)), None)
@@ -158,6 +160,18 @@ class Pipeline:
             job.record.usage = dialect.reported_usage(response)
             job.record.n_ctx = 0  # a sum over inputs is no share of a context
         return response
+
+
+def _adopt_defaults(dialect: Generative, body: Json, args: tuple[str, ...]) -> None:
+    """A limit or a seed in `args` goes into the request, where a resume can see it."""
+    if not args:
+        return
+    if dialect.max_tokens(body) is None and (limit := flags.value(args, flags.MAX_TOKENS) or "").isdecimal():
+        body.update(
+            {key: int(limit) for key in dialect.limit_keys if key in body or key == dialect.limit_keys[-1]}
+        )
+    if body.get("seed") is None and (seed := flags.value(args, flags.SEED) or "").isdecimal():
+        body["seed"] = int(seed)
 
 
 def _header_list(items: list[str]) -> str:

@@ -178,3 +178,11 @@ def test_logs_are_json_with_request_ids_and_no_prompts(gateway):
     line = until(lambda: [line for line in gateway.log.splitlines() if "mine-1" in line])[0]
     assert json.loads(line)["code"] == "ok"
     assert "private matter" not in gateway.log
+
+
+def test_a_limit_and_a_seed_in_args_hold(fetched):
+    model = chat_model(args=["--threads", "1", "--n-predict", "2", "--seed", "7"])
+    with Served({"models": {"chat": model}}) as served:
+        native = served.post("/completion", {"prompt": "Hi"}).json()
+        assert (native["tokens_predicted"], native["generation_settings"]["seed"]) == (2, 7)
+        assert served.post("/v1/responses", {"input": "Tell a story."}).json()["status"] == "incomplete"
