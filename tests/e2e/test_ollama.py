@@ -9,11 +9,20 @@ import ollama
 import pytest
 from pydantic import BaseModel, Field
 
-from tests.support.served import EMBED, ONE_THREAD, Served, until
+from tests.support.hub import Hub
+from tests.support.served import EMBED, ONE_THREAD, Served, chat_model, until
 
 GREEDY = {"temperature": 0, "num_predict": 8}
 HELLO = [{"role": "user", "content": "Say hello."}]
 LONG = "apples and oranges " * 400
+
+INFILL_TOKENS = {"pre": 8, "suf": 9, "mid": 10}  # special tokens that the starter has no other use for
+THINKING_TEMPLATE = """\
+{% for message in messages %}<|im_start|>{{ message.role }}
+{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif -%}
+{{ message.content }}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% if enable_thinking %}<think>{% endif %}{% endif %}"""
 
 
 class City(BaseModel):
@@ -35,15 +44,25 @@ def client(gateway):
 
 
 @pytest.fixture(scope="module")
-def private(fetched):
-    """For the tests that load, unload and pull."""
+def private(fetched, tmp_path_factory):
+    """For loading, unloading and pulling, and with a starter that is made to think and to fill in."""
+    template = tmp_path_factory.mktemp("ollama") / "thinking.jinja"
+    template.write_text(THINKING_TEMPLATE)
+    infill = ",".join(f"tokenizer.ggml.fim_{part}_token_id=int:{id}" for part, id in INFILL_TOKENS.items())
+    args = [*ONE_THREAD, "--chat-template-file", str(template), "--override-kv", infill]
     config = {
-        "models": {"embed": {"source": EMBED, "args": ONE_THREAD}, "other": {"source": "absent.gguf"}},
+        "models": {"embed": {"source": EMBED, "args": ONE_THREAD}, "other": chat_model(args=args)},
         "api_keys": [{"name": "root", "key": "root-key", "admin": True}],
         "anonymous": {"models": ["embed"]},
+        "cluster_secret": "between-us",
     }
     with Served(config, key="root-key") as served:
         yield served
+
+
+@pytest.fixture
+def admin(private):
+    return ollama.Client(private.url, headers={"Authorization": "Bearer root-key"}, trust_env=False)
 
 
 def lines(response):
@@ -94,6 +113,23 @@ def test_a_suffix_needs_a_model_that_fills_in(client):
     with pytest.raises(ollama.ResponseError, match=r"(?i)infill") as raised:
         client.generate("chat", "def add(a, b):", suffix="return c", options=GREEDY)
     assert raised.value.status_code == 501
+
+
+def test_a_suffix_is_part_of_the_prompt(admin):
+    ask = {"model": "other", "prompt": "def add(a, b):", "options": GREEDY | {"num_predict": 3}}
+    whole = admin.generate(**ask, suffix="return")
+    parts = list(admin.generate(**ask, suffix="return", stream=True))
+    assert "".join(part.response for part in parts) == whole.response != ""
+    assert (parts[-1].done_reason, parts[-1].eval_count) == (whole.done_reason, whole.eval_count)
+    assert admin.generate(**ask, suffix="return a").prompt_eval_count == whole.prompt_eval_count + 1
+
+
+def test_think_turns_reasoning_on_and_keeps_it_out_of_the_text(admin):
+    options = GREEDY | {"num_predict": 4}
+    parts = list(admin.chat("other", HELLO, think=True, options=options, stream=True))
+    assert any(part.message.thinking for part in parts) and not any(part.message.content for part in parts)
+    plain = admin.generate("other", "Say hello.", think=False, options=options)
+    assert plain.response and not plain.thinking
 
 
 def test_format_holds_the_answer_to_a_schema(client):
@@ -225,6 +261,8 @@ def test_an_empty_request_loads_and_unloads(private):
 
     assert client.embed("embed", "a cat", keep_alive=0).embeddings
     until(lambda: not client.ps().models)
+    client.generate("embed")  # and the last request's `keep_alive` went with its process
+    assert (client.ps().models[0].expires_at - datetime.now(UTC)).total_seconds() > 60
 
 
 def test_a_caller_sees_only_its_own_models(private):
@@ -236,14 +274,44 @@ def test_a_caller_sees_only_its_own_models(private):
         assert raised.value.status_code == 403
 
 
-def test_pull_needs_an_admin_and_the_configs_leave(private):
-    admin = ollama.Client(private.url, headers={"Authorization": "Bearer root-key"}, trust_env=False)
+def test_pull_needs_an_admin_and_the_configs_leave(private, admin):
     assert admin.pull("embed").status == "success"
     assert [step.status for step in admin.pull("embed", stream=True)][-1] == "success"
     with pytest.raises(ollama.ResponseError, match="admin"):
         ollama.Client(private.url, trust_env=False).pull("embed")
     with pytest.raises(ollama.ResponseError, match="allow_pull"):
         list(admin.pull("hf.co/someone/some-model", stream=True))
+
+
+def test_pull_reports_a_download_and_the_model_is_then_served(fetched, tmp_path):
+    name = "hf.co/owner/mini:Q8_0"
+    with Hub() as hub:
+        hub.add("owner/mini", {"mini-Q8_0.gguf": fetched[EMBED]})
+        env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hub"), "XDG_CACHE_HOME": str(tmp_path)}
+        config = {"llama_server": str(fetched[9222].server), "allow_pull": ["owner/*"]}
+        with Served(config | {"models": {"embed": {"source": str(fetched[EMBED])}}}, env) as served:
+            client = ollama.Client(served.url, trust_env=False)
+            *steps, last = client.pull(name, stream=True)
+            assert last.status == "success"
+            assert max(step.completed or 0 for step in steps) == fetched[EMBED].stat().st_size
+            assert name in [model.model for model in client.list().models]
+            assert len(client.embed(name, "a cat").embeddings[0]) == 384
+
+
+def test_a_front_offers_the_same(private):
+    with Served({"nodes": [private.url], "cluster_secret": "between-us"}) as front:
+        client = ollama.Client(front.url, trust_env=False)
+        parts = list(client.chat("other", HELLO, options=GREEDY | {"num_predict": 2}, stream=True))
+        assert (parts[-1].done_reason, parts[-1].eval_count) == ("length", 2)
+        with pytest.raises(ollama.ResponseError, match=r"`options\.top_p`"):
+            client.chat("other", HELLO, options={"top_p": -1})
+        assert client.embed("embed", LONG).prompt_eval_count == 512
+        assert client.show("embed").details.family == "bert"
+
+        client.generate("embed", keep_alive=0)
+        assert not private.model("embed")["loaded"]
+        client.generate("embed", keep_alive="2h")
+        assert private.model("embed")["expires_in"] > 3600
 
 
 def test_routes_that_are_not_offered_say_what_to_do(client):
