@@ -3,6 +3,7 @@
 import argparse
 import gc
 import resource
+import signal
 import sys
 import time
 from pathlib import Path
@@ -30,6 +31,7 @@ def main() -> None:
     root = options.record_in or (Path(__file__).parents[1] if options.scale == 1 else None)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # thousands of streams
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     gc.freeze()  # a collection in the client would look like a pause in the proxy
     for name in options.sections or SECTIONS:
         started = time.monotonic()

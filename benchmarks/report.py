@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import sysconfig
 from datetime import date
 from pathlib import Path
 
@@ -24,10 +25,11 @@ class Run(BaseModel):
 def describe_setting(scale: float) -> str:
     found = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
     cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total / 2**30
+    optimized = "--enable-optimizations" in (sysconfig.get_config_var("CONFIG_ARGS") or "")
     return (
         f"Measured on {date.today()}{'' if scale == 1 else f' at scale {scale:g}'}: "
         f"{found[1] if found else platform.machine()}, {cores} cores, {memory:.0f} GiB, "
-        f"Linux, Python {platform.python_version()}."
+        f"Linux, Python {platform.python_version()}{'' if optimized else ' built without PGO'}."
     )
 
 

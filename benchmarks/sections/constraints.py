@@ -117,14 +117,15 @@ def _hostile(size: int) -> Iterator[tuple[str, bytes]]:
 
 
 def _grammar(size: int, serial: int) -> Json:
-    """A command language: a rule for each command, with arguments, a choice and an optional part."""
+    """A script: each step is one of twenty commands, with arguments, a choice and an optional part."""
     rules = [
         f'command-{at:05} ::= "run_{serial:04}_{at:05}(" name "," ws ("fast" | "safe") ("," ws number)? ")"'
         for at in range(size // 103)
     ]
-    commands = " | ".join(rule.partition(" ")[0] for rule in rules)
+    names = [rule.partition(" ")[0] for rule in rules]
+    steps = " ".join(f"({' | '.join(names[at : at + 20])})" for at in range(0, len(names), 20))
     shared = ["name ::= [a-z] [a-z0-9_]*", 'number ::= "-"? [0-9]+ ("." [0-9]+)?', 'ws ::= " "?']
-    return {"grammar": "\n".join([f"root ::= {commands}", *rules, *shared])}
+    return {"grammar": "\n".join([f"root ::= {steps}", *rules, *shared])}
 
 
 def _schema(size: int, serial: int) -> Json:

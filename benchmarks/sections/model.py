@@ -13,7 +13,7 @@ from benchmarks.figures import Figure, Result, Scale, number, table
 from benchmarks.meter import Meter
 
 DIRECT, ROUTER, GATEWAY = "Direct", "Router mode", "llama-gateway"
-FIRST_TOKENS = 150
+FIRST_TOKENS = 120
 STREAMS = 12
 STREAM_TOKENS = 40
 
@@ -70,7 +70,8 @@ async def _time_first_tokens(subjects: list[Subject], rounds: int) -> None:
     before = [each.cpu_seconds() for each in subjects]
     for turn in range(rounds):
         for each in _in_turn(subjects, turn):
-            each.first_tokens.append((await each.generate(1)).first_token)
+            # Two tokens, or the work of ending the answer would stand before its first token.
+            each.first_tokens.append((await each.generate(2)).first_token)
     for each, spent in zip(subjects, before, strict=True):
         each.request_cpu = (each.cpu_seconds() - spent) / rounds
 
@@ -111,7 +112,7 @@ def _result(subjects: dict[str, Subject], tokens: int) -> Result:
         waits = [number(each.first_token_ms(percentile), "ms") for percentile in (50, 99)]
         if each.meter is None:
             return [*speed, *waits, "", "", "", ""]
-        per_token = (median(each.stream_cpu) - each.request_cpu) / (tokens - 1)
+        per_token = (median(each.stream_cpu) - each.request_cpu) / (tokens - 2)
         costs = [number(each.request_cpu * 1e6, "µs"), number(per_token * 1e6, "µs")]
         return [*speed, *waits, number(added(each), "ms"), *costs, number(each.meter.resident_mib(), "MiB")]
 
@@ -121,7 +122,7 @@ def _result(subjects: dict[str, Subject], tokens: int) -> Result:
         "Time to first token, median",
         "Time to first token, p99",
         "Added time to first token, median",
-        "Proxy's CPU per request",
+        "Proxy's CPU per request of two tokens",
         "Proxy's CPU per token",
         "Proxy's resident memory",
     )
