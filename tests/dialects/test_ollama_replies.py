@@ -15,7 +15,7 @@ from gateway.wire import sse
 
 
 def chunk(finish=None, **delta):
-    return sse.encode({"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]})
+    return sse.encode({"choices": [{"finish_reason": finish, "index": 0, "delta": delta}], "id": "a"})
 
 
 def calling(index, arguments, name=None):
@@ -42,6 +42,13 @@ def test_each_token_is_one_line_however_events_are_grouped(groups):
     )
     assert [line["response"] for line in lines] == [text for group in groups for text in group]
     assert not any(line["done"] for line in lines)
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(st.text('a"\\}]\n\0é😀'), st.sampled_from(["content", "reasoning_content"]), st.booleans())
+def test_a_token_that_is_copied_gives_the_line_of_one_that_is_parsed(text, channel, chat):
+    reply, event = Reply('m"\0', chat), chunk(**{channel: text})
+    assert relayed(reply, event) == relayed(reply, sse.PING + event)
 
 
 def test_a_stray_byte_is_replaced_and_a_broken_event_is_an_error():

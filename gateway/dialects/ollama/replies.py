@@ -1,5 +1,6 @@
 """Turns a backend's answer into Ollama's: lines of JSON as its events come, or one object."""
 
+import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 
@@ -12,6 +13,11 @@ from gateway.wire import sse
 
 _LINE = orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z
 _NOTHING: Json = {}
+# A lone event with a chat's next token, exactly as llama-server writes it. Any other is parsed.
+_TOKEN = re.compile(
+    rb'data: \{"choices":\[\{"finish_reason":null,"index":0,"delta":'
+    rb'\{"(content|reasoning_content)":("(?:[^"\\\n]++|\\.)++")\}\}\].*+\n\n'
+)
 
 
 def line(value: Json) -> bytes:
@@ -31,24 +37,29 @@ class Reply:
     """One answer of /api/chat or /api/generate. Tool calls wait for the end, where they are verified."""
 
     def __init__(self, model: str, chat: bool, top_logprobs: int = 0, grammar: bool = False) -> None:
-        self.model = model
+        self._model = model
         self._chat, self._top_logprobs, self._grammar = chat, top_logprobs, grammar
         self._calls: dict[int, list[Json]] = {}
         self._timings: Json = {}
         self._cut = False
+        self._created = datetime.now(UTC)
+        self._around = {
+            b"content": _around(self._said({"content": ...})),
+            b"reasoning_content": _around(self._said({"content": "", "thinking": ...})),
+        }
 
     def relay(self, send: Callable[[bytes], None], events: bytes) -> None:
-        """Sends the lines for some whole events. This runs for every token."""
-        try:
-            decoded = [orjson.loads(events[6:])]  # nearly always one event, behind `data: `
-        except orjson.JSONDecodeError:
-            decoded = _decode_all(events)
-        lines = b""
-        for event in decoded:
-            if said := self._take(event):
-                lines += orjson.dumps(said, option=_LINE)
-        if lines:
-            send(lines)
+        """Sends the lines for some whole events.
+
+        Parsing each token would add half to its cost, so its JSON string is copied into a ready-made line.
+        """
+        if token := _TOKEN.fullmatch(events):
+            channel, text = token.groups()
+            if not text.isascii():
+                text = text.decode(errors="replace").encode()  # a stray byte from the model
+            send(text.join(self._around[channel]))
+        elif lines := [line(said) for event in _decode_all(events) if (said := self._take(event))]:
+            send(b"".join(lines))
 
     def ending(self, usage: Usage, spent: Json) -> bytes:
         """The last lines of a stream. Some clients read nothing but counts from the very last."""
@@ -98,12 +109,11 @@ class Reply:
         return said
 
     def _said(self, message: Json) -> Json:
-        now = datetime.now(UTC)
         if self._chat:
-            message = {"role": "assistant", **message}
-            return {"model": self.model, "created_at": now, "message": message, "done": False}
-        text = message.pop("content")
-        return {"model": self.model, "created_at": now, "response": text, **message, "done": False}
+            fields = {"message": {"role": "assistant"} | message}
+        else:
+            fields = {"response": message.pop("content")} | message
+        return {"model": self._model, "created_at": self._created, **fields, "done": False}
 
     def _logprob(self, entry: Json) -> Json:
         token, *others = (
@@ -124,6 +134,11 @@ class Reply:
         """Arguments are an object here, so there is no way to send the call that was cut."""
         calls = list(self._calls.values())
         return [_whole_call(at, deltas) for at, deltas in enumerate(calls[:-1] if self._cut else calls)]
+
+
+def _around(said: Json) -> list[bytes]:
+    """The line before and after its `...`. JSON escapes a NUL, so no other can be in it."""
+    return orjson.dumps(said, default=lambda _: orjson.Fragment(b"\0"), option=_LINE).split(b"\0")
 
 
 def _whole_call(index: int, deltas: list[Json]) -> Json:
