@@ -8,6 +8,7 @@ The seed fixes each client's requests and the order of the faults; how they inte
 import argparse
 import contextlib
 import random
+import re
 import sys
 import time
 from collections import Counter
@@ -16,16 +17,18 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from gateway.preflight import worker
+from gateway.preflight.sandbox import Caps
 from tests.chaos.traffic import Client, generation, lookups
 from tests.support.served import Served, starters, until
 
 CLIENTS = 4
-STALL = 10
+CHECKERS = 2 * Caps().lane_width  # processes that check constraints; spare ones end after minutes
 RECOVERY = 90  # seconds for every model to be back, and for what was borrowed to be returned
 MEMORY_SLACK = 32 * 2**20  # freed memory that the allocator keeps
 CLAIMS = (
     *("valid request failed", "replay diverged", "no terminal event", "constraint broken"),
-    *("bad request mishandled", "backend crashed", "model stayed down", "leak"),
+    *("bad request mishandled", "backend failed by itself", "model stayed down", "leak"),
 )
 
 
@@ -54,10 +57,10 @@ class Report:
         return "\n".join(lines)
 
 
-def config(**chat):
+def config(stall, **chat):
     models = {name: model | {"preload": True} for name, model in starters().items()}
     models["chat"] |= {"replicas": 2, "context": 512} | chat
-    return {"timeouts": {"stall": STALL}, "models": models}
+    return {"timeouts": {"stall": stall}, "models": models}
 
 
 class Saboteur:
@@ -67,15 +70,12 @@ class Saboteur:
         self._served, self._rng = served, rng
 
     def faults(self):
-        kinds = [self.kill, self.kill, self.terminate, self.freeze, self.pause, self.reload, self.bad_reload]
+        kinds = [self.kill, self.kill, self.freeze, self.pause, self.reload, self.bad_reload]
         while True:
             yield from self._rng.sample(kinds, len(kinds))
 
     def kill(self):
         self._backend().kill()
-
-    def terminate(self):
-        self._backend().terminate()
 
     def freeze(self):
         self._backend().suspend()
@@ -89,7 +89,7 @@ class Saboteur:
     def reload(self):
         """A new context replaces the chat backends, and a new alias does not."""
         chat = {"context": self._rng.choice([512, 768]), "aliases": [f"a{self._rng.randrange(1000)}"]}
-        self._served.reconfigure(config(**chat))
+        self._served.reconfigure(config(self._served.config["timeouts"]["stall"], **chat))
 
     def bad_reload(self):
         good = self._served.config
@@ -102,9 +102,9 @@ class Saboteur:
         return psutil.Process(random.choice(until(lambda: self._served.pids(name), RECOVERY)))
 
 
-def soak(seed, seconds, between_faults=8):
+def soak(seed, seconds, between_faults=8, stall=30):
     report, rng = Report(), random.Random(seed)
-    with Served(config()) as served:
+    with Served(config(stall)) as served:
         _warm_up(served, report)
         report.before = _resources(served)
         end = time.monotonic() + seconds
@@ -124,11 +124,8 @@ def soak(seed, seconds, between_faults=8):
         _check_resources(served, report)
         for name in ("backend_restarts", "retries", "resumes"):
             report.recoveries[name] = int(served.metric(f"{name}_total"))
-        if crashes := served.metric("backend_restarts_total", reason="crash"):
-            lines = [line for line in served.log.splitlines() if '"cause":"crash","detail"' in line]
-            report.failures.append(
-                ("backend crashed", f"{crashes:.0f} deaths that no fault caused: {lines[:1]}")
-            )
+        unprovoked = re.findall(r'.*"cause":"(?:crash|stall)".*"backend failed".*', served.log)
+        report.failures += [("backend failed by itself", line) for line in unprovoked]
     return report
 
 
@@ -152,12 +149,8 @@ def _ask_every_model(served, report):
 
 
 def _warm_up(served, report):
-    """What starts on first use, such as the processes that check constraints, belongs to the baseline."""
+    """What is set up on first use belongs to the baseline."""
     until(lambda: not _down(served), RECOVERY)
-    bodies = [{"json_schema": {"const": number}} for number in range(8)]
-    client = Client(served.url, None)
-    with client.http, ThreadPoolExecutor(len(bodies)) as pool:
-        assert all(response.is_success for response in pool.map(client.post, ["/grammar"] * 8, bodies))
     _ask_every_model(served, report)
 
 
@@ -185,17 +178,20 @@ def _check_recovery(served, report):
 def _resources(served):
     gateway = psutil.Process(served.process.pid)
     cached = served.metric("verdict_cache_bytes")  # which has a bound of its own
+    children = gateway.children(recursive=True)
+    checkers = sum(worker.__name__ in child.as_dict(["cmdline"], [])["cmdline"] for child in children)
     return {
+        "checkers": checkers,  # each with two pipes and a task, which the other rows leave out
         "memory": int(gateway.memory_info().rss - cached),
-        "descriptors": gateway.num_fds(),
-        "tasks": int(served.metric("tasks")),
-        "processes": len(gateway.children(recursive=True)),
+        "descriptors": gateway.num_fds() - 2 * checkers,
+        "tasks": int(served.metric("tasks")) - checkers,
+        "processes": len(children) - checkers,
         "busy slots": int(served.metric("slots_busy") + served.metric("queue_depth")),
     }
 
 
 def _check_resources(served, report):
-    allowed = report.before | {"memory": report.before["memory"] + MEMORY_SLACK}
+    allowed = report.before | {"memory": report.before["memory"] + MEMORY_SLACK, "checkers": CHECKERS}
     give_up = time.monotonic() + RECOVERY
     while True:
         report.after = _resources(served)

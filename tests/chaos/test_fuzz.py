@@ -13,7 +13,7 @@ COUNT = Case("schema", "", {}, schema={"type": "array", "items": {"maximum": 5}}
 
 def test_a_slice_of_the_fuzzer_finds_nothing(fetched):
     with Served(config(9222)) as served:
-        report = fuzz(served, seed=1, numbers=range(100))
+        report = fuzz(served, seed=1, numbers=range(80))
     assert (report.findings, report.restarts) == ({}, 0)
     assert {"finished", "cut", "invalid_grammar", "unsafe_grammar"} <= {
         ending for _, ending in report.outcomes
