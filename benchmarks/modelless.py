@@ -1,11 +1,13 @@
 """A server that speaks llama-server's wire format and has no model, so that only the proxy's cost is left.
 
 It answers `max_tokens` known words. A last message that ends in `pause=SECONDS` sets the time between them.
+With `together: N` in the body, no stream gets its second word until N streams have had their first.
 """
 
 import argparse
 import asyncio
 import contextlib
+import functools
 import re
 import secrets
 import time
@@ -42,6 +44,7 @@ class Modelless:
     def __init__(self, n_ctx: int, tokenizer: str | None) -> None:
         self._n_ctx, self._tokenizer = n_ctx, tokenizer
         self._busy = 0
+        self._barrier = functools.cache(asyncio.Barrier)  # one for each number of streams
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=2**30)
@@ -112,13 +115,22 @@ class Modelless:
         try:
             with contextlib.suppress(ConnectionError):  # a peer may hang up at the last event
                 await response.prepare(request)
-                await _stream(response, body, tokens, head | {"object": "chat.completion.chunk"}, totals)
+                head["object"] = "chat.completion.chunk"
+                barrier = self._barrier(body["together"]) if "together" in body else None
+                await _stream(response, body, tokens, head, totals, barrier)
         finally:
             self._busy -= 1
         return response
 
 
-async def _stream(response: web.StreamResponse, body: Json, tokens: int, head: Json, totals: Json) -> None:
+async def _stream(
+    response: web.StreamResponse,
+    body: Json,
+    tokens: int,
+    head: Json,
+    totals: Json,
+    barrier: asyncio.Barrier | None,
+) -> None:
     """The chunks are llama-server's: the role comes with the first token, the usage with the finish."""
 
     def event(delta: Json, finish: str | None = None, **more: object) -> bytes:
@@ -126,6 +138,8 @@ async def _stream(response: web.StreamResponse, body: Json, tokens: int, head: J
 
     asked = _PAUSE.search(body["messages"][-1]["content"][-32:])
     await response.write(event({"role": "assistant", "content": None}) + event({"content": word(0)}))
+    if barrier:
+        await barrier.wait()
     for position in range(1, tokens):
         if asked:
             await asyncio.sleep(float(asked[1]))

@@ -70,11 +70,11 @@ async def measure(scale: Scale) -> Result:
 
         backend = stack.enter_context(peers.modelless())
         served = stack.enter_context(peers.gateway_before(backend, key))
-        direct = await subject(backend, 1500)
+        direct = await subject(backend, 1200)
         proxies = {
-            NGINX: await subject(stack.enter_context(peers.nginx([backend])), 1500),
-            GATEWAY: await subject(peers.Peer(served.url, Meter(served.process.pid)), 1500),
-            LITELLM: await subject(stack.enter_context(peers.litellm(backend, key)), 120),
+            NGINX: await subject(stack.enter_context(peers.nginx([backend])), 1200),
+            GATEWAY: await subject(peers.Peer(served.url, Meter(served.process.pid)), 1200),
+            LITELLM: await subject(stack.enter_context(peers.litellm(backend, key)), 90),
         }
         for each in proxies.values():  # lazy imports and first connections are no part of the steady cost
             for stream in (False, True):
@@ -130,7 +130,7 @@ def _result(direct: Subject, proxies: dict[str, Subject], memory: dict[str, floa
             40,
         ),
         Figure("CPU per Ollama token, against pass-through", ollama / token[GATEWAY], "x", "at most", 1.5),
-        Figure("Resident memory when idle", memory[GATEWAY], "MiB", "at most", 120),
+        Figure("Resident memory when idle", memory[GATEWAY], "MiB", "at most", 90),
     ]
     panels = {
         "CPU per small request (µs)": plain,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from benchmarks import peers
-from benchmarks.client import Broken, Client, chat, checked
+from benchmarks.client import Client, chat, checked
 from benchmarks.figures import ABOUT_TEN, Figure, Result, Scale, number, table
 from benchmarks.meter import MIB, Meter
 
@@ -53,10 +53,8 @@ async def _crowd(backend: peers.Peer, streams: int, tokens: int) -> Crowd:
             await client.ask(chat(2))
             meter = Meter(served.process.pid)
             idle = meter.resident_mib()
-            load = client.ask_many(chat(tokens, PAUSE), streams, streams)
+            load = client.ask_many(chat(tokens, PAUSE, together=streams), streams, streams)
             seconds, (peak, answers) = await meter.cpu_of(meter.peak_of(load))
-    if max(each.arrivals[0] for each in answers) > min(each.arrivals[-1] for each in answers):
-        raise Broken("a stream ended before the last one began; the machine is too busy to hold them all")
     return Crowd(len(checked(answers, tokens)), idle, peak, seconds)
 
 
