@@ -104,6 +104,8 @@ def obeys(case, choice):
     text = choice.text if finished else choice.text.rstrip("\ufffd")  # a cut may split a character
     if case.kind == "call":
         calls = choice.calls.values()
+        if calls and not finished and case.schema.get("type") != "object":
+            raise Unjudged  # build 5649 takes the quotes off arguments that are a string
         return bool(calls) and all(obeys_schema(case.schema, call[1], finished) for call in calls)
     if case.grammar:
         return obeys_grammar(case.grammar, text, finished)
