@@ -23,6 +23,16 @@ log = structlog.get_logger()
 CLIENT_CLOSED = "client_closed"
 _REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 _EXPOSED = "X-Request-Id, Retry-After, X-Gateway-Relaxed, X-Gateway-Truncated-Turns, X-Gateway-Dropped-Tools"
+# llama-server's other spellings of the same routes.
+_ALIASES = {
+    "/v1/chat/completions": ["/chat/completions"],
+    "/v1/responses": ["/responses"],
+    "/v1/rerank": ["/rerank", "/reranking", "/v1/reranking"],
+    "/v1/models": ["/models"],
+    "/completion": ["/completions"],
+    "/embeddings": ["/embedding"],
+    "/health": ["/v1/health"],
+}
 _NOBODY = Caller("", models=frozenset(), keyed=False)
 
 
@@ -41,7 +51,8 @@ class Edge:
     def application(self, routes: Sequence[Route]) -> web.Application:
         app = web.Application()
         for route in routes:
-            app.router.add_route(route.method, route.path, partial(self._serve, route))
+            for path in (route.path, *_ALIASES.get(route.path, ())):
+                app.router.add_route(route.method, path, partial(self._serve, route))
             if route.path in ("/health", "/ready"):
                 app.router.add_route("HEAD", route.path, partial(self._serve, route))
         app.router.add_route("*", "/{rest:.*}", partial(self._serve_unknown, routes))

@@ -16,7 +16,7 @@ from gateway.dialects.lookups import ApplyTemplate, Detokenize, GrammarCheck, Pa
 from gateway.dialects.responses import Responses
 from gateway.dialects.shapes import LLAMA
 from gateway.dialects.typed import Mender, TypedStream
-from gateway.dialects.vectors import Embeddings, Rerank
+from gateway.dialects.vectors import Embeddings, NativeEmbeddings, Rerank
 from gateway.pipeline.pipeline import Pipeline
 from gateway.wire.json import decode_body
 
@@ -29,6 +29,7 @@ DIALECTS: dict[Dialect, str] = {
     Embeddings(): "OpenAI embeddings",
     Rerank(): "Rank documents against a query",
     Native(): "llama.cpp's completion",
+    NativeEmbeddings(): "llama.cpp's embeddings",
     Infill(): "llama.cpp's fill in the middle",
     Tokenize(): "Text to tokens",
     Detokenize(): "Tokens to text",

@@ -21,6 +21,7 @@ from gateway.store.bars import progress_bars
 
 log = structlog.get_logger()
 MAX_DESCRIPTORS = 65_536
+YOUNG_OBJECTS = 20_000  # at the default of 700, the collector mostly walks requests that are still in flight
 # Longer than any usual load balancer's idle timeout, so that it is never the gateway that closes first.
 KEEPALIVE_SECONDS = 630
 
@@ -44,6 +45,7 @@ async def serve(settings: Settings, sources: Sources) -> int:
                 url = await _listen(runner, settings)
                 log.info("listening", url=url, role=gateway.fleet.status().role)
                 gc.freeze()  # what has been imported need not be walked at each collection
+                gc.set_threshold(YOUNG_OBJECTS)
                 greeting = asyncio.create_task(_greet(gateway, url))
                 await stopping.wait()
                 greeting.cancel()

@@ -67,6 +67,10 @@ class Dialect:
         """A copy without its oldest `turns` turns, or None if the last turn would go too."""
         return None
 
+    def amended(self, response: bytes, body: Json) -> bytes:
+        """A whole response, with what llama-server left undone."""
+        return response
+
     def reported_usage(self, response: bytes) -> Usage | None:
         """What a whole response says that it used. Vectors are large, so it is searched and not parsed."""
         prompt, generated = _PROMPT_TOKENS.findall(response), _GENERATED_TOKENS.findall(response)

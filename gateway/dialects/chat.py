@@ -132,13 +132,11 @@ def _read_constraints(body: Json) -> Constraints:
         raise invalid("two tools have the same name", "tools")
     choice = body.get("tool_choice") or "auto"
     if isinstance(choice, dict):
-        # llama-server reads a named choice as "auto", so it is offered that tool alone.
-        name = required(
-            required(choice, "function", dict, "tool_choice.function"), "name", str, "tool_choice"
-        )
-        sites = {name: sites[name]} if name in sites else {}
-        body["tools"] = [tool for tool in tools if tool["function"]["name"] == name]
-        body["tool_choice"] = choice = "required"
+        # llama-server reads any object as "auto", so it is offered the chosen tools alone.
+        choice, names = _chosen(choice)
+        sites = {name: site for name, site in sites.items() if name in names}
+        body["tools"] = [tool for tool in tools if tool["function"]["name"] in names]
+        body["tool_choice"] = choice
     if choice not in ("auto", "none", "required"):
         raise invalid("`tool_choice` must be auto, none, required or a function", "tool_choice")
     schema = constraints.take_schema(body)
@@ -149,6 +147,14 @@ def _read_constraints(body: Json) -> Constraints:
         may_call=bool(sites) and choice != "none",
         must_call=choice == "required",
     )
+
+
+def _chosen(choice: Json) -> tuple[str, list[str]]:
+    allowed = optional(choice, "allowed_tools", dict, "tool_choice.allowed_tools")
+    named = objects(allowed, "tools", "tool_choice.allowed_tools.tools") if allowed else [choice]
+    functions = [required(each, "function", dict, "tool_choice.function") for each in named]
+    names = [required(function, "name", str, "tool_choice.function.name") for function in functions]
+    return required(allowed, "mode", str, "tool_choice.allowed_tools.mode") if allowed else "required", names
 
 
 def _site(function: Json, at: int) -> Site:

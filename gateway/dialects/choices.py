@@ -11,7 +11,8 @@ from gateway.wire import sse
 
 
 class ChoiceStream(Generative):
-    notable = re.compile(rb'"finish_reason": ?"|"usage": ?\{|error"?:|\[DONE\]')
+    # It starts at the colon, because a search for one literal first byte takes half the time.
+    notable = re.compile(rb':(?:(?<=reason":) ?"|(?<="usage":) ?\{|(?<=error:)|(?<=error":)| ?\[DONE\])')
     terminator = sse.DONE
     object: str
 
@@ -46,10 +47,11 @@ class ChoiceStream(Generative):
         for choice in _choices(closing):
             if choice.get("index", 0) in cut:
                 choice["finish_reason"] = "length"
+        _merge_usage(closing, count_choices(body))
         for event in closing if carried.generated else ():
             _carry(event, carried)
         if not body.get("stream") or (body.get("stream_options") or {}).get("include_usage"):
-            return closing
+            return [event for event in closing if event.get("choices") or "usage" in event]
         kept: list[Json] = []
         for event in closing:  # without usage, llama-server puts the timings on the last choice
             if event.get("choices"):
@@ -68,10 +70,6 @@ class ChoiceStream(Generative):
         response.pop("prompt_progress", None)
         response["object"] = self.object
         response["choices"] = [self._whole_choice(by_index[index]) for index in sorted(by_index)]
-        if len(by_index) > 1 and response.get("usage"):
-            usage = self.usage({}, closing)
-            response["usage"] |= {"completion_tokens": usage.generated}
-            response["usage"]["total_tokens"] = response["usage"]["prompt_tokens"] + usage.generated
         return response
 
     def _whole_choice(self, chunks: list[Json]) -> Json:
@@ -94,6 +92,17 @@ def count_choices(body: Json) -> int:
 
 def _choices(events: list[Json]) -> list[Json]:
     return [choice for event in events for choice in event.get("choices") or ()]
+
+
+def _merge_usage(closing: list[Json], choices_per_prompt: int) -> None:
+    """llama-server reports usage for each choice, and SDKs keep only the last report."""
+    reports = [event for event in closing if event.get("usage")]
+    if len(reports) > 1:
+        parts = [event.pop("usage") for event in reports]
+        prompt = sum(part["prompt_tokens"] for part in parts) // choices_per_prompt
+        generated = sum(part["completion_tokens"] for part in parts)
+        sums = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+        reports[-1]["usage"] = parts[0] | sums
 
 
 def _carry(event: Json, carried: Carried) -> None:

@@ -7,6 +7,13 @@ from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
 from gateway.dialects.fields import optional
 
+# Constraints as other servers spell them. Passed through, they would give an unconstrained 200.
+_NOT_HONOURED = {
+    "functions": "`tools` and `tool_choice`",
+    "guided_json": "`response_format`",
+    **dict.fromkeys(("guided_grammar", "guided_regex", "guided_choice", "structured_outputs"), "`grammar`"),
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Site:
@@ -53,6 +60,9 @@ def take_grammar(body: Json) -> str | None:
 
 def take_schema(body: Json) -> tuple[Any, str] | None:
     """Removes the output schema from the body, however it was spelt, and returns it with its `param`."""
+    for key in _NOT_HONOURED.keys() & body.keys():
+        if body[key]:
+            raise invalid(f"llama-server would ignore `{key}`; use {_NOT_HONOURED[key]}", key)
     bare = body.pop("json_schema", None)
     spelling = optional(body, "response_format", dict) or {}
     body.pop("response_format", None)

@@ -1,11 +1,19 @@
 """Embeddings and reranking."""
 
+import base64
+import math
+from array import array
+from collections.abc import Sequence
+
+import orjson
+
 from gateway.core.errors import invalid
 from gateway.core.model import Kind
 from gateway.core.types import Json
 from gateway.dialects import prompts
 from gateway.dialects.base import SPECIAL_TOKENS, AskBackend, Dialect, Prompt, Reading, count_tokens
 from gateway.dialects.fields import optional, required
+from gateway.dialects.shapes import LLAMA
 
 
 class Embeddings(Dialect):
@@ -18,9 +26,38 @@ class Embeddings(Dialect):
             body.pop("encoding_format", None)  # llama-server answers a null with a 500
         elif body["encoding_format"] not in ("float", "base64"):
             raise invalid("`encoding_format` must be float or base64", "encoding_format")
+        if (dimensions := optional(body, "dimensions", int)) is not None and dimensions < 1:
+            raise invalid("`dimensions` must be positive", "dimensions")
         key = "content" if "content" in body and "input" not in body else "input"
         found, media = prompts.read_prompts(body.get(key), key)
         return Reading(prompts=found, token_ids=prompts.token_ids(found), media=media, slots=len(found))
+
+    def amended(self, response: bytes, body: Json) -> bytes:
+        """llama-server ignores `dimensions`."""
+        if not body.get("dimensions") or not response.startswith(b"{"):
+            return response
+        answer = orjson.loads(response)
+        for item in answer["data"]:
+            packed = isinstance(item["embedding"], str)
+            vector = array("f", base64.b64decode(item["embedding"])) if packed else item["embedding"]
+            short = shortened_vector(vector, body["dimensions"])
+            item["embedding"] = base64.b64encode(array("f", short)).decode() if packed else short
+        return orjson.dumps(answer)
+
+
+class NativeEmbeddings(Embeddings):
+    """llama.cpp's own shape, the only one for a model that gives a vector for each token."""
+
+    path = "/embeddings"
+    shape = LLAMA
+
+
+def shortened_vector(vector: Sequence[float], dimensions: int) -> list[float]:
+    """Its first `dimensions` values, as a unit vector."""
+    if dimensions > len(vector):
+        raise invalid(f"`dimensions` must be at most {len(vector)} for this model", "dimensions")
+    length = math.hypot(*vector[:dimensions]) or 1
+    return [value / length for value in vector[:dimensions]]
 
 
 class Rerank(Dialect):

@@ -16,7 +16,7 @@ from gateway.supervisor import log
 from gateway.supervisor.command import Launch
 from gateway.supervisor.process import Process, child_environment
 from gateway.upstream.backend import Backend, read_props, wait_until_up
-from gateway.upstream.http import Cut, Endpoint
+from gateway.upstream.http import Cut, Endpoint, Unreachable
 
 EXIT_GRACE = 0.5  # a dying process closes its sockets a little before its status can be read
 KNOCK_SECONDS = 3  # for a remote server that is being restarted
@@ -122,12 +122,16 @@ class LocalRun(Run):
             return self._exit()
         if self._process.frozen:
             return Cause.OUTSIDE, "llama-server was stopped by a signal"
-        if stalled:
-            return Cause.STALL, "llama-server made no progress"
-        # It may be writing a core file, which takes far longer than the grace.
-        return (
-            None if await _answers(self.backend.endpoint) else (Cause.CRASH, "llama-server stopped answering")
-        )
+        try:
+            await self.backend.endpoint.fetch("GET", "/health", seconds=2)
+        except Unreachable:  # after SIGTERM it closes its socket, and then waits for ever for open streams
+            await asyncio.wait([self._process.exited], timeout=2 * EXIT_GRACE)
+            if self._process.exited.done():
+                return self._exit()
+            return Cause.OUTSIDE, "llama-server was told to stop"
+        except Cut:  # it may be writing a core file, which takes far longer than the grace
+            return Cause.STALL if stalled else Cause.CRASH, "llama-server stopped answering"
+        return (Cause.STALL, "llama-server made no progress") if stalled else None
 
     def _exit(self) -> tuple[Cause, str]:
         assert self._process is not None

@@ -104,7 +104,15 @@ class Attempts:
             headers |= {} if job.keep_alive is None else {"X-Gateway-Keep-Alive": str(job.keep_alive)}
         exchange = await backend.endpoint.send(*request, on_events, headers)
         exchange.on_head = job.adopt_headers
-        await Watchdog(exchange, backend, self.settings.timeouts.stall, heard).wait()
+        stall = self.settings.timeouts.stall
+        try:
+            await Watchdog(exchange, backend, stall, heard).wait()
+        except Stalled:
+            # Tokenizing runs beside the main loop and always ends, so a slow one is no reason to kill.
+            if request[1] == "/tokenize" and time.monotonic() - backend.answered_at < stall:
+                message = "tokenizing took longer than `timeouts.stall`; send less text"
+                raise GatewayError(Code.REQUEST_TOO_LARGE, message) from None
+            raise
         if exchange.status != 200:
             raise from_response(exchange.status, exchange.body)
         return exchange

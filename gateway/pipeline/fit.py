@@ -9,6 +9,7 @@ from gateway.checks.parameters import biased_tokens, check_token_ids
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.model import Props
 from gateway.dialects.base import AskBackend, Generative, Reading
+from gateway.dialects.constraints import conflict
 from gateway.fleet.base import Model
 from gateway.pipeline.job import Job
 from gateway.policy.prefix import marks
@@ -59,7 +60,13 @@ class Fit:
             raise
 
     def reworded(self, error: GatewayError) -> GatewayError:
-        """The backend's own overflow error in our words. It is all there is for media, or a hidden limit."""
+        """The backend's own refusal in our words. For media, or a hidden limit, it is all there is."""
+        if (
+            self._reading.prefill
+            and self._reading.constraints.output
+            and "initialize samplers" in error.message
+        ):
+            return conflict("a schema", "a prefill that does not begin an answer that it allows", "messages")
         if not error.details.get("untranslated"):
             return error
         props, most, n_ctx = self._props, self._measure.most, error.details["n_ctx"]

@@ -64,6 +64,8 @@ class Generation:
                 break
             except GatewayError as error:
                 hopeless = error.code is not Code.OUTPUT_VIOLATES_SCHEMA or self._client_has_events
+                greedy = job.body.get("temperature") == 0  # it would run out of tokens in the same way
+                hopeless = hopeless or (greedy and all(ended.finishes.values()))
                 if hopeless or retries == OUTPUT_RETRIES or not self._attempts.may_retry():
                     raise
             assert promise is not None
@@ -142,7 +144,9 @@ class Generation:
         dialect, limit = self._dialect, self._attempts.settings.limits.answer
         await_call = self._reading.constraints.must_call and splice is None
         relay = Relay(dialect, deliver, limit, splice, await_call)
-        request = "POST", dialect.path, orjson.dumps(dialect.for_backend(body))
+        # Text that is held back for a stop string can be recovered for one choice only.
+        unstreamed = self._send is None and self._reading.slots > 1 and body.get(dialect.stop_key)
+        request = "POST", dialect.path, orjson.dumps(body if unstreamed else dialect.for_backend(body))
         exchange = await self._attempts.exchange(self._job, backend, request, relay.feed, lambda: relay.heard)
         first, closing, plain = relay.first or {}, relay.closing, None
         if not exchange.streamed:
@@ -150,7 +154,7 @@ class Generation:
                 raise GatewayError(Code.BACKEND_FAILED, "the backend did not answer with a stream")
             plain = bytes(exchange.body)
             first = decode_answer(plain)
-            closing = [first]
+            closing = first if isinstance(first, list) else [first]
         finishes = dialect.finishes(closing, body, backend.props.n_ctx)
         if len(finishes) < self._reading.slots and plain is None:
             raise Cut("the stream stopped before its last event")

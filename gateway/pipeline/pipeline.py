@@ -159,7 +159,7 @@ class Pipeline:
         if reading.slots:
             job.record.usage = dialect.reported_usage(response)
             job.record.n_ctx = 0  # a sum over inputs is no share of a context
-        return response
+        return dialect.amended(response, job.body)
 
 
 def _adopt_defaults(dialect: Generative, body: Json, args: tuple[str, ...]) -> None:

@@ -42,9 +42,11 @@ class Suspects:
 
         self._strikes: TLRUCache[bytes, int] = TLRUCache(_REMEMBERED, expiry, clock)
         self._convicted: TLRUCache[bytes, bool] = TLRUCache(_REMEMBERED, expiry, clock)
+        self._maybe_any = False  # each request asks four times, and a timed cache is slow to say "empty"
 
     def __bool__(self) -> bool:
-        return bool(self._strikes or self._convicted)
+        self._maybe_any = self._maybe_any and bool(self._strikes or self._convicted)
+        return self._maybe_any
 
     @property
     def quarantined(self) -> int:
@@ -63,6 +65,7 @@ class Suspects:
         """
         if fault.cause is Cause.OUTSIDE:
             return False
+        self._maybe_any = True
         strikes = self._strikes[request] = self._strikes.get(request, 0) + 1
         if not fault.alone or strikes < (3 if fault.cause is Cause.LOST else 2):
             return False

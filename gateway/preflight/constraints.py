@@ -83,7 +83,11 @@ class Judge:
     async def verify(self, promise: Promise, choice: Choice, cut: bool, prefill: str, stops: bool) -> bool:
         """Raises `output_violates_schema`, or says whether the answer is to be reported as cut."""
         if promise.must_call and not choice.calls:
-            cause = "ran out of tokens before it called a tool" if cut else "answered without calling a tool"
+            cause = (
+                "ran out of `max_tokens` before it called a tool"
+                if cut
+                else "answered without calling a tool"
+            )
             raise _violation(f"the model {cause}", param="tool_choice")
         for call in choice.calls[:-1] if cut else choice.calls:
             held = promise.tools.get(call.name)
@@ -95,6 +99,8 @@ class Judge:
         if cut or choice.calls:
             return cut
         if promise.output:
+            if stops and _breaks_off(prefill + choice.text):
+                return True
             await self._any_conforms(
                 promise.output, [prefill + choice.text, choice.text] if prefill else [choice.text]
             )
@@ -177,6 +183,15 @@ class Judge:
         if result["valid"] or (stops and result["position"] == len(text)):
             return not result["valid"]
         raise _violation(f"the answer does not obey the grammar: {result['message']}", param="grammar")
+
+
+def _breaks_off(text: str) -> bool:
+    """Whether it is the start of a JSON text, and no more."""
+    try:
+        orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        return error.pos >= len(text.rstrip()) > 0
+    return False
 
 
 def _has_tokens(grammar: str) -> bool:

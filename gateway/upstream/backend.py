@@ -22,6 +22,7 @@ class Backend:
         self.endpoint = endpoint
         self.props = props
         self._worked_at = 0.0
+        self.answered_at = 0.0  # when its main loop last turned, at work or not
         self._probe: asyncio.Task[None] | None = None
 
     def last_worked(self, patience: float) -> float:
@@ -36,8 +37,10 @@ class Backend:
 
     async def _look(self, patience: float) -> None:
         with contextlib.suppress(Exception):  # whatever went wrong, it was no sign of work
-            if any(slot["is_processing"] for slot in await _get(self.endpoint, "/slots", patience)):
-                self._worked_at = time.monotonic()
+            slots = await _get(self.endpoint, "/slots", patience)
+            self.answered_at = time.monotonic()
+            if any(slot["is_processing"] for slot in slots):
+                self._worked_at = self.answered_at
 
 
 async def wait_until_up(endpoint: Endpoint, keep_knocking: Callable[[], bool]) -> None:

@@ -1,7 +1,5 @@
 """Server-sent events: framing, and reading one event."""
 
-from collections.abc import Iterator
-
 import orjson
 
 from gateway.core.types import Json
@@ -31,8 +29,8 @@ class Framer:
         return whole
 
 
-def split(events: bytes) -> Iterator[bytes]:
-    return (event.lstrip(b"\n") + END for event in events.split(END) if event.strip())
+def split(events: bytes) -> list[bytes]:
+    return [event.lstrip(b"\n") + END for event in events.split(END) if event.strip()]
 
 
 def decode(event: bytes) -> Json | None:
@@ -40,6 +38,12 @@ def decode(event: bytes) -> Json | None:
 
     An error comes back as `{"error": ...}` however it was framed.
     """
+    if event.startswith(b"data: {"):  # nearly always it is one line of JSON, and nothing else
+        try:
+            plain: Json = orjson.loads(event[6:])
+            return plain
+        except orjson.JSONDecodeError:
+            pass  # several lines, or a stray byte
     lines = event.rstrip(b"\n").split(b"\n")
     text = b"\n".join(line.partition(b":")[2] for line in lines if line.startswith((b"data:", b"error:")))
     if text.strip() in (b"", b"[DONE]"):

@@ -101,3 +101,9 @@ def test_a_poison_request_is_quarantined_and_its_neighbour_is_served(impatient, 
     assert read(served.post(CHAT, body | {"stream": True})).code == "request_quarantined"
     assert read(served.post(CHAT, innocent | {"max_tokens": 1})).status == 200
     assert served.pids("trusting") == before
+
+
+def test_a_backend_that_is_told_to_stop_blames_nobody(impatient):
+    stalls = impatient.metric("backend_restarts_total", reason="stall")
+    disturbed(impatient, CHAT, COUNT, signal.SIGTERM)
+    assert impatient.metric("backend_restarts_total", reason="stall") == stalls

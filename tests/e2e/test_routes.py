@@ -1,7 +1,10 @@
 """The OpenAI and llama.cpp routes, on the real starter models."""
 
+import base64
 import json
+import math
 import socket
+from array import array
 from urllib.parse import urlsplit
 
 import httpx
@@ -186,3 +189,47 @@ def test_a_limit_and_a_seed_in_args_hold(fetched):
         native = served.post("/completion", {"prompt": "Hi"}).json()
         assert (native["tokens_predicted"], native["generation_settings"]["seed"]) == (2, 7)
         assert served.post("/v1/responses", {"input": "Tell a story."}).json()["status"] == "incomplete"
+
+
+def test_several_prompts_keep_their_held_text_and_sum_their_usage(gateway):
+    body = {"prompt": ["1, 2, 3,", "1, 2,"], "temperature": 0, "max_tokens": 3}
+    stopped = gateway.post("/v1/completions", body | {"stop": ", x"}).json()
+    assert stopped["choices"][0]["text"] == " 4,"
+    assert gateway.post("/completions", body | {"stop": ", x"}).json()[0]["content"] == " 4,"
+    for fields in ({}, {"stream": True, "stream_options": {"include_usage": True}}):
+        usage = read(gateway.post("/v1/completions", body | fields)).usage
+        assert (usage["prompt_tokens"], usage["completion_tokens"]) == (8 + 5, 6)
+
+
+def test_a_schema_meets_a_stop_string_and_a_prefill(gateway):
+    schema = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
+    schema["additionalProperties"] = False
+    assert read(gateway.post(CHAT, chat(json_schema=schema, stop="}"))).finish == "length"
+    for prefill, code in (
+        ('{"a":', None),
+        ('{"b":', "conflicting_constraints"),
+        ("Sure", "conflicting_constraints"),
+    ):
+        body = chat(json_schema=schema)
+        body["messages"].append({"role": "assistant", "content": prefill})
+        assert read(gateway.post(CHAT, body)).code == code
+
+
+def test_a_constraint_in_another_servers_spelling_is_not_ignored(gateway):
+    for fields in ({"functions": [{"name": "f"}]}, {"guided_json": {"type": "object"}}):
+        assert read(gateway.post("/chat/completions", chat(**fields))).error["param"] in fields
+    other = {"type": "function", "function": {"name": "other"}}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS}}
+    prompt = gateway.post("/apply-template", chat(tools=[*TOOLS, other], tool_choice=choice)).json()["prompt"]
+    assert '"f"' in prompt and "other" not in prompt
+
+
+def test_embeddings_can_be_shortened(gateway):
+    full = gateway.post("/embeddings", {"content": "a"}).json()[0]["embedding"][0]
+    short = gateway.post("/v1/embeddings", {"input": "a", "dimensions": 2}).json()["data"][0]["embedding"]
+    assert short == pytest.approx([value / math.hypot(*full[:2]) for value in full[:2]], abs=1e-4)
+    packed = gateway.post(
+        "/v1/embeddings", {"input": "a", "dimensions": 2, "encoding_format": "base64"}
+    ).json()
+    assert list(array("f", base64.b64decode(packed["data"][0]["embedding"]))) == pytest.approx(short)
+    assert gateway.post("/v1/embeddings", {"input": "a", "dimensions": 385}).status_code == 400
