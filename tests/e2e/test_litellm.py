@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 
-STORY = [{"role": "user", "content": "Tell me a long story."}]
+STORY = [{"role": "user", "content": "Tell me a long story that begins: Once upon a time there was"}]
 LONG = [{"role": "user", "content": "apples and oranges " * 400}]
 BASES = {
     "openai": "/v1",
