@@ -130,8 +130,9 @@ def generation(rng, prompt=None, path=None):
     if roll < 0.6 and path in (CHAT, COMPLETIONS, NATIVE):
         grammar = rng.choice(GRAMMARS)
         return Errand(path, body | {"grammar": grammar}, grammar=grammar)
-    if roll < 0.7 and path == CHAT:
+    if roll < 0.7 and path == CHAT and prompt in PROMPTS:
         call = {"tools": [TOOL], "tool_choice": "required", "max_tokens": 64, "temperature": 0}
+        messages[0]["content"] = "Call the paint tool."  # asked anything else, the starter answers in prose
         return Errand(path, body | call, schema=SCHEMA)
     return Errand(path, body)
 
