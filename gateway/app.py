@@ -100,6 +100,8 @@ class Gateway:
             raise ConfigError(f"{self._sources.file}: it is empty")
         if new.is_front != old.is_front:
             raise ConfigError(f"{self._sources.file}: changing between node and front needs a restart")
+        if missing := sorted(new.missing_files.items() - old.missing_files.items()):
+            raise ConfigError(f"{self._sources.file}: {missing[0][0]}: there is no file {missing[0][1]}")
         if changed := [key for key in _NEED_RESTART if getattr(new, key) != getattr(old, key)]:
             log.warning("these keys take effect at the next start", keys=changed)
         new = new.model_copy(update={key: getattr(old, key) for key in changed})

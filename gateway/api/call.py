@@ -63,6 +63,7 @@ class Call:
                 chunks.append(chunk)
                 size += len(chunk)
         except (web.RequestPayloadError, HttpProcessingError, TimeoutError):
+            self.headers["Connection"] = "close"  # aiohttp drops it, and the client must know
             raise invalid("the body did not arrive whole, or its encoding is broken") from None
         raise GatewayError(Code.REQUEST_TOO_LARGE, f"the body is larger than {limit} bytes (`limits.body`)")
 

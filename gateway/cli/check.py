@@ -13,22 +13,19 @@ from gateway.core.types import Json
 from gateway.dialects.lookups import GrammarCheck
 from gateway.pipeline.job import Job, Record
 from gateway.store.bars import progress_bars
-from gateway.store.source import on_hub
 
 
 def check_config(settings: Settings, file: Path) -> int:
     """A missing file is only a warning: a config is often checked away from the machine that runs it."""
-    paths = {
-        f"models.{name}.{key}": Path(source)
-        for name, model in settings.models.items()
-        for key, source in (("source", model.source), ("mmproj", model.mmproj))
-        if source and not on_hub(source)
-    }
-    if settings.llama_server and settings.llama_server.is_absolute():
-        paths["llama_server"] = settings.llama_server
-    for key, path in paths.items():
-        if not path.is_file():
-            print(f"{file}: {key}: warning: there is no file {path} on this machine", file=sys.stderr)
+    warnings = [
+        f"{key}: warning: there is no file {path} on this machine (a repository is written hf:owner/repo)"
+        for key, path in settings.missing_files.items()
+    ]
+    for grant in filter(None, (*settings.api_keys, settings.anonymous)) if settings.models else ():
+        unknown = [name for name in grant.models or () if name != "*" and not settings.model_named(name)]
+        warnings += [f"warning: access is granted to `{name}`, which is no model here" for name in unknown]
+    for warning in warnings:
+        print(f"{file}: {warning}", file=sys.stderr)
     role = "a front" if settings.is_front else f"models: {', '.join(settings.models) or 'none'}"
     print(f"{file}: ok ({role}; keys: {len(settings.api_keys)})")
     return 0

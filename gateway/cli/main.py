@@ -1,6 +1,7 @@
 """The `llama-gateway` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -58,6 +59,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     flags = {key: value for key in ("host", "port", "allow_keyless") if (value := getattr(args, key, None))}
     models = tuple(getattr(args, "models", ()) or filter(None, [getattr(args, "model", None)]))
     sources = Sources(args.config, dict(os.environ), flags, models)

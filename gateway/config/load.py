@@ -21,6 +21,7 @@ _PLAIN_WORDS = {
     "tuple_type": "write a list, like [a, b]",
     "dict_type": "write `key: value` entries here",
     "model_type": "write `key: value` entries here",
+    "int_parsing": "write a whole number, like 4096",
     "missing": "this key is required",
     "string_pattern_mismatch": "a name is 1 to 200 characters with no spaces",
 }
@@ -82,11 +83,11 @@ class Sources:
         """Gives every key its secret and a name."""
         keys = list(settings.api_keys)
         if settings.api_keys_file:
-            lines = [line.strip() for line in read_text(settings.api_keys_file).splitlines()]
-            found = [line for line in lines if line and not line.startswith("#")]
-            if not found:
-                raise ValueError(f"api_keys_file: {settings.api_keys_file} holds no key")
-            keys += [ApiKey(key=SecretStr(line)) for line in found]
+            keys += _read_keys(settings.api_keys_file)
+            if not keys:
+                raise ValueError(
+                    f"api_keys_file: {settings.api_keys_file} holds no key, and there is no other"
+                )
         resolved = [
             key.model_copy(update={"key": self._secret_of(key), "name": key.name or f"key-{number}"})
             for number, key in enumerate(keys, start=1)
@@ -132,6 +133,19 @@ def default_name(source: str) -> str:
     """The name of a model that was given only by its source."""
     name = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", source.rpartition("/")[2], flags=re.IGNORECASE)
     return re.sub(r"\s+", "-", name)
+
+
+def _read_keys(file: Path) -> list[ApiKey]:
+    keys = []
+    for number, line in enumerate(read_text(file).splitlines(), start=1):
+        try:
+            if secret := re.sub(r"(^|\s)#.*", "", line).strip():
+                keys.append(ApiKey(key=SecretStr(secret)))
+        except ValidationError as error:
+            raise ConfigError(
+                f"{file}:{number}: {error.errors()[0]['msg'].removeprefix('Value error, ')}"
+            ) from None
+    return keys
 
 
 def _with_models_dir(settings: Settings) -> Settings:

@@ -55,13 +55,15 @@ def _url(url: str) -> str:
         raise ValueError("write a URL like http://gpu-1:8080")
     if parts.username:
         raise ValueError("a URL cannot hold credentials; use `api_key`")
-    return url.rstrip("/")
+    return url.rstrip("/").removesuffix("/v1")
 
 
 def _secret(secret: SecretStr) -> SecretStr:
     text = secret.get_secret_value().strip()
     if not re.fullmatch(r"[!-~]+", text):
         raise ValueError("a key is one word of printable ASCII")
+    if re.fullmatch(r"\$\{.*\}|\$[A-Z_]+", text):
+        raise ValueError("variables are not expanded; name one with `key_env`")
     return SecretStr(text)
 
 
@@ -69,6 +71,12 @@ def _not_a_number(value: object) -> object:
     if isinstance(value, int | float):
         raise ValueError("YAML reads this key as a number, which may change it; put it in quotes")
     return value
+
+
+def _origin(origin: str) -> str:
+    if origin != "*" and not re.fullmatch(r"[\w+.-]+://[^/]+/?", origin):
+        raise ValueError("write an origin like http://localhost:3000")
+    return origin.lower().rstrip("/")
 
 
 def _lower(value: object) -> object:
@@ -180,6 +188,8 @@ class ModelSettings(Section):
     @classmethod
     def _not_ours(cls, args: tuple[str, ...]) -> tuple[str, ...]:
         for arg in args:
+            if re.match(r"--?[a-z][\w-]* ", arg):
+                raise ValueError(f"write `{arg}` as two items of the list")
             if key := flags.OWNED.get(flags.name_of(arg)):
                 raise ValueError(f"the gateway sets {flags.name_of(arg)} itself; use the key `{key}`")
         return args
@@ -221,7 +231,7 @@ class Settings(Section):
     anonymous: Anonymous | None = None
     allow_keyless: bool = False
     allowed_hosts: tuple[Annotated[str, AnyCase], ...] = ()
-    cors_origins: tuple[Annotated[str, AnyCase], ...] = ()
+    cors_origins: tuple[Annotated[str, AfterValidator(_origin)], ...] = ()
     open: tuple[Opening, ...] = ()
 
     timeouts: Timeouts = Timeouts()
@@ -256,11 +266,34 @@ class Settings(Section):
             filter(None, (self.api_keys_file, self.models_dir, *(key.key_file for key in self.api_keys)))
         )
 
+    @property
+    def missing_files(self) -> dict[str, Path]:
+        """Files that are named and not there, by key."""
+        paths = {
+            f"models.{name}.{key}": Path(source)
+            for name, model in self.models.items()
+            for key, source in (("source", model.source), ("mmproj", model.mmproj))
+            if source and not source.startswith("hf:")
+        }
+        if self.llama_server and self.llama_server.is_absolute():
+            paths["llama_server"] = self.llama_server
+        return {key: path for key, path in paths.items() if not path.is_file()}
+
     def model_named(self, label: str) -> str | None:
         key = name_key(label)
         return next(
             (name for name, m in self.models.items() if key in map(name_key, (name, *m.aliases))), None
         )
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _names_are_text(cls, models: Any) -> Any:
+        for name, model in models.items() if isinstance(models, dict) else ():
+            if not isinstance(name, str):
+                raise ValueError(f"YAML does not read the name {name} as text; put it in quotes")
+            if isinstance(model, str):
+                raise ValueError(f"write `source: {model}` under `{name}`")
+        return models
 
     @field_validator("api_keys", mode="before")
     @classmethod

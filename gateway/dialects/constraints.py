@@ -7,6 +7,7 @@ from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
 from gateway.dialects.fields import optional
 
+_WRAPPER_KEYS = frozenset({"name", "description", "strict", "schema"})
 # Constraints as other servers spell them. Passed through, they would give an unconstrained 200.
 _NOT_HONOURED = {
     "functions": "`tools` and `tool_choice`",
@@ -72,12 +73,14 @@ def take_schema(body: Json) -> tuple[Any, str] | None:
         raise invalid(
             "`response_format.type` must be text, json_object or json_schema", "response_format.type"
         )
+    if isinstance(bare, dict) and "schema" in bare and bare.keys() <= _WRAPPER_KEYS:
+        bare = bare["schema"]  # OpenAI's wrapper, which as a schema would allow anything
     found = [] if bare is None else [(bare, "json_schema")]
     if spelling.get("schema") is not None:
         found.append((spelling["schema"], "response_format.schema"))
     if wrapper and wrapper.get("schema") is not None:
         found.append((wrapper["schema"], "response_format.json_schema.schema"))
-    elif wrapper and wrapper.keys() - {"name", "description", "strict", "schema"}:
+    elif wrapper and wrapper.keys() - _WRAPPER_KEYS:
         found.append((wrapper, "response_format.json_schema"))
     if any(schema != found[0][0] for schema, _ in found):
         raise conflict(f"`{found[0][1]}`", f"`{found[-1][1]}`", found[-1][1])

@@ -75,6 +75,13 @@ def not_found(name: str, known: Iterable[str]) -> GatewayError:
     return GatewayError(Code.MODEL_NOT_FOUND, f"model '{name[:200]}' not found; {advice}", param="model")
 
 
+def removed(name: str) -> GatewayError:
+    """Worth a retry, since the name may live on as an alias."""
+    return GatewayError(
+        Code.MODEL_UNAVAILABLE, f"model '{name}' was removed or renamed while this request waited"
+    )
+
+
 def forbidden(name: str) -> GatewayError:
     return GatewayError(Code.FORBIDDEN, f"this key may not use model '{name}'", param="model")
 

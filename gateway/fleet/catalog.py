@@ -14,7 +14,16 @@ from gateway.config.settings import ModelSettings, Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Card, Kind, Progress, name_key
 from gateway.fleet import planning
-from gateway.fleet.base import Allowed, Model, OnProgress, check_kind, forbidden, not_found, only_of_kind
+from gateway.fleet.base import (
+    Allowed,
+    Model,
+    OnProgress,
+    check_kind,
+    forbidden,
+    not_found,
+    only_of_kind,
+    removed,
+)
 from gateway.fleet.hardware import Hardware
 from gateway.policy.entities import Plan
 from gateway.store.store import Store
@@ -98,7 +107,7 @@ class Catalog:
             await asyncio.wait([entry.preparing])
             if entry.error and self.entries.get(name) is entry:
                 raise entry.error.with_details()
-        raise not_found(name, ())
+        raise removed(name)
 
     async def pull(self, name: str, on_progress: OnProgress) -> None:
         found = self._names.get(name_key(name))
@@ -106,7 +115,8 @@ class Catalog:
             if (source := self._hub_source(name)) is None:
                 if _HUB_NAME.fullmatch(name):
                     raise GatewayError(Code.FORBIDDEN, f"`allow_pull` in the config does not cover '{name}'")
-                raise not_found(name, self.entries)
+                advice = "Ollama's library is not available; use hf.co/OWNER/REPO, or add it to the config"
+                raise GatewayError(Code.MODEL_NOT_FOUND, f"{not_found(name, self.entries)}. {advice}")
             await self._store.fetch(source, on_progress)
             found = self._add_pulled(name, source)
         watchers = self.entries[found].watchers

@@ -15,7 +15,7 @@ from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Kind
 from gateway.core.status import FleetStatus, State
 from gateway.dialects.answer import Usage
-from gateway.fleet.base import Allowed, Model, OnProgress, not_found
+from gateway.fleet.base import Allowed, Model, OnProgress, removed
 from gateway.fleet.catalog import Catalog, Entry
 from gateway.fleet.report import report
 from gateway.fleet.runs import LoadFailed, LocalRun, RemoteRun, Run
@@ -88,7 +88,7 @@ class Pool:
         self.scheduler.rules = Rules(settings.max_loaded, settings.limits.queue, settings.timeouts.queue)
         replaced = self.catalog.configure(settings)
         for name in replaced.keys() - self.catalog.entries.keys():
-            self.scheduler.remove(name, not_found(name, ()))
+            self.scheduler.remove(name, removed(name))
             self._been_up.discard(name)
         for name, entry in self.catalog.entries.items():
             self._metrics.declare(name)

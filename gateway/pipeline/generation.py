@@ -105,22 +105,32 @@ class Generation:
         choice = self._choices(sent)[0]
         plain = choice.is_plain and self._reading.slots == 1 and not self._reading.constraints
         if plain and choice.text and (continued := dialect.continued(body, choice.text)):
-            size = self._transcript.size
+            size, prefilled = self._transcript.size, await self._count(choice, backend)
+            if prefilled < len(choice.fragments):
+                # As a prefill, the text would merge into tokens that the model never wrote.
+                with contextlib.suppress(Diverged):
+                    return await self._replay(backend, sent)
             try:
-                return await self._prefill(backend, continued, sent, choice)
+                return await self._prefill(backend, continued, sent, choice, prefilled)
             except GatewayError as error:
                 # Some templates take no prefill, and a prefill may fill the context.
                 if error.status != 400 or self._transcript.size != size:
                     raise
-        self._metrics.resumes.labels(self._job.record.model, "replay").inc()
         try:
-            return await self._stream(backend, body, self._deliver, Splice(dialect, sent, replay=True))
+            return await self._replay(backend, sent)
         except Diverged:
             message = "the backend failed in mid-answer, and a replay did not repeat what had been sent"
             raise GatewayError(Code.BACKEND_FAILED, message) from None
 
-    async def _prefill(self, backend: Backend, body: Json, sent: list[Json], choice: Choice) -> Ended:
-        prefilled = await self._count(choice.text, backend)
+    async def _replay(self, backend: Backend, sent: list[Json]) -> Ended:
+        self._metrics.resumes.labels(self._job.record.model, "replay").inc()
+        return await self._stream(
+            backend, self._job.body, self._deliver, Splice(self._dialect, sent, replay=True)
+        )
+
+    async def _prefill(
+        self, backend: Backend, body: Json, sent: list[Json], choice: Choice, prefilled: int
+    ) -> Ended:
         carried = Carried(choice.text, max(prefilled, len(choice.fragments)), prefilled)
         limit = self._dialect.max_tokens(body)
         spent = limit is not None and carried.generated >= limit
@@ -142,8 +152,7 @@ class Generation:
         carried: Carried = Carried(),  # noqa: B008 (frozen)
     ) -> Ended:
         dialect, limit = self._dialect, self._attempts.settings.limits.answer
-        await_call = self._reading.constraints.must_call and splice is None
-        relay = Relay(dialect, deliver, limit, splice, await_call)
+        relay = Relay(dialect, deliver, limit, splice, self._reading.constraints.must_call)
         # Text that is held back for a stop string can be recovered for one choice only.
         unstreamed = self._send is None and self._reading.slots > 1 and body.get(dialect.stop_key)
         request = "POST", dialect.path, orjson.dumps(body if unstreamed else dialect.for_backend(body))
@@ -185,7 +194,7 @@ class Generation:
         sent = self._events()
         choice = self._choices(sent)[0]
         generated = ended.usage.generated - (not ended.finishes.get(0))  # the end token has no text
-        if not choice.is_plain or generated <= len(choice.fragments):
+        if not choice.is_plain or self._reading.constraints.must_call or generated <= len(choice.fragments):
             return
         tail: list[bytes] = []
         unstopped: Json = (
@@ -194,7 +203,7 @@ class Generation:
 
         async def replay(backend: Backend) -> None:
             tail.clear()
-            if generated > await self._count(choice.text, backend):
+            if generated > await self._count(choice, backend):
                 await self._stream(backend, unstopped, tail.append, Splice(dialect, sent, replay=True))
 
         with contextlib.suppress(Diverged):
@@ -215,11 +224,11 @@ class Generation:
             if await judge.verify(promise, choices[index], cut, self._reading.prefill, stops)
         }
 
-    async def _count(self, text: str, backend: Backend) -> int:
+    async def _count(self, choice: Choice, backend: Backend) -> int:
         async def ask(path: str, body: Json) -> Json:
             return await self._attempts.ask(self._job, path, body, backend)
 
-        return await count_tokens(text, ask, special=False)
+        return await count_tokens(choice.text, ask, special=False)
 
     def _events(self) -> list[Json]:
         try:

@@ -53,13 +53,6 @@ class Relay:
             self._framer.pending or self.closing or self._splice or self._await_call
         )
 
-    def flush(self) -> None:
-        """Passes on what waited for a call that never came."""
-        self._await_call = False
-        if self._withheld:
-            self._deliver(b"".join(self._withheld))
-            self._withheld.clear()
-
     def _read(self, raw: bytes) -> None:
         event = _decode(raw)
         if event is None:
@@ -68,6 +61,11 @@ class Relay:
             raise translate(error)
         self.heard = monotonic()
         self.first = self.first or event
+        if self._await_call:
+            if self._dialect.is_droppable_prose(event):
+                return  # before the splice, which knows only what the client got
+            if any(piece.channel is Channel.CALL for piece in self._dialect.pieces(event)):
+                self._await_call = False
         if self._splice:
             if not self._splice.admit(event):
                 return
@@ -75,12 +73,11 @@ class Relay:
             event = _decode(raw) or event
         if self._dialect.is_closing(event):
             self.closing.append(event)
-        elif not self._await_call:
-            self._deliver(raw)
-        elif not self._dialect.is_droppable_prose(event):
-            self._withheld.append(raw)
-            if any(piece.channel is Channel.CALL for piece in self._dialect.pieces(event)):
-                self.flush()
+            return
+        self._withheld.append(raw)
+        if not self._await_call:
+            self._deliver(b"".join(self._withheld))
+            self._withheld.clear()
 
 
 def _decode(raw: bytes) -> Json | None:

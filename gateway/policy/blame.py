@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 
-from cachetools import TLRUCache
+from cachetools import TLRUCache, TTLCache
 
 _SENT_BY_OTHERS = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 _REMEMBERED = 10_000
+_STRIKE_SECONDS = 3600  # longer than any one attempt, however short the quarantine
 
 
 class Cause(StrEnum):
@@ -40,7 +41,7 @@ class Suspects:
         def expiry(request: bytes, value: object, now: float) -> float:
             return now + seconds()
 
-        self._strikes: TLRUCache[bytes, int] = TLRUCache(_REMEMBERED, expiry, clock)
+        self._strikes: TTLCache[bytes, int] = TTLCache(_REMEMBERED, _STRIKE_SECONDS, clock)
         self._convicted: TLRUCache[bytes, bool] = TLRUCache(_REMEMBERED, expiry, clock)
         self._maybe_any = False  # each request asks four times, and a timed cache is slow to say "empty"
 

@@ -164,6 +164,7 @@ class Scheduler:
         for name, deployment in self.deployments.items():
             self._age(deployment, now)
             self._dispatch(name)
+        self._shed_surplus()
         waiting = [each for name, each in self.deployments.items() if self.queues.get(name)]
         # Nothing that needs memory overtakes a blocked load, or small models would starve a large one.
         blocked = False
@@ -195,6 +196,18 @@ class Scheduler:
                 message = f"model '{name}' had no free slot within {self.rules.queue_seconds:g} s"
                 self._refuse(ticket, GatewayError(Code.MODEL_UNAVAILABLE, message, retry_after=5))
 
+    def _shed_surplus(self) -> None:
+        """For a reload that lowers `max_loaded`."""
+        up = [each for each in self.deployments.values() if each.plan.devices and each.in_state(State.READY)]
+        for surplus in sorted(up, key=lambda each: (each.idle, -each.used_at))[
+            self.rules.max_loaded or len(up) :
+        ]:
+            self._evict(surplus)
+
+    def _evict(self, deployment: Deployment) -> None:
+        self._wind_down(deployment)
+        self._commands.evicted(deployment.plan.name)
+
     def _resting(self, deployment: Deployment) -> list[Replica]:
         """The replicas that back off, if none is trying."""
         return [] if deployment.in_state(State.STARTING) else deployment.in_state(State.BACKING_OFF)
@@ -213,8 +226,7 @@ class Scheduler:
         for victim in choose_victims(
             deployment, self.replicas, evictable, self.usable, self.rules.max_loaded
         ):
-            self._wind_down(victim)
-            self._commands.evicted(victim.plan.name)
+            self._evict(victim)
         return False
 
     def _may_evict(self, deployment: Deployment, since: float, now: float) -> bool:

@@ -62,6 +62,10 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved, tmp_path):
             "max_loaded: 1\nmodels: {a: {source: x, preload: on}, b: {source: y, preload: on}}",
             "`max_loaded` is 1",
         ),
+        ("api_keys: ['${KEY}']", "name one with `key_env`"),
+        ("cors_origins: ['localhost:3000']", "write an origin like"),
+        ("models: {3.10: {source: x}}", "put it in quotes"),
+        ("models: {a: {source: x, args: [--threads 2]}}", "as two items"),
         ("timeouts: {stall: soon}", "timeouts.stall: write a duration"),
         ("limits: {body: big}", "limits.body: write a size"),
         ("port: 1\nport: 2", ":2: `port` is given twice"),
@@ -95,7 +99,7 @@ def test_with_nothing_given_the_starter_is_preloaded():
 
 def test_keys_come_from_the_file_other_files_and_the_environment(load, tmp_path):
     (tmp_path / "one").write_bytes(b"\xef\xbb\xbfb\r\n")
-    (tmp_path / "many").write_text("# team\n\nd\r\ne\n")
+    (tmp_path / "many").write_text("# team\n\nd  # ops\r\ne\n")
     settings = load("api_keys: [a, {key_file: one}, {key_env: KEY}]\napi_keys_file: many", {"KEY": "c"})
     assert [key.key.get_secret_value() for key in settings.api_keys] == list("abcde")
 

@@ -113,6 +113,9 @@ def test_a_reload_applies_only_the_difference():
         until(lambda: served.metric("config_valid") == 0)
         assert "did you mean `context`" in served.log and served.pids("chat") == chat_pids
 
+        served.write_config({"models": models | {"chat": chat_model(source="typo.gguf")}})
+        assert "there is no file" in served.http.post("/admin/reload").text
+
         def change():
             changed = {"chat": chat_model(context=512), "embed": models["embed"] | {"aliases": ["vec"]}}
             served.write_config({"models": changed})

@@ -248,3 +248,29 @@ async def test_the_overflow_of_a_prompt_with_media_is_translated(fronted):
         ).json()
     assert answer["error"]["code"] == "context_length_exceeded"
     assert "prompt is too long: 5000 tokens > 4095 maximum" in answer["error"]["message"]
+
+
+async def test_withheld_prose_comes_back_neither_as_held_text_nor_in_a_replay(fronted):
+    async with fronted(Scripted(whole("No", " thanks.", finish="length"))) as client:
+        response = await client.post(
+            PATH, json=chat(tools=TOOLS, tool_choice="required", stop="}x", stream=True)
+        )
+        assert (response.status, "thanks" in await response.text()) == (422, False)
+    begun = [*text("Let me see."), call('{"n"')]
+    rest = chunk({"tool_calls": [{"index": 0, "function": {"arguments": ": 1}"}}]})
+    async with fronted(Scripted([*begun, CUT], [*begun, rest, chunk(finish="tool_calls"), DONE])) as client:
+        said, chunks = await streamed(client, tools=TOOLS, tool_choice="required")
+    assert (said, chunks[-1].choices[0].finish_reason) == ("", "tool_calls")
+
+
+async def test_text_that_a_prefill_would_retokenize_is_replayed_first(fronted):
+    backend = Scripted([*text("o", "ne"), CUT], whole("else"), whole(" two"))
+    async with fronted(backend) as client:
+        assert (await streamed(client))[0] == "one two"
+    assert [len(body["messages"]) for body in backend.bodies] == [1, 1, 2]
+
+
+async def test_openais_wrapper_is_not_taken_for_a_schema_that_allows_anything(fronted):
+    async with fronted(Scripted(whole('"text"'))) as client:
+        response = await client.post(PATH, json=chat(json_schema={"name": "x", "schema": OBJECT}))
+        assert response.status == 422

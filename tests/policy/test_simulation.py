@@ -229,3 +229,14 @@ def test_a_conversation_waits_for_its_cache_only_when_that_pays(size, waits):
     assert (second.replica is None) == waits
     world.release(first)
     assert (second.replica is home) == waits
+
+
+def test_lowering_max_loaded_evicts_at_once():
+    world = quiet_world(None, plan("b"), plan("c"))
+    for name in "bc":
+        ticket = submit(world, name)
+        turn(world)
+        world.release(ticket)
+    world.scheduler.rules = Rules(1)
+    turn(world)
+    assert [replica.deployment.plan.name for replica in world.processes] == ["c"]
