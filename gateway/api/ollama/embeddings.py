@@ -28,7 +28,7 @@ async def embed(pipeline: Pipeline, fleet: Fleet, call: Call) -> web.Response:
     model = await exchange.resolve(Kind.EMBEDDING)
     found = [vectors.unit(each, dimensions) for each in await _vectors(exchange, texts, truncate, {}, {})]
     counts = {"prompt_eval_count": (call.record.usage or Usage()).prompt} | exchange.durations()
-    return call.json(vectors.encode({"model": model, "embeddings": found} | counts))
+    return call.json({"model": model, "embeddings": found} | counts)
 
 
 async def embed_one(pipeline: Pipeline, fleet: Fleet, call: Call) -> web.Response:
@@ -38,7 +38,7 @@ async def embed_one(pipeline: Pipeline, fleet: Fleet, call: Call) -> web.Respons
     await exchange.resolve(Kind.EMBEDDING)
     texts = [prompt] if prompt else []
     found = await _vectors(exchange, texts, False, {"embd_normalize": -1}, {"input[0]": "prompt"})
-    return call.json(vectors.encode({"embedding": found[0] if found else []}))
+    return call.json({"embedding": found[0] if found else []})
 
 
 async def _vectors(
@@ -51,7 +51,7 @@ async def _vectors(
     inputs: list[str | list[int]] = list(texts)
     most = None
     while True:
-        job = exchange.job(Embeddings(), {"input": inputs, "encoding_format": "base64"} | extra)
+        job = exchange.job(Embeddings(), {"input": inputs} | extra)
         try:
             return vectors.read(await exchange.run(job, names))
         except GatewayError as error:

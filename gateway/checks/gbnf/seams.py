@@ -6,9 +6,10 @@ that it stands for neither when it accepts it, and aborts.
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from typing import cast
 
 from gateway.checks.gbnf.automaton import Automaton
-from gateway.checks.gbnf.model import Grammar, Token, unsafe
+from gateway.checks.gbnf.model import Grammar, Ranges, Token, unsafe
 from gateway.checks.gbnf.parser import parse
 
 
@@ -55,7 +56,9 @@ class _Flow:
 
     def takes(self, place: int, char: str) -> bool:
         step = self._automaton.steps[place]
-        return type(step) is tuple and any(low <= ord(char) <= high for low, high in step)
+        if type(step) is not tuple:
+            return False
+        return any(low <= ord(char) <= high for low, high in cast(Ranges, step))
 
     def swallows(self, place: int, piece: str) -> bool:
         """Whether this is a loop, such as `.*`, that survives by taking the whole token as text."""

@@ -1,16 +1,14 @@
 """Ollama's embeddings: its inputs, cutting one to fit, and its vectors."""
 
-import base64
 from dataclasses import dataclass
 
-import numpy as np
 import orjson
-from numpy.typing import NDArray
 
 from gateway.core.errors import invalid
 from gateway.core.types import Json
+from gateway.dialects.vectors import shortened_vector
 
-Vector = NDArray[np.float32]
+Vector = list[float]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,15 +39,9 @@ def inputs(request: Json) -> list[str]:
 
 
 def read(response: bytes) -> list[Vector]:
-    """From an answer in base64, which spares parsing every number."""
-    rows = sorted(orjson.loads(response)["data"], key=lambda row: row["index"])
-    return [np.frombuffer(base64.b64decode(row["embedding"]), np.float32) for row in rows]
+    return [row["embedding"] for row in sorted(orjson.loads(response)["data"], key=lambda row: row["index"])]
 
 
 def unit(vector: Vector, dimensions: int = 0) -> Vector:
-    kept = vector[: dimensions or None]
-    return kept / np.float32(np.linalg.norm(kept) or 1)
-
-
-def encode(answer: Json) -> bytes:
-    return orjson.dumps(answer, option=orjson.OPT_SERIALIZE_NUMPY)
+    """Ollama ignores `dimensions` beyond the model's."""
+    return shortened_vector(vector, min(dimensions or len(vector), len(vector)))
