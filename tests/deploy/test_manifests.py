@@ -186,6 +186,34 @@ def test_given_keys_and_secrets_are_used(render, tmp_path):
     assert objects.pod(FRONT)["volumes"][0]["projected"]["sources"][1] == {"secret": {"name": "mine"}}
 
 
+def test_a_node_gets_the_key_files_that_it_names_and_no_others(render, tmp_path):
+    keys = [{"name": "ops", "key_file": "ops-key", "admin": True}]
+    elsewhere = [{"name": "a", "key_file": "/vault/a"}, {"name": "b", "key_env": "B"}]
+    pools = {"default": {"config": {"api_keys": keys}}, "other": {"config": {"api_keys": elsewhere}}}
+    objects = render({"auth": {"existingSecret": "mine"}, "pools": pools})
+    entries = ("api-keys", "cluster-secret", "metrics-key", "ops-key")
+    data = {entry: base64.b64encode(entry.encode() * 4) for entry in entries}
+    objects.append({"kind": "Secret", "metadata": {"name": "mine"}, "data": data})
+    settings = objects.mount(NODE, tmp_path).load()
+    assert Access(settings).identify({"X-Api-Key": "ops-key" * 4}).admin
+    assert {path.name for path in tmp_path.iterdir()} == {"gateway.yaml", "metrics-key", "ops-key"}
+    secret = objects.pod("llama-gateway-node-other")["volumes"][0]["projected"]["sources"][1]["secret"]
+    assert [item["key"] for item in secret["items"]] == ["metrics-key"]
+
+
+def test_a_value_left_blank_is_empty(render, default):
+    client = {"podSelector": {}}
+    policy = {"monitoring": None, "clients": [client]}
+    objects = render({"networkPolicy": policy, "front": {"config": None}, "node": {"config": None}})
+    assert objects.of("NetworkPolicy")[FRONT]["spec"]["ingress"][0]["from"] == [client]
+    assert objects.of("ConfigMap") == default.of("ConfigMap")
+
+
+def test_a_dot_in_the_release_stays_out_of_service_names(render):
+    services = render({}, release="my.rel").of("Service")
+    assert set(services) == {"my-rel-llama-gateway", "my-rel-llama-gateway-nodes"}
+
+
 def test_a_pool_changes_the_node_values_and_leaves_other_pools_alone(gpu):
     chat, embed = (gpu.pod(f"llama-gateway-node-{name}") for name in ("chat", "embed"))
     for key in ("runtimeClassName", "nodeSelector", "tolerations"):
@@ -276,6 +304,7 @@ def test_long_names_fit_and_stay_apart(render):
         ({"node": {"config": {"Port": 9000}}}, "service.port"),
         ({"node": {"config": {"timeouts": {"drain": "5m"}}}}, "drain.seconds"),
         ({"node": {"autoscaling": {"enabled": True, "minReplicas": 9}}}, "above"),
+        ({"node": {"rollout": {"maxSurge": 0}}}, "maxUnavailable"),
         ({"front": {"config": {"api_keys": ["secret"]}}}, "auth.apiKeys"),
         ({"front": {"config": {"api_keys": [{"key": "secret"}]}}}, "auth.apiKeys"),
         ({"front": {"config": {"models": {"chat": {"source": "hf:a/b"}}}}}, "node.config"),

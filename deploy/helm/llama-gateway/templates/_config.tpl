@@ -1,6 +1,6 @@
 {{/* A workload's gateway.yaml. Its paths are relative, as the Secret is mounted in the same folder. */}}
 {{- define "gateway.config" -}}
-{{- $config := deepCopy .workload.config -}}
+{{- $config := deepCopy (.workload.config | default dict) -}}
 {{- $owned := dict "host" "service" "port" "service.port" "nodes" "pools" "kubernetes" "pools" "cluster_secret" "auth.existingSecret" "api_keys_file" "auth" -}}
 {{- range $key, $_ := $config -}}
 {{- with get $owned (lower $key) -}}

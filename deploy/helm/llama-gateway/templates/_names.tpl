@@ -3,6 +3,8 @@
 {{/* Short enough that "-node-<pool>" still fits in 63 characters. */}}
 {{- define "gateway.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-%s" .Release.Name .Chart.Name) (contains .Chart.Name .Release.Name) -}}
+{{/* A release's name may hold dots, but a Service's may not. */}}
+{{- $name = replace "." "-" $name -}}
 {{- if gt (len $name) 37 -}}
 {{- printf "%s-%s" (trunc 30 $name | trimSuffix "-") (sha256sum $name | trunc 6) -}}
 {{- else -}}

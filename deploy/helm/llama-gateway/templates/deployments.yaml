@@ -1,6 +1,9 @@
 {{- $secret := include "gateway.secretName" . }}
 {{- range $name, $workload := include "gateway.workloads" . | fromYaml }}
 {{- $front := eq .role "front" }}
+{{- if and (has (toString .rollout.maxSurge) (list "0" "0%")) (has (toString .rollout.maxUnavailable) (list "0" "0%")) }}
+{{- fail (printf "%s could never roll out; with rollout.maxSurge 0, set rollout.maxUnavailable to 1 or more" $name) }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -126,7 +129,15 @@ spec:
                   name: {{ $secret }}
                   {{- if not $front }}
                   items:  # clients' keys stay with the fronts
-                    - {key: metrics-key, path: metrics-key}
+                    {{- $files := list "metrics-key" }}
+                    {{- range (.config | default dict).api_keys }}
+                    {{- if and (kindIs "map" .) .key_file (not (isAbs (toString .key_file))) }}
+                    {{- $files = append $files (clean (toString .key_file)) }}
+                    {{- end }}
+                    {{- end }}
+                    {{- range uniq $files }}
+                    - {key: {{ quote . }}, path: {{ quote . }}}
+                    {{- end }}
                   {{- end }}
         - name: tmp
           emptyDir: {}

@@ -19,7 +19,7 @@ spec:
         - port: http
       {{- with $policy.clients }}
       from:
-        {{- concat . $policy.monitoring | toYaml | nindent 8 }}
+        {{- concat . ($policy.monitoring | default list) | toYaml | nindent 8 }}
       {{- end }}
 ---
 apiVersion: networking.k8s.io/v1
