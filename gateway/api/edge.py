@@ -1,8 +1,8 @@
 """Every request's way in, and its one way out: release, log, count, render."""
 
 import asyncio
+import random
 import re
-import secrets
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -77,7 +77,9 @@ class Edge:
 
     async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
         offered = request.headers.get("X-Request-Id", "")
-        record = Record(offered if _REQUEST_ID.fullmatch(offered) else secrets.token_hex(8), route.api)
+        record = Record(
+            offered if _REQUEST_ID.fullmatch(offered) else f"{random.getrandbits(64):016x}", route.api
+        )
         call = Call(request, self._settings, record, route.shape, _NOBODY, {"X-Request-Id": record.id})
         if (origin := request.headers.get("Origin")) and self.access.allows_origin(origin):
             call.headers |= {"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": _EXPOSED}

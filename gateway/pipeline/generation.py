@@ -161,7 +161,7 @@ class Generation:
         if not exchange.streamed:
             if self._send:
                 raise GatewayError(Code.BACKEND_FAILED, "the backend did not answer with a stream")
-            plain = bytes(exchange.body)
+            plain = exchange.body
             first = decode_answer(plain)
             closing = first if isinstance(first, list) else [first]
         finishes = dialect.finishes(closing, body, backend.props.n_ctx)

@@ -153,7 +153,7 @@ class Pipeline:
             job.record.attempts += 1
             if job.record.attempts > 1:
                 self._metrics.retries.labels(job.record.model, "backend").inc()
-            return bytes((await self._attempts.exchange(job, backend, request)).body)
+            return (await self._attempts.exchange(job, backend, request)).body
 
         response = await self._attempts.run(job, ask, work)
         if reading.slots:

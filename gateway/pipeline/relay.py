@@ -15,6 +15,8 @@ from gateway.upstream.errors import translate
 from gateway.upstream.http import Cut
 from gateway.wire import sse
 
+_STARTS = (b"data: {", b"event: ")
+
 
 class Relay:
     """`feed` raises the error that the stream carries, if it carries one."""
@@ -42,16 +44,32 @@ class Relay:
         self._left -= len(data)
         if self._left < 0:
             raise GatewayError(Code.GENERATION_FAILED, "the answer is larger than `limits.answer`")
-        whole = data.endswith(b"}\n\n") and data.startswith((b"data: {", b"event: "))
+        whole = data.endswith(b"}\n\n") and data.startswith(_STARTS)
         if self._unread and whole and not self._notable(data):
             self.heard = monotonic()
             self._deliver(data)
             return
-        for event in sse.split(self._framer.feed(data)):
-            self._read(event)
-        self._unread = bool(self.first) and not (
-            self._framer.pending or self.closing or self._splice or self._await_call
-        )
+        events, at = self._framer.feed(data), 0
+        while (end := events.find(sse.END, at)) >= 0:
+            run = self._ordinary_run(events, at)
+            if run:
+                self.heard = monotonic()
+                self._deliver(events[at:run])
+            else:
+                self._read(events[at : end + len(sse.END)].lstrip(b"\n"))
+            at = run or end + len(sse.END)
+        self._unread = self._passes() and not self._framer.pending
+
+    def _ordinary_run(self, events: bytes, at: int) -> int:
+        """Where the events from `at` that need no reading end, or 0."""
+        if not self._passes() or not events.startswith(_STARTS, at):
+            return 0
+        found = self._notable(events, at)
+        last = events.rfind(b"}\n\n", at, found.start() if found else None)
+        return last + 3 if last >= 0 else 0
+
+    def _passes(self) -> bool:
+        return bool(self.first) and not (self.closing or self._splice or self._await_call)
 
     def _read(self, raw: bytes) -> None:
         event = _decode(raw)

@@ -8,6 +8,7 @@ everything else that the gateway does with it.
 import asyncio
 import ssl
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Self, cast
 from urllib.parse import urlsplit
@@ -34,13 +35,20 @@ class Exchange(asyncio.Protocol):
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.status = 0
         self.headers: dict[str, str] = {}
-        self.body = bytearray()
+        self._chunks: list[bytes] = []
+        self.on_body = self._chunks.append
+        self._received = 0
+        self._complete = False
         self.streamed = False
         self.on_head: Callable[[Mapping[str, str]], None] | None = None
         self._on_events = on_events
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._transport: asyncio.Transport | None = None
         self._failure: BaseException | None = None
+
+    @cached_property
+    def body(self) -> bytes:
+        return b"".join(self._chunks)
 
     def check(self) -> None:
         """Raises what ended the exchange early, if anything did."""
@@ -63,10 +71,20 @@ class Exchange(asyncio.Protocol):
         try:
             if self._parser:
                 self._parser.feed_data(data)
-        except httptools.HttpParserCallbackError as error:
-            self.close(error.__context__)
+            if self.streamed and self._chunks and self._on_events:
+                events = b"".join(self._chunks)  # what came in one read leaves in one write
+                self._chunks.clear()
+                self._on_events(events)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.close(Cut("the backend's answer is not HTTP"))
+        except Exception as error:
+            self.close(error)
+        if self._complete:
+            self.close()
+        elif not self.streamed:
+            self._received += len(data)
+            if self._received > MAX_BODY:
+                self.close(Cut("the backend's answer does not end"))
 
     def connection_lost(self, exc: Exception | None) -> None:
         framed = "content-length" in self.headers or "transfer-encoding" in self.headers
@@ -85,17 +103,8 @@ class Exchange(asyncio.Protocol):
         if self.on_head:
             self.on_head(self.headers)
 
-    def on_body(self, data: bytes) -> None:
-        if self.streamed:
-            if self._on_events:
-                self._on_events(data)
-        elif len(self.body) > MAX_BODY:
-            raise Cut("the backend's answer does not end")
-        else:
-            self.body += data
-
     def on_message_complete(self) -> None:
-        self.close()
+        self._complete = True
 
 
 class Endpoint:
@@ -105,6 +114,7 @@ class Endpoint:
         self.address = address
         self._url = urlsplit(address if isinstance(address, str) else "http://localhost")
         self._tls = ssl.create_default_context() if self._url.scheme == "https" else None
+        self._peer = self._url.hostname or "", self._url.port or (443 if self._tls else 80)
         fixed = {"Host": self._url.netloc, "Content-Type": "application/json", "Connection": "close"}
         self._headers = _header_lines(fixed | dict(headers or {}))
 
@@ -127,11 +137,8 @@ class Endpoint:
             if isinstance(self.address, Path):
                 transport, _ = await loop.create_unix_connection(lambda: exchange, str(self.address))
             else:
-                port = url.port or (443 if self._tls else 80)
                 async with asyncio.timeout(CONNECT_SECONDS):
-                    transport, _ = await loop.create_connection(
-                        lambda: exchange, url.hostname or "", port, ssl=self._tls
-                    )
+                    transport, _ = await loop.create_connection(lambda: exchange, *self._peer, ssl=self._tls)
         except OSError as error:
             raise Unreachable(f"cannot connect: {error.strerror or 'timed out'}") from None
         if not exchange.done.done():

@@ -61,6 +61,12 @@ def decode(event: bytes) -> Json | None:
 
 
 def decode_all(events: bytes) -> list[Json]:
+    if events.startswith(b"data: {"):
+        try:  # as one JSON array, if they are all single lines of data
+            plain: list[Json] = orjson.loads(b"[%b]" % events[6:].replace(b"\n\ndata: {", b",{"))
+            return plain
+        except orjson.JSONDecodeError:
+            pass
     return [data for event in split(events) if (data := decode(event)) is not None]
 
 
