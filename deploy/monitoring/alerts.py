@@ -77,7 +77,7 @@ def _alerts() -> tuple[Alert, ...]:
         Alert(
             "SlowFirstToken",
             "warning",
-            _ENTRY.quantile(0.95, "time_to_first_token_seconds", _MODEL) + " > 30",
+            _SERVING.quantile(0.95, "time_to_first_token_seconds", _MODEL) + " > 30",
             "15m",
             "One request in twenty for {{ $labels.model }} waits over 30 s for its first token.",
         ),

@@ -30,7 +30,9 @@ def _traffic() -> Dashboard:
         f"{_SERVING.rate('request_duration_seconds_sum', 'model')}"
         f" - {_SERVING.rate('queue_wait_seconds_sum', 'model')}"
     )
-    cached = f"{_ENTRY.rate('cached_tokens_total', 'model')} / {_ENTRY.rate('prompt_tokens_total', 'model')}"
+    cached = (
+        f"{_SERVING.rate('cached_tokens_total', 'model')} / {_SERVING.rate('prompt_tokens_total', 'model')}"
+    )
     lookups = "verdict_cache_lookups_total"
     hits = _MACHINES.where('result="hit"').rate(lookups)
     return Dashboard(
@@ -38,7 +40,7 @@ def _traffic() -> Dashboard:
         (
             Panel("Requests", "reqps", {"": _ENTRY.rate(requests)}),
             Panel("Failed", "percentunit", {"": failed}, "Failures that are not the request's fault."),
-            Panel("First token, p95", "s", {"": _ENTRY.quantile(0.95, "time_to_first_token_seconds")}),
+            Panel("First token, p95", "s", {"": _SERVING.quantile(0.95, "time_to_first_token_seconds")}),
             Panel("Generated tokens/s", "short", {"": _ENTRY.rate(generated)}),
         ),
         {
@@ -54,7 +56,7 @@ def _traffic() -> Dashboard:
                 ),
             ),
             "Latency": (
-                Panel("Time to first token", "s", _quantiles(_ENTRY, "time_to_first_token_seconds")),
+                Panel("Time to first token", "s", _quantiles(_SERVING, "time_to_first_token_seconds")),
                 Panel("Duration", "s", _quantiles(_ENTRY, "request_duration_seconds")),
                 Panel("Queue wait", "s", _quantiles(_SERVING, "queue_wait_seconds"), "Loads included."),
             ),

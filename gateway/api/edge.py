@@ -14,7 +14,7 @@ from gateway.api.access import Access, Caller
 from gateway.api.call import Call, Gate, Route
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
-from gateway.dialects.shapes import LLAMA, OLLAMA, OPENAI
+from gateway.dialects.shapes import ANTHROPIC, LLAMA, OLLAMA, OPENAI
 from gateway.pipeline.job import Record
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
@@ -22,7 +22,7 @@ from gateway.telemetry.metrics import Metrics
 log = structlog.get_logger()
 CLIENT_CLOSED = "client_closed"
 _REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
-_EXPOSED = "X-Request-Id, Retry-After, X-Gateway-Relaxed, X-Gateway-Truncated-Turns, X-Gateway-Dropped-Tools"
+_EXPOSED = "X-Request-Id, X-Should-Retry, Retry-After, X-Gateway-Relaxed, X-Gateway-Truncated-Turns, X-Gateway-Dropped-Tools"
 # llama-server's other spellings of the same routes.
 _ALIASES = {
     "/v1/chat/completions": ["/chat/completions"],
@@ -81,6 +81,8 @@ class Edge:
             offered if _REQUEST_ID.fullmatch(offered) else f"{random.getrandbits(64):016x}", route.api
         )
         call = Call(request, self._settings, record, route.shape, _NOBODY, {"X-Request-Id": record.id})
+        if route.shape is ANTHROPIC:
+            call.headers["Request-Id"] = record.id
         if (origin := request.headers.get("Origin")) and self.access.allows_origin(origin):
             call.headers |= {"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": _EXPOSED}
             call.headers["Vary"] = "Origin"

@@ -73,13 +73,13 @@ class Operations:
         status = replace(status, models=tuple(model for model in status.models if caller.may_use(model.name)))
         events = [
             event
-            for event in self.journal.recent()
+            for event in (() if call.request.query.get("events") == "0" else self.journal.recent())
             if caller.admin
             or event["key"] == caller.name
             or (event["topic"] in _SHARED and caller.may_use(event["model"]))
         ]
         fields = {name: getattr(status, name) for name in status.__slots__}
-        return call.json(fields | {"draining": self.edge.draining, "events": [] if caller.front else events})
+        return call.json(fields | {"draining": self.edge.draining, "events": events})
 
     async def _models(self, call: Call) -> web.Response:
         return call.json({"object": "list", "data": [self._describe(each) for each in self._offered(call)]})

@@ -110,6 +110,7 @@ def check_parameters(body: Json, all_of_them: bool = True) -> None:
             raise invalid(f"`{name}` is internal to llama-server and cannot be set by a request", name)
     if not all_of_them:
         return
+    body.pop("backend_sampling", None)  # only a speed-up, and some of its combinations abort the backend
     if 0 < (body.get("temperature") or 0) < 1e-4:
         body["temperature"] = 0  # greedy all the same, without dividing a logit into infinity
     if not isinstance(body.get("logprobs"), bool | None):

@@ -1,6 +1,7 @@
 """`llama-gateway status`: a running gateway as tables."""
 
 import os
+import time
 from collections.abc import Sequence
 
 import aiohttp
@@ -65,6 +66,19 @@ def render(status: Json) -> str:
             ],
         ),
         _table(("NODE", "STATE", "BUSY"), [(n["url"], n["state"], n["busy"]) for n in status["nodes"]]),
+        _table(
+            ("WHEN", "EVENT", "MODEL", "REASON", "MESSAGE"),
+            [
+                (
+                    time.strftime("%X", time.localtime(e["time"])),
+                    e["topic"],
+                    e["model"],
+                    e["reason"],
+                    _line(e["message"]),
+                )
+                for e in status["events"][:10]
+            ],
+        ),
         *(model["error"] for model in models),
     ]
     return "\n\n".join(filter(None, parts))
@@ -75,6 +89,11 @@ def _state(model: Json) -> str:
     return (
         "loaded" if model["loaded"] else "loading" if loading else "failed" if model["error"] else "unloaded"
     )
+
+
+def _line(message: str) -> str:
+    """It may quote a client, who must not write control characters to this terminal."""
+    return "".join(char if char.isprintable() else " " for char in message[:100])
 
 
 def _slots(holder: Json) -> str:

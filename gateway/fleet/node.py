@@ -90,7 +90,7 @@ class Node:
         """Raises Cut, with what an operator needs to know."""
         try:
             async with asyncio.timeout(STATUS_SECONDS):
-                answer = await self.endpoint.fetch("GET", "/status")
+                answer = await self.endpoint.fetch("GET", "/status?events=0")
         except TimeoutError:
             raise Cut(f"no answer to /status within {STATUS_SECONDS} s") from None
         if answer.status in (401, 403):

@@ -30,7 +30,9 @@ def translate(error: Any, status: int = 500, generating: bool = True) -> Excepti
     message = str(fields.get("message") or "the backend gave no reason")[:2000]
     code = fields.get("code")
     if isinstance(code, str) and code in _OURS:  # a node has judged it already
-        details = {key: value for key, value in fields.items() if key not in ("message", "type", "code")}
+        details = {
+            key: value for key, value in fields.items() if key not in ("message", "type", "code", "status")
+        }
         return GatewayError(Code(code), message, **details)
     status = code if isinstance(code, int) else status
     if sizes := _TOO_LARGE.search(message):

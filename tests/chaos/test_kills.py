@@ -18,6 +18,11 @@ KILLS = {
         {"prompt": "0" * 30, "grammar": 'root ::= "000"', "dry_multiplier": 1000, "dry_base": 1000},
         "000",
     ),
+    "sampling on the backend": (
+        {"backend_sampling": True, "n_probs": 1, "post_sampling_probs": True, "top_k": 100_000}
+        | {"logit_bias": [["hello", 10_000]], "n_predict": 2},
+        "hellohello",
+    ),
     "budget forces a token": (
         {"grammar": 'root ::= "12"', "reasoning_budget_tokens": 0}
         | {"reasoning_budget_start_tag": "1", "reasoning_budget_end_tag": "x"},

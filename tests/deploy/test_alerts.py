@@ -33,7 +33,7 @@ def requests(where, **per_minute):
 def first_tokens(slow):
     counts = {"30.0": 100 - slow, "60.0": 100, "+Inf": 100}
     name = "time_to_first_token_seconds_bucket"
-    return [series(name, f"0+{count}", FRONT, CHAT, f'le="{bound}"') for bound, count in counts.items()]
+    return [series(name, f"0+{count}", NODE, CHAT, f'le="{bound}"') for bound, count in counts.items()]
 
 
 def queue(where, waiting):

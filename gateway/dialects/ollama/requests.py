@@ -21,7 +21,9 @@ _OPTIONS = {
     **{name: name for name in ("repeat_last_n", "repeat_penalty", "presence_penalty", "frequency_penalty")},
     **{name: name for name in ("mirostat", "mirostat_tau", "mirostat_eta")},
 }
-_NAMES = {"json_schema": "format"} | {ours: f"options.{theirs}" for ours, theirs in _OPTIONS.items()}
+_NAMES = dict.fromkeys(("json_schema", "response_format.json_schema.schema"), "format") | {
+    ours: f"options.{theirs}" for ours, theirs in _OPTIONS.items()
+}
 _EFFORTS = ("low", "medium", "high", "max")
 _NO_TEMPLATE = "{{.Prompt}}"  # how editors ask for raw mode
 

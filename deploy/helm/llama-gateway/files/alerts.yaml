@@ -51,7 +51,7 @@ groups:
       summary: More requests wait for {{ $labels.model }} than it has slots.
       runbook: docs/monitoring.md#llamagatewaybacklog
   - alert: LlamaGatewaySlowFirstToken
-    expr: histogram_quantile(0.95, sum by (le, namespace, job, model) (rate(llama_gateway_time_to_first_token_seconds_bucket{job="llama-gateway",role!="node"}[5m]))) > 30
+    expr: histogram_quantile(0.95, sum by (le, namespace, job, model) (rate(llama_gateway_time_to_first_token_seconds_bucket{job="llama-gateway",role!="front"}[5m]))) > 30
     for: 15m
     labels:
       severity: warning
