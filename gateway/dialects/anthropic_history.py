@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterator
+from itertools import dropwhile
+from operator import not_
 from typing import Any
 
 import orjson
@@ -31,6 +33,10 @@ def read(message: Json, param: str) -> Iterator[str]:
                     yield from _read_block(inner, f"{where}.content[]")
         else:
             yield from _read_block(block, where)
+    if message["content"] and all(block.get("type") == "text" for block in message["content"]):
+        # llama-server joins them too, unless its probe of the template failed: then it renders nothing.
+        texts = (block["text"] for block in message["content"])
+        message["content"] = "\n".join(dropwhile(not_, texts))
 
 
 def system_text(body: Json) -> str:

@@ -70,7 +70,8 @@ class Output(Mender):
             for item in self._items:
                 yield from self._close(item, self._status(item, response))
             output = [item.whole(self._status(item, response)) for item in self._items]
-            yield {"type": name, "response": response | self._response | {"output": output}}
+            whole = {"output": output, "usage": _detailed(response.get("usage") or {})}
+            yield {"type": name, "response": response | self._response | whole}
 
     def _begin(self, given: Json) -> Iterator[Json]:
         """llama-server opens no response if the first token is only part of a character."""
@@ -79,6 +80,9 @@ class Output(Mender):
             "object": "response",
             "created_at": given.get("created_at") or int(time.time()),
             "model": given.get("model") or self._body.get("model"),
+            "parallel_tool_calls": self._body.get("parallel_tool_calls") is not False,
+            "tool_choice": given.get("tool_choice") or self._body.get("tool_choice") or "auto",
+            "tools": given.get("tools") or self._body.get("tools") or [],
         }
         for name in _OPENING:
             yield {"type": name, "response": self._response | {"status": "in_progress", "output": []}}
@@ -135,6 +139,13 @@ class Output(Mender):
 
     def _status(self, item: _Item, response: Json) -> str:
         return str(response["status"]) if item is self._items[-1] else "completed"
+
+
+def _detailed(usage: Json) -> Json:
+    """The API requires counts that llama-server does not keep. Its reasoning is within `output_tokens`."""
+    read = {"cached_tokens": 0, "cache_write_tokens": 0} | (usage.get("input_tokens_details") or {})
+    written = {"reasoning_tokens": 0} | (usage.get("output_tokens_details") or {})
+    return usage | {"input_tokens_details": read, "output_tokens_details": written}
 
 
 def _part(kind: str, text: str) -> Json:

@@ -133,10 +133,18 @@ def test_media_is_found_inside_tool_results_too():
     assert DIALECT.read(body).media == ["data:", "https://example.invalid/a.png"]
 
 
+def test_blocks_of_text_alone_are_joined_as_the_backend_would():
+    texts = [{"type": "text", "text": text} for text in ("", "One", "", "Two")]
+    body = request(*texts)
+    body["messages"].append({"role": "assistant", "content": [texts[1], *CALL["content"]]})
+    DIALECT.read(body)
+    assert [each["content"] for each in body["messages"]] == ["One\n\nTwo", [texts[1], *CALL["content"]]]
+
+
 def test_a_plain_document_reaches_the_model_as_text():
     body = request({"type": "document", "source": {"type": "text", "data": "Minutes"}})
     DIALECT.read(body)
-    assert body["messages"][0]["content"] == [{"type": "text", "text": "Minutes"}]
+    assert body["messages"][0]["content"] == "Minutes"
 
 
 def test_claude_codes_stamp_does_not_change_the_prefix():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from openai import omit
 from openai._models import construct_type
 from openai.lib.streaming.responses import ResponseStreamState
-from openai.types.responses import ResponseStreamEvent
+from openai.types.responses import Response, ResponseStreamEvent
 
 from gateway.core.errors import Code, GatewayError
 from gateway.dialects.answer import Carried
@@ -149,6 +149,24 @@ def test_a_cut_answer_is_incomplete(limit, options, status):
     assert whole["incomplete_details"] == (
         {"reason": "max_output_tokens"} if status == "incomplete" else None
     )
+
+
+@pytest.mark.parametrize(
+    ("fields", "echoed"),
+    [
+        ({}, ([], "auto", True)),
+        ({"tools": TOOLS, "tool_choice": "none", "parallel_tool_calls": False}, (["a", "b"], "none", False)),
+    ],
+)
+def test_a_response_has_every_field_that_the_api_requires(fields, echoed):
+    body, usage = request(**fields), {"input_tokens": 10, "output_tokens": 4, "total_tokens": 14}
+    DIALECT.read(body)
+    last = end("Hi", usage=usage | {"input_tokens_details": {"cached_tokens": 3}})
+    streamed, whole = play(DIALECT, body, [OPENING, delta("output_text", "Hi"), last])
+    for response in map(Response.model_validate, (streamed[0]["response"], whole)):
+        names = [tool.name for tool in response.tools]
+        assert (names, response.tool_choice, response.parallel_tool_calls) == echoed
+    assert response.usage.input_tokens_details.cached_tokens == 3
 
 
 def test_a_front_keeps_its_nodes_verdict():

@@ -6,6 +6,7 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
+from openai.types.responses import Response
 
 from tests.support.agents import CITY, FILLER, STORY, bare_server, own_gateway
 
@@ -51,8 +52,15 @@ def test_an_answer_equals_the_bare_servers(served, fetched):
     ours = served.post("/v1/responses", body).json()
     for each in (ours, theirs):
         del each["id"], each["output"][0]["id"], each["created_at"], each["completed_at"]
-        del each["usage"]["input_tokens_details"]["cached_tokens"]
-    assert ours == theirs | {"incomplete_details": None}
+        del each["usage"]["input_tokens_details"]
+    assert ours["usage"].pop("output_tokens_details") == {"reasoning_tokens": 0}
+    added = {"incomplete_details": None, "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+    assert ours == theirs | added
+
+
+def test_the_model_sees_its_input(served):
+    short, long = (responses(served).create(**ask("a" + " a" * more, max_output_tokens=1)) for more in (0, 9))
+    assert long.usage.input_tokens == short.usage.input_tokens + 9
 
 
 def test_a_format_is_in_force(served):
@@ -67,6 +75,7 @@ def test_a_named_tool_is_called(served):
     request = ask("Call the weather tool.", max_output_tokens=48, tools=TOOLS, tool_choice=choice)
     raw = responses(served).with_raw_response.create(**request)
     assert raw.headers["X-Gateway-Dropped-Tools"] == "web_search"
+    assert [tool.name for tool in Response.model_validate_json(raw.content).tools] == ["weather"]
     *earlier, last = events(served, request)
     for response in (raw.parse(), last.response):
         (call,) = response.output
