@@ -22,7 +22,10 @@ from gateway.telemetry.metrics import Metrics
 log = structlog.get_logger()
 CLIENT_CLOSED = "client_closed"
 _REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
-_EXPOSED = "X-Request-Id, X-Should-Retry, Retry-After, X-Gateway-Relaxed, X-Gateway-Truncated-Turns, X-Gateway-Dropped-Tools"
+_EXPOSED = (
+    "X-Request-Id, X-Should-Retry, Retry-After, "
+    "X-Gateway-Relaxed, X-Gateway-Truncated-Turns, X-Gateway-Dropped-Tools"
+)
 # llama-server's other spellings of the same routes.
 _ALIASES = {
     "/v1/chat/completions": ["/chat/completions"],
