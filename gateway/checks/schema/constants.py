@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -64,6 +65,20 @@ def values_form(expander: Expander, branch: Branch) -> Values | None:
             "no value of its enum or const meets its other keywords" if lists[0] else "its enum is empty"
         )
     return Values(fitting)
+
+
+def listed_names(expander: Expander, branch: Branch) -> dict[str, None] | None:
+    """The only names that `propertyNames` allows, as an ordered set, or None if it gives no list."""
+    choices = expander.all_of(part / "propertyNames" for part in expander.find(branch, "propertyNames"))
+    if any(expander.constants(choice) is None for choice in choices):
+        return None
+    names: dict[str, None] = {}
+    for choice in choices:
+        with suppress(Conflict):
+            form = values_form(expander, choice)
+            assert form is not None
+            names |= {value: None for value in form.values if isinstance(value, str)}
+    return names
 
 
 def is_safe(value: Any) -> bool:

@@ -14,6 +14,8 @@ from gateway.checks.schema.expressions import TooComplex
 from gateway.checks.schema.limits import MAX_JSON_DEPTH, excerpt, invalid, unsupported
 from gateway.checks.schema.references import BASE_URI, Place, Resolver, pointer_to
 
+_PROPERTY = re.compile(r"\\[pP](?:[A-Z]|\{[\w^=:&! -]+\})")
+
 
 @dataclass(frozen=True)
 class Document:
@@ -123,17 +125,20 @@ def _portable(source: str, place: Place, lenient: bool) -> str | None:
         )
         raise unsupported(f"the pattern is past the limits, which include {limits}", place.pointer) from None
     except regex.InvalidPattern as error:
-        if lenient and _is_python_pattern(source):
+        if lenient and _is_foreign_pattern(source):
             return None
         reason = f"{excerpt(source)!r} is not an ECMA-262 regular expression: {error}"
         raise invalid(reason, place.pointer) from None
 
 
-def _is_python_pattern(source: str) -> bool:
-    """Tool servers often publish the patterns of their own language, where Go and Rust write \\Z as \\z."""
+def _is_foreign_pattern(source: str) -> bool:
+    """Tool servers often publish the patterns of their own language.
+
+    Python's engine judges them, once it is spared what Go and Rust add: \\z, \\pL and \\p{Han}.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
-            re.compile(source.replace(r"\z", r"\Z"))
+            re.compile(_PROPERTY.sub("a", source).replace(r"\z", r"\Z"))
     except (re.error, RecursionError, OverflowError):
         return False
     return True

@@ -2,11 +2,13 @@
 
 import json
 import re
-from functools import cache, lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import jsonschema_rs
 
+from gateway.checks.schema.formats import UUIDS
 from gateway.checks.schema.limits import excerpt, invalid
 from gateway.checks.schema.references import BASE_URI, Place
 
@@ -24,7 +26,12 @@ _COMPANIONS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}  # 
 
 def compile_validator(schema: Any, draft: int) -> jsonschema_rs.Validator:
     validator = _DRAFTS[2020 if isinstance(schema, bool) else draft][1]
-    return validator(schema, validate_formats=True, offline=True, base_uri=BASE_URI)
+    uuids: dict[str, Callable[..., bool]] = {name: partial(_fits, pattern) for name, pattern in UUIDS.items()}
+    return validator(schema, formats=uuids, validate_formats=True, offline=True, base_uri=BASE_URI)
+
+
+def _fits(pattern: str, text: str) -> bool:
+    return re.fullmatch(pattern, text) is not None
 
 
 @lru_cache(maxsize=128)

@@ -8,7 +8,7 @@ from typing import Any
 
 from gateway.checks.schema import constants
 from gateway.checks.schema.branches import ANNOTATIONS, Expander, identity
-from gateway.checks.schema.limits import MAX_DEPTH, too_deep, unsupported
+from gateway.checks.schema.limits import MAX_DEPTH, MAX_OPTIONAL, too_deep, unsupported
 from gateway.checks.schema.shapes import (
     Anything,
     Array,
@@ -26,7 +26,6 @@ MAX_PATH = 200  # A rule's name spells its whole path, until a definition starts
 LEVEL = 10  # What a level adds to the path, besides a property's name.
 MAX_INLINED = 2000
 MAX_NAME = 256
-MAX_OPTIONAL = 400  # The converter's work is quadratic in the optional properties of one object.
 MAX_NAME_TRIE = 800  # The rule for "any other name" counts against the repetition limit.
 MAX_PAIRS = 500_000
 MAX_RULES = 500_000

@@ -45,6 +45,14 @@ _URI = f"[a-zA-Z][a-zA-Z0-9+.-]*:({_AUTHORITY}|/?{_PATH}){_SUFFIX}"
 _RELATIVE = f"({_AUTHORITY}|/({_PATH})?|{_uri_character('@')}+(/{_uri_character(':@/')}*)?)?{_SUFFIX}"
 _POINTER = "(/([^/~]|~[01])*)*"
 
+UUIDS = MappingProxyType(
+    {
+        f"uuid{version}": f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}"
+        for version in range(1, 9)
+    }
+)
+"""No draft defines these, but pydantic writes them for UUID4 and its kin, and checks the version."""
+
 PATTERNS = MappingProxyType(
     {
         name: f"^({body})$"
@@ -54,6 +62,7 @@ PATTERNS = MappingProxyType(
             "date-time": f"{_DATE}T{_TIME}",
             "duration": _DURATION,
             "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+            **UUIDS,
             "email": _EMAIL,
             "hostname": _HOSTNAME,
             "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",

@@ -8,6 +8,7 @@ MAX_JSON_DEPTH = 200
 MAX_DEPTH = 128  # Schemas within schemas, references followed.
 MAX_STEPS = 500_000  # Combining allOf with anyOf can be exponential in the size of the schema.
 MAX_REPEAT = 1900  # llama.cpp drops a whole grammar in which one repetition makes 2,000 rules.
+MAX_OPTIONAL = 400  # The converter's work is quadratic in the optional properties of one object.
 
 
 def invalid(reason: str, pointer: str) -> GatewayError:

@@ -36,5 +36,5 @@ def _validator(schema: bytes) -> jsonschema_rs.Validator:
 
 def _violation(reason: str, pointer: str) -> GatewayError:
     place = f" at {excerpt(pointer, 200)}" if pointer else ""
-    message = f"The model's output violates the schema{place}: {reason}."
+    message = f"The text violates the schema{place}: {reason}."
     return GatewayError(Code.OUTPUT_VIOLATES_SCHEMA, message, pointer=pointer)

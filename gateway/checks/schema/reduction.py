@@ -7,9 +7,9 @@ from math import inf
 
 from gateway.checks.schema import formats
 from gateway.checks.schema.branches import ANNOTATIONS, ANYTHING, KEYWORDS, TYPES, Branch, Branches, Expander
-from gateway.checks.schema.constants import values_form
+from gateway.checks.schema.constants import listed_names, values_form
 from gateway.checks.schema.drafts import compile_validator
-from gateway.checks.schema.limits import MAX_REPEAT
+from gateway.checks.schema.limits import MAX_OPTIONAL, MAX_REPEAT
 from gateway.checks.schema.numbers import number_form
 from gateway.checks.schema.references import Place
 from gateway.checks.schema.shapes import Anything, Array, Conflict, Form, Object, Scalar, Schema, Shape, Tuple
@@ -198,17 +198,25 @@ class Reducer:
 
         names = dict.fromkeys(chain(*expander.values(branch, "properties"), required))
         hinted = {name: hints for name, hints in self._conditional(branch).items() if name not in names}
+        names |= dict.fromkeys(hinted)
+        if (listed := listed_names(expander, branch)) is not None and len(listed) <= MAX_OPTIONAL:
+            if not required.keys() <= listed.keys():
+                raise Conflict("it requires a property that propertyNames rules out")
+            names, closed = {name: None for name in names | listed if name in listed}, True
+        else:
+            expander.relax(branch, "propertyNames")
+            closed = False
         properties = {}
-        for name in chain(names, hinted):
+        for name in names:
             places = [found for part in branch for found in self._applying(part, name)]
             properties[name] = self._all_of(places or hinted.get(name, [])[:1], place)
-        extra = self._extra(branch, place, wanted=len(properties) < max(least, not expander.tool))
-        if extra is None and not properties and not expander.find(branch, "properties"):
-            extra = self._extra(branch, place, wanted=True)
+        bare = not properties and not expander.find(branch, "properties")
+        wanted = bare or len(properties) < max(least, not expander.tool)
+        extra = None if closed else self._extra(branch, place, wanted)
         if extra is None and least > len(properties):
             raise Conflict(f"it allows fewer properties than minProperties {least}")
 
-        expander.relax(branch, "propertyNames", "dependencies", "dependentRequired", "dependentSchemas")
+        expander.relax(branch, "dependencies", "dependentRequired", "dependentSchemas")
         if extra:
             expander.relax(branch, "patternProperties")
         for part in expander.find(branch, "unevaluatedProperties"):

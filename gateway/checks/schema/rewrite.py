@@ -6,9 +6,9 @@ from gateway.checks.schema import ambiguity, shapes
 from gateway.checks.schema.branches import Expander
 from gateway.checks.schema.document import load
 from gateway.checks.schema.emit import Emitter
-from gateway.checks.schema.limits import Budget, too_deep, unsatisfiable
+from gateway.checks.schema.limits import Budget, invalid, too_deep, unsatisfiable
 from gateway.checks.schema.reduction import Reducer
-from gateway.checks.schema.shapes import Scalar, Shape
+from gateway.checks.schema.shapes import Anything, Form, Object, Scalar, Shape, Values
 from gateway.core.verdict import Rewrite
 
 
@@ -31,18 +31,32 @@ def _prepare(schema: bytes, tool: bool) -> Rewrite:
     _keep_inhabited(root)
     for shape in shapes.reachable(root):
         ambiguity.simplify(shape, expander)
+    objects = [form for form in root.forms if isinstance(form, Object)]
     if tool:
+        if not (root.untyped or any(map(_admits_an_object, root.forms))):
+            raise invalid("a tool's parameters must describe an object; make this one of its properties", "")
         root = ambiguity.as_one_object(root, expander)
     ambiguity.disambiguate(root, expander)
 
     tag = hashlib.blake2b(repr(document.resolver.root.value).encode(), digest_size=4).hexdigest()
     text = Emitter(expander, tag, narrow=False).document(root)
     relaxed = tuple(dict.fromkeys([*document.forgiven, *(place.pointer for place in expander.relaxed)]))
+    if tool and len(objects) > 1:
+        # Merged, the alternatives may require nothing. A retry gets the first alone.
+        first, expander.budget = Shape(root.place, [objects[0]]), Budget()
+        ambiguity.disambiguate(first, expander)
+        return Rewrite(text, relaxed, Emitter(expander, tag, narrow=False).document(first))
     forms = (form for shape in shapes.reachable(root) for form in shape.forms)
     if tool or not any(isinstance(form, Scalar) and form.narrowed for form in forms):
         return Rewrite(text, relaxed)
     expander.budget = Budget()
     return Rewrite(text, relaxed, Emitter(expander, tag, narrow=True).document(root))
+
+
+def _admits_an_object(form: Form) -> bool:
+    if isinstance(form, Values):
+        return any(isinstance(value, dict) for value in form.values)
+    return isinstance(form, Object | Anything)
 
 
 def _keep_inhabited(root: Shape) -> None:

@@ -39,7 +39,8 @@ def string_form(expander: Expander, branch: Branch) -> Scalar:
 
     form, held, holds_lengths = None, None, False
     for place, source in sources:
-        if place.step == "format" and expander.tool:  # A model reads the name better than the pattern.
+        if place.step == "format" and expander.tool and place.value not in formats.UUIDS:
+            # A model reads the name better than a long pattern.
             if place.value in formats.BUILT_IN:
                 form, held = Scalar({"type": "string", "format": place.value}), source
                 break

@@ -80,6 +80,8 @@ def assert_says_only_what_is_valid(grammar, schema, count):
             [{"next": {"next": {"any": 1}}}],
             [{"next": {"next": 1}}],
         ),
+        ({"propertyNames": {"enum": ["a", "b"]}}, [{}, {"b": 1}, {"a": 1, "b": []}], [{"y": 1}]),
+        ({"propertyNames": False}, [{}], [{"y": 1}]),
         ({"properties": {"$ref": {"type": "string"}}, "required": ["$ref"]}, [{"$ref": "a"}], [1]),
     ],
 )

@@ -67,6 +67,18 @@ def test_circles_and_nonsense_are_invalid_even_in_a_tool(schema, tool):
 
 
 @pytest.mark.parametrize(
+    "schema", [{"type": "array"}, {"type": ["string", "null"]}, {"enum": [1]}], ids=json.dumps
+)
+def test_a_tool_must_take_an_object(schema):
+    assert refusal(schema, tool=True) == ("invalid_schema", "")
+
+
+def test_a_required_name_that_is_not_listed_is_unsatisfiable():
+    schema = {"type": "object", "propertyNames": {"enum": ["a"]}, "required": ["b"]}
+    assert refusal(holding(schema)) == ("unsatisfiable_schema", "/properties/a")
+
+
+@pytest.mark.parametrize(
     "schema",
     [
         False,

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 
 import pytest
 
@@ -64,6 +65,7 @@ def test_a_rewrite_that_loses_nothing_reports_nothing(schema, expected):
         ({"type": "string", "maxLength": 10000}, "maxLength"),
         ({"type": "string", "format": "regex"}, "format"),
         ({"type": "string", "not": {"const": "a"}}, "not"),
+        ({"type": "object", "propertyNames": {"pattern": "^a"}}, "propertyNames"),
         ({"type": "number", "minimum": 0.25}, "minimum"),
         ({"type": "integer", "maximum": 2**40}, "maximum"),
         ({"type": "object", "if": {"required": ["a"]}, "then": {"required": ["b"]}}, "if"),
@@ -76,6 +78,34 @@ def test_a_rewrite_that_loses_nothing_reports_nothing(schema, expected):
 def test_a_relaxed_keyword_is_named_where_the_user_wrote_it(schema, keyword):
     wrapped = {"properties": {"a": {"$ref": "#/$defs/x~1y"}}, "$defs": {"x/y": schema}}
     assert rewrite(wrapped)[1] == (f"/$defs/x~1y/{keyword}",)
+
+
+@pytest.mark.parametrize("tool", [False, True])
+@pytest.mark.parametrize("names", [{"enum": ["a", "b"]}, {"$ref": "#/$defs/key"}], ids=["zod", "pydantic"])
+def test_listed_property_names_become_optional_properties(names, tool):
+    record = {"type": "object", "propertyNames": names, "additionalProperties": NULL}
+    schema, relaxed = rewrite(record | {"$defs": {"key": {"type": "string", "enum": ["a", "b"]}}}, tool)
+    assert (schema["properties"], relaxed) == ({"a": NULL, "b": NULL}, ())
+    assert not schema.get("additionalProperties") and not schema.get("required")
+
+
+def test_listed_property_names_meet_the_keywords_beside_them():
+    names = {"anyOf": [{"const": "a"}, {"enum": ["b", "long", 1], "maxLength": 1}]}
+    properties = {"z": NULL, "b": {"type": "boolean"}}
+    schema, _ = rewrite({"propertyNames": names, "properties": properties, "required": ["b"]})
+    assert (schema["properties"], schema["required"]) == ({"b": properties["b"], "a": ANY}, ["b"])
+
+
+@pytest.mark.parametrize("tool", [False, True])
+def test_a_uuid_of_one_version_is_decoded_as_such(tool):
+    schema, relaxed = rewrite({"properties": {"a": {"type": "string", "format": "uuid4"}}}, tool)
+    pattern = re.compile(schema["properties"]["a"]["pattern"])
+    assert pattern.match("9b1deb4d-3b7d-4bad-9bdd-2b0d7b3dcb6d") and not relaxed
+    assert not pattern.match("9b1deb4d-3b7d-1bad-9bdd-2b0d7b3dcb6d")
+
+
+def test_a_format_that_no_draft_defines_is_an_annotation():
+    assert rewrite({"type": "string", "format": "base64"}) == ({"type": "string"}, ())
 
 
 def test_properties_keep_their_order_through_all_of():
@@ -148,9 +178,25 @@ def test_a_tool_is_one_object_with_its_references_inlined():
     assert rewrite(schema, tool=True) == ({"type": "object", "properties": properties}, ("/oneOf",))
 
 
+def test_a_retry_of_a_tool_with_alternatives_gets_the_first_alone():
+    first, second = ({"type": "object", "properties": {name: NULL}, "required": [name]} for name in "ab")
+    result = prepare(json.dumps({"anyOf": [first, second]}).encode(), tool=True)
+    assert list(json.loads(result.schema)["properties"]) == ["a", "b"]
+    assert json.loads(result.narrowed) == first
+    assert prepare(json.dumps(first).encode(), tool=True).narrowed is None
+
+
 @pytest.mark.parametrize(
     "sloppy",
-    [{"required": True}, {"pattern": r"(?i)^a\Z"}, {"minLength": "1"}, {"description": None}, {"enum": None}],
+    [
+        {"required": True},
+        {"pattern": r"(?i)^a\Z"},
+        {"minLength": "1"},
+        {"description": None},
+        {"enum": None},
+        {"pattern": r"^\p{Han}+$"},
+        {"pattern": r"^[\pL\P{Greek}]\z"},
+    ],
     ids=json.dumps,
 )
 def test_a_malformed_keyword_in_a_tool_is_relaxed(sloppy):

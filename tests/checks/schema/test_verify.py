@@ -20,6 +20,7 @@ def violation(schema, output):
     [
         ({"uniqueItems": True}, [1, 2], [1, 1]),
         ({"format": "date"}, "2024-02-29", "2023-02-29"),
+        ({"format": "uuid4"}, "9b1deb4d-3b7d-4bad-9bdd-2b0d7b3dcb6d", "9b1deb4d-3b7d-1bad-9bdd-2b0d7b3dcb6d"),
         ({"minimum": 0.25, "maximum": 0.3}, 0.3, 0.31),
         ({"multipleOf": 0.01}, 19.99, 19.991),
         ({"maximum": 10**30}, 10**30, 10**30 + 1),
@@ -57,3 +58,9 @@ def test_a_long_output_is_quoted_briefly_with_the_reason():
     message = violation({"maxLength": 3}, json.dumps("x" * 100_000)).message
     assert len(message) < 300
     assert "longer than 3" in message
+
+
+def test_the_message_suits_a_sample_as_well_as_an_answer():
+    assert violation({"items": {"type": "null"}}, "[1]").message.startswith(
+        "The text violates the schema at /0"
+    )
