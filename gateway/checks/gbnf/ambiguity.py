@@ -41,6 +41,12 @@ def find_explosion(outline: Outline, *, excuse_prose: bool = False) -> Explosion
     return _Search(outline, excuse_prose).run()
 
 
+def is_proven_tame(outline: Outline) -> bool:
+    """Whether the search ends before its budget does. A rewrite may only have spread an explosion thin."""
+    search = _Search(outline, excuse_prose=False)
+    return too_wide(outline) is None and search.run() is None and not search.queue
+
+
 class _Search:
     """Best first: the state with the most stacks on one terminal is the next to be fed a character."""
 
@@ -135,8 +141,8 @@ class _Search:
             if after in offered and run is None:
                 continue
             offered.add(after)
-            merges = not (run and after & prose) and self._merge(takers)
-            if merges and self._run_explodes(takers, run or low, _LONGEST_RUN if run else _LONGEST_WORD):
+            length, excused = _LONGEST_RUN if run else _LONGEST_WORD, bool(run and after & prose)
+            if self._merge(takers) and self._run_explodes(takers, run or low, length, excused):
                 return _TOO_DEEP
             self._offer(rule, after)
         return None
@@ -152,14 +158,17 @@ class _Search:
                 break
         return False
 
-    def _run_explodes(self, takers: list[Stack], code: int, length: int) -> bool:
-        """Stacks that merge are few, but within one token llama.cpp does not merge them."""
+    def _run_explodes(self, takers: list[Stack], code: int, length: int, excused: bool) -> bool:
+        """Stacks that merge are few, but within one token llama.cpp does not merge them.
+
+        Prose is excused only while it is flat. If it nests, the stacks themselves grow in number.
+        """
         attempt = frozenset(self.stacks.frames[stack].position for stack in takers), code
         if attempt in self.runs_tried:
             return False
         self.runs_tried.add(attempt)
         paths = Counter(takers)
-        totals = [0, 0, len(takers)]
+        totals, widths = [0, 0, len(takers)], [len(paths)]
         for _ in range(1, length):
             before, paths = paths, Counter()
             for stack, ways in before.items():
@@ -170,10 +179,11 @@ class _Search:
                     return True
             self.budget -= len(paths)
             totals.append(paths.total())
-            if not paths or totals[-1] < 2 * totals[-3]:  # not exponential
+            widths.append(len(paths))
+            if not paths or totals[-1] < 1.4 * totals[-3]:  # too slow to reach the limit in one token
                 return False
             if totals[-1] > MAX_PATHS:
-                return True
+                return not excused or widths[-1] > max(widths[: len(widths) * 2 // 3])
         return False
 
     def _closure(self, start: Stack) -> list[tuple[Ranges, Stack]]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from gateway.checks.gbnf import hazards, lexer
-from gateway.checks.gbnf.ambiguity import find_explosion
+from gateway.checks.gbnf.ambiguity import find_explosion, is_proven_tame
 from gateway.checks.gbnf.factoring import factor
 from gateway.checks.gbnf.hazards import Questions, Vocabulary
 from gateway.checks.gbnf.model import Fault, Grammar, Token, invalid, unsafe
@@ -89,4 +89,4 @@ def _is_tame(text: str) -> bool:
         hazards.check_structure(outline)
     except GatewayError:
         return False
-    return find_explosion(outline) is None
+    return is_proven_tame(outline)

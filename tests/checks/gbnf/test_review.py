@@ -59,6 +59,11 @@ UNSAFE = {
         "a",
         "too ambiguous",
     ),
+    'root ::= a\na ::= [^x] a "1" | [^x] b "2" | "y"\nb ::= [^x] a "3" | [^x] b "4" | "z"': (
+        "a",
+        "too ambiguous",
+    ),
+    "root ::= [^a] root? [ \\t]{1,2} | [^a]": ("root", "too ambiguous"),
     'root ::= word ":" word{1,1000}\nword ::= [a-z]{1,1000}': ("root", "too ambiguous"),
 }
 
