@@ -19,6 +19,7 @@ from gateway.preflight.cache import VerdictCache
 from gateway.preflight.constraints import Judge
 from gateway.preflight.grammars import Target
 from gateway.preflight.sandbox import Sandbox
+from gateway.wire.json import MAX_CONTAINERS
 
 SMALL, MEDIUM, LARGE = 10_000, 100_000, 1_000_000
 PAUSE = 0.01
@@ -110,7 +111,9 @@ def _hostile(size: int) -> Iterator[tuple[str, bytes]]:
         "Rules that double": {"grammar": f'root ::= r0\n{doubling}r{levels} ::= "c"'},
         "References that double": {"json_schema": {"$ref": "#/$defs/d0", "$defs": references}},
         "A pattern of nested repeats": {"json_schema": {"type": "string", "pattern": "(a*)*" * (size // 5)}},
-        "An enum of empty lists": {"json_schema": {"enum": [[]] * (size // 3)}},
+        "An enum of as many lists as a body may hold": {
+            "json_schema": {"enum": [["abcde"]] * min(size // 10, MAX_CONTAINERS - 10)}
+        },
     }
     for name, constraint in constraints.items():
         yield name, orjson.dumps(constraint)

@@ -18,6 +18,9 @@ from gateway.core.types import Json
 from gateway.dialects.base import Dialect
 from gateway.dialects.shapes import OPENAI, Shape
 from gateway.pipeline.job import Job, Record
+from gateway.wire.json import decode_body
+
+LARGE_BODY = 512 * 1024
 
 
 class Gate(Enum):
@@ -66,6 +69,14 @@ class Call:
             self.headers["Connection"] = "close"  # aiohttp drops it, and the client must know
             raise invalid("the body did not arrive whole, or its encoding is broken") from None
         raise GatewayError(Code.REQUEST_TOO_LARGE, f"the body is larger than {limit} bytes (`limits.body`)")
+
+    async def read_json(self) -> tuple[Json, bytes]:
+        """The body, decoded and raw."""
+        raw = await self.read()
+        body = decode_body(raw)
+        if len(raw) > LARGE_BODY:
+            await asyncio.sleep(0.001)  # streams get a turn between decoding it and checking it
+        return body, raw
 
     def job(self, dialect: Dialect, body: Json, raw: bytes) -> Job:
         job = Job(dialect, body, raw, self.record, self.caller.may_use, self.headers)

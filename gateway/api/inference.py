@@ -18,7 +18,6 @@ from gateway.dialects.shapes import LLAMA
 from gateway.dialects.typed import Mender, TypedStream
 from gateway.dialects.vectors import Embeddings, NativeEmbeddings, Rerank
 from gateway.pipeline.pipeline import Pipeline
-from gateway.wire.json import decode_body
 
 DIALECTS: dict[Dialect, str] = {
     Chat(): "OpenAI chat completions",
@@ -60,8 +59,7 @@ def routes(pipeline: Pipeline) -> list[Route]:
 
 
 async def _forward(pipeline: Pipeline, dialect: Dialect, call: Call) -> web.StreamResponse:
-    raw = await call.read()
-    job = call.job(dialect, decode_body(raw), raw)
+    job = call.job(dialect, *await call.read_json())
     if isinstance(dialect, TypedStream) and (dropped := dialect.unoffered(job.body)):
         # Users' text, so percent-encoded, and short enough for any proxy.
         call.headers["X-Gateway-Dropped-Tools"] = ", ".join(quote(name)[:60] for name in dropped[:16])

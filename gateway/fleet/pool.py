@@ -242,11 +242,15 @@ class Pool:
         return True
 
     async def _reconcile_forever(self) -> None:
+        last_thorough = 0.0
         while True:
             self._changed.clear()
-            self.scheduler.reconcile()
+            # Walking every model at each event would make loading many of them quadratic.
+            if thorough := time.monotonic() - last_thorough >= BUSY_TICK:
+                last_thorough = time.monotonic()
+            self.scheduler.reconcile(thorough)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(BUSY_TICK if self._waiting else IDLE_TICK):
+                async with asyncio.timeout(BUSY_TICK if self._waiting or not thorough else IDLE_TICK):
                     await self._changed.wait()
 
     async def _watch_devices(self) -> None:

@@ -157,21 +157,23 @@ class Scheduler:
 
     # Decisions.
 
-    def reconcile(self) -> None:
-        """Brings what runs in line with what should."""
+    def reconcile(self, thorough: bool = True) -> None:
+        """Brings what runs in line with what should: for all models, or only for those with waiters."""
         now = self._clock()
         self.retired = [each for each in self.retired if each.in_state(State.DRAINING) or each.occupies]
-        for name, deployment in self.deployments.items():
+        due = {name: each for name, each in self.deployments.items() if thorough or self.queues.get(name)}
+        for name, deployment in due.items():
             self._age(deployment, now)
             self._dispatch(name)
-        self._shed_surplus()
-        waiting = [each for name, each in self.deployments.items() if self.queues.get(name)]
+        if thorough:
+            self._shed_surplus()
+        waiting = [each for name, each in due.items() if self.queues.get(name)]
         # Nothing that needs memory overtakes a blocked load, or small models would starve a large one.
         blocked = False
         for deployment in sorted(waiting, key=self._oldest_waiter):
             if not (blocked and deployment.plan.devices) and not self._bring_up(deployment, now):
                 blocked = True
-        for deployment in self.deployments.values():
+        for deployment in due.values():
             if (deployment.wanted or deployment.preload_due) and not (blocked and deployment.plan.devices):
                 while self._start_one(deployment):
                     pass
@@ -245,7 +247,8 @@ class Scheduler:
         stopped = deployment.in_state(State.STOPPED)
         if not stopped:
             return False
-        shares = find_room(deployment, self.replicas, self.usable, self.rules.max_loaded)
+        rivals = self.replicas if deployment.plan.devices else []
+        shares = find_room(deployment, rivals, self.usable, self.rules.max_loaded)
         if shares is None:
             if deployment.preload_due and find_room(deployment, [], self.usable, None) is None:
                 deployment.error = self._too_large(deployment)

@@ -43,6 +43,7 @@ def with_media(part):
         (b'{"model": 5}', 400),
         (b'{"model": "nope"}', 404),
         (b'{"a": "%b"}' % (b"x" * 2**22), 413),
+        (b'{"a": [%b0]}' % (b"[]," * 160_000), 413),
         (b'{"a": [%b0]}' % (b"0," * 1_100_000), 413),
         (with_media({"type": "image_url", "image_url": {"url": "file:///etc/hostname"}}), 400),
         (with_media({"type": "input_audio", "input_audio": {"data": "http://127.0.0.1/a.wav"}}), 400),

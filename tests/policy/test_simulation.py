@@ -102,7 +102,7 @@ class World:
         elif action == 15:
             self.scheduler.remove(pick(NAMES[1:]), FAILURE)
         else:
-            self.scheduler.reconcile()
+            self.scheduler.reconcile(thorough=action % 2)
 
     def check(self):
         assert all(size <= DEVICES[name] for name, size in reserved(list(self.processes)).items())

@@ -19,7 +19,6 @@ from gateway.dialects.ollama import replies, requests
 from gateway.fleet.base import Fleet
 from gateway.pipeline.job import Job
 from gateway.pipeline.pipeline import Pipeline
-from gateway.wire.json import decode_body
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +31,7 @@ class Exchange:
 
     @classmethod
     async def read(cls, pipeline: Pipeline, fleet: Fleet, call: Call) -> Self:
-        request = decode_body(await call.read())
+        request, _ = await call.read_json()
         asked = request.get("keep_alive")
         try:
             keep_alive = None if asked is None or asked == "" else parse_lifetime(asked)
