@@ -75,7 +75,9 @@ class Call:
         raw = await self.read()
         body = decode_body(raw)
         if len(raw) > LARGE_BODY:
-            await asyncio.sleep(0.001)  # streams get a turn between decoding it and checking it
+            # Streams get a turn between decoding and checking. The loop's clock is stale until it has turned.
+            await asyncio.sleep(0)
+            await asyncio.sleep(0.005)
         return body, raw
 
     def job(self, dialect: Dialect, body: Json, raw: bytes) -> Job:
