@@ -73,9 +73,11 @@ class Generation:
             retries, self._tried = retries + 1, False
             job.body["seed"] = ((job.body.get("seed") or 0) + 1) % 2**31
             self._metrics.retries.labels(job.record.model, "output").inc()
-        if ended.plain is not None:
+        if ended.plain is not None and not cut:
             return ended.plain
         closing = self._dialect.ending(ended.closing, job.body, ended.carried, cut)
+        if ended.plain is not None:
+            return orjson.dumps(closing if len(closing) > 1 else closing[0])
         if self._send is None:
             return orjson.dumps(self._dialect.assemble(self._events(), closing, job.body))
         self._send(b"".join(map(self._dialect.encode, closing)) + self._dialect.terminator)

@@ -131,9 +131,10 @@ def test_text_held_back_for_a_stop_string_is_not_lost(request, build, path, stop
         assert answer.text == text
 
 
-def test_a_stop_string_in_mid_grammar_is_reported_as_a_cut(gateway):
-    answer = read(gateway.post(CHAT, chat(grammar='root ::= "one;two"', stop=";")))
-    assert (answer.text, answer.finish) == ("one", "length")
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_stop_string_in_mid_grammar_is_reported_as_a_cut(gateway, n):
+    answer = read(gateway.post(CHAT, chat(grammar='root ::= "one;two"', stop=";", n=n)))
+    assert (answer.text, answer.finish) == ("one" * n, "length")
 
 
 @pytest.mark.parametrize("streaming", [True, False])
