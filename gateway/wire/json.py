@@ -9,7 +9,7 @@ from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
 
 MAX_VALUES = 1_000_000
-MAX_CONTAINERS = 100_000  # each costs ten times what a number does
+MAX_CONTAINERS = 120_000  # each costs ten times what a number does
 MAX_DEPTH = 254  # what orjson writes; llama-server's own parser recurses without a limit
 
 
