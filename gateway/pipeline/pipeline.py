@@ -108,9 +108,7 @@ class Pipeline:
             limit = self._settings.limits.constraint
             promise: Promise | None = await self._judge.admit(body, reading.constraints, target, limit)
         else:
-            offered = [each for each in self._fleet.status().models if job.allowed(each.name)]
-            chat = [each.name for each in offered if each.kind is Kind.CHAT]
-            body["model"] = body.get("model") or next(iter(chat), None)
+            body["model"] = body.get("model") or self._any_chat_model(job)
             model = await self.resolve(job)
             if not self._fleet.judges:
                 return await self._forward(job, reading, self._ask(job, reading, ()), None)
@@ -126,6 +124,10 @@ class Pipeline:
         return orjson.dumps(
             report | {"relaxed": promise.relaxed, "schema": body.get("json_schema"), "samples": samples}
         )
+
+    def _any_chat_model(self, job: Job) -> str | None:
+        models = self._fleet.status().models
+        return next((each.name for each in models if each.kind is Kind.CHAT and job.allowed(each.name)), None)
 
     async def _wait_for_model(self, job: Job) -> Props:
         async def props(backend: Backend) -> Props:
