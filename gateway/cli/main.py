@@ -11,7 +11,7 @@ from pathlib import Path
 import uvloop
 
 from gateway.cli import check, pull, serve, status
-from gateway.config.load import ENV_PREFIX, ConfigError, Sources, check_exposure
+from gateway.config.load import ENV_PREFIX, ConfigError, Sources, check_exposure, check_guarded
 from gateway.core.errors import GatewayError
 from gateway.telemetry.logs import configure_logs
 
@@ -67,13 +67,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         settings = sources.load()
         configure_logs(settings.log_level if args.command == "serve" else "warning")
-        # A front's secret usually comes from an environment that check-config does not have.
-        if args.command == "serve" or (args.command == "check-config" and not settings.is_front):
-            check_exposure(settings)
         match args.command:
             case "serve":
+                check_exposure(settings)
                 return uvloop.run(serve.serve(settings, sources))
             case "check-config":
+                check_guarded(settings)  # a front's secret usually comes from an environment that is not here
                 return check.check_config(settings, args.config)
             case "check":
                 return uvloop.run(

@@ -10,8 +10,8 @@ import yaml
 from pydantic import SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 
+from gateway.config import unlisted
 from gateway.config.settings import ApiKey, Settings
-from gateway.core.model import name_key
 from gateway.core.types import Json
 
 STARTER = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -51,33 +51,19 @@ class Sources:
         origins |= dict.fromkeys(self.flags, "the command line")
         try:
             folder = self.file.absolute().parent if self.file else Path.cwd()
-            settings = Settings.model_validate(self._with_models(data), context={"folder": folder})
-            return self._with_keys(_with_models_dir(settings))
+            settings = Settings.model_validate(data, context={"folder": folder})
+            settings = settings.with_models(unlisted.in_models_dir(settings))
+            arguments = self.models or (() if self.file else (STARTER,))
+            return self._with_keys(settings.with_models(unlisted.on_command_line(settings, arguments)))
         except ValidationError as error:
             lines = [_describe(fault, origins, self.file) for fault in error.errors()]
             raise ConfigError("\n".join(lines)) from None
-        except ValueError as error:
-            raise ConfigError(f"{self.file}: {error}") from None
+        except (ValueError, OSError) as error:
+            raise ConfigError(f"{self.file}: {error}" if self.file else str(error)) from None
 
     def named(self, settings: Settings) -> list[str]:
         """The names of the models that were given on the command line."""
-        return [settings.model_named(given) or default_name(given) for given in self.models]
-
-    def _with_models(self, data: Json) -> Json:
-        """Adds the models named on the command line, or the starter when nothing else is given."""
-        models = data.get("models") or {}
-        if not isinstance(models, dict):
-            return data
-        for given in self.models or (() if self.file else (STARTER,)):
-            if configured := _configured(models, given):
-                configured["preload"] = True
-            elif given.lower().startswith("hf:"):
-                models[default_name(given)] = {"source": given, "preload": True}
-            elif (file := Path(given).expanduser().absolute()).is_file():
-                models[default_name(given)] = {"source": str(file), "preload": True}
-            else:
-                raise ConfigError(f"{given}: a model is a GGUF file, hf:owner/repo, or a name in the config")
-        return data | {"models": models} if models else data
+        return [settings.model_named(given) or unlisted.default_name(given) for given in self.models]
 
     def _with_keys(self, settings: Settings) -> Settings:
         """Gives every key its secret and a name."""
@@ -102,8 +88,8 @@ class Sources:
         if key.key_env and not self.environ.get(key.key_env):
             raise ValueError(f"api_keys: the environment variable {key.key_env} is not set")
         if key.key_env:
-            return ApiKey(key=SecretStr(self.environ[key.key_env])).key
-        return ApiKey(key=SecretStr(read_text(key.key_file))).key if key.key_file else key.key
+            return _key(self.environ[key.key_env], f"api_keys: the environment variable {key.key_env}").key
+        return _key(read_text(key.key_file), f"api_keys: {key.key_file}").key if key.key_file else key.key
 
 
 def check_exposure(settings: Settings) -> None:
@@ -112,6 +98,10 @@ def check_exposure(settings: Settings) -> None:
         raise ConfigError(
             f"cluster_secret: a front needs its nodes' secret; set it here or in {ENV_PREFIX}CLUSTER_SECRET"
         )
+    check_guarded(settings)
+
+
+def check_guarded(settings: Settings) -> None:
     guarded = settings.api_keys or settings.anonymous or (settings.cluster_secret and not settings.is_front)
     if not (settings.on_loopback or guarded or settings.allow_keyless):
         raise ConfigError(
@@ -120,55 +110,31 @@ def check_exposure(settings: Settings) -> None:
         )
 
 
-def _configured(models: Json, label: str) -> Json | None:
-    for name, model in models.items():
-        aliases = model.get("aliases") if isinstance(model, dict) else None
-        labels = [name, *(aliases if isinstance(aliases, list) else ())]
-        if isinstance(model, dict) and name_key(label) in (name_key(str(each)) for each in labels):
-            return model
-    return None
-
-
-def default_name(source: str) -> str:
-    """The name of a model that was given only by its source."""
-    name = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", source.rpartition("/")[2], flags=re.IGNORECASE)
-    return re.sub(r"\s+", "-", name)
-
-
 def _read_keys(file: Path) -> list[ApiKey]:
-    keys = []
-    for number, line in enumerate(read_text(file).splitlines(), start=1):
-        try:
-            if secret := re.sub(r"(^|\s)#.*", "", line).strip():
-                keys.append(ApiKey(key=SecretStr(secret)))
-        except ValidationError as error:
-            raise ConfigError(
-                f"{file}:{number}: {error.errors()[0]['msg'].removeprefix('Value error, ')}"
-            ) from None
-    return keys
+    lines = (re.sub(r"(^|\s)#.*", "", line).strip() for line in read_text(file).splitlines())
+    return [
+        _key(line, f"api_keys_file: {file}:{number}") for number, line in enumerate(lines, start=1) if line
+    ]
 
 
-def _with_models_dir(settings: Settings) -> Settings:
-    if settings.models_dir is None:
-        return settings
-    if not settings.models_dir.is_dir():
-        raise ValueError(f"models_dir: {settings.models_dir} is not a folder")
-    models = dict(settings.models)
-    taken = {name_key(label) for name, model in models.items() for label in (name, *model.aliases)}
-    for path in sorted(settings.models_dir.iterdir()):
-        name = default_name(str(path))
-        # Projectors and the later shards of a split model are not models of their own.
-        part = re.search(r"^\.|mmproj|-(?!00001)\d{5}-of-\d{5}", path.stem, flags=re.IGNORECASE)
-        if path.suffix.lower() == ".gguf" and not part and name_key(name) not in taken:
-            models |= Settings.model_validate({"models": {name: {"source": str(path)}}}).models
-            taken.add(name_key(name))
-    return settings.model_copy(update={"models": models})
+def _key(secret: str, origin: str) -> ApiKey:
+    try:
+        return ApiKey(key=SecretStr(secret))
+    except ValidationError as error:
+        raise ValueError(f"{origin}: {_message(error.errors()[0])}") from None
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a key that is given twice, where YAML would drop the first in silence."""
+    def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> list[Any]:
+        """Lists hold text, and YAML would change the `on` of `[--flash-attn, on]`, or an alias `3.10`."""
+        items = super().construct_sequence(node, deep)
+        return [
+            written.value if isinstance(written, yaml.ScalarNode) and item is not None else item
+            for written, item in zip(node.value, items, strict=True)
+        ]
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        """Refuses a key that is given twice, where YAML would drop the first in silence."""
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
@@ -189,13 +155,13 @@ def read_text(path: Path) -> str:
 
 
 def _read_yaml(path: Path) -> Json:
+    text = read_text(path)
     try:
-        data = yaml.load(read_text(path), _Loader)
+        data = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         # The line itself is left out: it may hold a key.
         where = f"{path}:{error.problem_mark.line + 1}" if error.problem_mark else str(path)
-        fix = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
-        raise ConfigError(f"{where}: {error.problem}{fix}") from None
+        raise ConfigError(f"{where}: {error.problem}{_unseen_cause(text, str(error.problem))}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise ConfigError(f"{path}: not YAML: {str(error).splitlines()[0]}") from None
     if not isinstance(data, dict | None):
@@ -206,8 +172,19 @@ def _read_yaml(path: Path) -> Json:
     return dict(zip(keys, (data or {}).values(), strict=True))
 
 
+def _unseen_cause(text: str, problem: str) -> str:
+    if "\\t" in problem:
+        return "; indent with spaces, not tabs"
+    before, found, _ = text.partition("\xa0")  # as in text that was copied from a web page
+    line = before.count("\n") + 1
+    return f"; line {line} has a no-break space, which YAML does not take for a space" if found else ""
+
+
 def _describe(fault: ErrorDetails, origins: Mapping[str, str], file: Path | None) -> str:
     path = [str(part) for part in fault["loc"]]
     origin = origins.get(path[0] if path else "") or str(file or "the command line")
-    message = _PLAIN_WORDS.get(fault["type"], fault["msg"].removeprefix("Value error, "))
-    return ": ".join(filter(None, (origin, ".".join(path), message)))
+    return ": ".join(filter(None, (origin, ".".join(path), _message(fault))))
+
+
+def _message(fault: ErrorDetails) -> str:
+    return _PLAIN_WORDS.get(fault["type"], fault["msg"].removeprefix("Value error, "))

@@ -1,117 +1,31 @@
 """The configuration model. docs/configuration.md describes every key."""
 
-import difflib
 import ipaddress
 import math
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    SecretStr,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from gateway.config import flags
+from gateway.config.fields import (
+    AnyCase,
+    Located,
+    Name,
+    Origin,
+    Program,
+    Secret,
+    Section,
+    Source,
+    Url,
+    folder_of,
+)
 from gateway.config.units import Count, Duration, Lifetime, RequestRate, Size
 from gateway.core.model import Kind, name_key
 
 MIB = 2**20
-
-
-def _in_folder(path: Path, info: ValidationInfo) -> Path:
-    """Relative paths start at the config file's folder."""
-    folder: Path = (info.context or {}).get("folder", Path.cwd())
-    return folder / path.expanduser()
-
-
-def _program(path: Path, info: ValidationInfo) -> Path:
-    """A bare name that is not in the folder is left to be found on PATH."""
-    located = _in_folder(path, info)
-    return path if len(path.parts) == 1 and not located.is_file() else located
-
-
-def _source(source: str, info: ValidationInfo) -> str:
-    if source[:3].lower() != "hf:":
-        if "://" in source:
-            raise ValueError("write a GGUF path or hf:owner/repo[:quant]; a running server goes under `urls`")
-        return str(_in_folder(Path(source), info))
-    if not re.fullmatch(r"[\w.-]+/[\w.-]+(:[\w./-]+)?", source[3:]):
-        raise ValueError("write a Hugging Face model as hf:owner/repo or hf:owner/repo:quant")
-    return "hf:" + source[3:]
-
-
-def _url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("write a URL like http://gpu-1:8080")
-    if parts.username:
-        raise ValueError("a URL cannot hold credentials; use `api_key`")
-    return url.rstrip("/").removesuffix("/v1")
-
-
-def _secret(secret: SecretStr) -> SecretStr:
-    text = secret.get_secret_value().strip()
-    if not re.fullmatch(r"[!-~]+", text):
-        raise ValueError("a key is one word of printable ASCII")
-    if re.fullmatch(r"\$\{.*\}|\$[A-Z_]+", text):
-        raise ValueError("variables are not expanded; name one with `key_env`")
-    return SecretStr(text)
-
-
-def _not_a_number(value: object) -> object:
-    if isinstance(value, int | float):
-        raise ValueError("YAML reads this key as a number, which may change it; put it in quotes")
-    return value
-
-
-def _origin(origin: str) -> str:
-    if origin != "*" and not re.fullmatch(r"[\w+.-]+://[^/]+/?", origin):
-        raise ValueError("write an origin like http://localhost:3000")
-    return origin.lower().rstrip("/")
-
-
-def _lower(value: object) -> object:
-    return value.lower() if isinstance(value, str) else value
-
-
-Located = Annotated[Path, AfterValidator(_in_folder)]
-Source = Annotated[str, Field(min_length=1), AfterValidator(_source)]
-Url = Annotated[str, AfterValidator(_url)]
-Secret = Annotated[SecretStr, BeforeValidator(_not_a_number), AfterValidator(_secret)]
-Name = Annotated[str, Field(pattern=r"^[^\s\x00-\x1f]{1,200}$")]
-AnyCase = BeforeValidator(_lower)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, data: Any) -> Any:
-        """Keys ignore case, a key with no value is absent, and an unknown key names its neighbour."""
-        if not isinstance(data, dict):
-            return data
-        known = [field.alias or name for name, field in cls.model_fields.items()]
-        cleaned = {}
-        for key, value in data.items():
-            name = str(key).lower()
-            if name not in known:
-                near = difflib.get_close_matches(name, known, n=1)
-                fix = f"did you mean `{near[0]}`?" if near else f"the keys here are {', '.join(known)}"
-                raise ValueError(f"unknown key `{key}`; {fix}")
-            if name in cleaned:
-                raise ValueError(f"`{name}` is given twice")
-            cleaned[name] = value
-        return {name: value for name, value in cleaned.items() if value is not None}
 
 
 class Timeouts(Section):
@@ -140,6 +54,15 @@ class KeyLimits(Section):
 class Grant(Section):
     models: tuple[Name, ...] | None = None
     limits: KeyLimits = KeyLimits()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _says_which(cls, data: Any) -> Any:
+        """A list whose items are all commented out must not grant everything."""
+        for key, value in data.items() if isinstance(data, dict) else ():
+            if str(key).lower() == "models" and value is None:
+                raise ValueError('`models` has no value; write `[]` for none, or `["*"]` for all')
+        return data
 
 
 class Anonymous(Grant):
@@ -218,12 +141,12 @@ class Settings(Section):
     port: Annotated[int, Field(ge=0, le=65535)] = 8080
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
 
-    llama_server: Annotated[Path, AfterValidator(_program)] | None = None
+    llama_server: Program | None = None
     llama_build: Count = 9222
-    models: dict[Name, ModelSettings] = {}
+    models: dict[Name, ModelSettings] = Field(default_factory=dict)
     models_dir: Located | None = None
     max_loaded: Count | None = None
-    memory: dict[str, Size] = {}
+    memory: dict[str, Size] = Field(default_factory=dict)
     allow_pull: tuple[str, ...] = ()
 
     api_keys: tuple[ApiKey, ...] = ()
@@ -231,7 +154,7 @@ class Settings(Section):
     anonymous: Anonymous | None = None
     allow_keyless: bool = False
     allowed_hosts: tuple[Annotated[str, AnyCase], ...] = ()
-    cors_origins: tuple[Annotated[str, AfterValidator(_origin)], ...] = ()
+    cors_origins: tuple[Origin, ...] = ()
     open: tuple[Opening, ...] = ()
 
     timeouts: Timeouts = Timeouts()
@@ -277,13 +200,18 @@ class Settings(Section):
         }
         if self.llama_server and self.llama_server.is_absolute():
             paths["llama_server"] = self.llama_server
-        return {key: path for key, path in paths.items() if not path.is_file()}
+        # Path.is_file raises where a folder may not be entered.
+        return {key: path for key, path in paths.items() if not os.path.isfile(path)}  # noqa: PTH113
 
     def model_named(self, label: str) -> str | None:
         key = name_key(label)
         return next(
             (name for name, m in self.models.items() if key in map(name_key, (name, *m.aliases))), None
         )
+
+    def with_models(self, models: dict[str, ModelSettings]) -> Self:
+        """A copy with these models too. Raises ValueError if they do not go with the rest."""
+        return self.model_copy(update={"models": self.models | models})._consistent() if models else self
 
     @field_validator("models", mode="before")
     @classmethod
@@ -303,8 +231,11 @@ class Settings(Section):
         return [key if isinstance(key, dict) else {"key": key} for key in keys]
 
     @model_validator(mode="after")
-    def _consistent(self, info: ValidationInfo) -> Self:
-        self._folder = _in_folder(Path(), info)
+    def _complete(self, info: ValidationInfo) -> Self:
+        self._folder = folder_of(info)
+        return self._consistent()
+
+    def _consistent(self) -> Self:
         owners: dict[str, str] = {}
         for name, model in self.models.items():
             for label in (name, *model.aliases):

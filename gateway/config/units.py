@@ -6,6 +6,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
+_LONGEST = 64  # characters, so that no number overflows a float
 _NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _PART = re.compile(rf"{_NUMBER}\s*(ns|us|µs|ms|s|m|h|d)\s*")
@@ -18,10 +19,9 @@ _BYTES = {"": 1, "b": 1} | {
 
 def parse_duration(value: object) -> float:
     """Seconds, from a number or from text such as `90s` or `1h30m`. May be negative."""
-    if isinstance(value, int | float) and not isinstance(value, bool) and not math.isnan(value):
-        return float(value)
-    if isinstance(value, str) and len(value) < 64:
-        text = value.strip().lower()
+    if isinstance(value, float) and not math.isnan(value):
+        return value
+    if isinstance(value, int | str) and len(text := str(value).strip().lower()) < _LONGEST:
         sign, text = (-1, text[1:]) if text.startswith("-") else (1, text)
         if re.fullmatch(_NUMBER, text):
             return sign * float(text)
@@ -38,7 +38,7 @@ def parse_lifetime(value: object) -> float:
 
 def parse_size(value: object) -> int:
     match = re.fullmatch(rf"{_NUMBER}\s*([a-z]*)", str(value).strip().lower())
-    if not match or match[2] not in _BYTES:
+    if not match or match[2] not in _BYTES or len(match[1]) >= _LONGEST:
         raise ValueError("write a size as bytes, or like 512KiB, 64MiB or 8GiB")
     return int(float(match[1]) * _BYTES[match[2]])
 

@@ -46,6 +46,12 @@ def test_check_config_and_pull(tmp_path, fetched):
     assert f"(embedding): {fetched[EMBED]}" in command("pull", EMBED).stdout
 
 
+@pytest.mark.parametrize(("keys", "status"), [("", 1), ("api_keys: [a]", 0)])
+def test_check_config_asks_a_front_for_keys_but_not_for_its_secret(tmp_path, keys, status):
+    (tmp_path / "front.yaml").write_text(f"host: 0.0.0.0\nnodes: ['http://node-1:8080']\n{keys}")
+    assert command("check-config", tmp_path / "front.yaml").returncode == status
+
+
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installed_gateway_prints_a_curl_line_that_works(tmp_path, origin):
     uv, environment = [sys.executable, "-m", "uv"], tmp_path / "environment"

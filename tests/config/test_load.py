@@ -72,7 +72,16 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved, tmp_path):
         ("port: 1\nPort: 2", "`port` is given twice"),
         ("models:\n\ta: {}", "indent with spaces"),
         ("api_keys: [{key_env: UNSET}]", "UNSET is not set"),
-        ("api_keys: [0123]", "put it in quotes"),
+        ("api_keys: [{key: 0123}]", "put it in quotes"),
+        ("api_keys: [{key: a, models: }]", "`models` has no value; write `[]` for none"),
+        ("api_keys: [{key_env: TWO_WORDS}]", "api_keys: the environment variable TWO_WORDS: a key is one"),
+        ("api_keys: [{key_file: gateway.yaml}]", "gateway.yaml: a key is one word"),
+        ("models: {a: {source: ~nobody-at-all/m.gguf}}", "models.a.source: there is no such home folder"),
+        ("models: {a: {urls: ['http://:word@gpu']}}", "cannot hold credentials"),
+        (f"models_dir: {'a' * 300}", "models_dir: "),
+        (f"limits: {{body: {'9' * 400}}}", "limits.body: write a size"),
+        (f"timeouts: {{stall: {'9' * 400}}}", "timeouts.stall: write a duration"),
+        ("models:\n  a:\n    source:\xa0x\n    slots: 2", "line 3 has a no-break space"),
         ("api_keys: [secret, secret]", "listed twice"),
         ("api_keys: ['secret word']", "one word"),
         ("port: 1".encode("utf-16"), "save it as UTF-8"),
@@ -80,9 +89,48 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved, tmp_path):
 )
 def test_a_fault_names_file_key_and_fix(load, content, message):
     with pytest.raises(ConfigError, match=re.escape(message)) as raised:
-        load(content)
+        load(content, {"TWO_WORDS": "secret word"})
     assert "gateway.yaml" in str(raised.value)
     assert "secret" not in str(raised.value).partition("gateway.yaml")[2]
+
+
+def test_the_items_of_a_list_are_text_as_it_was_written(load):
+    chat = load("models: {chat: {source: x, aliases: [3.10], args: [--flash-attn, on, --seed, 010]}}").models[
+        "chat"
+    ]
+    assert (chat.aliases, chat.args) == (("3.10",), ("--flash-attn", "on", "--seed", "010"))
+
+
+def test_a_source_may_name_any_file_that_the_store_can_pick(load):
+    assert load("models: {a: {source: 'hf:o/r:c++ 7b.gguf'}}").models["a"].source == "hf:o/r:c++ 7b.gguf"
+
+
+def test_the_command_line_may_name_any_configured_model(load, tmp_path):
+    for name in ("found.gguf", "other.gguf", "mmproj-found.gguf", "other-00002-of-00002.gguf"):
+        (tmp_path / name).touch()
+    content = "models_dir: .\nmodels: {chat: {source: x, Aliases: [gpt], Preload: false}}"
+    models = load(content, models=("Found", "gpt")).models
+    assert {name: each.preload for name, each in models.items()} == {
+        "chat": True,
+        "found": True,
+        "other": False,
+    }
+    with pytest.raises(ConfigError, match="`max_loaded` is 1"):
+        load(content + "\nmax_loaded: 1", models=("found", "chat"))
+
+
+def test_two_models_on_the_command_line_cannot_share_a_name():
+    with pytest.raises(ConfigError, match="hf:one/model and hf:two/model would both be named `model`"):
+        Sources(models=("hf:one/model", "hf:two/model")).load()
+
+
+def test_a_path_that_cannot_be_looked_at_is_missing(load):
+    assert list(load(f"models: {{a: {{source: {'a' * 300}}}}}").missing_files) == ["models.a.source"]
+
+
+def test_a_fault_with_no_file_names_none():
+    with pytest.raises(ConfigError, match=r"^api_keys: one key is listed twice"):
+        Sources(environ={"LLAMA_GATEWAY_API_KEYS": "a,a"}).load()
 
 
 def test_flags_win_over_the_environment_which_wins_over_the_file(load):

@@ -1,0 +1,118 @@
+"""The kinds of value in a configuration: paths, sources, URLs, secrets, names, and a section of keys."""
+
+import difflib
+import re
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationInfo,
+    model_validator,
+)
+
+
+def folder_of(info: ValidationInfo) -> Path:
+    """Relative paths start at the config file's folder."""
+    folder: Path = (info.context or {}).get("folder", Path.cwd())
+    return folder
+
+
+def in_folder(path: Path, folder: Path) -> Path:
+    try:
+        return folder / path.expanduser()
+    except RuntimeError:
+        raise ValueError(f"there is no such home folder as {path.parts[0]}; write the whole path") from None
+
+
+def _located(path: Path, info: ValidationInfo) -> Path:
+    return in_folder(path, folder_of(info))
+
+
+def _program(path: Path, info: ValidationInfo) -> Path:
+    """A bare name that is not in the folder is left to be found on PATH."""
+    located = _located(path, info)
+    return path if len(path.parts) == 1 and not located.is_file() else located
+
+
+def _source(source: str, info: ValidationInfo) -> str:
+    if source[:3].lower() != "hf:":
+        if "://" in source:
+            raise ValueError("write a GGUF path or hf:owner/repo[:quant]; a running server goes under `urls`")
+        return str(_located(Path(source), info))
+    if not re.fullmatch(r"[\w.-]+/[\w.-]+(:[\w.+/ -]+)?", source[3:]):
+        raise ValueError("write a Hugging Face model as hf:owner/repo or hf:owner/repo:quant")
+    return "hf:" + source[3:]
+
+
+def _url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("write a URL like http://gpu-1:8080")
+    if "@" in parts.netloc:
+        raise ValueError("a URL cannot hold credentials; use `api_key`")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def _secret(secret: SecretStr) -> SecretStr:
+    text = secret.get_secret_value().strip()
+    if not re.fullmatch(r"[!-~]+", text):
+        raise ValueError("a key is one word of printable ASCII")
+    if re.fullmatch(r"\$\{.*\}|\$[A-Z_]+", text):
+        raise ValueError("variables are not expanded; name one with `key_env`")
+    return SecretStr(text)
+
+
+def _not_a_number(value: object) -> object:
+    if isinstance(value, int | float):
+        raise ValueError("YAML reads this key as a number, which may change it; put it in quotes")
+    return value
+
+
+def _origin(origin: str) -> str:
+    if origin != "*" and not re.fullmatch(r"[\w+.-]+://[^/]+/?", origin):
+        raise ValueError("write an origin like http://localhost:3000")
+    return origin.lower().rstrip("/")
+
+
+def _lower(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+Located = Annotated[Path, AfterValidator(_located)]
+Program = Annotated[Path, AfterValidator(_program)]
+Source = Annotated[str, Field(min_length=1), AfterValidator(_source)]
+Url = Annotated[str, AfterValidator(_url)]
+Origin = Annotated[str, AfterValidator(_origin)]
+Secret = Annotated[SecretStr, BeforeValidator(_not_a_number), AfterValidator(_secret)]
+Name = Annotated[str, Field(pattern=r"^[^\s\x00-\x1f]{1,200}$")]
+AnyCase = BeforeValidator(_lower)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        """Keys ignore case, a key with no value is absent, and an unknown key names its neighbour."""
+        if not isinstance(data, dict):
+            return data
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        cleaned = {}
+        for key, value in data.items():
+            name = str(key).lower()
+            if name not in known:
+                near = difflib.get_close_matches(name, known, n=1)
+                fix = f"did you mean `{near[0]}`?" if near else f"the keys here are {', '.join(known)}"
+                raise ValueError(f"unknown key `{key}`; {fix}")
+            if name in cleaned:
+                raise ValueError(f"`{name}` is given twice")
+            cleaned[name] = value
+        return {name: value for name, value in cleaned.items() if value is not None}
