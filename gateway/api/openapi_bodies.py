@@ -121,6 +121,7 @@ BODIES = {
         "input",
         {"model": "embed", "input": ["A cat.", "A dog."]},
         input=_INPUT,
+        dimensions=_INTEGER,
         encoding_format=_field("string", enum=["float", "base64"]),
     ),
     "/v1/rerank": _body(
@@ -168,7 +169,7 @@ BODIES = {
     "/api/embeddings": _body(
         "", {"model": "embed", "prompt": "A cat."}, prompt=_TEXT, keep_alive=_KEEP_ALIVE
     ),
-    "/api/show": _body("", {"model": "chat"}),
+    "/api/show": _body("model", {"model": "chat"}),
     "/api/pull": _body("model", {"model": "chat", "stream": False}, stream=_field("boolean", default=True)),
     "/admin/unload": _body("model", {"model": "rerank"}),
 }

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 
+from gateway.api import listing
 from gateway.api.call import Call, Gate, Route
 from gateway.api.edge import Edge
 from gateway.core.errors import Code, GatewayError, invalid
-from gateway.core.model import name_key
 from gateway.core.status import ModelStatus
 from gateway.core.types import Json
 from gateway.dialects.fields import required
@@ -19,6 +19,8 @@ from gateway.fleet.base import Fleet, not_found
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
 from gateway.wire.json import decode_body
+
+_SHARED = ("crash", "load_failure")  # events that concern everyone who uses the model
 
 
 @dataclass(frozen=True)
@@ -82,13 +84,13 @@ class Operations:
         return call.json(fields | {"draining": self.edge.draining, "events": events})
 
     async def _models(self, call: Call) -> web.Response:
-        return call.json({"object": "list", "data": [self._describe(each) for each in self._offered(call)]})
+        models = listing.offered(self.fleet, call)
+        return call.json({"object": "list", "data": [self._describe(model) for model in models]})
 
     async def _model(self, call: Call) -> web.Response:
-        name, offered = call.request.match_info["name"], self._offered(call)
-        for model in offered:
-            if name_key(name) in map(name_key, (model.name, *model.aliases)):
-                return call.json(self._describe(model))
+        name, offered = call.request.match_info["name"], listing.offered(self.fleet, call)
+        if model := listing.named(offered, name):
+            return call.json(self._describe(model))
         raise not_found(name, (model.name for model in offered))
 
     async def _reload(self, call: Call) -> web.Response:
@@ -98,12 +100,9 @@ class Operations:
 
     async def _unload(self, call: Call) -> web.Response:
         name = required(decode_body(await call.read()), "model", str)
-        model = await self.fleet.resolve(name, None, call.caller.may_use)
+        model = await listing.look_up(self.fleet, call, name)
         await self.fleet.unload(model.name)
         return call.json({"status": "unloaded", "model": model.name})
-
-    def _offered(self, call: Call) -> list[ModelStatus]:
-        return [model for model in self.fleet.status().models if call.caller.may_use(model.name)]
 
     def _describe(self, model: ModelStatus) -> Json:
         card = model.card
@@ -125,6 +124,3 @@ class Operations:
             "context_length": model.context,
             "meta": meta,
         }
-
-
-_SHARED = ("crash", "load_failure")  # events that concern everyone who uses the model

@@ -25,7 +25,7 @@ async def embed(pipeline: Pipeline, fleet: Fleet, call: Call) -> web.Response:
     texts, truncate = vectors.inputs(request), optional(request, "truncate", bool) is not False
     if (dimensions := optional(request, "dimensions", int) or 0) < 0:
         raise invalid("`dimensions` must not be negative", "dimensions")
-    model = await exchange.resolve(Kind.EMBEDDING)
+    model = await exchange.resolve(Kind.EMBEDDING, empty=not texts)
     found = [vectors.unit(each, dimensions) for each in await _vectors(exchange, texts, truncate, {}, {})]
     counts = {"prompt_eval_count": (call.record.usage or Usage()).prompt} | exchange.durations()
     return call.json({"model": model, "embeddings": found} | counts)
@@ -35,7 +35,7 @@ async def embed_one(pipeline: Pipeline, fleet: Fleet, call: Call) -> web.Respons
     """As in Ollama, this route neither cuts its input nor normalizes its vector."""
     exchange = await Exchange.read(pipeline, fleet, call)
     prompt = optional(exchange.request, "prompt", str)
-    await exchange.resolve(Kind.EMBEDDING)
+    await exchange.resolve(Kind.EMBEDDING, empty=not prompt)
     texts = [prompt] if prompt else []
     found = await _vectors(exchange, texts, False, {"embd_normalize": -1}, {"input[0]": "prompt"})
     return call.json({"embedding": found[0] if found else []})

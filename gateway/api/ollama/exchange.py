@@ -8,6 +8,7 @@ from typing import Self
 import orjson
 
 from gateway.api.call import Call
+from gateway.api.listing import look_up
 from gateway.config.units import parse_lifetime
 from gateway.core.errors import GatewayError, invalid
 from gateway.core.model import Kind
@@ -39,9 +40,12 @@ class Exchange:
             raise invalid(f"`keep_alive` is not valid; {error}", "keep_alive") from None
         return cls(pipeline, fleet, call, request, keep_alive)
 
-    async def resolve(self, kind: Kind | None) -> str:
+    async def resolve(self, kind: Kind | None, empty: bool = False) -> str:
         """The model's name as the client wrote it, which is what the answer repeats."""
         asked = optional(self.request, "model", str)
+        if asked and empty and self.keep_alive == 0:  # an unload, which must not download the model first
+            self.call.record.model = (await look_up(self.fleet, self.call, asked)).name
+            return asked
         model = await self.fleet.resolve(asked, kind, self.call.caller.may_use)
         self.call.record.model = model.name
         return asked or model.name

@@ -32,7 +32,7 @@ async def generate(pipeline: Pipeline, fleet: Fleet, call: Call) -> web.StreamRe
 
 async def _load_or_unload(exchange: Exchange, chat: bool) -> web.Response:
     """For a model of any kind: `ollama stop` sends this for an embedding model too."""
-    reply = Reply(await exchange.resolve(None), chat)
+    reply = Reply(await exchange.resolve(None, empty=True), chat)
     return exchange.call.json(line(reply.done(await exchange.load_or_unload())))
 
 

@@ -6,9 +6,8 @@ from datetime import UTC, datetime
 from aiohttp import web
 
 from gateway.api.call import Call
+from gateway.api.listing import look_up, offered
 from gateway.core.errors import invalid
-from gateway.core.model import name_key
-from gateway.core.status import ModelStatus
 from gateway.core.types import Json
 from gateway.dialects.fields import optional
 from gateway.dialects.ollama import listings, requests
@@ -24,23 +23,17 @@ class Models:
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     async def tags(self, call: Call) -> web.Response:
-        return call.json(
-            line({"models": [listings.tag(model, self.started) for model in self._offered(call)]})
-        )
+        tags = [listings.tag(model, self.started) for model in offered(self.fleet, call)]
+        return call.json(line({"models": tags}))
 
     async def ps(self, call: Call) -> web.Response:
         now = datetime.now(UTC)
-        loaded = [listings.process(model, now, HOST) for model in self._offered(call) if model.loaded]
+        loaded = [listings.process(model, now, HOST) for model in offered(self.fleet, call) if model.loaded]
         return call.json(line({"models": loaded}))
 
     async def show(self, call: Call) -> web.Response:
         """Front ends ask this of every model that is listed, so it must not download one."""
-        name = _name(decode_body(await call.read()))
-        model = self._find(call, name)
-        if model is None:
-            # This says why not, unless it finds a model that was pulled before a restart.
-            found = await self.fleet.resolve(name, None, call.caller.may_use)
-            model = self._find(call, found.name) or ModelStatus(found.name, kind=found.kind)
+        model = await look_up(self.fleet, call, _name(decode_body(await call.read())))
         return call.json(line(listings.show(model, self.started)))
 
     async def pull(self, call: Call) -> web.StreamResponse:
@@ -53,13 +46,6 @@ class Models:
         await self.fleet.pull(name, lambda progress: stream.send(line(listings.step(progress))))
         stream.send(success)
         return await stream.finish()
-
-    def _offered(self, call: Call) -> list[ModelStatus]:
-        return [model for model in self.fleet.status().models if call.caller.may_use(model.name)]
-
-    def _find(self, call: Call, name: str) -> ModelStatus | None:
-        key, offered = name_key(name), self._offered(call)
-        return next((each for each in offered if key in map(name_key, (each.name, *each.aliases))), None)
 
 
 def _name(request: Json) -> str:
