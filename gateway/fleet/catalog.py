@@ -104,7 +104,10 @@ class Catalog:
                 return entry
             if entry.preparing is None or entry.preparing.done():
                 entry.preparing = asyncio.create_task(self._prepare(entry))
-            await asyncio.wait([entry.preparing])
+            preparing = entry.preparing
+            await asyncio.wait([preparing])
+            if not preparing.cancelled():
+                preparing.result()  # raises a bug of ours, which this loop would otherwise repeat for ever
             if entry.error and self.entries.get(name) is entry:
                 raise entry.error.with_details()
         raise removed(name)

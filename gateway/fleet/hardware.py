@@ -5,11 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import structlog
+
 from gateway.core.model import Engine
 from gateway.fleet.base import OnProgress
 from gateway.policy.place import HOST
+from gateway.store.gpu import detect_gpus
 from gateway.store.store import Store
 from gateway.supervisor.devices import Device, host_memory, list_devices, read_help
+
+log = structlog.get_logger()
 
 
 @dataclass(slots=True)
@@ -23,6 +28,14 @@ class Hardware:
     async def survey(cls, store: Store, choice: Path | int, on_progress: OnProgress | None) -> "Hardware":
         engine = await store.engine(choice, on_progress)
         text, gpus = await asyncio.gather(read_help(engine.server), list_devices(engine.server))
+        # The variant's name does not tell: a CPU build may include Vulkan, and any build may lack a driver.
+        if not gpus and (present := detect_gpus()):
+            log.warning(
+                "a GPU goes unused: this llama-server lists no device, so models run on the CPU",
+                gpus=sorted(map(str, present)),
+                server=str(engine.server),
+                fix="install the GPU's Vulkan or CUDA driver, or set `llama_server:` to a build for this GPU",
+            )
         devices = {device.name: device for device in (*gpus, host_memory())}
         return cls(engine, text, devices, {name: device.free for name, device in devices.items()})
 

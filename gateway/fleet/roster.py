@@ -55,7 +55,7 @@ class Offer:
     def summarize(self) -> ModelStatus:
         alive = {node: each for node, each in self.active.items() if not node.failure}
         serving = [each for node, each in alive.items() if each.loaded and node.state is State.READY]
-        expiries = [each.expires_in for each in serving]
+        expiries = [each.expires_in for each in serving if each.expires_in is not None]
         errors = (f"{node.url}: {each.error}" for node, each in alive.items() if each.error)
         return replace(
             self.described,
@@ -66,7 +66,7 @@ class Offer:
             busy=sum(each.busy for each in alive.values()),
             queued=sum(each.queued for each in alive.values()),
             replicas=tuple(replica for each in alive.values() for replica in each.replicas),
-            expires_in=None if None in expiries else max(filter(None, expiries), default=None),
+            expires_in=max(expiries, default=None) if len(expiries) == len(serving) else None,
             error=None if serving else next(errors, None),
         )
 

@@ -1,7 +1,6 @@
 """Which GPUs this machine has, and which variant of llama.cpp suits them."""
 
 import platform
-import re
 from collections.abc import Collection
 from enum import StrEnum
 from pathlib import Path
@@ -21,11 +20,6 @@ def variants_for(gpus: Collection[Gpu]) -> tuple[str, ...]:
     if Gpu.NVIDIA in gpus:
         return "cuda", "vulkan", "cpu"
     return ("vulkan", "cpu") if gpus else ("cpu",)
-
-
-def lists_a_gpu(listing: str) -> bool:
-    """Read the output of `llama-server --list-devices`, which names BLAS and RPC devices too."""
-    return bool(re.search(r"^\s*(?!BLAS|CPU|RPC)\w+: .*\(\d+ MiB, \d+ MiB free\)", listing, re.MULTILINE))
 
 
 def detect_gpus(root: Path = Path("/")) -> frozenset[Gpu]:

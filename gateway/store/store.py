@@ -7,7 +7,7 @@ from pathlib import Path
 from gateway.core.errors import GatewayError
 from gateway.core.model import Engine
 from gateway.store import conda
-from gateway.store.engine import locate, warn_if_gpu_unused
+from gateway.store.engine import locate
 from gateway.store.failure import unavailable, writing_to
 from gateway.store.gpu import detect_gpus, variants_for
 from gateway.store.job import OnProgress, run_job
@@ -35,12 +35,9 @@ class Store:
 
     async def engine(self, choice: Path | int, on_progress: OnProgress | None = None) -> Engine:
         """The user's own llama-server, or a conda-forge build by its number."""
-        gpus = detect_gpus()
         if isinstance(choice, int):
-            choice = await self._install(choice, variants_for(gpus), on_progress)
-        engine = locate(choice)
-        await warn_if_gpu_unused(engine, gpus, self._home / "gpu-seen" / engine.identity)
-        return engine
+            choice = await self._install(choice, variants_for(detect_gpus()), on_progress)
+        return locate(choice)
 
     async def fetch(
         self, source: str, on_progress: OnProgress | None = None, *, projector: bool = False

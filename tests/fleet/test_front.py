@@ -222,3 +222,17 @@ async def test_a_pull_goes_to_every_node_and_fails_if_one_does(front_over, nodes
     with pytest.raises(GatewayError) as raised:
         await front.fleet.pull("chat", steps.append)
     assert raised.value.code is Code.FORBIDDEN
+
+
+async def test_a_model_that_is_due_to_be_unloaded_is_not_said_to_stay(front_over, nodes):
+    nodes[0].status["models"][0]["expires_in"] = 0
+    front = await front_over(nodes[:1])
+    await until_states(front, State.READY)
+    assert front.fleet.status().models[0].expires_in == 0
+
+
+async def test_a_name_wins_over_another_nodes_alias(front_over, nodes):
+    nodes[0].status["models"] = [{"name": "other", "aliases": ["chat"]}, *nodes[0].status["models"]]
+    front = await front_over(nodes[:1])
+    await until_states(front, State.READY)
+    assert (await (await front.client.get("/v1/models/chat")).json())["id"] == "chat"

@@ -1,10 +1,8 @@
 from pathlib import Path
 
 import pytest
-from structlog.testing import capture_logs
 
 from gateway.core.errors import GatewayError
-from gateway.store.engine import warn_if_gpu_unused
 from gateway.store.gpu import Gpu, detect_gpus, variants_for
 from gateway.store.store import Store
 
@@ -15,8 +13,8 @@ def write(path, text=""):
     return path
 
 
-def program(path, prints=""):
-    write(path, f"#!/bin/sh\necho '{prints}'\n").chmod(0o755)
+def program(path):
+    write(path, "#!/bin/sh\n").chmod(0o755)
     return path
 
 
@@ -41,24 +39,6 @@ def test_only_gpus_with_a_device_node_count(tmp_path, monkeypatch):
     for node in ("nvidiactl", "dri/renderD128", "dri/renderD130"):
         write(tmp_path / "dev" / node)
     assert detect_gpus(tmp_path) == {Gpu.NVIDIA, Gpu.AMD}
-
-
-@pytest.mark.parametrize(
-    ("device", "warned"),
-    [
-        ("", True),
-        ("  BLAS: MKL (0 MiB, 0 MiB free)", True),
-        ("  CUDA0: NVIDIA H100 (81559 MiB, 81000 MiB free)", False),
-        ("  Vulkan0: Radeon (RADV) (2048 MiB, 2048 MiB free)", False),
-    ],
-)
-async def test_an_unused_gpu_is_warned_about(store, tmp_path, device, warned):
-    engine = await store.engine(program(tmp_path / "llama-server", f"Available devices:\n{device}"))
-    with capture_logs() as logs:
-        await warn_if_gpu_unused(engine, set(), tmp_path / "seen")
-        await warn_if_gpu_unused(engine, {Gpu.NVIDIA}, tmp_path / "seen")
-    assert [(log["log_level"], log["gpus"]) for log in logs] == [("warning", ["NVIDIA"])] * warned
-    assert (tmp_path / "seen").exists() != warned
 
 
 @pytest.mark.parametrize("library", ["bin/libllama.so", "lib/libllama.dylib", "lib64/libllama.so.0", None])
