@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import orjson
 
 from gateway.checks import schema as schemas
-from gateway.checks.gbnf import lexer
+from gateway.checks.gbnf.samples import has_tokens
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.core.verdict import Rewrite
@@ -172,7 +172,7 @@ class Judge:
     async def _was_cut_short(self, promise: Promise, text: str, stops: bool) -> bool:
         """A stop string may end an answer in mid-grammar, and the backend calls that a natural end."""
         assert promise.grammar is not None
-        if "<" in promise.grammar and await self._sandbox.run(_has_tokens, promise.grammar):
+        if "<" in promise.grammar and await self._sandbox.run(has_tokens, promise.grammar):
             return False  # special tokens are left out of the text, so it cannot be matched
         try:
             (result,) = await self.grammars.match(promise.grammar, [text], promise.target)
@@ -192,10 +192,6 @@ def _breaks_off(text: str) -> bool:
     except orjson.JSONDecodeError as error:
         return error.pos >= len(text.rstrip()) > 0
     return False
-
-
-def _has_tokens(grammar: str) -> bool:
-    return any(word["token"] for word in lexer.WORD.finditer(grammar))
 
 
 def _check_size(size: int, limit: int, param: str) -> None:

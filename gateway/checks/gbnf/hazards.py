@@ -1,8 +1,9 @@
 """Refuses grammars that parse, but lead llama.cpp into a loop or into a state that no token continues."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gateway.checks.gbnf import lexer
 from gateway.checks.gbnf.model import Chars, Item, Literal, Ranges, Ref, Rule, Token, invalid, unsafe
@@ -36,6 +37,14 @@ class Vocabulary:
     lacks: frozenset[int | str] = frozenset()  # token ids and characters that it cannot produce
 
 
+class RareTerminal(NamedTuple):
+    """A token, or text with a character that some vocabularies lack."""
+
+    item: Item
+    rule: Rule
+    rank: int | None  # of its rule among those that root leads to
+
+
 def check_structure(outline: Outline) -> None:
     """The hazards that hold for every model. `Outline` itself has found left recursion."""
     text, rules = outline.grammar.text, outline.rules
@@ -45,13 +54,13 @@ def check_structure(outline: Outline) -> None:
         if rule.most is None and outline.is_nullable(rule.alternatives[0]):
             problem = "this repeats without limit and can be empty, so it can loop without matching text."
             raise unsafe(text, rule.name, rule.at, f"{problem} Make the repeated part match something.")
-        calls = (item for items in rule.alternatives for item in outline.leading(items) if type(item) is Ref)
-        depths[index] = 1 + max((depths[call.rule] for call in calls), default=0)
+        calls = outline.leading_calls[index]
+        depths[index] = 1 + max(map(depths.__getitem__, calls)) if calls else 1
         if depths[index] > MAX_CALL_DEPTH:
             problem = f"over {MAX_CALL_DEPTH} rules open with one another. Inline some of them."
             raise unsafe(text, rule.name, rule.at, problem)
 
-    if endless := [index for index in outline.reachable if index not in outline.finishing]:
+    if endless := outline.endless():
         rule = rules[endless[-1]]  # the deepest, since its callers only inherit the fault
         problem = "it can never finish, because every alternative recurses. Add one that does not."
         raise unsafe(text, rule.name, rule.at, problem)
@@ -66,44 +75,42 @@ def check_structure(outline: Outline) -> None:
             raise unsafe(text, rule.name, rule.alternatives[overlap.alternative][overlap.place].at, problem)
 
 
-def questions(outline: Outline) -> Questions:
+def rare_terminals(outline: Outline) -> list[RareTerminal]:
+    ranks = {index: rank for rank, index in enumerate(outline.reachable)}
+    return [
+        RareTerminal(item, rule, ranks.get(index))
+        for index, rule in enumerate(outline.rules)
+        for items in rule.alternatives
+        for item in items
+        if type(item) is not Ref and (type(item) is Token or _uncommon_needs(item))
+    ]
+
+
+def questions(text: str, terminals: list[RareTerminal]) -> Questions:
     tokens: dict[int | str, bool] = {}
     characters: set[str] = set()
-    reachable = set(outline.reachable)
-    for index, rule in enumerate(outline.rules):
-        for items in rule.alternatives:
-            for item in items:
-                if type(item) is Token:  # llama.cpp resolves names in unused rules too
-                    produced = index in reachable and not item.negated
-                    tokens[item.token] = tokens.get(item.token, False) or produced
-                    if len(tokens) > MAX_TOKENS:
-                        problem = f"over {MAX_TOKENS} different tokens are named. Write some as strings."
-                        raise unsafe(outline.grammar.text, rule.name, item.at, problem)
-                elif type(item) is not Ref and index in reachable:
-                    characters.update(*_uncommon_needs(item))
+    for item, rule, rank in terminals:
+        if type(item) is Token:  # llama.cpp resolves names in unused rules too
+            produced = rank is not None and not item.negated
+            tokens[item.token] = tokens.get(item.token, False) or produced
+            if len(tokens) > MAX_TOKENS:
+                problem = f"over {MAX_TOKENS} different tokens are named. Write some as strings."
+                raise unsafe(text, rule.name, item.at, problem)
+        elif rank is not None:
+            characters.update(*_uncommon_needs(item))
     return Questions(tokens, frozenset(characters))
 
 
-def check_terminals(outline: Outline, vocabulary: Vocabulary) -> None:
+def check_terminals(text: str, terminals: list[RareTerminal], vocabulary: Vocabulary) -> None:
     """Refuses a terminal that no token matches: llama.cpp aborts when it gets there."""
-    text = outline.grammar.text
-    for _, item in _terminals(outline.rules):
+    for item, _, _ in terminals:
         if type(item) is Token and isinstance(item.token, str) and item.token not in vocabulary.ids:
             problem = "this is not one token of the model. To match it as text, put it in double quotes."
             raise invalid(text, item.at, problem)
-    for rule, item in _terminals([outline.rules[index] for index in outline.reachable]):
+    reached = (terminal for terminal in terminals if terminal.rank is not None)
+    for item, rule, _ in sorted(reached, key=lambda terminal: terminal.rank or 0):
         if fault := _token_fault(item, vocabulary) if type(item) is Token else _text_fault(item, vocabulary):
             raise unsafe(text, rule.name, item.at, fault)
-
-
-def _terminals(rules: list[Rule]) -> Iterator[tuple[Rule, Item]]:
-    return (
-        (rule, item)
-        for rule in rules
-        for items in rule.alternatives
-        for item in items
-        if type(item) is not Ref
-    )
 
 
 def _token_fault(item: Token, vocabulary: Vocabulary) -> str | None:

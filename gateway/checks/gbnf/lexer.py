@@ -8,18 +8,22 @@ from gateway.checks.gbnf.model import MAX_CODE_POINT, Ranges
 BLANK = r"(?:[ \t\r\n]|\#[^\r\n]*+)*+"
 
 # Every quantifier is possessive, so a word that never closes costs one pass.
+_STRING = r'"(?:[^"\\]++|\\.)*+"'
+_CLASS = r"\[(?:[^\]\\]++|\\.)*+\]"
+_TOKEN = r"!?<(?:\[[0-9]++\]|(?!\[)[^>]*+)>"
 WORD = re.compile(
     rf"""[ \t]*+(?:\#[^\r\n]*+)?+(?:
         (?P<name>[a-zA-Z0-9-]++)
-      | (?P<string>"(?:[^"\\]++|\\.)*+")
-      | (?P<chars>\[(?:[^\]\\]++|\\.)*+\])
+      | (?P<string>{_STRING})
+      | (?P<chars>{_CLASS})
       | (?P<newline>[\r\n]{BLANK})
       | (?P<count>\{{{BLANK}(?P<least>[0-9]++){BLANK}(?:(?P<comma>,){BLANK}(?P<most>[0-9]*+){BLANK})?\}})
-      | (?P<token>!?<(?:\[[0-9]++\]|(?!\[)[^>]*+)>)
+      | (?P<token>{_TOKEN})
       | (?P<mark>::=|.|\Z)
     )""",
     re.VERBOSE | re.DOTALL,
 )
+_TERMINAL = re.compile(rf"""[^"\[!<.#]*+(?:\#[^\r\n]*+|({_STRING}|{_CLASS}|{_TOKEN}|\.)|\Z)""", re.DOTALL)
 _ESCAPE = r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)"
 ESCAPE = re.compile(_ESCAPE, re.DOTALL)
 _MEMBER = re.compile(rf"({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", re.DOTALL)
@@ -36,6 +40,11 @@ def substitute(text: str, kind: str, replace: Callable[[str], str]) -> str:
     return WORD.sub(lambda m: " " + replace(m[kind]) if m.lastgroup == kind else m[0], text)
 
 
+def terminals(text: str) -> set[str]:
+    """The strings, classes, tokens and dots of a grammar that parses, as they are written."""
+    return set(_TERMINAL.findall(text)) - {""}
+
+
 def read_token(word: str) -> int | str:
     """The id in `<[7]>`, or the name in `<think>`."""
     name = word.removeprefix("!")
@@ -48,13 +57,13 @@ def read_number(digits: str) -> int:
 
 
 def read_string(word: str) -> str:
+    return ESCAPE.sub(_unescape, word[1:-1]) if "\\" in word else word[1:-1]
+
+
+def _unescape(escape: re.Match[str]) -> str:
     """A code point past Unicode becomes a surrogate: no text holds either."""
-
-    def character(escape: re.Match[str]) -> str:
-        code = _code_point(escape[0])
-        return chr(code if code <= MAX_CODE_POINT else 0xD800)
-
-    return ESCAPE.sub(character, word[1:-1]) if "\\" in word else word[1:-1]
+    code = _code_point(escape[0])
+    return chr(code if code <= MAX_CODE_POINT else 0xD800)
 
 
 def read_class(word: str) -> Ranges:

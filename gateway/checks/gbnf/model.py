@@ -10,16 +10,18 @@ Ranges = tuple[tuple[int, int], ...]  # sorted, disjoint and inclusive
 MAX_CODE_POINT = 0x10FFFF
 _EXCERPT = 60  # characters shown on each side of the caret
 
-# Items are tuples because a grammar at the size limit has half a million of them.
+# A grammar at the size limit has half a million items, and a frozen one takes twice as long to make.
 # `at` is an offset into the grammar's text.
 
 
-class Literal(NamedTuple):
+@dataclass(slots=True)
+class Literal:
     at: int
     text: str
 
 
-class Chars(NamedTuple):
+@dataclass(slots=True)
+class Chars:
     at: int
     ranges: Ranges
 
@@ -30,7 +32,8 @@ class Token(NamedTuple):
     negated: bool
 
 
-class Ref(NamedTuple):
+@dataclass(slots=True)
+class Ref:
     at: int
     rule: int
 
@@ -38,7 +41,8 @@ class Ref(NamedTuple):
 Item = Literal | Chars | Token | Ref
 
 
-class Rule(NamedTuple):
+@dataclass(slots=True)
+class Rule:
     """A choice, made `least` to `most` times. A group or a repetition is a rule named after its owner."""
 
     at: int

@@ -4,12 +4,12 @@ Sets of characters are bit masks: exact for ASCII and hashed beyond it, so an ov
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
-from gateway.checks.gbnf.model import Chars, Grammar, Item, Literal, Ranges, Ref, Token, unsafe
+from gateway.checks.gbnf.model import Chars, Grammar, Item, Literal, Ranges, Ref, Rule, Token, unsafe
 
 _BUCKETS = 127  # for what lies beyond ASCII
 _ANY_CHARACTER = (1 << 128 + _BUCKETS) - 1
@@ -33,12 +33,15 @@ class Outline:
     def __init__(self, grammar: Grammar) -> None:
         self.grammar = grammar
         self.rules = grammar.rules
-        self.nullable = self._rules_where(lambda items: all(type(item) is Ref for item in items))
+        self.nullable = self._complete(range(len(self.rules)), with_text=False)
+        self.leading_calls: list[dict[int, Ref]] = []  # of each rule, those that can come before any text
+        self.first: list[int] = []
+        for rule in self.rules:
+            self._read_openings(rule)
         self.order = self._leading_calls_first()
-        self.first = [0] * len(self.rules)
-        for rule in self.order:
-            for items in self.rules[rule].alternatives:
-                self.first[rule] |= self.first_of(items)
+        for index in self.order:
+            for callee in self.leading_calls[index]:
+                self.first[index] |= self.first[callee]
 
     @cached_property
     def first_calls(self) -> dict[int, tuple[int, int, int]]:
@@ -56,9 +59,10 @@ class Outline:
     def reachable(self) -> list[int]:
         return [self.grammar.root, *self.first_calls]
 
-    @cached_property
-    def finishing(self) -> set[int]:
-        return self._rules_where(lambda _: True)
+    def endless(self) -> list[int]:
+        """The rules that root leads to, and that no text completes."""
+        finishing = self._complete(reversed(self.reachable), with_text=True)
+        return [rule for rule in self.reachable if rule not in finishing]
 
     @cached_property
     def goes_on(self) -> list[int]:
@@ -71,11 +75,13 @@ class Outline:
             elif index in self.nullable or rule.least != rule.most:
                 masks[index] = self.first[index] & ~SEAM
             for items in rule.alternatives:
-                for item in self.leading(items[::-1]):
-                    if type(item) is Ref:
-                        callers[item.rule].append(index)
-                    elif type(item) is not Token:
-                        masks[index] |= SEAM
+                for item in reversed(items):
+                    if type(item) is not Ref:
+                        masks[index] |= 0 if type(item) is Token else SEAM
+                        break
+                    callers[item.rule].append(index)
+                    if item.rule not in self.nullable:
+                        break
         todo = list(callers)
         while todo:
             callee = todo.pop()
@@ -90,10 +96,10 @@ class Outline:
         """The rules whose alternatives can start alike."""
         found = []
         for rule in self.reachable:
-            if len(self.rules[rule].alternatives) > 1:
-                masks = [self.first_of(items) for items in self.rules[rule].alternatives]
-                if sum(masks) != self.first[rule]:  # a sum carries where masks overlap
-                    found.append(rule)
+            alternatives = self.rules[rule].alternatives
+            # A sum carries where masks overlap.
+            if len(alternatives) > 1 and sum(map(self.first_of, alternatives)) != self.first[rule]:
+                found.append(rule)
         return found
 
     @cached_property
@@ -107,9 +113,9 @@ class Outline:
             return items[0].text if type(items[0]) is Literal else ""
 
         for index in self.order if self.forks else ():
-            items, *others = self.rules[index].alternatives
-            if items and not others and self.rules[index].least:
-                fixed[index] = opening(items)
+            alternatives = self.rules[index].alternatives
+            if len(alternatives) == 1 and alternatives[0] and self.rules[index].least:
+                fixed[index] = opening(alternatives[0])
         openings = {
             rule: sorted(map(opening, filter(None, self.rules[rule].alternatives))) for rule in self.forks
         }
@@ -121,8 +127,11 @@ class Outline:
         goes_on = self.goes_on
         for index in self.reachable:
             rule = self.rules[index]
+            again = self.first[index] if rule.repeats else 0
             for alternative, items in enumerate(rule.alternatives):
-                after = self.first[index] if rule.repeats else 0
+                if len(items) < 2 and not again:
+                    continue
+                after = again
                 for place in range(len(items) - 1, -1, -1):
                     item = items[place]
                     if type(item) is Ref:
@@ -130,7 +139,7 @@ class Outline:
                         after = self.first[item.rule] | (after if item.rule in self.nullable else 0)
                     else:
                         mask = 0 if type(item) is Token else after & SEAM
-                        after = self.first_of_item(item)
+                        after = _first_of_terminal(item)
                     if mask:
                         found.append(Overlap(index, alternative, place, mask))
         return found
@@ -147,73 +156,86 @@ class Outline:
 
     def first_of(self, items: list[Item]) -> int:
         mask = 0
-        for item in self.leading(items):
-            mask |= self.first_of_item(item)
+        for item in items:
+            if type(item) is not Ref:
+                return mask | _first_of_terminal(item)
+            mask |= self.first[item.rule]
+            if item.rule not in self.nullable:
+                break
         return mask
 
-    def first_of_item(self, item: Item) -> int:
-        if isinstance(item, Ref):
-            return self.first[item.rule]
-        if isinstance(item, Literal):
-            return _bit(ord(item.text[0]))
-        return mask_of(item.ranges if isinstance(item, Chars) else item)
+    def _complete(self, rules: Iterable[int], *, with_text: bool) -> set[int]:
+        """The rules that some text completes or, without `with_text`, that the empty text does.
 
-    def _rules_where(self, eligible: Callable[[list[Item]], bool]) -> set[int]:
-        """The rules that are optional, or have an eligible alternative that calls only such rules."""
-        todo = [index for index, rule in enumerate(self.rules) if rule.least == 0]
-        waiting = defaultdict(list)
-        for index, rule in enumerate(self.rules):
-            for items in filter(eligible, rule.alternatives):
-                missing = {item.rule for item in items if type(item) is Ref}
-                if not missing:
-                    todo.append(index)
-                    break
-                for callee in missing:
-                    waiting[callee].append((index, missing))
-        found = set()
-        while todo:
-            callee = todo.pop()
-            found.add(callee)
-            for index, missing in waiting.pop(callee, ()):
-                missing.remove(callee)
-                if not missing:
-                    todo.append(index)
+        An alternative is read up to its first call that is not known to complete, and waits there.
+        """
+        found: set[int] = set()
+        waiting: dict[int, list[tuple[int, Iterator[Item]]]] = defaultdict(list)
+        for start in rules:
+            rule = self.rules[start]
+            todo = [(start, iter(items)) for items in (rule.alternatives if rule.least else [[]])]
+            while todo:
+                index, rest = todo.pop()
+                if index in found:
+                    continue
+                for item in rest:
+                    if type(item) is not Ref:
+                        if not with_text:
+                            break
+                    elif item.rule not in found:
+                        waiting[item.rule].append((index, rest))
+                        break
+                else:
+                    found.add(index)
+                    todo += waiting.pop(index, ())
         return found
 
+    def _read_openings(self, rule: Rule) -> None:
+        calls, mask = {}, 0
+        for items in rule.alternatives:
+            for item in items:
+                if type(item) is not Ref:
+                    mask |= _first_of_terminal(item)
+                    break
+                calls[item.rule] = item
+                if item.rule not in self.nullable:
+                    break
+        self.leading_calls.append(calls)
+        self.first.append(mask)
+
     def _leading_calls_first(self) -> list[int]:
-        calls = [
-            {
-                item.rule: item
-                for items in rule.alternatives
-                for item in self.leading(items)
-                if type(item) is Ref
-            }
-            for rule in self.rules
-        ]
         callers = defaultdict(list)
-        for caller, callees in enumerate(calls):
+        for caller, callees in enumerate(self.leading_calls):
             for callee in callees:
                 callers[callee].append(caller)
-        order = [rule for rule, callees in enumerate(calls) if not callees]
+        missing = list(map(len, self.leading_calls))
+        order = [rule for rule, count in enumerate(missing) if not count]
         for callee in order:
             for caller in callers.get(callee, ()):
-                del calls[caller][callee]
-                if not calls[caller]:
+                missing[caller] -= 1
+                if not missing[caller]:
                     order.append(caller)
         if len(order) == len(self.rules):
             return order
 
         # Every call that is left leads into a circle.
-        rule, seen = next(rule for rule, callees in enumerate(calls) if callees), set()
+        rule, seen = next(rule for rule, count in enumerate(missing) if count), set()
         while rule not in seen:
             seen.add(rule)
-            call = next(iter(calls[rule].values()))
+            call = next(call for call in self.leading_calls[rule].values() if missing[call.rule])
             caller, rule = rule, call.rule
         problem = (
             f"left recursion: '{self.rules[rule].name[:60]}' can reach itself before it has matched any text."
             ' Write a loop in its place, as in: sum ::= term ("+" term)*'
         )
         raise unsafe(self.grammar.text, self.rules[caller].name, call.at, problem)
+
+
+def _first_of_terminal(item: Item) -> int:
+    if type(item) is Literal:
+        return _bit(ord(item.text[0]))
+    assert isinstance(item, Chars | Token)
+    return mask_of(item.ranges if isinstance(item, Chars) else item)
 
 
 def mask_of(terminal: Ranges | Token) -> int:

@@ -6,7 +6,7 @@ refusal if the backend's own library says no.
 
 import difflib
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 
 from gateway.checks.gbnf import lexer
@@ -58,7 +58,7 @@ class _Group:
 
     at: int
     symbols_before: int
-    alternatives: list[list[Item]] = field(default_factory=lambda: [[]])
+    alternatives: list[list[Item]]
 
 
 class _Parser:
@@ -99,7 +99,7 @@ class _Parser:
             raise invalid(self.text, word.start(word.lastgroup or 0), problem)
         self.name = name
         rule = self._id(name, at)
-        body = _Group(at, self.symbols)
+        body = _Group(at, self.symbols, [[]])
         self.rules[rule] = Rule(at, name, body.alternatives)  # as in llama.cpp, the last definition wins
         self.groups = [body]
         self._read_body()
@@ -115,37 +115,35 @@ class _Parser:
         for word in self.words:
             kind = word.lastgroup or ""
             at, source = word.start(kind), word[kind]
-            if kind == "newline":
+            if kind == "name":
+                self._add(Ref(at, self._id(source, at)))
+            elif kind in ("string", "chars"):
+                self._read_text(at, source)
+            elif kind == "newline":
                 if continues or len(self.groups) > 1:
                     continue
                 return
-            if not source:
-                break
-            continues = source == "|"
-            if kind == "mark":
-                self._read_mark(at, source)
             elif kind == "count":
                 self._read_count(at, word)
-            else:
-                self._read_item(at, kind, source)
+            elif kind == "token":
+                self._doubt(at, NO_TOKEN_TERMINALS)
+                self._add(Token(at, lexer.read_token(source), source[0] == "!"))
+            elif source:
+                self._read_mark(at, source)
+            continues = source == "|"
         if len(self.groups) > 1:
             raise invalid(self.text, self.groups[-1].at, "this '(' is never closed. Add ')'.")
 
-    def _read_item(self, at: int, kind: str, source: str) -> None:
-        if kind == "name":
-            self._add(Ref(at, self._id(source, at)))
-        elif kind == "token":
-            self._doubt(at, NO_TOKEN_TERMINALS)
-            self._add(Token(at, lexer.read_token(source), source[0] == "!"))
-        elif source in ('""', "[]", "[^]"):  # llama.cpp emits nothing for these
+    def _read_text(self, at: int, source: str) -> None:
+        if "\\" in source:
+            self._check_escapes(at, source)
+        if source in ('""', "[]", "[^]"):  # llama.cpp emits nothing for these
             self.last_length = 0
-        elif kind == "string":
-            self._check_escapes(at, source)
+        elif source[0] == '"':
             text = lexer.read_string(source)
-            self._add(Literal(at, text), length=len(text))
+            self._add(Literal(at, text), len(text))
         else:
-            self._check_escapes(at, source)
-            self._add(Chars(at, lexer.read_class(source)), length=len(source) - 2)
+            self._add(Chars(at, lexer.read_class(source)), len(source) - 2)
 
     def _read_mark(self, at: int, mark: str) -> None:
         if mark == "|":
@@ -157,7 +155,7 @@ class _Parser:
             if len(self.groups) > MAX_NESTING:
                 problem = f"parentheses nest over {MAX_NESTING} deep, which can overflow llama.cpp's stack."
                 raise unsafe(self.text, self.name, at, problem)
-            self.groups.append(_Group(at, self.symbols))
+            self.groups.append(_Group(at, self.symbols, [[]]))
             self.symbols += 1
             self.last_length = 0
         elif mark == ")" and len(self.groups) > 1:

@@ -24,11 +24,12 @@ def review(text: str, vocabulary: Vocabulary, *, answered: bool = False) -> Appr
     """Raises for a grammar that is invalid or unsafe. After `Questions`, call again with the answers."""
     outline = Outline(parse(text))
     hazards.check_structure(outline)
+    rare = hazards.rare_terminals(outline)
     if not answered:
-        questions = hazards.questions(outline)
+        questions = hazards.questions(text, rare)
         if questions.tokens or questions.characters:
             return questions
-    hazards.check_terminals(outline, vocabulary)
+    hazards.check_terminals(text, rare, vocabulary)
     if vocabulary.ids:
         outline = Outline(_resolve_names(outline.grammar, vocabulary))
     doubts = outline.grammar.doubts or [Fault(0, "this build of llama.cpp rejects it.")]
@@ -54,9 +55,7 @@ def as_probe(text: str, sentinel: str) -> str:
 
 
 def _resolve_names(grammar: Grammar, vocabulary: Vocabulary) -> Grammar:
-    rules = [
-        rule._replace(alternatives=[list(items) for items in rule.alternatives]) for rule in grammar.rules
-    ]
+    rules = [replace(rule, alternatives=list(map(list, rule.alternatives))) for rule in grammar.rules]
     for items in (items for rule in rules for items in rule.alternatives):
         for index, item in enumerate(items):
             if type(item) is Token and isinstance(item.token, str):

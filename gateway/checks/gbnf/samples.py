@@ -9,22 +9,27 @@ from gateway.checks.gbnf.parser import parse
 from gateway.core.types import Json
 
 
+def has_tokens(text: str) -> bool:
+    return any(word[0] in "<!" for word in lexer.terminals(text))
+
+
 def token_ids(text: str) -> set[int]:
     """The tokens that the grammar asks for by id."""
-    words = (word["token"] for word in lexer.WORD.finditer(text))
-    return {lexer.read_number(word[2:-2]) for word in words if word and word.startswith("<[")}
+    return {lexer.read_number(word[2:-2]) for word in lexer.terminals(text) if word.startswith("<[")}
 
 
 def alphabet(text: str) -> Ranges:
     """The ASCII characters that a grammar uses; none if it has token terminals, and so speaks in tokens."""
-    spans: set[tuple[int, int]] = set()
-    for word in lexer.WORD.finditer(text):
-        if word["token"]:
+    characters: set[str] = set()
+    spans: list[tuple[int, int]] = []
+    for word in lexer.terminals(text):
+        if word[0] in "<!":
             return ()
-        if word["string"]:
-            spans.update((code, code) for code in map(ord, lexer.read_string(word["string"])))
-        elif word["chars"] or word["mark"] == ".":
-            spans.update(lexer.read_class(word["chars"] or "[^]"))
+        if word[0] == '"':
+            characters.update(lexer.read_string(word))
+        else:
+            spans += lexer.read_class("[^]" if word == "." else word)
+    spans += ((code, code) for code in map(ord, characters))
     return lexer.intersect(lexer.merge(spans), ((0, 127),))
 
 

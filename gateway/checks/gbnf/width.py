@@ -5,7 +5,7 @@ Paths, not distinct stacks: older builds walk each one, and so does every build'
 
 from collections import defaultdict
 
-from gateway.checks.gbnf.model import Ref
+from gateway.checks.gbnf.model import Ref, Rule
 from gateway.checks.gbnf.outline import Outline
 
 MAX_STACKS = 2048  # about half a second for one token, with a vocabulary of 50,000
@@ -20,20 +20,38 @@ def too_wide(outline: Outline) -> int | None:
         once_open = once_empty = 0
         for items in rule.alternatives:
             ways = 1
-            for item in outline.leading(items):
-                once_open += ways * (opens[item.rule] if type(item) is Ref else 1)
-                ways = min(ways * empties[item.rule], MAX_STACKS + 1) if type(item) is Ref else 0
-            once_empty += ways
-        ways, done = 1, 0
-        while ways and max(ways, opens[index] + empties[index]) <= MAX_STACKS:
-            empties[index] += ways * (done >= rule.least)
-            if done == rule.most:
-                break
-            opens[index] += ways * once_open
-            ways, done = ways * once_empty, done + 1
-        if max(ways, opens[index] + empties[index]) > MAX_STACKS:
+            for item in items:
+                if type(item) is not Ref:
+                    once_open += ways
+                    break
+                once_open += ways * opens[item.rule]
+                if not empties[item.rule]:
+                    break
+                ways = min(ways * empties[item.rule], MAX_STACKS + 1)
+            else:
+                once_empty += ways
+        if rule.least == rule.most == 1:
+            opens[index], empties[index] = once_open, once_empty
+        else:
+            opens[index], empties[index] = _repeated(rule, once_open, once_empty)
+        if opens[index] + empties[index] > MAX_STACKS:
             return index
     return _too_wide_inside(outline, opens, empties)
+
+
+def _repeated(rule: Rule, once_open: int, once_empty: int) -> tuple[int, int]:
+    """The paths of all rounds, from those of one. Counting stops once they are too many."""
+    opens = empties = 0
+    ways, done = 1, 0
+    while ways and opens + empties <= MAX_STACKS:
+        if ways > MAX_STACKS:
+            return opens, ways
+        empties += ways * (done >= rule.least)
+        if done == rule.most:
+            break
+        opens += ways * once_open
+        ways, done = ways * once_empty, done + 1
+    return opens, empties
 
 
 def _too_wide_inside(outline: Outline, opens: list[int], empties: list[int]) -> int | None:
