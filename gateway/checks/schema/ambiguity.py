@@ -82,9 +82,9 @@ def as_one_object(root: Shape, expander: Expander) -> Shape:
 
 def _too_wide(shapes: list[Shape], expander: Expander) -> list[Shape]:
     """Raises each shape's width to a fixed point. One that passes the limit is to be merged."""
-    rivals = {shape: _rivals(shape.forms) for shape in shapes}
-    if all(len(group) == 1 for groups in rivals.values() for group in groups):
+    if all(len(group) == 1 for shape in shapes if len(shape.forms) > 1 for group in _rivals(shape.forms)):
         return []
+    rivals = {shape: _rivals(shape.forms) for shape in shapes}
     parents = defaultdict(list)
     for shape in shapes:
         for child in dict.fromkeys(chain.from_iterable(map(children, shape.forms))):

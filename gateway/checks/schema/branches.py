@@ -7,7 +7,7 @@ from math import inf
 from typing import Any
 
 from gateway.checks.schema.limits import Budget
-from gateway.checks.schema.references import Place, Resolver
+from gateway.checks.schema.references import REFERENCES, Place, Resolver
 
 Branch = tuple[Place, ...]
 Branches = tuple[Branch, ...]
@@ -33,6 +33,7 @@ KEYWORDS = {
 }
 ASSERTIONS = frozenset(chain(("type", "enum", "const", "format", "not", "if"), *KEYWORDS.values()))
 ANNOTATIONS = ("title", "description", "default", "examples", "deprecated")
+_COMBINING = frozenset({*REFERENCES, "allOf", "anyOf", "oneOf"})
 _SINCE = {
     **dict.fromkeys(("const", "contains", "propertyNames"), 6),
     **dict.fromkeys(("if", "then", "else"), 7),
@@ -40,6 +41,7 @@ _SINCE = {
     **dict.fromkeys(("dependentRequired", "dependentSchemas"), 2019),
     "prefixItems": 2020,
 }
+_SORTED = json.JSONEncoder(sort_keys=True)
 
 
 class Expander:
@@ -53,25 +55,33 @@ class Expander:
         self.translated: set[tuple[str, int, float]] = set()
         self.effort = 0  # Spent on those translations of patterns.
         self._telling = ASSERTIONS.union(ANNOTATIONS) if tool else ASSERTIONS
+        self._unknown = {keyword for keyword, draft in _SINCE.items() if draft > resolver.draft}
         self._expanded: dict[Place, Branches] = {}
 
     def find(self, branch: Branch, keyword: str) -> list[Place]:
         """The parts of a branch that have the keyword, if their draft knows it."""
-        if _SINCE.get(keyword, 0) > self.resolver.draft:
-            return []
-        return [part for part in branch if keyword in part.value]
+        found = []
+        for part in branch:  # The rewrite's innermost loop: a comprehension takes twice as long.
+            if keyword in part.keywords and keyword not in self._unknown:
+                found.append(part)
+        return found
 
     def values(self, branch: Branch, keyword: str) -> list[Any]:
-        return [part.value[keyword] for part in self.find(branch, keyword)]
+        found = []
+        for part in branch:
+            if keyword in part.keywords and keyword not in self._unknown:
+                found.append(part.keywords[keyword])
+        return found
 
     def counts(self, branch: Branch, noun: str) -> tuple[int, float]:
-        least = max(self.values(branch, f"min{noun}"), default=0)
-        most = min(self.values(branch, f"max{noun}"), default=inf)
-        return int(least), most if most == inf else int(most)
+        lows, highs = self.values(branch, f"min{noun}"), self.values(branch, f"max{noun}")
+        return int(max(lows)) if lows else 0, int(min(highs)) if highs else inf
 
     def relax(self, branch: Branch, *keywords: str) -> None:
         for keyword in keywords:
-            self.relaxed.update(dict.fromkeys(part / keyword for part in self.find(branch, keyword)))
+            for part in branch:
+                if keyword in part.keywords and keyword not in self._unknown:
+                    self.relaxed[part / keyword] = None
 
     def types(self, branch: Branch) -> list[str] | None:
         """The types that all parts allow, or None if no part names any."""
@@ -101,10 +111,12 @@ class Expander:
     def _expand(self, place: Place) -> Branches:
         if isinstance(place.value, bool):
             return ANYTHING if place.value else ()
+        branches = ANYTHING if self._telling.isdisjoint(place.value) else ((place,),)
+        if _COMBINING.isdisjoint(place.value):
+            return branches
         targets = self.resolver.targets(place)
         if self.resolver.is_bare_reference(place):
             return self.all_of(targets)
-        branches = ANYTHING if self._telling.isdisjoint(place.value) else ((place,),)
         for part in targets + place.members("allOf"):
             branches = self._product(branches, self.expand(part), part)
         for keyword in ("anyOf", "oneOf"):
@@ -128,8 +140,13 @@ class Expander:
         self.budget.spend(sum(1 + len(branch) // 16 for branch in branches))
         return tuple(dict.fromkeys(branches))
 
+    def listings(self, branch: Branch) -> list[list[Any]]:
+        """Each const and enum, as a list of values."""
+        consts, enums = self.values(branch, "const"), self.values(branch, "enum")
+        return [[value] for value in consts] + enums if consts else enums
+
     def constants(self, branch: Branch) -> list[str] | None:
-        lists = [[value] for value in self.values(branch, "const")] + self.values(branch, "enum")
+        lists = self.listings(branch)
         return [identity(value) for value in lists[0]] if lists else None
 
     def _exclusive(self, branches: list[Branch], place: Place) -> bool:
@@ -156,6 +173,4 @@ def _distinct(groups: list[list[str] | None]) -> bool:
 
 def identity(value: Any) -> str:
     """Equal for JSON values that are equal: 1 is 1.0 but not true."""
-    return json.dumps(
-        int(value) if isinstance(value, float) and value.is_integer() else value, sort_keys=True
-    )
+    return _SORTED.encode(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -20,6 +20,7 @@ MAX_TRIE_DEPTH = 20
 # Build 5649 copies JSON escapes into the grammar unescaped. For the planes, see spelling.py.
 _UNSAFE_TEXT = re.compile('["\\\\\x00-\x1f\x7f\U00040000-\U000dffff]')
 _REFERS = re.compile("|".join(re.escape(f'"{keyword}"') for keyword in REFERENCES))
+_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer", float: "number"}
 
 
 def is_literal(text: str) -> bool:
@@ -28,13 +29,12 @@ def is_literal(text: str) -> bool:
 
 
 def type_of(value: Any) -> str:
-    names = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer", float: "number"}
     whole = isinstance(value, float) and value.is_integer()
-    return "integer" if whole else names.get(type(value), "null")
+    return "integer" if whole else _TYPES.get(type(value), "null")
 
 
 def values_form(expander: Expander, branch: Branch) -> Values | None:
-    lists = [[value] for value in expander.values(branch, "const")] + expander.values(branch, "enum")
+    lists = expander.listings(branch)
     if not lists:
         return None
     expander.budget.spend(sum(map(len, lists)) // 4)
@@ -69,7 +69,9 @@ def values_form(expander: Expander, branch: Branch) -> Values | None:
 
 def listed_names(expander: Expander, branch: Branch) -> dict[str, None] | None:
     """The only names that `propertyNames` allows, as an ordered set, or None if it gives no list."""
-    choices = expander.all_of(part / "propertyNames" for part in expander.find(branch, "propertyNames"))
+    if not (parts := expander.find(branch, "propertyNames")):
+        return None
+    choices = expander.all_of(part / "propertyNames" for part in parts)
     if any(expander.constants(choice) is None for choice in choices):
         return None
     names: dict[str, None] = {}

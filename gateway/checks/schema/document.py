@@ -15,6 +15,7 @@ from gateway.checks.schema.limits import MAX_JSON_DEPTH, excerpt, invalid, unsup
 from gateway.checks.schema.references import BASE_URI, Place, Resolver, pointer_to
 
 _PROPERTY = re.compile(r"\\[pP](?:[A-Z]|\{[\w^=:&! -]+\})")
+_SURROGATE = re.compile("[\ud800-\udfff]|\\\\u[dD]")
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ def load(text: bytes, lenient: bool) -> Document:
     resolver, places, forgiven = _audited(root, lenient)
     resolver.refuse_circles(places)
     for place in places:
-        forgiven += _check_patterns(place, lenient)
+        if "pattern" in place.keywords or "patternProperties" in place.keywords:
+            forgiven += _check_patterns(place, lenient)
     try:
         validator = drafts.compile_validator(root.value, resolver.draft)
     except jsonschema_rs.ValidationError as error:
@@ -52,16 +54,17 @@ def load(text: bytes, lenient: bool) -> Document:
 def parse_json(text: str) -> Any:
     """JSON that other programs can read too: finite numbers, whole characters and bounded depth."""
     value = json.loads(text, parse_constant=_finite, parse_float=_finite, parse_int=_integer)
-    level = [value]
+    level: list[Any] = [[value]]  # The containers at one depth, each as its members.
     for _ in range(MAX_JSON_DEPTH + 1):
         level = [
-            member
-            for holder in level
-            if isinstance(holder, dict | list)
-            for member in (holder.values() if isinstance(holder, dict) else holder)
+            member.values() if type(member) is dict else member
+            for members in level
+            for member in members
+            if type(member) in (dict, list) and member
         ]
         if not level:
-            json.dumps(value, ensure_ascii=False).encode()  # Raises on half of a surrogate pair.
+            if _SURROGATE.search(text):
+                json.dumps(value, ensure_ascii=False).encode()  # Raises on half of a pair.
             return value
     raise RecursionError
 
@@ -82,10 +85,16 @@ def _audited(root: Place, lenient: bool) -> tuple[Resolver, list[Place], list[st
     draft, valid = drafts.choose(root, lenient)
     resolver = Resolver(root, draft)
     forgiven: list[str] = []
-    # A meta-schema passes over keywords that it does not know, yet a reference may lead into one.
     suspects = resolver.reachable() if valid else list(resolver.bases)
+    # A meta-schema passes over keywords that it does not know, yet a reference may lead into one.
+    cleared = drafts.cleared(resolver) if valid else set()
     while True:
-        dropped = [pointer for place in suspects for pointer in drafts.audit(place, draft, lenient)]
+        dropped = [
+            pointer
+            for place in suspects
+            if place not in cleared
+            for pointer in drafts.audit(place, draft, lenient)
+        ]
         if valid and not dropped:
             return resolver, suspects, forgiven
         forgiven += dropped

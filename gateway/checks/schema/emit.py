@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from math import inf
 from typing import Any
 
@@ -80,48 +80,55 @@ class Emitter:
 
     def _form(self, form: Form, shape: Shape, path: int) -> Schema:
         match form:
-            case Anything():
-                return {"type": list(_ANY_TYPE)}
-            case Values():
-                return self._values(form.values, shape)
             case Scalar():
                 return self._scalar(form.narrowed if self.narrow and form.narrowed else form.schema, shape)
-            case Tuple():
-                return _tuple([self._schema(item, path) for item in form.items])
+            case Object():
+                return self._object(form, shape, path)
+            case Values():
+                return self._values(form.values, shape)
             case Array():
                 schema: Schema = {"type": "array", "items": self._schema(form.item, path)}
                 schema |= {"minItems": form.least} if form.least else {}
-                return self._counted(
-                    schema | ({"maxItems": form.most} if form.most < inf else {}), "Items", shape
-                )
-            case Object():
-                return self._object(form, shape, path)
+                schema |= {"maxItems": form.most} if form.most < inf else {}
+                return self._counted(schema, "minItems", "maxItems", shape)
+            case Tuple():
+                return _tuple([self._schema(item, path) for item in form.items])
+            case Anything():
+                return {"type": list(_ANY_TYPE)}
 
     def _scalar(self, schema: Schema, shape: Shape) -> Schema:
-        pattern = schema.get("pattern", "")
-        self.rules += len(pattern) // 8 + sum(map(int, _COUNT.findall(pattern)))
-        return self._counted(dict(schema), "Length", shape)
+        if pattern := schema.get("pattern"):
+            self.rules += len(pattern) // 8 + sum(map(int, _COUNT.findall(pattern)))
+        return self._counted(dict(schema), "minLength", "maxLength", shape)
 
-    def _counted(self, schema: Schema, noun: str, shape: Shape) -> Schema:
+    def _counted(self, schema: Schema, least: str, most: str, shape: Shape) -> Schema:
         """A repetition is a rule for each count. Past half of the allowance, upper bounds are let go."""
-        if self.rules > MAX_RULES // 2 and schema.pop(f"max{noun}", None) is not None:
+        if self.rules > MAX_RULES // 2 and schema.pop(most, None) is not None:
             self.expander.relaxed[shape.place] = None
-        self.rules += max(schema.get(f"{end}{noun}", 0) for end in ("min", "max"))
+        self.rules += max(schema.get(least, 0), schema.get(most, 0))
         return schema
 
     def _values(self, values: list[Any], shape: Shape) -> Schema:
         values = list({identity(value): value for value in values}.values())
         many = len(values) > constants.MAX_ENUM
-        strings = [v for v in values if isinstance(v, str) and (many or not constants.is_literal(v))]
-        others = [v for v in values if not isinstance(v, str) or not (many or not constants.is_literal(v))]
+        strings: list[str] = []
+        others: list[Any] = []
+        for value in values:
+            needs_pattern = isinstance(value, str) and (many or not constants.is_literal(value))
+            (strings if needs_pattern else others).append(value)
         choices = [self._scalar(constants.strings_pattern(strings), shape)] if strings else []
         if len(others) > constants.MAX_ENUM:
             self.expander.relaxed[shape.place] = None
             return _union(
                 choices + [{"type": kind} for kind in dict.fromkeys(map(constants.type_of, others))]
             )
-        choices += [self._container(value, shape) for value in others if not constants.is_safe(value)]
-        if listed := [value for value in others if constants.is_safe(value)]:
+        listed = []
+        for value in others:
+            if constants.is_safe(value):
+                listed.append(value)
+            else:
+                choices.append(self._container(value, shape))
+        if listed:
             kinds = set(map(constants.type_of, listed))
             choices.insert(0, ({"type": kinds.pop()} if len(kinds) == 1 else {}) | {"enum": listed})
         return _union(choices)
@@ -194,6 +201,8 @@ def _tuple(items: list[Schema]) -> Schema:
 
 
 def _noted(schema: Schema, notes: Schema) -> Schema:
+    if not notes:
+        return schema
     closes = "additionalProperties" in notes and "properties" not in schema
     kept = {key: note for key, note in notes.items() if key not in schema}
     if closes:
@@ -217,7 +226,8 @@ def _union(choices: list[Schema]) -> Schema:
 
 def _worth_defining(root: Shape, tool: bool) -> set[Shape]:
     """The shapes that go to $defs. A tool has as few as can be: some chat formats never resolve them."""
-    uses: Counter[Shape] = Counter([root])
+    uses = defaultdict(int, {root: 1})
+    own_sizes: list[int] = []
     sizes: dict[Shape, int] = {}
     path: set[Shape] = set()
     recursive: set[Shape] = set()
@@ -230,15 +240,20 @@ def _worth_defining(root: Shape, tool: bool) -> set[Shape]:
             if len(path) > MAX_DEPTH:
                 raise too_deep(shape.place.pointer)
             path.add(shape)
-            inner = [child for form in shape.forms for child in children(form)]
-            uses.update(inner)
-            sizes[shape] = sum(map(_own_size, shape.forms)) + sum(map(measure, inner))
+            size = 0
+            for form in shape.forms:
+                own_sizes.append(_own_size(form))
+                size += own_sizes[-1]
+                for child in children(form):
+                    uses[child] += 1
+                    size += measure(child)
+            sizes[shape] = size
             path.remove(shape)
         return sizes[shape]
 
     measure(root)
     repeated = {shape for shape, count in uses.items() if count > 1 and sizes[shape] > 2}
-    inlined = sizes[root] - sum(_own_size(form) for shape in sizes for form in shape.forms)
+    inlined = sizes[root] - sum(own_sizes)
     return recursive if tool and inlined <= MAX_INLINED else recursive | repeated
 
 

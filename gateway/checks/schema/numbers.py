@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from functools import reduce
 
 from gateway.checks.schema.branches import KEYWORDS, Branch, Expander
 from gateway.checks.schema.shapes import Conflict, Scalar, Schema, Values
@@ -10,12 +11,13 @@ MAX_LISTED = 256
 _WIDEST = 2**31 - 2  # The converter takes the ends of its integer type to mean "no bound".
 _UNREACHABLE = 10**16  # Its integers have at most 16 digits.
 
-Bound = tuple[Fraction, bool]  # The value, and whether it is itself excluded.
+Exact = int | Fraction  # Divide these with // only: int / int is a float.
+Bound = tuple[Exact, bool]  # The value, and whether it is itself excluded.
 
 
 def number_form(expander: Expander, branch: Branch, integer: bool) -> Scalar | Values:
     low, high = _bound(expander, branch, "minimum", 1), _bound(expander, branch, "maximum", -1)
-    steps = [_exact(step) for step in expander.values(branch, "multipleOf")] + [Fraction(1)] * integer
+    steps = [_exact(step) for step in expander.values(branch, "multipleOf")] + [1] * integer
     if low and high and (low[0] > high[0] or (low[0] == high[0] and (low[1] or high[1]))):
         raise Conflict("the minimum leaves no room below the maximum")
     if not steps:
@@ -24,7 +26,7 @@ def number_form(expander: Expander, branch: Branch, integer: bool) -> Scalar | V
         expander.relax(branch, *KEYWORDS["number"])
         return Scalar({"type": "number"}, _sample(low, high, None) if low or high else None)
 
-    step = Fraction(math.lcm(*(s.numerator for s in steps)), math.gcd(*(s.denominator for s in steps)))
+    step = reduce(_common_multiple, steps)
     first, last = _multiples(low, high, step)
     if first is not None and last is not None:
         if first > last:
@@ -44,6 +46,10 @@ def number_form(expander: Expander, branch: Branch, integer: bool) -> Scalar | V
         expander.relax(branch, "maximum", "exclusiveMaximum")
     beyond = (least or 0) > _WIDEST or (most or 0) < -_WIDEST
     return Scalar(_integers(least, most), _sample(low, high, step) if step != 1 or beyond else None, 16)
+
+
+def _common_multiple(one: Exact, other: Exact) -> Fraction:
+    return Fraction(math.lcm(one.numerator, other.numerator), math.gcd(one.denominator, other.denominator))
 
 
 def _integers(least: int | None, most: int | None) -> Schema:
@@ -73,24 +79,25 @@ def _bound(expander: Expander, branch: Branch, keyword: str, sign: int) -> Bound
     return max(bounds, key=lambda bound: (sign * bound[0], bound[1]), default=None)
 
 
-def _multiples(low: Bound | None, high: Bound | None, step: Fraction) -> tuple[int | None, int | None]:
+def _multiples(low: Bound | None, high: Bound | None, step: Exact) -> tuple[int | None, int | None]:
     """The first and last count of steps within the bounds."""
     first = last = None
     if low:
-        first = math.floor(low[0] / step) + 1 if low[1] else math.ceil(low[0] / step)
+        first = low[0] // step + 1 if low[1] else -(-low[0] // step)
     if high:
-        last = math.ceil(high[0] / step) - 1 if high[1] else math.floor(high[0] / step)
+        last = -(-high[0] // step) - 1 if high[1] else high[0] // step
     return first, last
 
 
-def _sample(low: Bound | None, high: Bound | None, step: Fraction | None) -> Schema:
+def _sample(low: Bound | None, high: Bound | None, step: Exact | None) -> Schema:
     """Values that surely obey: the integers in a wide range, or else an even grid."""
     if step is None:
-        first, last = _multiples(low, high, step := Fraction(1))
+        first, last = _multiples(low, high, 1)
         wide = first is None or last is None or last - first >= MAX_LISTED
         if wide and (first or 0) <= _WIDEST and (last or 0) >= -_WIDEST:
             return _integers(first, last)
-        while low and high and (high[0] - low[0]) / step * 10 < MAX_LISTED:
+        step = Fraction(1)
+        while low and high and (high[0] - low[0]) * 10 < MAX_LISTED * step:
             step /= 10
     first, last = _multiples(low, high, step)
     if first is None:
@@ -101,10 +108,10 @@ def _sample(low: Bound | None, high: Bound | None, step: Fraction | None) -> Sch
     return {"enum": [_plain(step * count) for count in counts]}
 
 
-def _exact(number: float) -> Fraction:
+def _exact(number: float) -> Exact:
     """The decimal that the user wrote, not the nearest binary fraction."""
-    return Fraction(repr(number))
+    return number if isinstance(number, int) else Fraction(repr(number))
 
 
-def _plain(number: Fraction) -> float:
-    return int(number) if number.denominator == 1 or abs(number) > 2**53 else float(number)
+def _plain(number: Exact) -> float:
+    return int(number) if number.denominator == 1 or not -(2**53) <= number <= 2**53 else float(number)

@@ -67,7 +67,7 @@ class Reducer:
         for kind in kinds:
             try:
                 for form in self._typed(kind, branch, shape.place):
-                    form.notes = self._notes(branch, kind) | form.notes
+                    form.notes = self._notes(branch, kind)
                     forms.append(form)
             except Conflict as conflict:
                 shape.conflict = str(conflict)
@@ -98,7 +98,7 @@ class Reducer:
                 expander.relax((part,), "not")
         if not kinds:
             raise Conflict("its parts have no type in common")
-        return [kind for kind in kinds if kind != "integer" or "number" not in kinds]
+        return [kind for kind in kinds if kind != "integer"] if "number" in kinds else kinds
 
     def _typed(self, kind: str, branch: Branch, place: Place) -> list[Form]:
         match kind:
@@ -235,7 +235,8 @@ class Reducer:
         found = [part / "properties" / name] if name in part.value.get("properties", ()) else []
         patterns = part.value.get("patternProperties", ())
         self.expander.budget.spend(1 + len(patterns))
-        found += [part / "patternProperties" / source for source in patterns if _matcher(source)(name)]
+        if patterns:
+            found += [part / "patternProperties" / source for source in patterns if _matcher(source)(name)]
         return found or part.members("additionalProperties")
 
     def _conditional(self, branch: Branch) -> dict[str, list[Place]]:

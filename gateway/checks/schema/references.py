@@ -1,7 +1,6 @@
 """Places in a schema document, and where its references lead. Nothing is ever fetched."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import quote, unquote, urljoin
 
@@ -12,6 +11,7 @@ REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _IN_PLACE = frozenset(
     {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas", "dependencies"}
 )
+_LEADS_ON = _IN_PLACE.union(REFERENCES)
 _DEFINITIONS = frozenset({"$defs", "definitions"})
 _BY_NAME = _DEFINITIONS | {"properties", "patternProperties", "dependentSchemas", "dependencies"}
 _HOLDERS = (
@@ -20,20 +20,23 @@ _HOLDERS = (
     | {"items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"}
     | {"additionalProperties", "unevaluatedProperties", "propertyNames"}
 )
+_APPLIED = _HOLDERS - _DEFINITIONS
+_SCHEMA = (dict, bool)
 
 
 def pointer_to(*path: str | int) -> str:
     return "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
 
 
-@dataclass(eq=False, slots=True)
 class Place:
     """A value in the document. There is one Place for each, so they compare by identity."""
 
-    value: Any
-    parent: "Place | None" = None
-    step: str | int = ""
-    children: dict[str | int, "Place"] = field(default_factory=dict)
+    __slots__ = ("children", "keywords", "parent", "step", "value")
+
+    def __init__(self, value: Any, parent: "Place | None" = None, step: str | int = "") -> None:
+        self.value, self.parent, self.step = value, parent, step
+        self.keywords: dict[str, Any] = value if isinstance(value, dict) else {}
+        self.children: dict[str | int, Place] = {}
 
     def __truediv__(self, step: str | int) -> "Place":
         if step not in self.children:
@@ -44,25 +47,23 @@ class Place:
     def pointer(self) -> str:
         return self.parent.pointer + pointer_to(self.step) if self.parent else ""
 
-    @property
-    def keywords(self) -> dict[str, Any]:
-        return self.value if isinstance(self.value, dict) else {}
-
     def members(self, keyword: str) -> list["Place"]:
         """The schemas that a keyword holds, whether one, a list or a map."""
         if keyword not in self.keywords:
             return []
         holder = self / keyword
         if isinstance(holder.value, list):
-            found = [holder / index for index in range(len(holder.value))]
+            steps: Iterable[str | int] = range(len(holder.value))
+        elif keyword in _BY_NAME:
+            steps = holder.keywords
         else:
-            found = [holder / name for name in holder.keywords] if keyword in _BY_NAME else [holder]
-        return [place for place in found if isinstance(place.value, dict | bool)]
+            return [holder] if isinstance(holder.value, _SCHEMA) else []
+        return [place for step in steps if isinstance((place := holder / step).value, _SCHEMA)]
 
-    def subschemas(self) -> Iterator[tuple[str, "Place"]]:
-        for keyword in self.keywords:
-            if keyword in _HOLDERS:
-                yield from ((keyword, member) for member in self.members(keyword))
+    def subschemas(self) -> list[tuple[str, "Place"]]:
+        if _HOLDERS.isdisjoint(self.keywords):
+            return []
+        return [(key, member) for key in self.keywords if key in _HOLDERS for member in self.members(key)]
 
 
 class Resolver:
@@ -71,9 +72,11 @@ class Resolver:
         self.draft = draft
         self.bases: dict[Place, str] = {}
         self.named: dict[str, Place] = {BASE_URI: root}
+        self.subschemas: dict[Place, list[tuple[str, Place]]] = {}
         self._index(root, BASE_URI)
         for place, base in self.bases.items():
-            self._rebase(place, base)
+            if base != self.bases[root]:
+                self._rebase(place, base)
 
     def _index(self, place: Place, base: str) -> None:
         keywords = place.keywords
@@ -87,13 +90,14 @@ class Resolver:
             if keyword in keywords:
                 self.named.setdefault(f"{base}#{keywords[keyword]}", place)
         self.bases[place] = base
-        for _, member in place.subschemas():
+        self.subschemas[place] = place.subschemas()
+        for _, member in self.subschemas[place]:
             self._index(member, base)
 
     def _rebase(self, place: Place, base: str) -> None:
         """Authors forget that an inner id moves "#". The validator is told what they meant."""
         reference = place.keywords.get("$ref")
-        if base != self.bases[self.root] and isinstance(reference, str) and reference.startswith("#/"):
+        if isinstance(reference, str) and reference.startswith("#/"):
             pointer = unquote(reference[1:])
             if not _descend(self.named[base], pointer) and _descend(self.root, pointer):
                 place.value["$ref"] = self.bases[self.root] + reference
@@ -103,6 +107,8 @@ class Resolver:
         return self.draft <= 7 and "$ref" in place.keywords
 
     def targets(self, place: Place) -> list[Place]:
+        if place.keywords.keys().isdisjoint(REFERENCES):
+            return []
         known = REFERENCES[:1] if self.draft <= 7 else REFERENCES
         return [self._target(place, key) for key in known if isinstance(place.keywords.get(key), str)]
 
@@ -116,7 +122,7 @@ class Resolver:
             target = _descend(self.named[base], unquote(fragment))
         else:
             target = self.named.get(f"{base}#{fragment}")
-        if target is None or not isinstance(target.value, dict | bool):
+        if target is None or not isinstance(target.value, _SCHEMA):
             raise invalid(f"{excerpt(reference)!r} points to no schema", (place / keyword).pointer)
         if target not in self.bases:
             self._index(target, base)
@@ -129,16 +135,18 @@ class Resolver:
         """Every schema that can apply to some part of a value."""
         found, seen = [self.root], {self.root}
         for place in found:
-            for other in self.targets(place) + [member for _, member in self._applied(place)]:
+            for other in self._applied(place, _APPLIED):
                 if other not in seen:
                     seen.add(other)
                     found.append(other)
         return found
 
-    def _applied(self, place: Place) -> list[tuple[str, Place]]:
-        if self.is_bare_reference(place):
-            return []
-        return [(keyword, member) for keyword, member in place.subschemas() if keyword not in _DEFINITIONS]
+    def _applied(self, place: Place, keywords: frozenset[str]) -> list[Place]:
+        """What a schema refers to, and its subschemas under some keywords."""
+        found = self.targets(place)
+        if self.subschemas[place] and not self.is_bare_reference(place):
+            found += [member for keyword, member in self.subschemas[place] if keyword in keywords]
+        return found
 
     def refuse_circles(self, places: list[Place]) -> None:
         """A schema that applies itself to the same value means nothing; one that doubles never ends."""
@@ -154,8 +162,7 @@ class Resolver:
             if len(path) > MAX_DEPTH:
                 raise too_deep(place.pointer)
             path.add(place)
-            applied = [member for keyword, member in self._applied(place) if keyword in _IN_PLACE]
-            inner = [measure(other) for other in self.targets(place) + applied]
+            inner = [measure(other) for other in self._applied(place, _IN_PLACE)]
             path.remove(place)
             size, depth = (
                 1 + sum(size for size, _ in inner),
@@ -169,7 +176,8 @@ class Resolver:
             return size, depth
 
         for place in places:
-            measure(place)
+            if not _LEADS_ON.isdisjoint(place.keywords):
+                measure(place)
 
 
 def _join(base: str, reference: str, place: Place) -> tuple[str, str]:

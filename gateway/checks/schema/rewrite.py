@@ -28,8 +28,7 @@ def _prepare(schema: bytes, tool: bool) -> Rewrite:
     document = load(schema, lenient=tool)
     expander = Expander(document.resolver, tool)
     root = Reducer(expander).reduce(document.resolver.root)
-    _keep_inhabited(root)
-    for shape in shapes.reachable(root):
+    for shape in _keep_inhabited(root):
         ambiguity.simplify(shape, expander)
     objects = [form for form in root.forms if isinstance(form, Object)]
     if tool:
@@ -59,9 +58,12 @@ def _admits_an_object(form: Form) -> bool:
     return isinstance(form, Object | Anything)
 
 
-def _keep_inhabited(root: Shape) -> None:
+def _keep_inhabited(root: Shape) -> list[Shape]:
+    """Prunes the shapes that nothing fits, and returns those that are left."""
     everything = shapes.reachable(root)
     alive = shapes.inhabited(everything)
+    if len(alive) == len(everything):
+        return everything
     if spare := [shape for shape in everything if shape.untyped and shape not in alive]:
         for shape in spare:
             shape.forms.append(Scalar({"type": "null"}))
@@ -69,3 +71,4 @@ def _keep_inhabited(root: Shape) -> None:
     if root not in alive:
         raise unsatisfiable(*shapes.blame(root, alive))
     shapes.prune(everything, alive)
+    return shapes.reachable(root)

@@ -65,14 +65,11 @@ Form = Anything | Values | Scalar | Array | Tuple | Object
 
 
 def children(form: Form) -> list[Shape]:
-    match form:
-        case Array():
-            return [form.item]
-        case Tuple():
-            return form.items
-        case Object():
-            return [*form.properties.values(), *([form.extra] if form.extra else [])]
-    return []
+    if type(form) is Object:
+        return [*form.properties.values(), *([form.extra] if form.extra else [])]
+    if type(form) is Array:
+        return [form.item]
+    return form.items if type(form) is Tuple else []
 
 
 def needs(form: Form) -> list[Shape]:
@@ -85,10 +82,11 @@ def needs(form: Form) -> list[Shape]:
 def reachable(root: Shape) -> list[Shape]:
     found, seen = [root], {root}
     for shape in found:
-        for child in (child for form in shape.forms for child in children(form)):
-            if child not in seen:
-                seen.add(child)
-                found.append(child)
+        for form in shape.forms:
+            for child in children(form):
+                if child not in seen:
+                    seen.add(child)
+                    found.append(child)
     return found
 
 
@@ -99,10 +97,11 @@ def inhabited(shapes: list[Shape]) -> set[Shape]:
     ready = []
     for shape in shapes:
         for form in shape.forms:
-            missing[form] = set(needs(form))
-            for child in missing[form]:
-                waiting[child].append((shape, form))
-            if not missing[form]:
+            if needed := needs(form):
+                missing[form] = set(needed)
+                for child in missing[form]:
+                    waiting[child].append((shape, form))
+            else:
                 ready.append(shape)
     for child in ready:
         for shape, form in waiting.pop(child, []):

@@ -33,6 +33,8 @@ def string_form(expander: Expander, branch: Branch) -> Scalar:
     least, most = expander.counts(branch, "Length")
     if least > most:
         raise Conflict(f"minLength {least} is above maxLength {most}")
+    if not (expander.find(branch, "pattern") or expander.find(branch, "format")):
+        return _plain(expander, branch, least, most)
     formatted = [part for part in expander.find(branch, "format") if part.value["format"] in formats.VERIFIED]
     sources = [(part / "pattern", part.value["pattern"]) for part in expander.find(branch, "pattern")]
     sources += [(part / "format", formats.PATTERNS.get(part.value["format"])) for part in formatted]
