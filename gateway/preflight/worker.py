@@ -25,7 +25,7 @@ def frame(value: object) -> bytes:
 
 def main(parent: int, memory_bytes: int, cpu_seconds: float) -> None:
     _confine(parent, memory_bytes)
-    gc.set_threshold(100_000)  # a large check makes millions of small objects, and few cycles
+    gc.disable()  # a large check makes millions of small objects, and needs those in cycles to its end
     replies = os.fdopen(os.dup(1), "wb")
     # Native code prints freely: libllama echoes each grammar that it rejects.
     nowhere = os.open(os.devnull, os.O_WRONLY)
@@ -34,8 +34,11 @@ def main(parent: int, memory_bytes: int, cpu_seconds: float) -> None:
     while header := sys.stdin.buffer.read(HEADER.size):
         # Nothing handles SIGPROF, so it ends the process even in the middle of native code.
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-        replies.write(_answer(sys.stdin.buffer.read(*HEADER.unpack(header))))
+        reply = _answer(sys.stdin.buffer.read(*HEADER.unpack(header)))
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        replies.write(reply)
         replies.flush()
+        gc.collect(0)  # all that the call has made, while nobody waits
 
 
 def _confine(parent: int, memory_bytes: int) -> None:

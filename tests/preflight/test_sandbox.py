@@ -47,6 +47,14 @@ async def test_one_worker_serves_results_refusals_and_bugs_until_it_is_closed():
     assert has_ended(pid)
 
 
+async def test_the_garbage_of_one_call_is_not_charged_to_later_ones():
+    async with pool(memory_bytes=1 << 30) as sandbox:
+        pid = await sandbox.run(os.getpid)
+        for _ in range(8):
+            await sandbox.run(sandboxed.litter, 1 << 28)
+        assert await sandbox.run(os.getpid) == pid
+
+
 @pytest.mark.parametrize(
     ("caps", "call", "reason", "transient"),
     [

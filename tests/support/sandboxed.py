@@ -12,6 +12,12 @@ def refuse() -> None:
     raise invalid("No.", "field")
 
 
+def litter(size: int) -> None:
+    """Leaves a cycle behind, which only the garbage collector frees."""
+    cycle: list[object] = [bytes(size)]
+    cycle.append(cycle)
+
+
 def crash() -> None:
     ctypes.string_at(0)
 
