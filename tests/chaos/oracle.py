@@ -106,6 +106,8 @@ def _read_rules(grammar):
             open_rules[-1][-1][-1][1:] = _SIGNS.get(word) or _read_count(word)
         elif word[0] == '"':
             add([[[_code(char).__eq__, 1, 1] for char in re.findall(_CHAR, word[1:-1], re.DOTALL)]])
+        elif word in ("[]", "[^]"):  # llama.cpp reads these as the empty text
+            add([[]])
         elif word[0] in "<!":
             raise Unjudged  # the text does not show which tokens made it
         else:

@@ -8,6 +8,7 @@ from tests.support.served import Served
 LIST = Case(
     "grammar", "", {}, grammar='root ::= "[" item ("," item){0,2} "]" # no more\nitem ::= [^\\],]+ | root'
 )
+HOLLOW = Case("grammar", "", {}, grammar='root ::= "a" [] "b" [^] .')
 COUNT = Case("schema", "", {}, schema={"type": "array", "items": {"maximum": 5}})
 
 
@@ -33,6 +34,8 @@ def test_a_case_depends_on_its_seed_and_number_alone():
         (LIST, "[a,b,c,", "length", True),
         (LIST, "Sure", "length", True),
         (LIST, "[a]", None, True),
+        (HOLLOW, "abc", "stop", False),
+        (HOLLOW, "abcd", "stop", True),
         (COUNT, "[5]", "stop", False),
         (COUNT, "[6]", "stop", True),
         (COUNT, '["a', "length", False),
