@@ -1,6 +1,7 @@
 """A server that speaks llama-server's wire format and has no model, so that only the proxy's cost is left.
 
-It answers `max_tokens` known words. A last message that ends in `pause=SECONDS` sets the time between them.
+It answers `words` or else `max_tokens` known words. A last message that ends in `pause=SECONDS` sets the time
+between them.
 With `together: N` in the body, no stream gets its second word until N streams have had their first.
 """
 
@@ -98,7 +99,7 @@ class Modelless:
         started = time.perf_counter()
         prompt = (await self._ask("/apply-template", {"messages": body["messages"]}))["prompt"]
         prompt_tokens = len((await self._ask("/tokenize", {"content": prompt}))["tokens"])
-        tokens = body.get("max_tokens") or body["n_predict"]
+        tokens = body.get("words") or body.get("max_tokens") or body["n_predict"]
         totals = _totals(prompt_tokens, tokens, time.perf_counter() - started)
         head = {
             "created": int(time.time()),
@@ -156,7 +157,7 @@ def _totals(prompt: int, generated: int, seconds: float) -> Json:
     timings = {"cache_n": prompt - 1, "prompt_n": 1, "prompt_ms": seconds * 1e3}
     return {
         "usage": usage | {"prompt_tokens_details": {"cached_tokens": prompt - 1}},
-        "timings": timings | {"predicted_n": generated, "predicted_ms": 0.0},
+        "timings": timings | {"predicted_n": generated, "predicted_ms": generated / 1000},
     }
 
 

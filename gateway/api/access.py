@@ -1,14 +1,11 @@
 """Who is calling, and what they may do."""
 
 import hashlib
-import hmac
 import ipaddress
 import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-
-from pydantic import SecretStr
 
 from gateway.config.settings import Grant, Settings
 from gateway.core.errors import Code, GatewayError
@@ -63,13 +60,15 @@ class Access:
     def configure(self, settings: Settings) -> None:
         self._settings = settings
         self._beyond_loopback = not settings.on_loopback
-        self._keys = [
-            (_digest(key.key), self._caller(key.name, key, admin=key.admin))
+        # By digest, so the time that a lookup takes says nothing about which key is near.
+        self._keys = {
+            _digest(key.key.get_secret_value()): self._caller(key.name, key, admin=key.admin)
             for key in settings.api_keys
             if key.key and key.name
-        ]
+        }
         if settings.cluster_secret and not settings.is_front:
-            self._keys.append((_digest(settings.cluster_secret), Caller("front", admin=True, front=True)))
+            secret = settings.cluster_secret.get_secret_value()
+            self._keys.setdefault(_digest(secret), Caller("front", admin=True, front=True))
         self._stranger = None
         if settings.anonymous:
             self._stranger = self._caller(ANONYMOUS, settings.anonymous, keyed=False)
@@ -79,11 +78,9 @@ class Access:
     def identify(self, headers: Mapping[str, str]) -> Caller:
         scheme, _, token = headers.get("Authorization", "").partition(" ")
         offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", "").strip()]
-        for secret in filter(None, offered) if self._keys else ():
-            digest = hashlib.sha256(secret.encode(errors="replace")).digest()
-            # Every key is compared, so the time taken says nothing about which one is near.
-            if found := [caller for known, caller in self._keys if hmac.compare_digest(known, digest)]:
-                return found[0]
+        for secret in offered if self._keys else ():
+            if secret and (caller := self._keys.get(_digest(secret))):
+                return caller
         # SDKs insist on some key, so a gateway with none ignores it. Otherwise a wrong key is an error.
         if self._stranger is None or (self._keys and any(offered)):
             problem = "the API key is not valid" if any(offered) else "an API key is required"
@@ -138,5 +135,5 @@ class Access:
         return Caller(name, grant, models, admin, keyed, tally=tally)
 
 
-def _digest(secret: SecretStr) -> bytes:
-    return hashlib.sha256(secret.get_secret_value().encode()).digest()
+def _digest(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode(errors="replace")).digest()

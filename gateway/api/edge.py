@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import structlog
 from aiohttp import web
@@ -44,7 +45,7 @@ class Edge:
         self._settings, self._metrics, self._journal = settings, metrics, journal
         self.access = Access(settings)
         self.draining = False
-        self._in_flight: set[asyncio.Timeout] = set()
+        self._in_flight: dict[asyncio.Task[Any], bool] = {}  # whether `abort` has cancelled it
         metrics.in_flight.set_function(lambda: len(self._in_flight))
 
     def configure(self, settings: Settings) -> None:
@@ -69,9 +70,9 @@ class Edge:
         await self._until_idle(1)
 
     def abort(self) -> None:
-        for deadline in self._in_flight:
-            if not deadline.expired():
-                deadline.reschedule(0)
+        for task, aborted in self._in_flight.items():
+            if not aborted:
+                self._in_flight[task] = task.cancel()
 
     async def _until_idle(self, seconds: float) -> None:
         give_up = time.monotonic() + seconds
@@ -123,18 +124,18 @@ class Edge:
             raise GatewayError(Code.FORBIDDEN, "this needs a key with `admin: true`")
         if self.draining:
             raise _shutting_down()
+        task = asyncio.current_task()
+        assert task is not None
         caller.begin()
-        deadline = asyncio.timeout(None)
+        self._in_flight[task] = False
         try:
-            async with deadline:
-                self._in_flight.add(deadline)
-                return await route.handler(call)
-        except TimeoutError:
-            if deadline.expired():
+            return await route.handler(call)
+        except asyncio.CancelledError:
+            if self._in_flight[task] and not task.uncancel():  # and the client has not left as well
                 raise _shutting_down() from None
             raise
         finally:
-            self._in_flight.discard(deadline)
+            del self._in_flight[task]
             caller.end()
 
     async def _render(self, error: GatewayError, call: Call) -> web.StreamResponse:

@@ -13,6 +13,10 @@ HIGH_WATER = 32 * 1024
 PING_SECONDS = 15
 
 
+class _Response(web.StreamResponse):
+    _send_headers_immediately = False  # they leave with the first event, in one write
+
+
 class EventStream:
     """`send` never waits. What a slow client has not read is packed away, so its slot is not held up."""
 
@@ -20,7 +24,7 @@ class EventStream:
         self, request: web.Request, shape: Shape, headers: Mapping[str, str], timeouts: Timeouts
     ) -> None:
         self._request, self._shape, self._headers, self._timeouts = request, shape, headers, timeouts
-        self._response = web.StreamResponse()
+        self._response = _Response()
         self._backlog = Spool()
         self._pump: asyncio.Task[None] | None = None
         self._direct: asyncio.Transport | None = None  # set while the client keeps up
@@ -70,6 +74,7 @@ class EventStream:
                 async with asyncio.timeout(self._timeouts.client):
                     await response.write(self._backlog.take())
                     await request.writer.drain()
+            request.writer.send_headers()  # if there was nothing to send them with
         except (ConnectionError, TimeoutError):
             self._backlog = Spool()
             if request.transport:

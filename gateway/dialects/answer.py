@@ -47,12 +47,12 @@ class Choice:
         return not self.calls and not self.reasoned
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
+class Usage(NamedTuple):
     prompt: int = 0  # cached tokens included
     cached: int = 0
     generated: int = 0
     prompt_seconds: float = 0
+    generation_seconds: float = 0  # from the first token to the last
 
 
 @dataclass(frozen=True, slots=True)

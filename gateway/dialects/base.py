@@ -4,7 +4,7 @@ The body that the client sent is what the backend gets, with a few fields edited
 """
 
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -77,10 +77,10 @@ class Dialect:
         return Usage(int(prompt[-1]), 0, int(generated[-1]) if generated else 0) if prompt else None
 
 
-class Generative(Dialect, ABC):
-    """A route that generates. The backend streams even to a client that does not.
+class Generative(Dialect):
+    """A route that generates. The backend streams even to a client that does not, unless the answer is brief.
 
-    Only a stream shows progress, and only there does llama-server reliably notice a hang-up.
+    Only in a stream does llama-server reliably notice a hang-up.
     """
 
     kind = Kind.CHAT
@@ -89,15 +89,22 @@ class Generative(Dialect, ABC):
     terminator = b""
     limit_keys: tuple[str, ...] = ("n_predict", "max_completion_tokens", "max_tokens")
     stop_key = "stop"
+    plain_equals_assembled = False  # whether llama-server's own plain answer is what `assemble` would give
 
     # The request.
 
     def for_backend(self, body: Json) -> Json:
         return body | {"stream": True}
 
+    def needs_plain(self, body: Json) -> bool:
+        """Whether llama-server refuses to stream this request."""
+        return False
+
     def max_tokens(self, body: Json) -> int | None:
-        limit = next((body[key] for key in self.limit_keys if body.get(key) is not None), -1)
-        return limit if limit >= 0 else None
+        for key in self.limit_keys:
+            if (limit := body.get(key)) is not None:
+                return limit if limit >= 0 else None
+        return None
 
     @abstractmethod
     def continued(self, body: Json, text: str) -> Json | None:

@@ -12,20 +12,24 @@ from gateway.dialects.choices import ChoiceStream, count_choices
 from gateway.dialects.constraints import Constraints, Site
 from gateway.dialects.fields import objects, optional, required
 
+_CONSTRAINING = constraints.KEYS | {"tools", "tool_choice"}
+
 
 class Chat(ChoiceStream):
     api = "chat"
     path = "/v1/chat/completions"
     object = "chat.completion"
+    plain_equals_assembled = True
 
     def read(self, body: Json) -> Reading:
         messages = objects(body, "messages")
         if not messages:
             raise invalid("`messages` must hold at least one message", "messages")
         optional(body, "stream_options", dict)
-        media = [
-            url for at, message in enumerate(messages) for url in _read_message(message, f"messages[{at}]")
-        ]
+        media: list[str] = []
+        for at, message in enumerate(messages):
+            if len(message) != 2 or not type(message.get("role")) is type(message.get("content")) is str:
+                media += _read_message(message, f"messages[{at}]")
         found = _read_constraints(body)
         prefill = _text(messages[-1].get("content")) if messages[-1]["role"] == "assistant" else ""
         constraints.check_prefill(prefill, found)
@@ -40,10 +44,8 @@ class Chat(ChoiceStream):
         messages = conversation.without_oldest(body["messages"], turns, lambda each: each["role"] == "user")
         return body | {"messages": messages} if messages else None
 
-    def for_backend(self, body: Json) -> Json:
-        if body.get("logprobs") and body.get("tools") and not body.get("stream"):
-            return body  # llama-server gives these two together only in a plain answer
-        return super().for_backend(body)
+    def needs_plain(self, body: Json) -> bool:
+        return bool(body.get("logprobs") and body.get("tools"))
 
     def continued(self, body: Json, text: str) -> Json | None:
         *earlier, last = body["messages"]
@@ -122,6 +124,8 @@ def _media_urls(part: Json) -> Iterator[str]:
 
 
 def _read_constraints(body: Json) -> Constraints:
+    if _CONSTRAINING.isdisjoint(body):
+        return constraints.NONE
     tools = objects(body, "tools")
     functions = [required(tool, "function", dict, f"tools[{at}].function") for at, tool in enumerate(tools)]
     sites = {

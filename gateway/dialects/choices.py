@@ -41,6 +41,7 @@ class ChoiceStream(Generative):
             cached=max(prompt - timings.get("prompt_n", prompt), 0),
             generated=sum(report["usage"].get("completion_tokens", 0) for report in reports),
             prompt_seconds=timings.get("prompt_ms", 0) / 1000,
+            generation_seconds=timings.get("predicted_ms", 0) / 1000,
         )
 
     def ending(self, closing: list[Json], body: Json, carried: Carried, cut: Iterable[int]) -> list[Json]:

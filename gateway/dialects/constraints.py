@@ -14,6 +14,7 @@ _NOT_HONOURED = {
     "guided_json": "`response_format`",
     **dict.fromkeys(("guided_grammar", "guided_regex", "guided_choice", "structured_outputs"), "`grammar`"),
 }
+KEYS = frozenset({"grammar", "json_schema", "response_format", *_NOT_HONOURED})  # all that this module reads
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,9 @@ class Constraints:
     def __bool__(self) -> bool:
         """Whether decoding is constrained."""
         return bool(self.grammar or self.output or self.may_call)
+
+
+NONE = Constraints()
 
 
 def conflict(one: str, other: str, param: str) -> GatewayError:

@@ -17,7 +17,7 @@ def read_history(body: Json, param: str, head: list[Any], history: list[Any]) ->
     The first part ends with the first user message, so that it is the same in every turn.
     """
     opening = orjson.dumps(head)
-    parts = [orjson.dumps(item) for item in history]
+    parts = list(map(orjson.dumps, history))
     first = next((at for at, item in enumerate(history) if item.get("role") == "user"), 0)
     parts[: first + 1] = [b"".join([opening, *parts[: first + 1]])]
     # Templates print tools with indentation.

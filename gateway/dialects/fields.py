@@ -26,6 +26,7 @@ def required(holder: Json, key: str, kind: type[T], param: str | None = None) ->
 def objects(holder: Json, key: str, param: str | None = None) -> list[Json]:
     """A list of objects, or an empty list if the field is absent."""
     items: list[Any] = optional(holder, key, list, param) or []
-    if not all(type(item) is dict for item in items):
-        raise invalid(f"`{param or key}` must be a list of objects", param or key)
+    for item in items:
+        if type(item) is not dict:
+            raise invalid(f"`{param or key}` must be a list of objects", param or key)
     return items

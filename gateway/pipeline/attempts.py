@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from typing import TypeVar
 
 import orjson
@@ -13,6 +12,7 @@ from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.fleet.base import Fleet, Lease
 from gateway.pipeline.job import Job
+from gateway.pipeline.relay import Relay
 from gateway.policy.blame import Cause, Fault, Suspects
 from gateway.policy.bucket import Bucket
 from gateway.policy.entities import Ask
@@ -63,7 +63,7 @@ class Attempts:
         while True:
             alone = bool(self.suspects) and self.suspects.must_run_alone(job.fingerprint)
             asked = time.monotonic()
-            lease = await self._fleet.lease(record.model, replace(ask, alone=True) if alone else ask, ahead)
+            lease = await self._fleet.lease(record.model, ask._replace(alone=True) if alone else ask, ahead)
             record.queue_wait = (record.queue_wait or 0) + time.monotonic() - asked
             address = str(lease.backend.endpoint.address)
             try:
@@ -87,26 +87,28 @@ class Attempts:
                     raise
             finally:
                 lease.release(record.usage)
-            ask = replace(ask, avoid=ask.avoid | {address})
+            ask = ask._replace(avoid=ask.avoid | {address})
 
     async def exchange(
         self,
         job: Job,
         backend: Backend,
         request: tuple[str, str, bytes],
-        on_events: Callable[[bytes], None] | None = None,
-        heard: Callable[[], float] = float,
+        relay: Relay | None = None,
     ) -> Exchange:
-        """One watched request. Raises unless the answer is a 200."""
+        """One watched request. Raises unless the answer is a 200. With a `relay`, that is to be a stream."""
         headers = {"X-Request-Id": job.record.id}
         if not self._fleet.judges:
             headers |= {"X-Gateway-Key": job.record.key.encode("unicode_escape").decode()}
             headers |= {} if job.keep_alive is None else {"X-Gateway-Keep-Alive": str(job.keep_alive)}
-        exchange = await backend.endpoint.send(*request, on_events, headers)
-        exchange.on_head = job.adopt_headers
+        # On a used TCP connection, a response that is written in pieces waits 40 ms for a delayed
+        # acknowledgement. Streams are written so, and in old builds every response is.
+        spares = 0 if relay or backend.props.legacy else backend.props.slots
+        exchange = await backend.endpoint.send(*request, relay.feed if relay else None, headers, spares)
+        exchange.on_head = None if self._fleet.judges else job.adopt_headers
         stall = self.settings.timeouts.stall
         try:
-            await Watchdog(exchange, backend, stall, heard).wait()
+            await Watchdog(exchange, backend, stall, (lambda: relay.heard) if relay else float).wait()
         except Stalled:
             # Tokenizing runs beside the main loop and always ends, so a slow one is no reason to kill.
             if request[1] == "/tokenize" and time.monotonic() - backend.answered_at < stall:

@@ -11,19 +11,22 @@ def next_grant(queue: FairQueue, serving: list[Replica], now: float) -> tuple[Ti
         # Behind a request that fits nowhere only slotless ones pass, or it might never fit.
         if blocked and ticket.ask.slots:
             continue
-        if len(serving) == 1:
-            if serving[0].has_room(ticket.ask):
-                return ticket, serving[0]
-        else:
-            candidates = [_candidate(replica, ticket, now) for replica in serving]
-            if (chosen := pick(candidates, now - ticket.since)) is not None:
-                return ticket, serving[chosen]
-            if any(candidate.has_room for candidate in candidates):
-                continue  # it waits for its cache
+        if (replica := assign(ticket, serving, now)) is not None:
+            return ticket, replica
+        if any(replica.has_room(ticket.ask) for replica in serving):
+            continue  # it waits for its cache
         if ticket.ask.alone or not queue.slotless:
             return None
         blocked = True
     return None
+
+
+def assign(ticket: Ticket, serving: list[Replica], now: float) -> Replica | None:
+    """Where a request whose turn it is runs, or None if it waits."""
+    if len(serving) == 1:
+        return serving[0] if serving[0].has_room(ticket.ask) else None
+    chosen = pick([_candidate(replica, ticket, now) for replica in serving], now - ticket.since)
+    return None if chosen is None else serving[chosen]
 
 
 def _candidate(replica: Replica, ticket: Ticket, now: float) -> Candidate:

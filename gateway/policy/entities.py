@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from cachetools import LRUCache
 
@@ -42,8 +43,7 @@ class Capacity:
     shared_tokens: int | None = None  # the size of the KV cache, if the slots share one
 
 
-@dataclass(frozen=True, slots=True)
-class Ask:
+class Ask(NamedTuple):
     """What a request needs from a backend."""
 
     arrived: float

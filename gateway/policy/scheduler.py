@@ -13,7 +13,7 @@ from typing import Protocol
 from gateway.config.units import format_size
 from gateway.core.errors import Code, GatewayError
 from gateway.core.status import State
-from gateway.policy.dispatch import next_grant
+from gateway.policy.dispatch import assign, next_grant
 from gateway.policy.entities import Capacity, Deployment, Plan, Replica, Ticket
 from gateway.policy.evict import choose_victims, find_room
 from gateway.policy.place import Shares
@@ -86,6 +86,11 @@ class Scheduler:
         """Queues a ticket. `ahead` is for a request that had its turn and lost its backend."""
         ticket.since = self._clock()
         queue = self.queues[ticket.model]
+        if not queue and (deployment := self.deployments.get(ticket.model)):
+            replica = assign(ticket, deployment.in_state(State.READY), ticket.since)
+            if replica is not None:
+                self._grant(ticket, replica)
+                return
         queue.add(ticket, ahead)
         self._dispatch(ticket.model)
         if not ahead and ticket.replica is None and len(queue) > self._queue_size(ticket.model):
@@ -270,12 +275,15 @@ class Scheduler:
         while queue and (found := next_grant(queue, serving, self._clock())):
             ticket, replica = found
             queue.take(ticket)
-            replica.admit(ticket, self._clock())
-            queue.running[ticket.ask.key] += ticket.slots
-            if ticket.slots or ticket.ask.keep_alive is not None:
-                asked = ticket.ask.keep_alive
-                deployment.keep_alive = deployment.plan.keep_alive if asked is None else asked
-            self._commands.grant(ticket)
+            self._grant(ticket, replica)
+
+    def _grant(self, ticket: Ticket, replica: Replica) -> None:
+        deployment, asked = replica.deployment, ticket.ask.keep_alive
+        replica.admit(ticket, self._clock())
+        self.queues[ticket.model].running[ticket.ask.key] += ticket.slots
+        if ticket.slots or asked is not None:
+            deployment.keep_alive = deployment.plan.keep_alive if asked is None else asked
+        self._commands.grant(ticket)
 
     def _dismiss(self, replica: Replica, ticket: Ticket) -> None:
         replica.dismiss(ticket)

@@ -88,7 +88,8 @@ class Metrics:
 
     def count_tokens(self, model: str, key: str, prompt: int, cached: int, generated: int) -> None:
         for counter, tokens in zip(self._tokens(model, key), (prompt, cached, generated), strict=True):
-            counter.inc(max(tokens, 0))
+            if tokens > 0:
+                counter.inc(tokens)
 
     def count_verdict(self, hit: bool) -> None:
         self._lookups[hit].inc()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,7 @@ class Backend:
     def __init__(self, endpoint: Endpoint, props: Props) -> None:
         self.endpoint = endpoint
         self.props = props
+        self.seconds_per_token = math.inf  # in its latest answer
         self._worked_at = 0.0
         self.answered_at = 0.0  # when its main loop last turned, at work or not
         self._probe: asyncio.Task[None] | None = None

@@ -1,20 +1,21 @@
-"""One HTTP exchange with a backend, on a connection of its own.
+"""One HTTP exchange with a backend.
 
-llama-server closes a connection after a stream without saying so, and an idle one after five seconds, so
-none is reused. Body chunks go straight to a callback: waking a task for every token would cost more than
-everything else that the gateway does with it.
+Body chunks go straight to a callback: waking a task for every token would cost more than everything else
+that the gateway does with it.
 """
 
 import asyncio
 import ssl
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import Self, cast
 from urllib.parse import urlsplit
 
 import httptools
 from pydantic import SecretStr
+
+from gateway.upstream.spares import Spares
 
 CONNECT_SECONDS = 5
 MAX_BODY = 512 * 2**20
@@ -31,24 +32,25 @@ class Unreachable(Cut):
 class Exchange(asyncio.Protocol):
     """Feeds a 200 event stream to `on_events`, and gathers any other response in `body`."""
 
-    def __init__(self, on_events: Callable[[bytes], None] | None) -> None:
+    def __init__(
+        self,
+        on_events: Callable[[bytes], None] | None,
+        keep: Callable[[asyncio.Transport], None] | None = None,
+    ) -> None:
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.status = 0
         self.headers: dict[str, str] = {}
+        self.body = b""
         self._chunks: list[bytes] = []
         self.on_body = self._chunks.append
         self._received = 0
         self._complete = False
         self.streamed = False
         self.on_head: Callable[[Mapping[str, str]], None] | None = None
-        self._on_events = on_events
+        self._on_events, self._keep = on_events, keep
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._transport: asyncio.Transport | None = None
         self._failure: BaseException | None = None
-
-    @cached_property
-    def body(self) -> bytes:
-        return b"".join(self._chunks)
 
     def check(self) -> None:
         """Raises what ended the exchange early, if anything did."""
@@ -58,11 +60,13 @@ class Exchange(asyncio.Protocol):
     def close(self, failure: BaseException | None = None) -> None:
         """Hangs up, which is also how llama-server is told to stop generating."""
         if not self.done.done():
-            self._failure = failure
+            self._failure, self.body = failure, b"".join(self._chunks)
+            self._chunks.clear()
             self.done.set_result(None)
         if self._transport:
             self._transport.abort()
-        self._transport = self._on_events = self.on_head = None
+        # The parser refers back to this object, and a cycle would wait for the collector.
+        self._transport = self._parser = self._on_events = self.on_head = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -80,6 +84,9 @@ class Exchange(asyncio.Protocol):
         except Exception as error:
             self.close(error)
         if self._complete:
+            if self._keep and self._transport:
+                self._keep(self._transport)
+                self._transport = None
             self.close()
         elif not self.streamed:
             self._received += len(data)
@@ -90,7 +97,6 @@ class Exchange(asyncio.Protocol):
         framed = "content-length" in self.headers or "transfer-encoding" in self.headers
         ends_here = self.status and not framed and exc is None
         self.close(None if ends_here else Cut("the connection was cut"))
-        self._parser = None  # it refers back to this object, and a cycle waits for the collector
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers[name.decode("latin-1").lower()] = value.decode("latin-1")
@@ -100,6 +106,9 @@ class Exchange(asyncio.Protocol):
         self.status = self._parser.get_status_code()
         is_stream = self.headers.get("content-type", "").startswith("text/event-stream")
         self.streamed = self.status == 200 and is_stream and self._on_events is not None
+        # llama-server closes after a stream without saying so.
+        if is_stream or self.status != 200 or not self._parser.should_keep_alive():
+            self._keep = None
         if self.on_head:
             self.on_head(self.headers)
 
@@ -115,8 +124,9 @@ class Endpoint:
         self._url = urlsplit(address if isinstance(address, str) else "http://localhost")
         self._tls = ssl.create_default_context() if self._url.scheme == "https" else None
         self._peer = self._url.hostname or "", self._url.port or (443 if self._tls else 80)
-        fixed = {"Host": self._url.netloc, "Content-Type": "application/json", "Connection": "close"}
+        fixed = {"Host": self._url.netloc, "Content-Type": "application/json"}
         self._headers = _header_lines(fixed | dict(headers or {}))
+        self._spares = Spares()
 
     @classmethod
     def with_key(cls, url: str, key: SecretStr | None) -> Self:
@@ -129,21 +139,23 @@ class Endpoint:
         body: bytes = b"",
         on_events: Callable[[bytes], None] | None = None,
         headers: Mapping[str, str] | None = None,
+        spares: int = 0,
     ) -> Exchange:
-        """Sends a request. The caller awaits the exchange's `done`, and always closes it."""
-        loop, url = asyncio.get_running_loop(), self._url
-        exchange = Exchange(on_events)
-        try:
-            if isinstance(self.address, Path):
-                transport, _ = await loop.create_unix_connection(lambda: exchange, str(self.address))
-            else:
-                async with asyncio.timeout(CONNECT_SECONDS):
-                    transport, _ = await loop.create_connection(lambda: exchange, *self._peer, ssl=self._tls)
-        except OSError as error:
-            raise Unreachable(f"cannot connect: {error.strerror or 'timed out'}") from None
+        """Sends a request. The caller awaits the exchange's `done`, and always closes it.
+
+        With `spares`, it may use an idle connection, and leave its own as one of that many.
+        """
+        exchange = Exchange(on_events, partial(self._spares.keep, most=spares) if spares else None)
+        if spares and (transport := self._spares.take()):
+            transport.set_protocol(exchange)
+            exchange.connection_made(transport)
+        else:
+            self._spares.make_room()
+            transport = await self._connect(exchange)
         if not exchange.done.done():
             lines = self._headers + (_header_lines(headers) if headers else "")
-            head = f"{method} {url.path}{path} HTTP/1.1\r\n{lines}Content-Length: {len(body)}\r\n\r\n"
+            lines += "" if spares else "Connection: close\r\n"
+            head = f"{method} {self._url.path}{path} HTTP/1.1\r\n{lines}Content-Length: {len(body)}\r\n\r\n"
             transport.writelines((head.encode(), body))
         return exchange
 
@@ -159,6 +171,18 @@ class Endpoint:
         exchange.check()
         return exchange
 
+    async def _connect(self, exchange: Exchange) -> asyncio.Transport:
+        loop = asyncio.get_running_loop()
+        try:
+            if isinstance(self.address, Path):
+                transport, _ = await loop.create_unix_connection(lambda: exchange, str(self.address))
+            else:
+                async with asyncio.timeout(CONNECT_SECONDS):
+                    transport, _ = await loop.create_connection(lambda: exchange, *self._peer, ssl=self._tls)
+        except OSError as error:
+            raise Unreachable(f"cannot connect: {error.strerror or 'timed out'}") from None
+        return transport
+
 
 def _header_lines(headers: Mapping[str, str]) -> str:
-    return "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    return "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
