@@ -18,7 +18,8 @@ import yaml
 
 from benchmarks.client import Broken
 from benchmarks.meter import Meter
-from gateway.store.store import DEFAULT_BUILD, Store
+from gateway.config.settings import Settings
+from gateway.store.store import Store
 from tests.support.served import CHAT, ONE_THREAD, Served
 
 LITELLM_VERSION = "1.108.22"
@@ -67,7 +68,7 @@ class Starter:
 
 async def fetch_starter() -> Starter:
     store = Store()
-    engine = await store.engine(DEFAULT_BUILD)
+    engine = await store.engine(Settings().llama_build)
     return Starter(engine.server, engine.library, await store.fetch(CHAT))
 
 

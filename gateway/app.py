@@ -14,7 +14,8 @@ from gateway.api.operations import Operations
 from gateway.config.load import ENV_KEYS, ConfigError, Sources, check_exposure
 from gateway.config.settings import Settings
 from gateway.config.watch import changes
-from gateway.fleet.base import Fleet, OnProgress
+from gateway.core.model import OnProgress
+from gateway.fleet.base import Fleet
 from gateway.fleet.pool import Pool
 from gateway.pipeline.pipeline import Pipeline
 from gateway.preflight.cache import VerdictCache
@@ -102,8 +103,10 @@ class Gateway:
             raise ConfigError(f"{self._sources.file}: changing between node and front needs a restart")
         if missing := sorted(new.missing_files.items() - old.missing_files.items()):
             raise ConfigError(f"{self._sources.file}: {missing[0][0]}: there is no file {missing[0][1]}")
-        if changed := [key for key in _NEED_RESTART if getattr(new, key) != getattr(old, key)]:
-            log.warning("these keys take effect at the next start", keys=changed)
+        changed = [key for key in _NEED_RESTART if getattr(new, key) != getattr(old, key)]
+        resized = ["limits.verdict_cache"] if new.limits.verdict_cache != old.limits.verdict_cache else []
+        if changed or resized:
+            log.warning("these keys take effect at the next start", keys=changed + resized)
         new = new.model_copy(update={key: getattr(old, key) for key in changed})
         check_exposure(new)
         return new
@@ -111,4 +114,7 @@ class Gateway:
     async def _follow_config(self) -> None:
         if self._sources and (file := self._sources.file):
             async for _ in changes(lambda: [file, *self.settings.watched_paths]):
-                self.reload()
+                try:
+                    self.reload()
+                except Exception:  # or no later change would be followed
+                    log.exception("reload failed")

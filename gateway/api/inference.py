@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from urllib.parse import quote, urlencode
+from urllib.parse import urlencode
 
 from aiohttp import web
 
@@ -18,6 +18,8 @@ from gateway.dialects.shapes import LLAMA
 from gateway.dialects.typed import Mender, TypedStream
 from gateway.dialects.vectors import Embeddings, NativeEmbeddings, Rerank
 from gateway.pipeline.pipeline import Pipeline
+from gateway.pipeline.tryout import try_out
+from gateway.wire.headers import header_list
 
 DIALECTS: dict[Dialect, str] = {
     Chat(): "OpenAI chat completions",
@@ -33,7 +35,6 @@ DIALECTS: dict[Dialect, str] = {
     Tokenize(): "Text to tokens",
     Detokenize(): "Tokens to text",
     ApplyTemplate(): "The prompt that a chat becomes",
-    GrammarCheck(): "Check a grammar or a schema, and test samples against it",
 }
 # These change a backend's state or touch its files. Each stays closed until its name is under `open`.
 _CLOSED = (
@@ -50,6 +51,8 @@ def routes(pipeline: Pipeline) -> list[Route]:
         Route("POST", dialect.path, partial(_forward, pipeline, dialect), summary, dialect.api, dialect.shape)
         for dialect, summary in DIALECTS.items()
     ]
+    summary = "Check a grammar or a schema, and test samples against it"
+    found.append(Route("POST", GrammarCheck.path, partial(_check, pipeline), summary, GrammarCheck.api))
     found.append(
         Route("GET", "/props", partial(_pass, pipeline, None), "A backend's properties", "props", LLAMA)
     )
@@ -61,8 +64,7 @@ def routes(pipeline: Pipeline) -> list[Route]:
 async def _forward(pipeline: Pipeline, dialect: Dialect, call: Call) -> web.StreamResponse:
     job = call.job(dialect, *await call.read_json())
     if isinstance(dialect, TypedStream) and (dropped := dialect.unoffered(job.body)):
-        # Users' text, so percent-encoded, and short enough for any proxy.
-        call.headers["X-Gateway-Dropped-Tools"] = ", ".join(quote(name)[:60] for name in dropped[:16])
+        call.headers["X-Gateway-Dropped-Tools"] = header_list(dropped)
     if isinstance(dialect, Generative) and job.body.get("stream") is True:
         stream = call.open_stream()
         job.send = stream.send
@@ -71,6 +73,10 @@ async def _forward(pipeline: Pipeline, dialect: Dialect, call: Call) -> web.Stre
         await pipeline.run(job)
         return await stream.finish()
     return call.json(await pipeline.run(job))
+
+
+async def _check(pipeline: Pipeline, call: Call) -> web.StreamResponse:
+    return call.json(await try_out(pipeline, call.job(GrammarCheck(), *await call.read_json())))
 
 
 def _send_mended(mender: Mender, send: Callable[[bytes], None], events: bytes) -> None:

@@ -1,5 +1,6 @@
 """What is known about a model and about the program that runs it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -46,6 +47,9 @@ class Progress:
     total: int
 
 
+OnProgress = Callable[[Progress], None]
+
+
 def name_key(name: str) -> str:
     """Model names ignore case, and `:latest` is implied."""
     return name.lower().removesuffix(":latest")
@@ -64,3 +68,4 @@ class Props:
     vision: bool = False
     legacy: bool = False  # a build from before /v1/messages and several choices a request
     shared_kv: bool = False
+    loses_parts: bool = False  # its template drops content that is a list of parts

@@ -54,6 +54,7 @@ class Dialect:
     kind: Kind | None = None
     shape: Shape = OPENAI
     needs: str | None = None  # what a legacy build lacks for it
+    needs_parts = False  # whether llama-server hands the template all its text as lists of parts
 
     def read(self, body: Json) -> Reading:
         """Checks the body's types, and edits what llama-server would misread. Safe to call twice."""

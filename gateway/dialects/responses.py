@@ -35,6 +35,7 @@ class Responses(TypedStream):
     path = "/v1/responses"
     shape = RESPONSES
     needs = "the Responses API"
+    needs_parts = True
     notable = re.compile(rb'\.done"|response\.(?:completed|incomplete)|event: error|error"?:')
     limit_keys = ("n_predict", "max_completion_tokens", "max_output_tokens", "max_tokens")
     function_types = ("function",)

@@ -8,14 +8,13 @@ from typing import Protocol
 
 from gateway.config.settings import ModelSettings, Settings
 from gateway.core.errors import Code, GatewayError
-from gateway.core.model import Kind, Progress, Props, name_key
+from gateway.core.model import Kind, OnProgress, Props, name_key
 from gateway.core.status import FleetStatus
 from gateway.dialects.answer import Usage
 from gateway.policy.blame import Fault
 from gateway.policy.entities import Ask
 from gateway.upstream.backend import Backend
 
-OnProgress = Callable[[Progress], None]
 Allowed = Callable[[str], bool]
 
 

@@ -12,12 +12,11 @@ import structlog
 
 from gateway.config.settings import ModelSettings, Settings
 from gateway.core.errors import Code, GatewayError
-from gateway.core.model import Card, Kind, Progress, name_key
+from gateway.core.model import Card, Kind, OnProgress, Progress, name_key
 from gateway.fleet import planning
 from gateway.fleet.base import (
     Allowed,
     Model,
-    OnProgress,
     check_kind,
     forbidden,
     not_found,

@@ -9,11 +9,11 @@ from typing import TypeVar
 
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
-from gateway.core.model import Kind, Progress
+from gateway.core.model import Kind, OnProgress, Progress
 from gateway.core.status import FleetStatus, State
 from gateway.core.types import Json
 from gateway.dialects.answer import Usage
-from gateway.fleet.base import Allowed, Model, OnProgress, check_kind, forbidden, not_found, only_of_kind
+from gateway.fleet.base import Allowed, Model, check_kind, forbidden, not_found, only_of_kind
 from gateway.fleet.node import Node, NodeBackend
 from gateway.fleet.polling import Poller
 from gateway.fleet.roster import Offer

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import structlog
 
-from gateway.core.model import Engine
-from gateway.fleet.base import OnProgress
+from gateway.core.model import Engine, OnProgress
 from gateway.policy.place import HOST
 from gateway.store.gpu import detect_gpus
 from gateway.store.store import Store

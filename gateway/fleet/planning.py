@@ -8,8 +8,7 @@ from pathlib import Path
 from gateway.config import flags
 from gateway.config.settings import ModelSettings
 from gateway.core.errors import Code, GatewayError
-from gateway.core.model import Card, Kind
-from gateway.fleet.base import OnProgress
+from gateway.core.model import Card, Kind, OnProgress
 from gateway.fleet.hardware import Hardware
 from gateway.policy.entities import Plan
 from gateway.policy.place import HOST, default_context, estimate

@@ -12,10 +12,10 @@ import structlog
 
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
-from gateway.core.model import Kind
+from gateway.core.model import Kind, OnProgress
 from gateway.core.status import FleetStatus, State
 from gateway.dialects.answer import Usage
-from gateway.fleet.base import Allowed, Model, OnProgress, removed
+from gateway.fleet.base import Allowed, Model, removed
 from gateway.fleet.catalog import Catalog, Entry
 from gateway.fleet.report import report
 from gateway.fleet.runs import LoadFailed, LocalRun, RemoteRun, Run

@@ -1,5 +1,6 @@
 """Runs work on a backend, and again on the next one when that fails: budget, blame and quarantine."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -47,6 +48,7 @@ class Attempts:
         self.settings = settings
         self.suspects = Suspects(lambda: self.settings.timeouts.quarantine, time.monotonic)
         self._budget = Bucket(BUDGET_RESERVE, BUDGET_PER_SECOND)
+        self._aftermaths: set[asyncio.Task[None]] = set()
 
     def admit(self, job: Job) -> None:
         self._budget.refund(BUDGET_PER_REQUEST)
@@ -65,7 +67,7 @@ class Attempts:
             asked = time.monotonic()
             lease = await self._fleet.lease(record.model, ask._replace(alone=True) if alone else ask, ahead)
             record.queue_wait = (record.queue_wait or 0) + time.monotonic() - asked
-            address = str(lease.backend.endpoint.address)
+            address, abandoned = str(lease.backend.endpoint.address), False
             try:
                 if address in declined:
                     raise declined[address]
@@ -85,8 +87,16 @@ class Attempts:
                 failures += error.code in (Code.BACKEND_FAILED, Code.BACKEND_STALLED)
                 if failures >= FRONT_FAILURES or len(declined) >= UNREACHED_TRIES or not self.may_retry():
                     raise
+            except asyncio.CancelledError:
+                abandoned = self._fleet.judges and ask.slots > 0
+                raise
             finally:
-                lease.release(record.usage)
+                if abandoned:
+                    task = asyncio.create_task(self._see_out(job, lease))
+                    self._aftermaths.add(task)
+                    task.add_done_callback(self._aftermaths.discard)
+                else:
+                    lease.release(record.usage)
             ask = ask._replace(avoid=ask.avoid | {address})
 
     async def exchange(
@@ -130,14 +140,31 @@ class Attempts:
             return await work(backend)
         return await self.run(job, Ask(job.record.arrived, job.record.key, int(path in _TAKE_A_SLOT)), work)
 
+    async def _see_out(self, job: Job, lease: Lease) -> None:
+        """Holds the slot of a client that has left until the backend's main loop turns.
+
+        Clients give up sooner than a stall is declared. Else a request that hangs its backend would never
+        be blamed, and the next one would be.
+        """
+        started, stall = time.monotonic(), self.settings.timeouts.stall
+        try:
+            if not await lease.backend.answers(stall):
+                self._blame(job, await lease.fault(time.monotonic() - started > stall / 2, reached=True))
+        finally:
+            lease.release()
+
+    def _blame(self, job: Job, fault: Fault) -> None:
+        record = job.record
+        if self._fleet.judges and self.suspects.record(job.fingerprint, fault):
+            self._metrics.quarantines.labels(record.model).inc()
+            log.warning("request quarantined", request_id=record.id, model=record.model, key=record.key)
+
     async def _judge(self, job: Job, lease: Lease, cut: Cut, failures: int, unreached: int) -> None:
         """Returns if the request is to be tried again."""
         stalled, model = isinstance(cut, Stalled), job.record.model
         fault = await lease.fault(stalled, not isinstance(cut, Unreachable))
         log.info("attempt failed", request_id=job.record.id, model=model, cause=fault.cause, detail=str(cut))
-        if self._fleet.judges and self.suspects.record(job.fingerprint, fault):
-            self._metrics.quarantines.labels(model).inc()
-            log.warning("request quarantined", request_id=job.record.id, model=model, key=job.record.key)
+        self._blame(job, fault)
         self._refuse_if_convicted(job)
         most = NODE_FAILURES if self._fleet.judges else FRONT_FAILURES
         if failures >= most or unreached >= UNREACHED_TRIES or not self.may_retry():

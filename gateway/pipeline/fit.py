@@ -31,6 +31,10 @@ class Fit:
         if props.legacy and (need := self._job.dialect.needs or (several and "several choices")):
             message = f"model '{self._model.name}' runs on a llama.cpp build without {need}"
             raise GatewayError(Code.UNSUPPORTED_BY_BACKEND, f"{message}; use build 9222 or later")
+        if props.loses_parts and self._job.dialect.needs_parts:
+            message = f"the chat template of model '{self._model.name}' would lose this API's input"
+            advice = "use /v1/chat/completions, or mend the template as docs/clients.md says"
+            raise GatewayError(Code.UNSUPPORTED_BY_BACKEND, f"{message}; {advice}")
         if not self._model.settings.checked:
             return
         for param, ids in reading.token_ids.items():

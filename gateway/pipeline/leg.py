@@ -21,6 +21,7 @@ from gateway.upstream.http import Cut
 # A brief answer ends before a hang-up would have to be noticed, even if its backend slows down fourfold.
 BRIEF_SECONDS, BRIEF_TOKENS = 0.25, 32
 _NOTHING = Carried()
+_BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}".encode()
 
 
 class Ended(NamedTuple):
@@ -54,13 +55,8 @@ class Leg:
             # Text that is held back for a stop string can be recovered for one choice only.
             if dialect.needs_plain(body) or (self.reading.slots > 1 and body.get(dialect.stop_key)):
                 return await self._plain()
-            if self._may_do_without_a_stream():
-                try:
-                    return await self._plain()
-                except GatewayError as error:
-                    # A stream drops the broken characters that make a plain answer fail.
-                    if error.code is not Code.GENERATION_FAILED:
-                        raise
+            if self._may_do_without_a_stream() and (ended := await self._plain_if_intact()):
+                return ended
         return await self.stream(body, deliver)
 
     async def stream(
@@ -101,6 +97,16 @@ class Leg:
             return False
         limit = self.dialect.max_tokens(self.job.body)
         return self.dialect.plain_equals_assembled and is_brief(limit, backend.seconds_per_token)
+
+    async def _plain_if_intact(self) -> Ended | None:
+        """A stream leaves out a broken character, where a plain answer marks it or fails."""
+        try:
+            ended = await self._plain()
+        except GatewayError as error:
+            if error.code is Code.GENERATION_FAILED:
+                return None
+            raise
+        return None if _BROKEN_CHARACTER in (ended.plain or b"") else ended
 
     async def _plain(self) -> Ended:
         dialect, job, props = self.dialect, self.job, self.backend.props

@@ -7,8 +7,7 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
-from gateway.core.model import Progress
-from gateway.store.job import OnProgress
+from gateway.core.model import OnProgress, Progress
 
 
 @contextmanager

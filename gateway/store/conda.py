@@ -4,8 +4,9 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from gateway.core.model import OnProgress
 from gateway.store.failure import unavailable, writing_to
-from gateway.store.job import OnProgress, run_job
+from gateway.store.job import run_job
 from gateway.store.lock import locked
 
 RECEIPT = "llama-gateway.json"

@@ -4,12 +4,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from gateway.core.errors import GatewayError
+from gateway.core.model import OnProgress
 from gateway.store.container import read_container
 from gateway.store.disk import check_space, publish
 from gateway.store.failure import unavailable
 from gateway.store.header import read_card
 from gateway.store.hub import Revision
-from gateway.store.job import OnProgress
 from gateway.store.shelf import Shelf
 from gateway.store.source import HubSource, is_gguf, pick_files
 

@@ -11,9 +11,8 @@ from typing import Any, Self
 from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_download
 from tqdm import tqdm
 
-from gateway.core.model import Progress
+from gateway.core.model import OnProgress, Progress
 from gateway.store.failure import unavailable
-from gateway.store.job import OnProgress
 
 _LOOKUP_SECONDS = 30
 

@@ -4,17 +4,14 @@ import asyncio
 import json
 import sys
 import tempfile
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from subprocess import PIPE
 
-from gateway.core.model import Progress
+from gateway.core.model import OnProgress, Progress
 from gateway.core.types import Json
 from gateway.store.disk import discard
 from gateway.store.failure import unavailable
-
-OnProgress = Callable[[Progress], None]
 
 
 async def run_job(

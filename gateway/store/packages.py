@@ -9,11 +9,10 @@ from typing import cast
 import rattler
 from rattler.exceptions import SolverError
 
-from gateway.core.model import Progress
+from gateway.core.model import OnProgress, Progress
 from gateway.store.conda import RECEIPT
 from gateway.store.disk import publish
 from gateway.store.failure import unavailable
-from gateway.store.job import OnProgress
 
 
 def install_packages(

@@ -5,17 +5,16 @@ import sys
 from pathlib import Path
 
 from gateway.core.errors import GatewayError
-from gateway.core.model import Engine
+from gateway.core.model import Engine, OnProgress
 from gateway.store import conda
 from gateway.store.engine import locate
 from gateway.store.failure import unavailable, writing_to
 from gateway.store.gpu import detect_gpus, variants_for
-from gateway.store.job import OnProgress, run_job
+from gateway.store.job import run_job
 from gateway.store.lock import locked
 from gateway.store.shelf import Shelf
 from gateway.store.source import HubSource, on_hub
 
-DEFAULT_BUILD = 9222
 LAYOUT = "v1"  # docs/models.md describes it; a layout that older releases would misread takes a new name
 
 

@@ -6,16 +6,17 @@ import hashlib
 import math
 import time
 from collections.abc import Callable
-from typing import Any
 
 import orjson
 
 from gateway.core.model import Props
+from gateway.core.types import Json
 from gateway.upstream.errors import from_response
 from gateway.upstream.http import Cut, Endpoint
 
 POLL_SECONDS = 0.025
 ANSWER_SECONDS = 10  # for a route that does not wait for the main loop
+MARKER = "vicuna-7f3a"  # a text that no template holds
 
 
 class Backend:
@@ -25,7 +26,7 @@ class Backend:
         self.seconds_per_token = math.inf  # in its latest answer
         self._worked_at = 0.0
         self.answered_at = 0.0  # when its main loop last turned, at work or not
-        self._probe: asyncio.Task[None] | None = None
+        self._probe: asyncio.Task[bool] | None = None
 
     def last_worked(self, patience: float) -> float:
         """When it was last seen at work. Starts the next look, which takes at most `patience` seconds.
@@ -33,16 +34,29 @@ class Backend:
         Only the main loop answers /slots, between batches. So an answer that shows a busy slot proves that
         a prompt is being processed, where /health would answer even if the server hung.
         """
-        if self._probe is None or self._probe.done():
-            self._probe = asyncio.create_task(self._look(patience))
+        self._next_look(patience)
         return self._worked_at
 
-    async def _look(self, patience: float) -> None:
-        with contextlib.suppress(Exception):  # whatever went wrong, it was no sign of work
-            slots = await _get(self.endpoint, "/slots", patience)
+    async def answers(self, patience: float) -> bool:
+        """Whether it is neither dead nor hung, as far as /slots shows."""
+        return await asyncio.shield(self._next_look(patience))
+
+    def _next_look(self, patience: float) -> asyncio.Task[bool]:
+        if self._probe is None or self._probe.done():
+            self._probe = asyncio.create_task(self._look(patience))
+        return self._probe
+
+    async def _look(self, patience: float) -> bool:
+        try:
+            response = await self.endpoint.fetch("GET", "/slots", seconds=patience)
+        except Cut:
+            return False
+        if response.status == 200:
             self.answered_at = time.monotonic()
-            if any(slot["is_processing"] for slot in slots):
-                self._worked_at = self.answered_at
+            with contextlib.suppress(ValueError, LookupError, TypeError):  # then it is no sign of work
+                if any(slot["is_processing"] for slot in orjson.loads(response.body)):
+                    self._worked_at = self.answered_at
+        return True
 
 
 async def wait_until_up(endpoint: Endpoint, keep_knocking: Callable[[], bool]) -> None:
@@ -63,7 +77,10 @@ async def wait_until_up(endpoint: Endpoint, keep_knocking: Callable[[], bool]) -
 
 async def read_props(endpoint: Endpoint) -> Props:
     """Raises ValueError if the answers are not llama-server's."""
-    props = await _get(endpoint, "/props")
+    response = await endpoint.fetch("GET", "/props", seconds=ANSWER_SECONDS)
+    if response.status != 200:
+        raise from_response(response.status, response.body)
+    props = orjson.loads(response.body)
     models = await endpoint.fetch("GET", "/v1/models", seconds=ANSWER_SECONDS)
     try:
         meta = orjson.loads(models.body)["data"][0]["meta"] or {}
@@ -79,13 +96,16 @@ async def read_props(endpoint: Endpoint) -> Props:
             identity=hashlib.sha256(orjson.dumps([props.get("build_info"), meta])).hexdigest()[:16],
             vision=bool((props.get("modalities") or {}).get("vision")),
             legacy="chat_template_caps" not in props,
+            loses_parts=await _loses_parts(endpoint, props.get("chat_template_caps") or {}),
         )
     except (LookupError, TypeError):
         raise ValueError("its /props has no context size or slot count; is it a llama-server?") from None
 
 
-async def _get(endpoint: Endpoint, path: str, seconds: float = ANSWER_SECONDS) -> Any:
-    response = await endpoint.fetch("GET", path, seconds=seconds)
-    if response.status != 200:
-        raise from_response(response.status, response.body)
-    return orjson.loads(response.body)
+async def _loses_parts(endpoint: Endpoint, caps: Json) -> bool:
+    """A template that fails llama-server's own probe has both of these off, and gets lists as they are."""
+    if caps.get("supports_string_content", True) or caps.get("supports_typed_content", True):
+        return False
+    messages = [{"role": "user", "content": [{"type": "text", "text": MARKER}]}]
+    body = orjson.dumps({"messages": messages})
+    return MARKER.encode() not in (await endpoint.fetch("POST", "/apply-template", body, ANSWER_SECONDS)).body

@@ -98,6 +98,10 @@ class Exchange(asyncio.Protocol):
         ends_here = self.status and not framed and exc is None
         self.close(None if ends_here else Cut("the connection was cut"))
 
+    def on_message_begin(self) -> None:
+        if self._complete:
+            self._keep = None  # a second response, which the next request would take for its own
+
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers[name.decode("latin-1").lower()] = value.decode("latin-1")
 

@@ -9,6 +9,8 @@ import pytest
 from openai.types.responses import Response
 
 from tests.support.agents import CITY, FILLER, STORY, bare_server, own_gateway
+from tests.support.answers import chat
+from tests.support.served import ONE_THREAD, TOOLS_TEMPLATE, Served, chat_model
 
 TOOLS = [
     {"type": "web_search"},
@@ -160,3 +162,13 @@ def test_an_old_build_names_what_it_lacks(old_gateway):
     with pytest.raises(openai.APIStatusError, match="without the Responses API") as caught:
         responses(old_gateway).create(**ask("Hello"))
     assert caught.value.status_code == 501
+
+
+def test_a_template_that_would_lose_the_input_is_refused(tmp_path, fetched):
+    template = tmp_path / "fragile.jinja"
+    template.write_text(TOOLS_TEMPLATE.read_text().replace(" if tool %}", " %}"))
+    model = chat_model(args=[*ONE_THREAD, "--chat-template-file", str(template)])
+    with Served({"models": {"chat": model}}) as served:
+        refused = served.post("/v1/responses", {"input": "Hi", "max_output_tokens": 2})
+        assert (refused.status_code, "template" in refused.text) == (501, True)
+        assert served.post("/v1/chat/completions", chat(max_tokens=2)).status_code == 200

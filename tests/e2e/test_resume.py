@@ -1,9 +1,11 @@
 """Real backends are killed, frozen and poisoned, and clients do not notice."""
 
+import contextlib
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from tests.support.answers import chat, read, stream
@@ -107,3 +109,17 @@ def test_a_backend_that_is_told_to_stop_blames_nobody(impatient):
     stalls = impatient.metric("backend_restarts_total", reason="stall")
     disturbed(impatient, CHAT, COUNT, signal.SIGTERM)
     assert impatient.metric("backend_restarts_total", reason="stall") == stalls
+
+
+def test_a_poison_request_is_quarantined_although_its_client_never_waits(impatient):
+    served, body = impatient, chat("Once more.", model="trusting", max_tokens=8, stream=True, **HANGING)
+
+    def outcome():
+        """Each time, the client leaves before the stall is declared."""
+        served.post("/tokenize", {"model": "trusting", "content": ""})
+        with contextlib.suppress(httpx.TimeoutException):
+            return read(served.post(CHAT, body, timeout=2)).code
+        until(lambda: not served.model("trusting")["busy"])
+        return "left"
+
+    assert [outcome() for _ in range(3)] == ["left", "left", "request_quarantined"]

@@ -36,6 +36,7 @@ class Scripted:
     def __init__(self, *scripts, slots=2, n_ctx=4096):
         self.scripts, self.slots, self.n_ctx = list(scripts), slots, n_ctx
         self.bodies, self.headers, self.paths = [], [], []
+        self.connections = []  # the transport of each generation request
         self.running = self.most_running = 0
         self.working = False  # what /slots says
         self.app = web.Application(client_max_size=2**27)
@@ -56,6 +57,7 @@ class Scripted:
         if request.path in answers:
             return web.json_response(answers[request.path]())
         self.bodies.append(body)
+        self.connections.append(request.transport)
         self.headers.append(request.headers)
         script = self.scripts.pop(0) if len(self.scripts) > 1 else self.scripts[0]
         if isinstance(script, tuple):

@@ -3,13 +3,12 @@
 import re
 from pathlib import Path
 
-from gateway.core.model import Progress
+from gateway.core.model import OnProgress, Progress
 from gateway.store.convert.recipe import SETTINGS_FILES, Unconvertible, require
 from gateway.store.convert.write import choose_recipe, write_gguf
 from gateway.store.disk import check_space, publish
 from gateway.store.failure import unavailable
 from gateway.store.hub import Revision
-from gateway.store.job import OnProgress
 from gateway.store.shelf import Shelf
 
 MAX_CHECKPOINT_BYTES = 4 << 30
