@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from itertools import count, islice
 from typing import NamedTuple
 
+from gateway.checks.gbnf.growth import keeps_growing
 from gateway.checks.gbnf.model import MAX_CODE_POINT, Ranges, Ref, Token
 from gateway.checks.gbnf.outline import Outline, Overlap
 from gateway.checks.gbnf.stacks import EMPTY, Stack, Stacks, partition
@@ -20,13 +21,16 @@ MAX_PATHS = 1_000_000  # readings of one token, which llama.cpp walks one by one
 
 _BUDGET = 30_000  # stacks to look at; a large grammar gets more
 _GROWTH_BUDGET = 200_000  # and on top, for states that are more crowded than any before
+_FOLLOWED = 16  # the most crowded states, which are then followed further
 _RUNS = " -=*#/._~+\t\n"  # vocabularies hold long runs of these in one token
 _LONGEST_RUN, _LONGEST_WORD = 64, 12
 _TOKENS = MAX_CODE_POINT + 2  # in the search, token n is the character _TOKENS + n
 
 _TOO_WIDE = f"over {MAX_STACKS} readings are open at once"
-_TOO_MANY = f"its readings multiply as text is generated, to over {MAX_STACKS}"
+_TOO_MANY = "its readings multiply as text is generated, past what it can follow"
 _TOO_DEEP = f"one token can be read in over {MAX_PATHS:,} ways"
+
+_Entry = tuple[int, int, int, frozenset[Stack]]  # minus the crowd, the order of arrival, a rule, a state
 
 
 class Explosion(NamedTuple):
@@ -56,7 +60,8 @@ class _Search:
         self.contexts = {outline.grammar.root: EMPTY}
         self.stacks = Stacks(outline.grammar)
         self.budget = _BUDGET + len(outline.grammar.text) // 16
-        self.queue: list[tuple[int, int, int, frozenset[Stack]]] = []
+        self.queue: list[_Entry] = []
+        self.crowded: list[_Entry] = []  # all that were ever queued with several stacks on one terminal
         self.arrivals = count()
         self.places: dict[frozenset[tuple[int, ...]], tuple[int, int]] = {}  # visits, and the most stacks
         self.closures: dict[Stack, list[tuple[Ranges, Stack]]] = {}
@@ -77,6 +82,13 @@ class _Search:
                 return Explosion(rule, problem)
             if -priority > record and spare > 0:
                 record, spare, self.budget = -priority, spare - (before - self.budget), before
+        return self._follow_crowds()
+
+    def _follow_crowds(self) -> Explosion | None:
+        crowded = heapq.nsmallest(_FOLLOWED, self.crowded)
+        states = [state for *_, state in crowded]
+        if states and keeps_growing(states, self.stacks, self._closure, suspect=bool(self.queue)):
+            return Explosion(crowded[0][2], _TOO_MANY)
         return None
 
     def _context(self, rule: int) -> Stack:
@@ -121,7 +133,10 @@ class _Search:
         if len(state) > most and len(state) * 8 >= visits * visits:
             self.places[place] = visits + 1, len(state)
             crowd = max(Counter(self.stacks.tops[stack][:1] for stack in state).values())
-            heapq.heappush(self.queue, (-crowd, next(self.arrivals), rule, state))
+            entry = -crowd, next(self.arrivals), rule, state
+            heapq.heappush(self.queue, entry)
+            if crowd > 1:
+                self.crowded.append(entry)
 
     def _feed(self, rule: int, state: frozenset[Stack]) -> str | None:
         waiting: set[tuple[Ranges, Stack]] = set()

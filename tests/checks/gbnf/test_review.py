@@ -4,6 +4,7 @@ import random
 import pytest
 
 from gateway.checks.gbnf import lexer, matches
+from gateway.checks.gbnf.ambiguity import find_explosion
 from gateway.checks.gbnf.factoring import factor
 from gateway.checks.gbnf.hazards import Questions, Vocabulary, check_structure
 from gateway.checks.gbnf.outline import Outline
@@ -26,6 +27,7 @@ ws ::= | " " | "\n"{1,2} [ \t]{0,20}
 """,
     "spaces": 'root ::= ws t ws ("+" ws t)*\nt ::= ws ("(" root ")" | [0-9]+) ws\nws ::= " "*',
     "dangling else": 'root ::= "if" root | "if" root "else" root | "x"',
+    "a dangling tail under free text": 'root ::= "A" | (. | [a-z] "ab" | . root "ab")? | "yes"?',
     "words": 'root ::= ([a-z]+ " "?)+ "."',
     "bounded lines": 'root ::= line{1,5}\nline ::= [^\\n]{1,80} "\\n"?',
     "optional and empty": 'root ::= ws? "a" (ws "b"?){0,3}\nws ::= " "*',
@@ -67,6 +69,15 @@ UNSAFE = {
     'root ::= word ":" word{1,1000}\nword ::= [a-z]{1,1000}': ("root", "too ambiguous"),
 }
 
+# Their stacks stay few for dozens of characters, and then pass any limit.
+SLOW_EXPLOSIONS = (
+    'root ::= "yes" | "\\n" "a" root{2,4}',
+    'root ::= "(" (root root){2,4} | ")" | "-" [ \\t\\n]',
+    'root ::= ((. root | [ぁ-ゟ] ")" [^"]{2,4}) "(" root) "ab"{1,2} | "日本"',
+    'root ::= i (i [a-z] [^"] | [a-z] | "ぁé") | [ab]+ ("日本" | "(" [a-z])\ni ::= "("+ ")" | "ab" root',
+    'root ::= item item+ | " "{0,3}\nitem ::= "((" ("b"{1,2} | item "-aa") | .{2} [a-z]{2} root | [0-9]',
+)
+
 # A grammar that is too ambiguous as written, a sentence of it, and a near miss.
 AMBIGUOUS = {
     "ladder": (ladder(26, '{next} "a" | {next} "b"'), "x" + "ab" * 13, "xab"),
@@ -101,6 +112,11 @@ def test_a_hazard_is_refused_with_its_rule_and_reason(text):
     rule, reason = UNSAFE[text]
     assert (caught.value.code, caught.value.details["rule"]) == (Code.UNSAFE_GRAMMAR, rule)
     assert reason in caught.value.message
+
+
+@pytest.mark.parametrize("text", SLOW_EXPLOSIONS)
+def test_readings_that_multiply_slowly_are_found(text):
+    assert "multiply" in find_explosion(Outline(parse(text)), excuse_prose=True).problem
 
 
 @pytest.mark.parametrize("name", AMBIGUOUS)
