@@ -15,6 +15,7 @@ _WORD = re.compile(
     re.DOTALL,
 )
 _SIGNS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_META = jsonschema.Draft202012Validator(jsonschema.Draft202012Validator.META_SCHEMA)
 _DEPTH = 50_000  # a rule that calls a rule is a few Python frames
 
 
@@ -54,7 +55,7 @@ def obeys_grammar(grammar, text, finished):
             return ends(atom, at)
         return {beyond} if at >= len(text) else {at + 1} if atom(ord(text[at])) else ()
 
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), _DEPTH))
+    _allow_deep_recursion()
     return len(text) in ends("root", 0) or (not finished and beyond in ends("root", 0))
 
 
@@ -70,6 +71,9 @@ def obeys_schema(schema, text, finished):
         instance = json.loads(text)
     except ValueError:
         return False
+    _allow_deep_recursion()
+    if not _META.is_valid(schema):
+        raise Unjudged  # a tool's malformed keywords are forgiven
     try:
         errors = list(jsonschema.Draft202012Validator(schema).iter_errors(instance))
     except (re.error, OverflowError) as error:
@@ -80,6 +84,10 @@ def obeys_schema(schema, text, finished):
     ):
         raise Unjudged
     return not errors
+
+
+def _allow_deep_recursion():
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), _DEPTH))
 
 
 def _read_rules(grammar):

@@ -25,6 +25,11 @@ def test_a_case_depends_on_its_seed_and_number_alone():
     assert make_case(1, 7) == make_case(1, 7) != make_case(2, 7)
 
 
+def test_an_answer_to_a_malformed_schema_is_not_judged():
+    case = Case("schema", "", {}, schema={"enum": 3})
+    assert judge(case, [Answer(200, "1", finish="stop", done=True)]) == ("finished, not judged", None)
+
+
 @pytest.mark.parametrize(
     ("case", "text", "finish", "faulty"),
     [
