@@ -46,6 +46,7 @@ class Edge:
         self.access = Access(settings)
         self.draining = False
         self._in_flight: dict[asyncio.Task[Any], bool] = {}  # whether `abort` has cancelled it
+        self._admitted = 0
         metrics.in_flight.set_function(lambda: len(self._in_flight))
 
     def configure(self, settings: Settings) -> None:
@@ -61,6 +62,10 @@ class Edge:
                 app.router.add_route("HEAD", route.path, partial(self._serve, route))
         app.router.add_route("*", "/{rest:.*}", partial(self._serve_unknown, routes))
         return app
+
+    def activity(self) -> int | None:
+        """How many requests for work there have been, or None while any is in flight."""
+        return None if self._in_flight else self._admitted
 
     async def drain(self) -> None:
         """Refuses new work and waits for the rest. What outlasts `timeouts.drain` ends in an error."""
@@ -128,6 +133,7 @@ class Edge:
         assert task is not None
         caller.begin()
         self._in_flight[task] = False
+        self._admitted += 1
         try:
             return await route.handler(call)
         except asyncio.CancelledError:

@@ -1,7 +1,6 @@
 """`llama-gateway serve`: listen, load, say how to try it, and drain on a signal."""
 
 import asyncio
-import gc
 import resource
 import shlex
 import signal
@@ -12,6 +11,7 @@ from aiohttp import web
 from prometheus_client import disable_created_metrics
 
 from gateway.app import Gateway
+from gateway.cli import memory
 from gateway.config.load import ConfigError, Sources
 from gateway.config.settings import Settings
 from gateway.core.model import Kind
@@ -21,13 +21,13 @@ from gateway.store.bars import progress_bars
 
 log = structlog.get_logger()
 MAX_DESCRIPTORS = 65_536
-YOUNG_OBJECTS = 20_000  # at the default of 700, the collector mostly walks requests that are still in flight
 # Longer than any usual load balancer's idle timeout, so that it is never the gateway that closes first.
 KEEPALIVE_SECONDS = 630
 
 
 async def serve(settings: Settings, sources: Sources) -> int:
     _raise_descriptor_limit()
+    memory.tune_allocator()
     disable_created_metrics()  # type: ignore[no-untyped-call]  # they would double the series
     gateway = Gateway(settings, sources)
     runner = web.AppRunner(
@@ -44,11 +44,11 @@ async def serve(settings: Settings, sources: Sources) -> int:
             try:
                 url = await _listen(runner, settings)
                 log.info("listening", url=url, role=gateway.fleet.status().role)
-                gc.freeze()  # what has been imported need not be walked at each collection
-                gc.set_threshold(YOUNG_OBJECTS)
+                tidying = asyncio.create_task(memory.give_back_when_quiet(gateway.edge.activity))
                 greeting = asyncio.create_task(_greet(gateway, url))
                 await stopping.wait()
                 greeting.cancel()
+                tidying.cancel()
                 log.info("draining")
                 await gateway.edge.drain()
             finally:

@@ -9,6 +9,7 @@ from gateway.core.types import Json
 from gateway.dialects.base import SPECIAL_TOKENS, AskBackend, Prompt, count_tokens
 
 SYSTEM_ROLES = ("system", "developer")
+SINGLE_PARTS = 64  # messages at either end; no turn that is worth recognising ends between them
 
 
 def read_history(body: Json, param: str, head: list[Any], history: list[Any]) -> tuple[Prompt, list[bytes]]:
@@ -17,12 +18,22 @@ def read_history(body: Json, param: str, head: list[Any], history: list[Any]) ->
     The first part ends with the first user message, so that it is the same in every turn.
     """
     opening = orjson.dumps(head)
-    parts = list(map(orjson.dumps, history))
-    first = next((at for at, item in enumerate(history) if item.get("role") == "user"), 0)
-    parts[: first + 1] = [b"".join([opening, *parts[: first + 1]])]
+    first = next((at for at, item in enumerate(history) if item.get("role") == "user"), 0) + 1
+    parts = [opening + _encode(history[:first])]
+    later = history[first:]
+    if len(later) > 2 * SINGLE_PARTS:
+        parts += [_encode([item]) for item in later[:SINGLE_PARTS]]
+        parts.append(_encode(later[SINGLE_PARTS:-SINGLE_PARTS]))
+        later = later[-SINGLE_PARTS:]
+    parts += [_encode([item]) for item in later]
     # Templates print tools with indentation.
     size = sum(map(len, parts)) + 2 * len(opening) + SPECIAL_TOKENS
     return Prompt(param, body, size, templated=True), parts
+
+
+def _encode(items: list[Any]) -> bytes:
+    """The same bytes however a history is divided."""
+    return b",%b" % memoryview(orjson.dumps(items))[1:-1]
 
 
 async def count_chat(body: Json, ask: AskBackend) -> int:

@@ -11,16 +11,15 @@ KEPT_LAST = 60
 class Mark(NamedTuple):
     digest: bytes  # of everything up to here; the same in every process
     size: int  # bytes up to here
-    parts: int
 
 
 def marks(parts: Iterable[bytes]) -> tuple[Mark, ...]:
     """One mark after each part. The middle of a long conversation is left out: no turn ends there."""
     running = hashlib.sha256()
     found, size = [], 0
-    for number, part in enumerate(parts, start=1):
+    for part in parts:
         running.update(part)
         size += len(part)
-        found.append(Mark(running.digest()[:12], size, number))
+        found.append(Mark(running.digest()[:12], size))
     del found[KEPT_FIRST:-KEPT_LAST]
     return tuple(found)

@@ -39,7 +39,7 @@ class Measure:
 
     def __init__(self, model: str, dialect: Dialect, props: Props, ask: AskBackend) -> None:
         self._model, self._dialect, self._props, self._ask = model, dialect, props, ask
-        self._small_answers: dict[bytes, Json] = {}
+        self._small_answers: dict[str, Json] = {}
         # A prompt for generation must leave room for one token.
         self.most = props.n_ctx - isinstance(dialect, Generative)
 
@@ -85,7 +85,7 @@ class Measure:
 
     async def _ask_once(self, path: str, body: Json) -> Json:
         """A rerank request asks the same small questions for each of its documents."""
-        if path == "/apply-template" or len(key := orjson.dumps([path, body])) > 4096:
+        if path == "/apply-template" or len(key := orjson.dumps([path, body]).decode()) > 4096:
             return await self._ask(path, body)
         if key not in self._small_answers:
             self._small_answers[key] = await self._ask(path, body)

@@ -54,8 +54,11 @@ class Exchange(asyncio.Protocol):
 
     def check(self) -> None:
         """Raises what ended the exchange early, if anything did."""
-        if self._failure:
-            raise self._failure
+        try:
+            if self._failure:
+                raise self._failure
+        finally:
+            self._failure = None  # its traceback leads back here, and holds the request
 
     def close(self, failure: BaseException | None = None) -> None:
         """Hangs up, which is also how llama-server is told to stop generating."""
@@ -184,6 +187,7 @@ class Endpoint:
                 async with asyncio.timeout(CONNECT_SECONDS):
                     transport, _ = await loop.create_connection(lambda: exchange, *self._peer, ssl=self._tls)
         except OSError as error:
+            exchange.close()
             raise Unreachable(f"cannot connect: {error.strerror or 'timed out'}") from None
         return transport
 

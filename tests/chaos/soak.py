@@ -25,7 +25,7 @@ from tests.support.served import Served, starters, until
 CLIENTS = 4
 CHECKERS = 2 * Caps().lane_width  # processes that check constraints; spare ones end after minutes
 RECOVERY = 90  # seconds for every model to be back, and for what was borrowed to be returned
-MEMORY_SLACK = 32 * 2**20  # freed memory that the allocator keeps
+MEMORY_SLACK = 12 * 2**20  # pages that a few live objects pin, and the backends' logs
 CLAIMS = (
     *("valid request failed", "replay diverged", "no terminal event", "constraint broken"),
     *("bad request mishandled", "backend failed by itself", "model stayed down", "leak"),

@@ -1,0 +1,35 @@
+import tracemalloc
+
+import pytest
+
+from gateway.dialects.chat import Chat
+from gateway.policy.prefix import marks
+
+
+def history(length):
+    return [{"role": ("user", "assistant")[at % 2], "content": f"{at}"} for at in range(length)]
+
+
+@pytest.mark.parametrize("length", [1, 3, 63, 127, 128, 129, 130, 131, 1001])
+@pytest.mark.parametrize("added", [1, 2, 40])
+def test_a_conversation_is_recognised_in_its_next_turn(length, added):
+    before, after = (marks(Chat().read({"messages": history(n)}).parts) for n in (length, length + added))
+    assert before[-1] in after[:-1] and before[0] == after[0]
+
+
+def test_a_change_in_the_middle_makes_another_conversation():
+    changed = history(1001)
+    changed[500]["content"] = "005"
+    one, other = (marks(Chat().read({"messages": each}).parts) for each in (history(1001), changed))
+    assert one[-1].digest != other[-1].digest
+
+
+def test_many_small_messages_take_little_memory():
+    """Each result of orjson.dumps holds at least 4 KiB."""
+    body = {"messages": history(20_000)}
+    tracemalloc.start()
+    try:
+        Chat().read(body)
+        assert tracemalloc.get_traced_memory()[1] < 300 * len(body["messages"])
+    finally:
+        tracemalloc.stop()
