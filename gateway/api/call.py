@@ -20,8 +20,6 @@ from gateway.dialects.shapes import OPENAI, Shape
 from gateway.pipeline.job import Job, Record
 from gateway.wire.json import decode_body
 
-LARGE_BODY = 512 * 1024
-
 
 class Gate(Enum):
     OPEN = auto()  # needs no key
@@ -73,12 +71,7 @@ class Call:
     async def read_json(self) -> tuple[Json, bytes]:
         """The body, decoded and raw."""
         raw = await self.read()
-        body = decode_body(raw)
-        if len(raw) > LARGE_BODY:
-            # Streams get a turn between decoding and checking. The loop's clock is stale until it has turned.
-            await asyncio.sleep(0)
-            await asyncio.sleep(0.005)
-        return body, raw
+        return await decode_body(raw), raw
 
     def job(self, dialect: Dialect, body: Json, raw: bytes) -> Job:
         job = Job(dialect, body, raw, self.record, self.caller.may_use, self.headers)

@@ -18,7 +18,6 @@ from gateway.dialects.fields import required
 from gateway.fleet.base import Fleet, not_found
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
-from gateway.wire.json import decode_body
 
 _SHARED = ("crash", "load_failure")  # events that concern everyone who uses the model
 
@@ -99,7 +98,7 @@ class Operations:
         return call.json({"status": "reloaded"})
 
     async def _unload(self, call: Call) -> web.Response:
-        name = required(decode_body(await call.read()), "model", str)
+        name = required((await call.read_json())[0], "model", str)
         model = await listing.look_up(self.fleet, call, name)
         await self.fleet.unload(model.name)
         return call.json({"status": "unloaded", "model": model.name})

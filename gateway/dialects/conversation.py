@@ -33,7 +33,7 @@ def read_history(body: Json, param: str, head: list[Any], history: list[Any]) ->
 
 def _encode(items: list[Any]) -> bytes:
     """The same bytes however a history is divided."""
-    return b",%b" % memoryview(orjson.dumps(items))[1:-1]
+    return b"," + memoryview(orjson.dumps(items))[1:-1]
 
 
 async def count_chat(body: Json, ask: AskBackend) -> int:

@@ -28,7 +28,7 @@ from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
-BUSY_TICK, IDLE_TICK = 0.05, 0.5
+BUSY_TICK, IDLE_TICK, TICK_PER_MODEL = 0.05, 0.5, 0.002
 RESURVEY_SECONDS = 30
 
 
@@ -246,7 +246,8 @@ class Pool:
         while True:
             self._changed.clear()
             # Walking every model at each event would make loading many of them quadratic.
-            if thorough := time.monotonic() - last_thorough >= BUSY_TICK:
+            pause = min(max(len(self.scheduler.deployments) * TICK_PER_MODEL, BUSY_TICK), IDLE_TICK)
+            if thorough := time.monotonic() - last_thorough >= pause:
                 last_thorough = time.monotonic()
             self.scheduler.reconcile(thorough)
             with contextlib.suppress(TimeoutError):

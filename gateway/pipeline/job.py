@@ -12,7 +12,7 @@ from gateway.core.types import Json
 from gateway.dialects.answer import Usage
 from gateway.dialects.base import Dialect
 from gateway.fleet.base import Allowed
-from gateway.wire.json import decode_body
+from gateway.wire.json import parse
 
 # Fields that cannot be why a request takes a backend down.
 _INCIDENTAL = ("model", "stream", "stream_options", "seed", "user", "metadata", "keep_alive")
@@ -48,7 +48,7 @@ class Job:
 
     @cached_property
     def fingerprint(self) -> bytes:
-        body = decode_body(self.raw) if self.raw and not self.forward_raw else {}
+        body = parse(self.raw) if self.raw and not self.forward_raw else {}
         kept = {key: value for key, value in body.items() if key not in _INCIDENTAL}
         where = orjson.dumps([self.record.model, self.dialect.path])
         return hashlib.sha256(where + orjson.dumps(kept, option=orjson.OPT_SORT_KEYS)).digest()

@@ -127,7 +127,8 @@ class Judge:
         return results
 
     async def _hold(self, site: Site, limit: int, tool: bool) -> Held:
-        original = orjson.dumps(site.holder[site.key])
+        # A copy, since what orjson returns holds at least 4 KiB, and the cache would keep it.
+        original = bytes(memoryview(orjson.dumps(site.holder[site.key])))
         _check_size(len(original), limit, "tools" if tool else site.param)
 
         async def prepare() -> Rewrite:

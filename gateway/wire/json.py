@@ -1,5 +1,6 @@
 """Request bodies: decoded within limits, so that no body holds the event loop for long."""
 
+import asyncio
 import codecs
 import gc
 
@@ -11,9 +12,11 @@ from gateway.core.types import Json
 MAX_VALUES = 1_000_000
 MAX_CONTAINERS = 120_000  # each costs ten times what a number does
 MAX_DEPTH = 254  # what orjson writes; llama-server's own parser recurses without a limit
+LARGE_BYTES, MANY_CONTAINERS = 512 * 1024, 20_000
 
 
-def decode_body(raw: bytes) -> Json:
+async def decode_body(raw: bytes) -> Json:
+    """Streams get a turn after each long step."""
     containers = raw.count(b"[") + raw.count(b"{")
     if len(raw) > MAX_VALUES and containers + raw.count(b",") > MAX_VALUES:
         raise GatewayError(Code.REQUEST_TOO_LARGE, f"the body holds more than {MAX_VALUES:,} values")
@@ -23,15 +26,36 @@ def decode_body(raw: bytes) -> Json:
         )
     gc.disable()  # it would walk a large body again and again while that is being built
     try:
-        body = orjson.loads(raw.removeprefix(codecs.BOM_UTF8))
-        if containers > MAX_DEPTH:
-            orjson.dumps(body)
-    except orjson.JSONDecodeError as error:
-        raise invalid(f"the body is not valid JSON: {error}") from None
-    except orjson.JSONEncodeError:
-        raise invalid(f"the body is nested more than {MAX_DEPTH} levels deep") from None
+        body = parse(raw)
+        if containers > MANY_CONTAINERS:
+            await _make_way()
     finally:
         gc.enable()
+    if containers > MAX_DEPTH:
+        _check_depth(body)
+    if len(raw) > LARGE_BYTES or containers > MANY_CONTAINERS:
+        await _make_way()
+    return body
+
+
+def parse(raw: bytes) -> Json:
+    """Without the limits, for a body that has passed them."""
+    try:
+        body = orjson.loads(raw.removeprefix(codecs.BOM_UTF8))
+    except orjson.JSONDecodeError as error:
+        raise invalid(f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise invalid("the body must be a JSON object")
     return body
+
+
+def _check_depth(body: Json) -> None:
+    try:
+        orjson.dumps(body)
+    except orjson.JSONEncodeError:
+        raise invalid(f"the body is nested more than {MAX_DEPTH} levels deep") from None
+
+
+async def _make_way() -> None:
+    await asyncio.sleep(0)  # the loop's clock is stale until it has turned
+    await asyncio.sleep(0.002)
