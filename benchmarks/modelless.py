@@ -100,7 +100,9 @@ class Modelless:
         prompt = (await self._ask("/apply-template", {"messages": body["messages"]}))["prompt"]
         prompt_tokens = len((await self._ask("/tokenize", {"content": prompt}))["tokens"])
         tokens = body.get("words") or body.get("max_tokens") or body["n_predict"]
-        totals = _totals(prompt_tokens, tokens, time.perf_counter() - started)
+        asked = _PAUSE.search(body["messages"][-1]["content"][-32:])
+        pause = float(asked[1]) if asked else 0
+        totals = _totals(prompt_tokens, tokens, time.perf_counter() - started, pause)
         head = {
             "created": int(time.time()),
             "id": f"chatcmpl-{secrets.token_hex(16)}",
@@ -118,7 +120,7 @@ class Modelless:
                 await response.prepare(request)
                 head["object"] = "chat.completion.chunk"
                 barrier = self._barrier(body["together"]) if "together" in body else None
-                await _stream(response, body, tokens, head, totals, barrier)
+                await _stream(response, body, tokens, pause, head, totals, barrier)
         finally:
             self._busy -= 1
         return response
@@ -128,6 +130,7 @@ async def _stream(
     response: web.StreamResponse,
     body: Json,
     tokens: int,
+    pause: float,
     head: Json,
     totals: Json,
     barrier: asyncio.Barrier | None,
@@ -137,13 +140,12 @@ async def _stream(
     def event(delta: Json, finish: str | None = None, **more: object) -> bytes:
         return _event({"choices": [{"finish_reason": finish, "index": 0, "delta": delta}], **head, **more})
 
-    asked = _PAUSE.search(body["messages"][-1]["content"][-32:])
     await response.write(event({"role": "assistant", "content": None}) + event({"content": word(0)}))
     if barrier:
         await barrier.wait()
     for position in range(1, tokens):
-        if asked:
-            await asyncio.sleep(float(asked[1]))
+        if pause:
+            await asyncio.sleep(pause)
         await response.write(event({"content": word(position)}))
     if (body.get("stream_options") or {}).get("include_usage"):
         await response.write(event({}, "length") + _event({"choices": [], **head, **totals}))
@@ -152,12 +154,13 @@ async def _stream(
     await response.write(b"data: [DONE]\n\n")
 
 
-def _totals(prompt: int, generated: int, seconds: float) -> Json:
+def _totals(prompt: int, generated: int, seconds: float, pause: float) -> Json:
     usage = {"completion_tokens": generated, "prompt_tokens": prompt, "total_tokens": prompt + generated}
     timings = {"cache_n": prompt - 1, "prompt_n": 1, "prompt_ms": seconds * 1e3}
     return {
         "usage": usage | {"prompt_tokens_details": {"cached_tokens": prompt - 1}},
-        "timings": timings | {"predicted_n": generated, "predicted_ms": generated / 1000},
+        "timings": timings
+        | {"predicted_n": generated, "predicted_ms": max((generated - 1) * pause * 1e3, 0.001)},
     }
 
 

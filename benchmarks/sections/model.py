@@ -13,8 +13,8 @@ from benchmarks.figures import Figure, Result, Scale, number, table
 from benchmarks.meter import Meter
 
 DIRECT, ROUTER, GATEWAY = "Direct", "Router mode", "llama-gateway"
-FIRST_TOKENS = 120
-STREAMS = 12
+FIRST_TOKENS = 240
+STREAMS = 36
 STREAM_TOKENS = 40
 
 
@@ -98,23 +98,36 @@ def _socket_of(pid: int) -> Path:
     return Path(process.cwd(), command[command.index("--host") + 1])
 
 
+def _with_interval(samples: list[float], unit: str) -> str:
+    """The median, and the order statistics that hold the true one with 95% confidence."""
+    ordered = sorted(samples)
+    low = max(int(len(samples) / 2 - 0.98 * len(samples) ** 0.5) - 1, 0)
+    return f"{number(median(samples), unit)} ({number(ordered[low])} to {number(ordered[-1 - low])})"
+
+
 def _result(subjects: dict[str, Subject], tokens: int) -> Result:
     direct = subjects[DIRECT]
 
-    def share(each: Subject) -> float:
-        return 100 * median(rate / base for rate, base in zip(each.rates, direct.rates, strict=True))
+    def shares(each: Subject) -> list[float]:
+        return [100 * rate / base for rate, base in zip(each.rates, direct.rates, strict=True)]
 
-    def added(each: Subject) -> float:
-        return 1e3 * median(a - b for a, b in zip(each.first_tokens, direct.first_tokens, strict=True))
+    def added(each: Subject) -> list[float]:
+        return [1e3 * (a - b) for a, b in zip(each.first_tokens, direct.first_tokens, strict=True)]
 
     def column(each: Subject) -> list[str]:
-        speed = [number(median(each.rates)), number(share(each), "%")]
+        speed = [number(median(each.rates)), _with_interval(shares(each), "%") if each.meter else ""]
         waits = [number(each.first_token_ms(percentile), "ms") for percentile in (50, 99)]
         if each.meter is None:
             return [*speed, *waits, "", "", "", ""]
         per_token = (median(each.stream_cpu) - each.request_cpu) / (tokens - 2)
         costs = [number(each.request_cpu * 1e6, "µs"), number(per_token * 1e6, "µs")]
-        return [*speed, *waits, number(added(each), "ms"), *costs, number(each.meter.resident_mib(), "MiB")]
+        return [
+            *speed,
+            *waits,
+            _with_interval(added(each), "ms"),
+            *costs,
+            number(each.meter.resident_mib(), "MiB"),
+        ]
 
     names = (
         "Tokens per second",
@@ -128,9 +141,19 @@ def _result(subjects: dict[str, Subject], tokens: int) -> Result:
     )
     figures = [
         Figure(
-            "Real model: tokens per second, against direct", share(subjects[GATEWAY]), "%", "at least", 98
+            "Real model: tokens per second, against direct",
+            median(shares(subjects[GATEWAY])),
+            "%",
+            "at least",
+            98,
         ),
-        Figure("Real model: added time to first token, median", added(subjects[GATEWAY]), "ms", "at most", 2),
+        Figure(
+            "Real model: added time to first token, median",
+            median(added(subjects[GATEWAY])),
+            "ms",
+            "at most",
+            2,
+        ),
     ]
     rows = zip(names, *map(column, subjects.values()), strict=True)
     return Result(figures, [table(("", *subjects), rows)])

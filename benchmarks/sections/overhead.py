@@ -13,9 +13,14 @@ from benchmarks.figures import Figure, Result, Scale, number, table
 from benchmarks.meter import Meter
 
 NGINX, GATEWAY, LITELLM = "nginx", "llama-gateway", "LiteLLM"
-ROUNDS = 3
+ROUNDS = 5
 AT_ONCE = 8
 SMALL_TOKENS = 8
+SMALL = {
+    "plain": chat(SMALL_TOKENS, stream=False),
+    "loose": chat(1000, stream=False, words=SMALL_TOKENS),  # the same answer, which might have been long
+    "streamed": chat(SMALL_TOKENS),
+}
 STREAM_TOKENS = 400
 PAUSE = 0.01
 
@@ -41,8 +46,8 @@ class Subject:
         answers = checked(await self.client.ask_many(chat(1), max(self.requests // 3, 2)), 1)
         self.first_tokens += [answer.first_token for answer in answers]
 
-    async def cost_requests(self, kind: str, stream: bool) -> None:
-        batch = self.client.ask_many(chat(SMALL_TOKENS, stream=stream), self.requests, AT_ONCE)
+    async def cost_requests(self, kind: str) -> None:
+        batch = self.client.ask_many(SMALL[kind], self.requests, AT_ONCE)
         seconds, answers = await self.meter.cpu_of(batch)
         self.cpu[kind].append(seconds / len(checked(answers, SMALL_TOKENS)))
 
@@ -77,14 +82,16 @@ async def measure(scale: Scale) -> Result:
             LITELLM: await subject(stack.enter_context(peers.litellm(backend, key)), 90),
         }
         for each in proxies.values():  # lazy imports and first connections are no part of the steady cost
-            for stream in (False, True):
-                await each.client.ask_many(chat(SMALL_TOKENS, stream=stream), 2 * AT_ONCE, AT_ONCE)
+            for request in SMALL.values():
+                await each.client.ask_many(request, 2 * AT_ONCE, AT_ONCE)
         for _ in range(scale(ROUNDS)):
             await direct.time_first_tokens()
-            for name, each in proxies.items():
+            for each in proxies.values():
                 await each.time_first_tokens()
-                await each.cost_requests("plain", stream=False)
-                await each.cost_requests("streamed", stream=True)
+            for kind in SMALL:  # close together, since the machine's speed drifts
+                for each in proxies.values():
+                    await each.cost_requests(kind)
+            for name, each in proxies.items():
                 await each.cost_tokens("token", scale(STREAM_TOKENS, 150))
                 if name == GATEWAY:
                     await each.cost_tokens("ollama", scale(STREAM_TOKENS, 150), OLLAMA_CHAT)
@@ -104,6 +111,7 @@ def _result(direct: Subject, proxies: dict[str, Subject], memory: dict[str, floa
     ollama = proxies[GATEWAY].microseconds("ollama")
     rows = [
         _row("CPU per small request", plain, "µs"),
+        _row("CPU per small request, loose limit", cpu("loose"), "µs"),
         _row("CPU per small request, streamed", streamed, "µs"),
         _row("CPU per streamed token", token, "µs"),
         _row("Added time to first token, median", added(50), "ms"),

@@ -14,7 +14,6 @@ from gateway.dialects.ollama import listings, requests
 from gateway.dialects.ollama.replies import line
 from gateway.fleet.base import Fleet
 from gateway.policy.place import HOST
-from gateway.wire.json import decode_body
 
 
 @dataclass(frozen=True)
@@ -33,11 +32,11 @@ class Models:
 
     async def show(self, call: Call) -> web.Response:
         """Front ends ask this of every model that is listed, so it must not download one."""
-        model = await look_up(self.fleet, call, _name(decode_body(await call.read())))
+        model = await look_up(self.fleet, call, _name((await call.read_json())[0]))
         return call.json(line(listings.show(model, self.started)))
 
     async def pull(self, call: Call) -> web.StreamResponse:
-        request = decode_body(await call.read())
+        request, _ = await call.read_json()
         name, success = _name(request), line({"status": "success"})
         if not requests.streams(request):
             await self.fleet.pull(name, lambda progress: None)
