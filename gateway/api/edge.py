@@ -15,7 +15,7 @@ from gateway.api.access import Access, Caller
 from gateway.api.call import Call, Gate, Route
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
-from gateway.dialects.shapes import ANTHROPIC, LLAMA, OLLAMA, OPENAI
+from gateway.dialects.shapes import ANTHROPIC, LLAMA, OLLAMA, OPENAI, Shape
 from gateway.pipeline.job import Record
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
@@ -56,7 +56,7 @@ class Edge:
     def application(self, routes: Sequence[Route]) -> web.Application:
         app = web.Application()
         for route in routes:
-            for path in (route.path, *_ALIASES.get(route.path, ())):
+            for path in _paths(route):
                 app.router.add_route(route.method, path, partial(self._serve, route))
             if route.path in ("/health", "/ready"):
                 app.router.add_route("HEAD", route.path, partial(self._serve, route))
@@ -190,16 +190,8 @@ class Edge:
 
     async def _serve_unknown(self, routes: Sequence[Route], request: web.Request) -> web.StreamResponse:
         """No other path reaches a backend. This also answers a browser's preflight."""
-        path, here = request.path, [route for route in routes if route.path == request.path]
-        shape = (
-            here[0].shape
-            if here
-            else OLLAMA
-            if path.startswith("/api/")
-            else OPENAI
-            if "/v1" in path
-            else LLAMA
-        )
+        here = [route for route in routes if request.path in _paths(route)]
+        shape = here[0].shape if here else _likely_shape(request.path)
         methods = ", ".join(route.method for route in here)
 
         async def answer(call: Call) -> web.StreamResponse:
@@ -215,6 +207,19 @@ class Edge:
             raise GatewayError(Code.METHOD_NOT_ALLOWED, f"this route takes {methods}")
 
         return await self._serve(Route("*", "*", answer, "", shape=shape, gate=Gate.OPEN), request)
+
+
+def _paths(route: Route) -> list[str]:
+    return [route.path, *_ALIASES.get(route.path, ())]
+
+
+def _likely_shape(path: str) -> Shape:
+    """Of the API that the caller of an unknown path most likely speaks."""
+    if path.startswith("/api/"):
+        return OLLAMA
+    if "/v1/messages" in path:
+        return ANTHROPIC
+    return OPENAI if "/v1" in path else LLAMA
 
 
 def _shutting_down() -> GatewayError:

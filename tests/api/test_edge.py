@@ -164,6 +164,14 @@ async def test_only_listed_routes_reach_a_backend(fronted):
     assert backend.bodies == [[{"id": 0}]]
 
 
+async def test_a_wrong_route_is_refused_in_its_apis_shape(fronted):
+    async with fronted(Scripted(whole("a"))) as client:
+        assert (await (await client.post("/v1/messages/batches")).json())["type"] == "error"
+        assert isinstance((await (await client.post("/api/nothing")).json())["error"], str)
+        alias = await client.get("/chat/completions")
+        assert (alias.status, alias.headers["Allow"]) == (405, "POST")
+
+
 async def test_keys_limit_models_and_administration(fronted):
     async with fronted(Scripted(whole("a")), {"aliases": ["alias"]}, api_keys=KEYS, models=OTHER) as client:
 
