@@ -64,7 +64,8 @@ class Grammars:
             by_token = tuple(trigger for trigger in spelled if trigger.token is not None)
             by_text = tuple(trigger for trigger in spelled if trigger.token is None)
             await self._run(triggers.check_triggers, by_token, await self._spell_grammar(text, target))
-            openings = await self._run(triggers.check_triggers, by_text, lexer.clean(text))
+            whole_match = await self._ignores_groups(by_text, target)
+            openings = await self._run(triggers.check_triggers, by_text, lexer.clean(text), whole_match)
             if not (openings and text):
                 return ""
             pieces = split_pieces(await self._vocabulary(target))
@@ -168,6 +169,12 @@ class Grammars:
             return answer.get("tokens")
 
         return await self._cache.get(("token", target.identity, token), 0, compute)
+
+    async def _ignores_groups(self, active: tuple[triggers.Trigger, ...], target: Target) -> bool:
+        """Old builds put a group of their own around a pattern. Those without token terminals all do."""
+        if not any(trigger.kind is triggers.Kind.PATTERN and "(" in trigger.value for trigger in active):
+            return False
+        return await self._try_token(0, target) is None
 
     async def _spell_grammar(self, text: str, target: Target) -> str:
         await self.check(text, target)

@@ -46,6 +46,17 @@ def test_a_deadly_request_is_refused_or_made_harmless(gateway, name):
     assert gateway.pids("chat") == pids
 
 
+@pytest.mark.parametrize(("build", "expected"), [("gateway", " the!"), ("old_gateway", "unsafe_grammar")])
+def test_a_trigger_is_checked_from_where_the_build_starts_the_grammar(build, expected, request):
+    """Build 5649 starts it at the space before the group, and aborts."""
+    served = request.getfixturevalue(build)
+    fields = {"grammar": 'root ::= "the!"', "grammar_lazy": True, "logit_bias": [[" the", 60]]}
+    pids = served.pids("chat")
+    answer = complete(served, fields | {"grammar_triggers": [{"type": 2, "value": r"(?:^|\s)(the)"}]})
+    assert (answer.code or answer.text) == expected
+    assert served.pids("chat") == pids
+
+
 def test_a_control_token_cannot_stand_in_for_text(gateway):
     """Token 1 is twelve characters to a grammar, and none in the answer."""
     answer = complete(gateway, {"grammar": "root ::= [^x]{12}", "n_predict": 13, "logit_bias": [[1, 50]]})
