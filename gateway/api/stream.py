@@ -69,6 +69,8 @@ class EventStream:
                 response.headers["Content-Type"] = self._shape.content_type
                 response.headers["Cache-Control"] = "no-cache"
                 response.headers["X-Accel-Buffering"] = "no"
+                if request.version < HttpVersion11:
+                    response.force_close()  # without chunks, nothing else marks the end
                 await response.prepare(request)
             while self._backlog.size:
                 async with asyncio.timeout(self._timeouts.client):

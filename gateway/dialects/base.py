@@ -90,7 +90,6 @@ class Generative(Dialect):
     terminator = b""
     limit_keys: tuple[str, ...] = ("n_predict", "max_completion_tokens", "max_tokens")
     stop_key = "stop"
-    plain_equals_assembled = False  # whether llama-server's own plain answer is what `assemble` would give
 
     # The request.
 
@@ -99,6 +98,10 @@ class Generative(Dialect):
 
     def needs_plain(self, body: Json) -> bool:
         """Whether llama-server refuses to stream this request."""
+        return False
+
+    def plain_equals_assembled(self, body: Json) -> bool:
+        """Whether llama-server's own plain answer is what `assemble` would give."""
         return False
 
     def max_tokens(self, body: Json) -> int | None:

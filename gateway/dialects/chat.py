@@ -19,7 +19,6 @@ class Chat(ChoiceStream):
     api = "chat"
     path = "/v1/chat/completions"
     object = "chat.completion"
-    plain_equals_assembled = True
 
     def read(self, body: Json) -> Reading:
         messages = objects(body, "messages")
@@ -46,6 +45,9 @@ class Chat(ChoiceStream):
 
     def needs_plain(self, body: Json) -> bool:
         return bool(body.get("logprobs") and body.get("tools"))
+
+    def plain_equals_assembled(self, body: Json) -> bool:
+        return not (body.get("logprobs") or body.get("n_probs"))  # they differ at a stop string
 
     def continued(self, body: Json, text: str) -> Json | None:
         *earlier, last = body["messages"]

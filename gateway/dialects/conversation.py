@@ -1,5 +1,6 @@
 """What the APIs with a list of messages have in common."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,10 @@ import orjson
 
 from gateway.core.types import Json
 from gateway.dialects.base import SPECIAL_TOKENS, AskBackend, Prompt, count_tokens
+from gateway.wire.outline import outline
 
 SYSTEM_ROLES = ("system", "developer")
+ARGUMENT_KEYS = 1024  # in one object; llama-server parses them, in quadratic time
 SINGLE_PARTS = 64  # messages at either end; no turn that is worth recognising ends between them
 
 
@@ -54,8 +57,8 @@ def whole_arguments(arguments: Any) -> Any:
     """A call that max_tokens cut short stays in an agent's history, and would fail every later request."""
     if not isinstance(arguments, str):
         return arguments
-    try:
-        orjson.loads(arguments)
-    except orjson.JSONDecodeError:
-        return orjson.dumps({"unparsed_arguments": arguments} if arguments.strip() else {}).decode()
-    return arguments
+    with contextlib.suppress(orjson.JSONDecodeError):
+        parsed = orjson.loads(arguments)
+        if len(arguments) < ARGUMENT_KEYS or outline(parsed).comparisons <= ARGUMENT_KEYS**2 // 2:
+            return arguments
+    return orjson.dumps({"unparsed_arguments": arguments} if arguments.strip() else {}).decode()

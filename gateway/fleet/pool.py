@@ -57,7 +57,7 @@ class PoolLease:
         cause, detail = run.failure
         if run.witnesses is None:
             run.witnesses = len(self._replica.tickets)
-        return Fault(cause if reached else Cause.OUTSIDE, run.witnesses == 1, detail)
+        return Fault(cause if reached else Cause.OUTSIDE, run.witnesses == 1, detail, run.pid is not None)
 
 
 class Pool:

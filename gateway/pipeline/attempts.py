@@ -114,7 +114,9 @@ class Attempts:
         # On a used TCP connection, a response that is written in pieces waits 40 ms for a delayed
         # acknowledgement. Streams are written so, and in old builds every response is.
         spares = 0 if relay or backend.props.legacy else backend.props.slots
-        exchange = await backend.endpoint.send(*request, relay.feed if relay else None, headers, spares)
+        exchange = job.exchange = await backend.endpoint.send(
+            *request, relay.feed if relay else None, headers, spares
+        )
         exchange.on_head = None if self._fleet.judges else job.adopt_headers
         stall = self.settings.timeouts.stall
         try:
@@ -146,8 +148,10 @@ class Attempts:
         Clients give up sooner than a stall is declared. Else a request that hangs its backend would never
         be blamed, and the next one would be.
         """
-        started, stall = time.monotonic(), self.settings.timeouts.stall
         try:
+            if job.exchange:
+                await job.exchange.done  # or the question could overtake the request
+            started, stall = time.monotonic(), self.settings.timeouts.stall
             if not await lease.backend.answers(stall):
                 self._blame(job, await lease.fault(time.monotonic() - started > stall / 2, reached=True))
         finally:

@@ -31,6 +31,8 @@ class Fit:
         if props.legacy and (need := self._job.dialect.needs or (several and "several choices")):
             message = f"model '{self._model.name}' runs on a llama.cpp build without {need}"
             raise GatewayError(Code.UNSUPPORTED_BY_BACKEND, f"{message}; use build 9222 or later")
+        if props.legacy and body.get("max_completion_tokens") is not None:
+            body["max_tokens"] = body["max_completion_tokens"]  # which it would overlook
         if props.loses_parts and self._job.dialect.needs_parts:
             message = f"the chat template of model '{self._model.name}' would lose this API's input"
             advice = "use /v1/chat/completions, or mend the template as docs/clients.md says"

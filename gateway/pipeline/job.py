@@ -12,6 +12,7 @@ from gateway.core.types import Json
 from gateway.dialects.answer import Usage
 from gateway.dialects.base import Dialect
 from gateway.fleet.base import Allowed
+from gateway.upstream.http import Exchange
 from gateway.wire.json import parse
 
 # Fields that cannot be why a request takes a backend down.
@@ -45,6 +46,7 @@ class Job:
     send: Callable[[bytes], None] | None = None  # takes whole events, if the client streams
     keep_alive: float | None = None
     forward_raw: bool = False  # for a body that is none of the gateway's business
+    exchange: Exchange | None = None  # its latest with a backend
 
     @cached_property
     def fingerprint(self) -> bytes:

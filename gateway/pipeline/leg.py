@@ -95,8 +95,8 @@ class Leg:
         reading, backend = self.reading, self.backend
         if reading.slots > 1 or reading.constraints or reading.prefill or backend.props.legacy:
             return False
-        limit = self.dialect.max_tokens(self.job.body)
-        return self.dialect.plain_equals_assembled and is_brief(limit, backend.seconds_per_token)
+        body, pace = self.job.body, backend.seconds_per_token
+        return self.dialect.plain_equals_assembled(body) and is_brief(self.dialect.max_tokens(body), pace)
 
     async def _plain_if_intact(self) -> Ended | None:
         """A stream leaves out a broken character, where a plain answer marks it or fails."""

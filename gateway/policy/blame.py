@@ -26,6 +26,7 @@ class Fault:
     cause: Cause
     alone: bool
     detail: str
+    seen: bool = True  # whether a process of ours showed the cause
 
 
 def cause_of_exit(status: int) -> Cause:
@@ -68,7 +69,7 @@ class Suspects:
             return False
         self._maybe_any = True
         strikes = self._strikes[request] = self._strikes.get(request, 0) + 1
-        if not fault.alone or strikes < (3 if fault.cause is Cause.LOST else 2):
+        if not fault.alone or strikes < (2 if fault.seen and fault.cause is not Cause.LOST else 3):
             return False
         del self._strikes[request]
         self._convicted[request] = True

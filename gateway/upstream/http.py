@@ -5,6 +5,7 @@ that the gateway does with it.
 """
 
 import asyncio
+import contextlib
 import ssl
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -70,6 +71,23 @@ class Exchange(asyncio.Protocol):
             self._transport.abort()
         # The parser refers back to this object, and a cycle would wait for the collector.
         self._transport = self._parser = self._on_events = self.on_head = None
+
+    def hang_up(self, patience: float) -> None:
+        """For a caller that was cancelled. A new `done` says when the backend has read the request.
+
+        Until the response begins, only our half is closed, and for at most `patience` seconds.
+        """
+        loop, transport = asyncio.get_running_loop(), self._transport
+        self.done = loop.create_future()
+        if self.status or transport is None or transport.is_closing() or not transport.can_write_eof():
+            self.close()
+            return
+        self._parser = self._keep = self._on_events = self.on_head = None
+        self._complete = True  # at the next byte
+        timer = loop.call_later(patience, self.close)
+        self.done.add_done_callback(lambda _: timer.cancel())
+        with contextlib.suppress(OSError):  # then `connection_lost` follows
+            transport.write_eof()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)

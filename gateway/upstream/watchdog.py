@@ -25,14 +25,16 @@ class Watchdog:
         self._quiet_looks = 0
 
     async def wait(self) -> None:
-        """Returns when the exchange has ended well. It is closed on every way out."""
+        """Returns when the exchange has ended well."""
         self._timer = asyncio.get_running_loop().call_later(self._stall / 4, self._look)
         try:
             await self._exchange.done
+        except asyncio.CancelledError:
+            self._exchange.hang_up(self._stall)
+            raise
         finally:
             self._timer.cancel()
             del self._timer
-            self._exchange.close()
         self._exchange.check()
 
     def _look(self) -> None:

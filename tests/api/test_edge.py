@@ -45,6 +45,9 @@ def with_media(part):
         (b'{"a": "%b"}' % (b"x" * 2**22), 413),
         (b'{"a": [%b0]}' % (b"[]," * 160_000), 413),
         (b'{"a": [%b0]}' % (b"0," * 1_100_000), 413),
+        (json.dumps(chat(**{f"k{at}": 1 for at in range(17_000)})).encode(), 413),
+        (json.dumps(chat(a=[{f"k{at}": 1 for at in range(9_000)}] * 4)).encode(), 413),
+        (json.dumps(chat(a={f"{at:0400}": 1 for at in range(9_000)})).encode(), 413),
         (with_media({"type": "image_url", "image_url": {"url": "file:///etc/hostname"}}), 400),
         (with_media({"type": "input_audio", "input_audio": {"data": "http://127.0.0.1/a.wav"}}), 400),
         (json.dumps(chat(lora=[{"id": 0, "scale": 1}])).encode(), 403),
@@ -170,6 +173,23 @@ async def test_a_wrong_route_is_refused_in_its_apis_shape(fronted):
         assert isinstance((await (await client.post("/api/nothing")).json())["error"], str)
         alias = await client.get("/chat/completions")
         assert (alias.status, alias.headers["Allow"]) == (405, "POST")
+
+
+async def test_a_stream_without_chunks_ends_by_closing(fronted):
+    body = json.dumps(chat(stream=True)).encode()
+    async with fronted(Scripted(whole("a"))) as client:
+        reader, writer = await asyncio.open_connection(client.host, client.port)
+        head = b"POST /v1/chat/completions HTTP/1.0\r\nConnection: keep-alive\r\nContent-Length: %d\r\n\r\n"
+        writer.write(head % len(body) + body)
+        assert (await asyncio.wait_for(reader.read(), 30)).endswith(b"data: [DONE]\n\n")
+        writer.close()
+
+
+@pytest.mark.parametrize(("messages", "images"), [(1, 5000), (50, 100)])
+async def test_too_many_images_are_refused_before_they_are_translated(fronted, messages, images):
+    history = [{"role": "user", "images": ["aGk="] * images}] * messages
+    async with fronted(Scripted(whole("a"))) as client:
+        assert (await client.post("/api/chat", json={"model": "chat", "messages": history})).status == 413
 
 
 async def test_keys_limit_models_and_administration(fronted):

@@ -1,8 +1,10 @@
+import json
 import tracemalloc
 
 import pytest
 
 from gateway.dialects.chat import Chat
+from gateway.dialects.conversation import whole_arguments
 from gateway.policy.prefix import marks
 
 
@@ -33,3 +35,9 @@ def test_many_small_messages_take_little_memory():
         assert tracemalloc.get_traced_memory()[1] < 300 * len(body["messages"])
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("keys", "parsed"), [(1000, True), (1100, False)])
+def test_arguments_that_the_backend_would_take_long_to_parse_stay_text(keys, parsed):
+    arguments = json.dumps({"nested": [dict.fromkeys(map(str, range(keys)), 0)]})
+    assert (whole_arguments(arguments) == arguments) is parsed

@@ -1,6 +1,5 @@
 """Real backends are killed, frozen and poisoned, and clients do not notice."""
 
-import contextlib
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -111,15 +110,21 @@ def test_a_backend_that_is_told_to_stop_blames_nobody(impatient):
     assert impatient.metric("backend_restarts_total", reason="stall") == stalls
 
 
-def test_a_poison_request_is_quarantined_although_its_client_never_waits(impatient):
+@pytest.mark.parametrize(("keys", "patience"), [(0, 2), (15_000, 0.3)], ids=["quick to read", "slow to read"])
+def test_a_poison_request_is_quarantined_although_its_client_never_waits(impatient, keys, patience):
     served, body = impatient, chat("Once more.", model="trusting", max_tokens=8, stream=True, **HANGING)
+    body |= {f"k{at}": 1 for at in range(keys)}
 
-    def outcome():
+    def leave_early():
         """Each time, the client leaves before the stall is declared."""
         served.post("/tokenize", {"model": "trusting", "content": ""})
-        with contextlib.suppress(httpx.TimeoutException):
-            return read(served.post(CHAT, body, timeout=2)).code
-        until(lambda: not served.model("trusting")["busy"])
-        return "left"
+        restarts = served.metric("backend_restarts_total", model="trusting")
+        with pytest.raises(httpx.TimeoutException):
+            served.post(CHAT, body, timeout=patience)
+        until(lambda: served.metric("backend_restarts_total", model="trusting") > restarts)
 
-    assert [outcome() for _ in range(3)] == ["left", "left", "request_quarantined"]
+    quarantines = served.metric("quarantines_total")
+    leave_early()
+    leave_early()
+    until(lambda: served.metric("quarantines_total") > quarantines)
+    assert read(served.post(CHAT, body)).code == "request_quarantined"

@@ -246,3 +246,9 @@ def test_a_brief_answer_in_one_piece_is_what_a_stream_gives(gateway, fields):
     plain, streamed = gateway.post(CHAT, body), read(gateway.post(CHAT, body | {"stream": True}))
     assert (read(plain).text, read(plain).finish) == (streamed.text, "length")
     assert plain.json()["usage"]["completion_tokens"] == 1
+
+
+@BUILDS
+def test_every_build_obeys_max_completion_tokens(request, build):
+    answer = read(request.getfixturevalue(build).post(CHAT, chat("Tell a story.", max_completion_tokens=2)))
+    assert (answer.finish, answer.usage["completion_tokens"]) == ("length", 2)

@@ -39,3 +39,8 @@ def test_a_kill_from_outside_blames_nobody():
 def test_a_bucket_allows_its_size_at_once_and_then_its_rate():
     bucket = Bucket(2, 0.5)
     assert [bucket.take(now) for now in (0, 0, 0, 1, 2, 2)] == [0, 0, 2, 1, 0, 2]
+
+
+def test_a_stall_of_someone_elses_server_takes_three_failures():
+    suspects, fault = Suspects(lambda: 60, lambda: 0), Fault(Cause.STALL, True, "", seen=False)
+    assert [suspects.record(b"r", fault) for _ in range(3)] == [False, False, True]

@@ -6,18 +6,23 @@ from typing import Any
 
 import orjson
 
-from gateway.core.errors import invalid
+from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
 from gateway.dialects.fields import objects, optional, required
+
+MAX_IMAGES = 4096
 
 
 def messages(request: Json) -> list[Json]:
     calls = _Calls()
     found = []
+    images = 0
     for at, given in enumerate(objects(request, "messages")):
         param = f"messages[{at}]"
         role = required(given, "role", str, f"{param}.role").lower()
         text = optional(given, "content", str, f"{param}.content") or ""
+        images += len(optional(given, "images", list, f"{param}.images") or ())
+        _check_count(images, "messages")
         message: Json = {"role": role, "content": content(text, given, f"{param}.images")}
         if thinking := optional(given, "thinking", str, f"{param}.thinking"):
             message["reasoning_content"] = thinking
@@ -34,6 +39,7 @@ def content(text: str, holder: Json, param: str) -> str | list[Json]:
     images = optional(holder, "images", list, param)
     if not images:
         return text
+    _check_count(len(images), param)
     if not all(type(image) is str and ":" not in image for image in images):
         raise invalid(f"`{param}` must be a list of base64 strings, without a `data:` prefix", param)
     # llama-server finds the format in the bytes, and would stop decoding at a line break.
@@ -42,6 +48,12 @@ def content(text: str, holder: Json, param: str) -> str | list[Json]:
         *({"type": "image_url", "image_url": {"url": url}} for url in urls),
         {"type": "text", "text": text},
     ]
+
+
+def _check_count(images: int, param: str) -> None:
+    """A few bytes for each would become a few hundred."""
+    if images > MAX_IMAGES:
+        raise GatewayError(Code.REQUEST_TOO_LARGE, f"more than {MAX_IMAGES:,} images", param=param)
 
 
 def tools(request: Json) -> list[Json]:
