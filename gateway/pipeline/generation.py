@@ -75,6 +75,8 @@ class Generation:
         reading, lost = self._reading, ended.finishes.get(0) or ended.legacy
         if not lost or ended.plain or reading.slots > 1 or reading.constraints.must_call:
             return
+        if ended.legacy and reading.constraints.may_call:
+            return  # it came in one piece
         sent = self._transcript.events()
         choice = choices(self._dialect, sent)[0]
         if not choice.is_plain or ended.tokens_with_text <= len(choice.fragments):

@@ -11,6 +11,7 @@ from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.dialects.answer import Carried, Choice, Usage
 from gateway.dialects.base import Generative, Reading, count_tokens
+from gateway.dialects.chat import Chat
 from gateway.pipeline.attempts import Attempts, decode_answer
 from gateway.pipeline.job import Job
 from gateway.pipeline.relay import Relay
@@ -51,6 +52,9 @@ class Leg:
     async def begin(self, deliver: Callable[[bytes], None]) -> Ended:
         """The answer from its start."""
         dialect, body = self.dialect, self.job.body
+        if self.backend.props.legacy and self.reading.constraints.may_call:
+            # In a stream, an old build aborts when text that it has sent turns out to open a call.
+            return self._as_streamed(await self._plain(), deliver)
         if self.job.send is None:
             # Text that is held back for a stop string can be recovered for one choice only.
             if dialect.needs_plain(body) or (self.reading.slots > 1 and body.get(dialect.stop_key)):
@@ -110,7 +114,7 @@ class Leg:
 
     async def _plain(self) -> Ended:
         dialect, job, props = self.dialect, self.job, self.backend.props
-        request = "POST", dialect.path, orjson.dumps(job.body)
+        request = "POST", dialect.path, orjson.dumps(job.body | {"stream": False})
         response = (await self.attempts.exchange(job, self.backend, request)).body
         answer = decode_answer(response)
         closing = answer if isinstance(answer, list) else [answer]
@@ -120,6 +124,13 @@ class Leg:
         if usage.generation_seconds:
             job.record.first_token = max(time.monotonic() - job.record.arrived - usage.generation_seconds, 0)
         return Ended(closing, finishes, usage, _NOTHING, props.legacy, response)
+
+    def _as_streamed(self, ended: Ended, deliver: Callable[[bytes], None]) -> Ended:
+        assert isinstance(self.dialect, Chat)  # an old build takes tools on no other route
+        limit = self.attempts.settings.limits.answer
+        relay = Relay(self.dialect, deliver, limit, await_call=self.reading.constraints.must_call)
+        relay.feed(b"".join(map(self.dialect.encode, self.dialect.as_events(ended.closing[0]))))
+        return ended._replace(closing=relay.closing, plain=None)
 
     def _timed(self, usage: Usage) -> Usage:
         if usage.generation_seconds and usage.generated > 1 and self.reading.slots == 1:

@@ -67,4 +67,4 @@ def _too_large(what: str) -> GatewayError:
 
 async def _make_way() -> None:
     await asyncio.sleep(0)  # the loop's clock is stale until it has turned
-    await asyncio.sleep(0.002)
+    await asyncio.sleep(0.005)

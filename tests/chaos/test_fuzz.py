@@ -21,6 +21,13 @@ def test_a_slice_of_the_fuzzer_finds_nothing(fetched):
     }
 
 
+def test_an_old_build_survives_text_that_turns_out_to_open_a_call(fetched):
+    """Here the model writes `<function name="f">`, and build 5649 streams its start as prose."""
+    with Served(config(5649)) as served:
+        report = fuzz(served, seed=5, numbers=[584])
+    assert (report.findings, report.restarts) == ({}, 0)
+
+
 def test_a_case_depends_on_its_seed_and_number_alone():
     assert make_case(1, 7) == make_case(1, 7) != make_case(2, 7)
 
