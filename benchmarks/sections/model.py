@@ -62,8 +62,13 @@ async def measure(scale: Scale) -> Result:
         children = psutil.Process(router.meter.pid).children()
         subjects[ROUTER].meter = Meter(router.meter.pid, [child.pid for child in children])
         await _time_first_tokens(list(subjects.values()), scale(FIRST_TOKENS, 5))
+        kept = [
+            Subject(subjects[DIRECT].client),
+            Subject(await stack.enter_async_context(Client(served.url))),
+        ]
+        await _time_first_tokens(kept, scale(FIRST_TOKENS, 5))
         await _time_streams(list(subjects.values()), scale(STREAMS, 2), tokens)
-        return _result(subjects, tokens)
+        return _result(subjects, tokens, _added(*kept))
 
 
 async def _time_first_tokens(subjects: list[Subject], rounds: int) -> None:
@@ -98,6 +103,10 @@ def _socket_of(pid: int) -> Path:
     return Path(process.cwd(), command[command.index("--host") + 1])
 
 
+def _added(direct: Subject, other: Subject) -> list[float]:
+    return [1e3 * (a - b) for a, b in zip(other.first_tokens, direct.first_tokens, strict=True)]
+
+
 def _with_interval(samples: list[float], unit: str) -> str:
     """The median, and the order statistics that hold the true one with 95% confidence."""
     ordered = sorted(samples)
@@ -105,14 +114,11 @@ def _with_interval(samples: list[float], unit: str) -> str:
     return f"{number(median(samples), unit)} ({number(ordered[low])} to {number(ordered[-1 - low])})"
 
 
-def _result(subjects: dict[str, Subject], tokens: int) -> Result:
+def _result(subjects: dict[str, Subject], tokens: int, kept: list[float]) -> Result:
     direct = subjects[DIRECT]
 
     def shares(each: Subject) -> list[float]:
         return [100 * rate / base for rate, base in zip(each.rates, direct.rates, strict=True)]
-
-    def added(each: Subject) -> list[float]:
-        return [1e3 * (a - b) for a, b in zip(each.first_tokens, direct.first_tokens, strict=True)]
 
     def column(each: Subject) -> list[str]:
         speed = [number(median(each.rates)), _with_interval(shares(each), "%") if each.meter else ""]
@@ -124,7 +130,7 @@ def _result(subjects: dict[str, Subject], tokens: int) -> Result:
         return [
             *speed,
             *waits,
-            _with_interval(added(each), "ms"),
+            _with_interval(_added(direct, each), "ms"),
             *costs,
             number(each.meter.resident_mib(), "MiB"),
         ]
@@ -149,11 +155,14 @@ def _result(subjects: dict[str, Subject], tokens: int) -> Result:
         ),
         Figure(
             "Real model: added time to first token, median",
-            median(added(subjects[GATEWAY])),
+            median(_added(direct, subjects[GATEWAY])),
             "ms",
             "at most",
             2,
         ),
     ]
     rows = zip(names, *map(column, subjects.values()), strict=True)
-    return Result(figures, [table(("", *subjects), rows)])
+    note = (
+        f"For a client that keeps its connection, as SDKs do, the gateway adds {_with_interval(kept, 'ms')}."
+    )
+    return Result(figures, [table(("", *subjects), rows), note])
