@@ -12,6 +12,7 @@ from gateway.core.errors import GatewayError
 from gateway.core.types import Json
 from gateway.dialects.lookups import GrammarCheck
 from gateway.pipeline.job import Job, Record
+from gateway.pipeline.tryout import try_out
 from gateway.store.bars import progress_bars
 
 
@@ -43,7 +44,7 @@ async def check_constraint(settings: Settings, file: Path, models: list[str], sa
     with progress_bars() as on_progress:
         async with gateway.running(on_progress):
             try:
-                report = orjson.loads(await gateway.pipeline.run(job) or b"")
+                report = orjson.loads(await try_out(gateway.pipeline, job) or b"")
             except GatewayError as error:
                 where = [file, error.details.get("line"), error.details.get("column")]
                 print(

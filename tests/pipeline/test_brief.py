@@ -44,7 +44,7 @@ async def test_a_backend_that_has_proved_fast_is_asked_without_a_stream(fronted)
     async with fronted(backend) as client:
         assert [await said(client) for _ in range(3)] == ["abc", "whole", "whole"]
         metrics = await (await client.get("/metrics")).text()
-    assert [body.get("stream") for body in backend.bodies] == [True, None, None]
+    assert [body.get("stream") for body in backend.bodies] == [True, False, False]
     assert backend.connections[0] is not backend.connections[1] is backend.connections[2]
     assert 'generated_tokens_total{key="anonymous",model="chat"} 9.0' in metrics
 
