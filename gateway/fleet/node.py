@@ -45,7 +45,7 @@ class ReportReader:
         self._adapter = TypeAdapter(ModelStatus)
         self._shared = lru_cache(IDLE_MODELS_SHARED)(self._model)
 
-    def read(self, body: bytes | bytearray) -> Report:
+    def read(self, body: bytes) -> Report:
         """Raises ValueError if it is not a node's status."""
         envelope = _Envelope.model_validate(orjson.loads(body))
         models = (

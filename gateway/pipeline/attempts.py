@@ -181,7 +181,7 @@ class Attempts:
             raise GatewayError(Code.REQUEST_QUARANTINED, message)
 
 
-def decode_answer(body: bytes | bytearray) -> Json:
+def decode_answer(body: bytes) -> Json:
     try:
         answer: Json = orjson.loads(body.decode(errors="replace"))
     except orjson.JSONDecodeError:

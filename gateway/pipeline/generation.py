@@ -71,18 +71,17 @@ class Generation:
         return Leg(self._job, self._dialect, self._reading, self._attempts, backend)
 
     async def _recover_held_text(self, ended: Ended) -> None:
-        """A stream loses it at a cut, and in old builds at a natural end too."""
-        reading, lost = self._reading, ended.finishes.get(0) or ended.legacy
-        if not lost or ended.plain or reading.slots > 1 or reading.constraints.must_call:
+        if not ended.may_hold_text or self._reading.slots > 1 or self._reading.constraints.must_call:
             return
-        if ended.legacy and reading.constraints.may_call:
-            return  # it came in one piece
         sent = self._transcript.events()
         choice = choices(self._dialect, sent)[0]
         if not choice.is_plain or ended.tokens_with_text <= len(choice.fragments):
             return
         events = await self._attempts.run(
-            self._job, self._ask, lambda backend: held_text(self._leg(backend), sent, ended), ahead=True
+            self._job,
+            self._ask,
+            lambda backend: held_text(self._leg(backend), sent, choice, ended),
+            ahead=True,
         )
         if events:
             self._transcript.deliver(events)

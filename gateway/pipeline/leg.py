@@ -32,7 +32,7 @@ class Ended(NamedTuple):
     finishes: dict[int, bool]  # whether each choice was cut
     usage: Usage
     carried: Carried
-    legacy: bool
+    may_hold_text: bool  # as the start of a stop string
     plain: bytes | None = None  # the whole response, if the backend did not stream
 
     @property
@@ -70,8 +70,7 @@ class Leg:
         splice: Splice | None = None,
         carried: Carried = _NOTHING,
     ) -> Ended:
-        dialect, props, limit = self.dialect, self.backend.props, self.attempts.settings.limits.answer
-        relay = Relay(dialect, deliver, limit, splice, self.reading.constraints.must_call)
+        dialect, props, relay = self.dialect, self.backend.props, self._relay(deliver, splice)
         request = "POST", dialect.path, orjson.dumps(dialect.for_backend(body))
         if not (await self.attempts.exchange(self.job, self.backend, request, relay)).streamed:
             raise GatewayError(Code.BACKEND_FAILED, "the backend did not answer with a stream")
@@ -84,7 +83,8 @@ class Leg:
         if carried.text:
             prompt = max(usage.prompt - carried.prefilled, 0)
             usage = Usage(prompt, min(usage.cached, prompt), usage.generated + carried.generated)
-        return Ended(relay.closing, finishes, usage, carried, props.legacy)
+        # A stream loses such text at a cut, and in old builds at a natural end too.
+        return Ended(relay.closing, finishes, usage, carried, may_hold_text=finishes.get(0) or props.legacy)
 
     async def count(self, choice: Choice) -> int:
         """The tokens of a choice's text, as this backend would read it in a prompt."""
@@ -123,14 +123,17 @@ class Leg:
         usage = self._timed(dialect.usage({}, closing))
         if usage.generation_seconds:
             job.record.first_token = max(time.monotonic() - job.record.arrived - usage.generation_seconds, 0)
-        return Ended(closing, finishes, usage, _NOTHING, props.legacy, response)
+        return Ended(closing, finishes, usage, _NOTHING, may_hold_text=False, plain=response)
 
     def _as_streamed(self, ended: Ended, deliver: Callable[[bytes], None]) -> Ended:
         assert isinstance(self.dialect, Chat)  # an old build takes tools on no other route
-        limit = self.attempts.settings.limits.answer
-        relay = Relay(self.dialect, deliver, limit, await_call=self.reading.constraints.must_call)
+        relay = self._relay(deliver)
         relay.feed(b"".join(map(self.dialect.encode, self.dialect.as_events(ended.closing[0]))))
         return ended._replace(closing=relay.closing, plain=None)
+
+    def _relay(self, deliver: Callable[[bytes], None], splice: Splice | None = None) -> Relay:
+        limit = self.attempts.settings.limits.answer
+        return Relay(self.dialect, deliver, limit, splice, self.reading.constraints.must_call)
 
     def _timed(self, usage: Usage) -> Usage:
         if usage.generation_seconds and usage.generated > 1 and self.reading.slots == 1:

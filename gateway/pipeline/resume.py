@@ -60,12 +60,12 @@ class Resume:
         return await leg.stream(body, self._transcript.deliver, splice, carried)
 
 
-async def held_text(leg: Leg, sent: list[Json], ended: Ended) -> bytes:
+async def held_text(leg: Leg, sent: list[Json], choice: Choice, ended: Ended) -> bytes:
     """The events of what the backend held back as the start of a stop string, and lost when it ended there.
 
     A replay without the stop strings says what it was.
     """
-    dialect, body, choice = leg.dialect, leg.job.body, choices(leg.dialect, sent)[0]
+    dialect, body = leg.dialect, leg.job.body
     if ended.tokens_with_text <= await leg.count(choice):
         return b""
     tail: list[bytes] = []

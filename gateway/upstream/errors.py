@@ -15,7 +15,7 @@ _WHILE_GENERATING = re.compile(r"Failed to parse input|grammar stack|Invalid dif
 _NOT_THE_REQUEST = re.compile(r"Compute error|bad_alloc|out of memory")
 
 
-def from_response(status: int, body: bytes | bytearray) -> Exception:
+def from_response(status: int, body: bytes) -> Exception:
     try:
         decoded = orjson.loads(body.decode(errors="replace"))
     except orjson.JSONDecodeError:

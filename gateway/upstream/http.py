@@ -166,7 +166,7 @@ class Endpoint:
         headers: Mapping[str, str] | None = None,
         spares: int = 0,
     ) -> Exchange:
-        """Sends a request. The caller awaits the exchange's `done`, and always closes it.
+        """Sends a request. The caller awaits the exchange's `done`, or else closes it or hangs up.
 
         With `spares`, it may use an idle connection, and leave its own as one of that many.
         """
