@@ -20,8 +20,8 @@ from gateway.policy.entities import Ask
 from gateway.telemetry.metrics import Metrics
 from gateway.upstream.backend import Backend
 from gateway.upstream.errors import from_response
-from gateway.upstream.http import Cut, Exchange, Unreachable
-from gateway.upstream.watchdog import Stalled, Watchdog
+from gateway.upstream.http import Cut, Exchange, Stalled, Unreachable
+from gateway.upstream.watchdog import Watchdog
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -67,7 +67,7 @@ class Attempts:
             asked = time.monotonic()
             lease = await self._fleet.lease(record.model, ask._replace(alone=True) if alone else ask, ahead)
             record.queue_wait = (record.queue_wait or 0) + time.monotonic() - asked
-            address, abandoned = str(lease.backend.endpoint.address), False
+            address, abandoned, unjudged = str(lease.backend.endpoint.address), False, None
             try:
                 if address in declined:
                     raise declined[address]
@@ -79,7 +79,13 @@ class Attempts:
             except Cut as cut:
                 reached = not isinstance(cut, Unreachable)
                 failures, unreached, ahead = failures + reached, unreached + (not reached), True
-                await self._judge(job, lease, cut, failures, unreached)
+                unjudged = cut  # the client may leave during the diagnosis
+                fault = await self._judge(job, lease, cut)
+                unjudged = None
+                self._refuse_if_convicted(job)
+                most = NODE_FAILURES if self._fleet.judges else FRONT_FAILURES
+                if failures >= most or unreached >= UNREACHED_TRIES or not self.may_retry():
+                    raise _given_up(record.model, fault, isinstance(cut, Stalled)) from None
             except GatewayError as error:
                 if self._fleet.judges or error.code not in _OF_ONE_NODE or address in declined:
                     raise
@@ -91,8 +97,8 @@ class Attempts:
                 abandoned = self._fleet.judges and ask.slots > 0
                 raise
             finally:
-                if abandoned:
-                    task = asyncio.create_task(self._see_out(job, lease))
+                if abandoned or unjudged:
+                    task = asyncio.create_task(self._see_out(job, lease, unjudged))
                     self._aftermaths.add(task)
                     task.add_done_callback(self._aftermaths.discard)
                 else:
@@ -142,8 +148,8 @@ class Attempts:
             return await work(backend)
         return await self.run(job, Ask(job.record.arrived, job.record.key, int(path in _TAKE_A_SLOT)), work)
 
-    async def _see_out(self, job: Job, lease: Lease) -> None:
-        """Holds the slot of a client that has left until the backend's main loop turns.
+    async def _see_out(self, job: Job, lease: Lease, cut: Cut | None) -> None:
+        """Holds the slot of a client that has left, until the backend's main loop turns or has failed.
 
         Clients give up sooner than a stall is declared. Else a request that hangs its backend would never
         be blamed, and the next one would be.
@@ -151,28 +157,20 @@ class Attempts:
         try:
             if job.exchange:
                 await job.exchange.done  # or the question could overtake the request
-            started, stall = time.monotonic(), self.settings.timeouts.stall
-            if not await lease.backend.answers(stall):
-                self._blame(job, await lease.fault(time.monotonic() - started > stall / 2, reached=True))
+            if cut := cut or await lease.backend.failure(self.settings.timeouts.stall):
+                await self._judge(job, lease, cut)
         finally:
             lease.release()
 
-    def _blame(self, job: Job, fault: Fault) -> None:
-        record = job.record
+    async def _judge(self, job: Job, lease: Lease, cut: Cut) -> Fault:
+        """Learns what happened to the backend, and holds it against the request."""
+        record, model = job.record, job.record.model
+        fault = await lease.fault(isinstance(cut, Stalled), not isinstance(cut, Unreachable))
+        log.info("attempt failed", request_id=record.id, model=model, cause=fault.cause, detail=str(cut))
         if self._fleet.judges and self.suspects.record(job.fingerprint, fault):
-            self._metrics.quarantines.labels(record.model).inc()
-            log.warning("request quarantined", request_id=record.id, model=record.model, key=record.key)
-
-    async def _judge(self, job: Job, lease: Lease, cut: Cut, failures: int, unreached: int) -> None:
-        """Returns if the request is to be tried again."""
-        stalled, model = isinstance(cut, Stalled), job.record.model
-        fault = await lease.fault(stalled, not isinstance(cut, Unreachable))
-        log.info("attempt failed", request_id=job.record.id, model=model, cause=fault.cause, detail=str(cut))
-        self._blame(job, fault)
-        self._refuse_if_convicted(job)
-        most = NODE_FAILURES if self._fleet.judges else FRONT_FAILURES
-        if failures >= most or unreached >= UNREACHED_TRIES or not self.may_retry():
-            raise _given_up(model, fault, stalled)
+            self._metrics.quarantines.labels(model).inc()
+            log.warning("request quarantined", request_id=record.id, model=model, key=record.key)
+        return fault
 
     def _refuse_if_convicted(self, job: Job) -> None:
         if self.suspects and self.suspects.is_quarantined(job.fingerprint):

@@ -12,7 +12,7 @@ import orjson
 from gateway.core.model import Props
 from gateway.core.types import Json
 from gateway.upstream.errors import from_response
-from gateway.upstream.http import Cut, Endpoint
+from gateway.upstream.http import Cut, Endpoint, Stalled
 
 POLL_SECONDS = 0.025
 ANSWER_SECONDS = 10  # for a route that does not wait for the main loop
@@ -26,7 +26,7 @@ class Backend:
         self.seconds_per_token = math.inf  # in its latest answer
         self._worked_at = 0.0
         self.answered_at = 0.0  # when its main loop last turned, at work or not
-        self._probe: asyncio.Task[bool] | None = None
+        self._probe: asyncio.Task[Cut | None] | None = None
 
     def last_worked(self, patience: float) -> float:
         """When it was last seen at work. Starts the next look, which takes at most `patience` seconds.
@@ -37,26 +37,32 @@ class Backend:
         self._next_look(patience)
         return self._worked_at
 
-    async def answers(self, patience: float) -> bool:
-        """Whether it is neither dead nor hung, as far as /slots shows."""
+    async def failure(self, patience: float) -> Cut | None:
+        """How it fails to answer /slots, or None if its main loop turns after this call.
+
+        A look that is under way may show a failure, but its answer may be older than the call.
+        """
+        if self._probe and not self._probe.done() and (cut := await asyncio.shield(self._probe)):
+            return cut
         return await asyncio.shield(self._next_look(patience))
 
-    def _next_look(self, patience: float) -> asyncio.Task[bool]:
+    def _next_look(self, patience: float) -> asyncio.Task[Cut | None]:
         if self._probe is None or self._probe.done():
             self._probe = asyncio.create_task(self._look(patience))
         return self._probe
 
-    async def _look(self, patience: float) -> bool:
+    async def _look(self, patience: float) -> Cut | None:
         try:
             response = await self.endpoint.fetch("GET", "/slots", seconds=patience)
-        except Cut:
-            return False
+        except Cut as cut:
+            # Never `Unreachable`, which would clear the request that the look is about.
+            return Stalled(str(cut)) if isinstance(cut, Stalled) else Cut(str(cut))
         if response.status == 200:
             self.answered_at = time.monotonic()
             with contextlib.suppress(ValueError, LookupError, TypeError):  # then it is no sign of work
                 if any(slot["is_processing"] for slot in orjson.loads(response.body)):
                     self._worked_at = self.answered_at
-        return True
+        return None
 
 
 async def wait_until_up(endpoint: Endpoint, keep_knocking: Callable[[], bool]) -> None:

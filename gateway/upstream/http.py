@@ -30,6 +30,10 @@ class Unreachable(Cut):
     """No connection was made, so the request had no part in it."""
 
 
+class Stalled(Cut):
+    """The connection stands, but no answer and no other sign of work came in time."""
+
+
 class Exchange(asyncio.Protocol):
     """Feeds a 200 event stream to `on_events`, and gathers any other response in `body`."""
 
@@ -192,7 +196,7 @@ class Endpoint:
         try:
             await asyncio.wait([exchange.done], timeout=seconds)
         finally:
-            exchange.close(Cut("it does not answer"))  # no effect on one that has ended
+            exchange.close(Stalled("it does not answer"))  # no effect on one that has ended
         exchange.check()
         return exchange
 

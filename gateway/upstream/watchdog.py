@@ -5,11 +5,7 @@ import time
 from collections.abc import Callable
 
 from gateway.upstream.backend import Backend
-from gateway.upstream.http import Cut, Exchange
-
-
-class Stalled(Cut):
-    """Neither an event nor any other sign of work came within `timeouts.stall`."""
+from gateway.upstream.http import Exchange, Stalled
 
 
 class Watchdog:

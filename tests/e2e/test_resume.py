@@ -110,7 +110,7 @@ def test_a_backend_that_is_told_to_stop_blames_nobody(impatient):
     assert impatient.metric("backend_restarts_total", reason="stall") == stalls
 
 
-@pytest.mark.parametrize(("keys", "patience"), [(0, 2), (15_000, 0.3)], ids=["quick to read", "slow to read"])
+@pytest.mark.parametrize(("keys", "patience"), [(0, 2.5), (15_000, 0.3)], ids=["leaves late", "slow to read"])
 def test_a_poison_request_is_quarantined_although_its_client_never_waits(impatient, keys, patience):
     served, body = impatient, chat("Once more.", model="trusting", max_tokens=8, stream=True, **HANGING)
     body |= {f"k{at}": 1 for at in range(keys)}

@@ -1,0 +1,74 @@
+"""A backend that fails is taken out of service, whenever the client of its request leaves."""
+
+import asyncio
+
+import pytest
+
+from tests.support.answers import chat
+from tests.support.scripted import CUT, HANG, Scripted, eventually, text, whole
+
+PATH = "/v1/chat/completions"
+STALL = 2
+
+
+@pytest.fixture
+def backend():
+    return Scripted(whole("fine"), slots=1)
+
+
+@pytest.fixture
+async def client(fronted, backend):
+    async with fronted(backend, timeouts={"stall": STALL}) as client:
+        assert (await client.post(PATH, json=chat())).status == 200
+        backend.paths.clear()
+        yield client
+
+
+async def begin(client, backend, *ending):
+    backend.scripts = [[*text("Hello"), *ending]]
+    return await client.post(PATH, json=chat(stream=True))
+
+
+async def cause_of_failure(client):
+    async with asyncio.timeout(30):
+        while not (events := (await (await client.get("/status")).json())["events"]):
+            await asyncio.sleep(0.02)
+    return events[0]["reason"]
+
+
+@pytest.mark.parametrize("share", [0, 0.6], ids=["early", "late"])
+async def test_a_hang_is_declared_although_the_client_leaves_during_a_look(client, backend, share):
+    backend.gates["/slots"] = asyncio.Event()
+    response = await begin(client, backend, HANG)
+    await eventually(lambda: "/slots" in backend.paths)
+    await asyncio.sleep(share * STALL)
+    response.close()
+    assert await cause_of_failure(client) == "stall"
+
+
+async def test_a_look_from_before_the_client_left_clears_nobody(client, backend):
+    earlier = backend.gates["/slots"] = asyncio.Event()
+    response = await begin(client, backend, HANG)
+    await eventually(lambda: "/slots" in backend.paths)
+    backend.gates["/slots"] = asyncio.Event()
+    response.close()
+    await eventually(lambda: not backend.running)
+    earlier.set()
+    assert await cause_of_failure(client) == "stall"
+
+
+async def test_a_diagnosis_is_finished_although_the_client_leaves_during_it(client, backend):
+    backend.gates["/health"], doomed = asyncio.Event(), asyncio.Event()
+    response = await begin(client, backend, doomed, CUT)
+    doomed.set()
+    await eventually(lambda: "/health" in backend.paths)
+    response.close()
+    assert await cause_of_failure(client) == "lost"
+
+
+async def test_a_backend_that_answers_keeps_serving_after_a_client_left(client, backend):
+    (await begin(client, backend, HANG)).close()
+    await eventually(lambda: "/slots" in backend.paths)
+    backend.scripts = [whole("fine")]
+    assert (await client.post(PATH, json=chat())).status == 200
+    assert "/props" not in backend.paths
