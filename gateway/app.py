@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator
 
 import structlog
@@ -34,6 +35,7 @@ class Gateway:
         self, settings: Settings, sources: Sources | None = None, store: Store | None = None
     ) -> None:
         self.settings, self._sources = settings, sources
+        _withhold_keys(settings)
         self.metrics, self.journal = Metrics(), Journal()
         self.fleet = self._make_fleet(store or Store())
         self._sandbox = Sandbox()
@@ -79,6 +81,7 @@ class Gateway:
             log.error("config ignored", reason=str(error))
             return str(error)
         self.settings = settings
+        _withhold_keys(settings)
         for part in (self.edge, self.pipeline, self.fleet):
             part.configure(settings)
         self.metrics.reloads.labels("ok").inc()
@@ -118,3 +121,10 @@ class Gateway:
                     self.reload()
                 except Exception:  # or no later change would be followed
                     log.exception("reload failed")
+
+
+def _withhold_keys(settings: Settings) -> None:
+    """No child process inherits a variable that holds a key. A reload reads the copy in `Sources`."""
+    for key in settings.api_keys:
+        if key.key_env:
+            os.environ.pop(key.key_env, None)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from gateway.preflight import worker
+from gateway.supervisor.process import child_environment
 
 T = TypeVar("T")
 _Outcome = tuple[Any, Exception | None]
@@ -108,7 +109,7 @@ class Sandbox:
             *(sys.executable, "-P", "-m", worker.__name__, *map(str, caps)),
             stdin=PIPE,
             stdout=PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=child_environment() | {"PYTHONPATH": os.pathsep.join(sys.path)},
             start_new_session=True,  # Ctrl-C starts a drain, which still needs its checks
         )
         self._exits[process] = asyncio.create_task(process.wait())

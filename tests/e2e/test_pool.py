@@ -88,6 +88,18 @@ def test_children_are_private_and_die_with_a_killed_gateway(tmp_path, fetched):
         assert not folder.exists()
 
 
+def test_neither_a_backend_nor_a_check_inherits_a_secret(fetched):
+    env = {name: f"secret-{name}" for name in ("FIRST", "LATER", "HF_TOKEN", "LLAMA_GATEWAY_CLUSTER_SECRET")}
+    config = {"api_keys": [{"key_env": "FIRST", "admin": True}], "models": {"chat": chat_model()}}
+    with Served(config, env=env | {"HARMLESS": "yes"}, key=env["FIRST"]) as served:
+        served.reconfigure(config | {"api_keys": [*config["api_keys"], {"key_env": "LATER"}]})
+        assert read(served.post(CHAT, chat(grammar='root ::= "yes"'))).text == "yes"
+        readers = [each for each in psutil.Process(served.process.pid).children() if each.name() != "sh"]
+        assert len(readers) > len(backends(served)) > 0
+        for process in readers:
+            assert process.environ().keys() & {"HARMLESS", *env} == {"HARMLESS"}
+
+
 @pytest.mark.parametrize(("drain", "code"), [(120, None), (0.05, "model_unavailable")])
 def test_sigterm_lets_a_stream_finish_or_tells_it(drain, code):
     with Served({"timeouts": {"drain": drain}, "models": {"chat": chat_model(preload=True)}}) as served:
