@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import gc
+import time
 
 import orjson
 
@@ -14,11 +15,12 @@ MAX_VALUES = 1_000_000
 MAX_CONTAINERS = 120_000  # each costs ten times what a number does
 MAX_DEPTH = 254  # what orjson writes; llama-server's own parser recurses without a limit
 MAX_KEYS = 16_384  # of one object, which llama-server reads in quadratic time
-LARGE_BYTES, MANY_CONTAINERS = 512 * 1024, 20_000
+LONG_SECONDS = 0.005  # of work on a body, after which streams get as long a turn
 
 
 async def decode_body(raw: bytes) -> Json:
     """Streams get a turn after each long step."""
+    started = time.monotonic()
     containers = raw.count(b"[") + raw.count(b"{")
     # Those in strings count too: telling them apart is slow, and tool calls' arguments are parsed again.
     if len(raw) > MAX_VALUES and containers + raw.count(b",") > MAX_VALUES:
@@ -28,14 +30,14 @@ async def decode_body(raw: bytes) -> Json:
     gc.disable()  # it would walk a large body again and again while that is being built
     try:
         body = parse(raw)
-        if containers > MANY_CONTAINERS:
+        if time.monotonic() - started > LONG_SECONDS:
             await _make_way()
     finally:
         gc.enable()
     if containers >= MAX_DEPTH or len(raw) > MAX_KEYS:
         _check_outline(body)
-    if len(raw) > LARGE_BYTES or containers > MANY_CONTAINERS:
-        await _make_way()
+        if time.monotonic() - started > LONG_SECONDS:
+            await _make_way()
     return body
 
 
@@ -67,4 +69,4 @@ def _too_large(what: str) -> GatewayError:
 
 async def _make_way() -> None:
     await asyncio.sleep(0)  # the loop's clock is stale until it has turned
-    await asyncio.sleep(0.005)
+    await asyncio.sleep(LONG_SECONDS)
