@@ -115,6 +115,10 @@ class ModelSettings(Section):
                 raise ValueError(f"write `{arg}` as two items of the list")
             if key := flags.OWNED.get(flags.name_of(arg)):
                 raise ValueError(f"the gateway sets {flags.name_of(arg)} itself; use the key `{key}`")
+            if flags.name_of(arg) == "--no-slots":
+                raise ValueError(
+                    "leave out --no-slots: it hides a hang, and /slots is closed to clients by default"
+                )
         return args
 
     @model_validator(mode="after")

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import structlog
+
 from gateway.config import flags
 from gateway.config.settings import ModelSettings
 from gateway.core.errors import GatewayError
@@ -15,7 +17,7 @@ from gateway.policy.place import HOST, Shares
 from gateway.supervisor import log
 from gateway.supervisor.command import Launch
 from gateway.supervisor.process import Process, child_environment
-from gateway.upstream.backend import Backend, read_props, wait_until_up
+from gateway.upstream.backend import Backend, read_props, shows_slots, wait_until_up
 from gateway.upstream.http import Cut, Endpoint, Unreachable
 
 EXIT_GRACE = 0.5  # a dying process closes its sockets a little before its status can be read
@@ -150,8 +152,11 @@ class RemoteRun(Run):
         try:
             await wait_until_up(self._endpoint, lambda: time.monotonic() < give_up)
             props = await read_props(self._endpoint)
-            # A hung server answers everything but this.
-            await self._endpoint.fetch("GET", "/slots", seconds=self._stall)
+            if not await shows_slots(self._endpoint, self._stall):
+                structlog.get_logger().warning(
+                    "without /slots a long prompt looks like a hang; start the server with --slots",
+                    url=self._endpoint.address,
+                )
         except (Cut, GatewayError, ValueError) as error:
             raise LoadFailed(f"{self._endpoint.address}: {error}") from None
         given = self._settings

@@ -149,7 +149,7 @@ class Attempts:
         return await self.run(job, Ask(job.record.arrived, job.record.key, int(path in _TAKE_A_SLOT)), work)
 
     async def _see_out(self, job: Job, lease: Lease, cut: Cut | None) -> None:
-        """Holds the slot of a client that has left, until the backend's main loop turns or has failed.
+        """Holds the slot of a client that has left, until the backend has let go of its request or failed.
 
         Clients give up sooner than a stall is declared. Else a request that hangs its backend would never
         be blamed, and the next one would be.
@@ -157,7 +157,7 @@ class Attempts:
         try:
             if job.exchange:
                 await job.exchange.done  # or the question could overtake the request
-            if cut := cut or await lease.backend.failure(self.settings.timeouts.stall):
+            if cut := cut or await lease.backend.wind_down(self.settings.timeouts.stall):
                 await self._judge(job, lease, cut)
         finally:
             lease.release()

@@ -16,6 +16,7 @@ from gateway.upstream.http import Cut, Endpoint, Stalled
 
 POLL_SECONDS = 0.025
 ANSWER_SECONDS = 10  # for a route that does not wait for the main loop
+WIND_DOWN_LOOKS = 3  # at most, since /slots does not say whose work a slot holds
 MARKER = "vicuna-7f3a"  # a text that no template holds
 
 
@@ -24,7 +25,7 @@ class Backend:
         self.endpoint = endpoint
         self.props = props
         self.seconds_per_token = math.inf  # in its latest answer
-        self._worked_at = 0.0
+        self._busy, self._worked_at = False, 0.0
         self.answered_at = 0.0  # when its main loop last turned, at work or not
         self._probe: asyncio.Task[Cut | None] | None = None
 
@@ -37,14 +38,18 @@ class Backend:
         self._next_look(patience)
         return self._worked_at
 
-    async def failure(self, patience: float) -> Cut | None:
-        """How it fails to answer /slots, or None if its main loop turns after this call.
+    async def wind_down(self, patience: float) -> Cut | None:
+        """Waits out the tokens that follow a hang-up. Returns how it failed meanwhile, if it did.
 
-        A look that is under way may show a failure, but its answer may be older than the call.
+        A look that is under way may show a failure, but its answer may be older than the hang-up.
         """
         if self._probe and not self._probe.done() and (cut := await asyncio.shield(self._probe)):
             return cut
-        return await asyncio.shield(self._next_look(patience))
+        for _ in range(WIND_DOWN_LOOKS):
+            if (cut := await asyncio.shield(self._next_look(patience))) or not self._busy:
+                return cut
+            await asyncio.sleep(POLL_SECONDS)
+        return None
 
     def _next_look(self, patience: float) -> asyncio.Task[Cut | None]:
         if self._probe is None or self._probe.done():
@@ -58,10 +63,10 @@ class Backend:
             # Never `Unreachable`, which would clear the request that the look is about.
             return Stalled(str(cut)) if isinstance(cut, Stalled) else Cut(str(cut))
         if response.status == 200:
-            self.answered_at = time.monotonic()
+            self._busy, self.answered_at = False, time.monotonic()
             with contextlib.suppress(ValueError, LookupError, TypeError):  # then it is no sign of work
                 if any(slot["is_processing"] for slot in orjson.loads(response.body)):
-                    self._worked_at = self.answered_at
+                    self._busy, self._worked_at = True, self.answered_at
         return None
 
 
@@ -79,6 +84,14 @@ async def wait_until_up(endpoint: Endpoint, keep_knocking: Callable[[], bool]) -
             if not keep_knocking():
                 raise
         await asyncio.sleep(min(POLL_SECONDS + (time.monotonic() - started) / 50, 1))
+
+
+async def shows_slots(endpoint: Endpoint, patience: float) -> bool:
+    """Raises Cut if it hangs. A hung server answers everything that does not wait for its main loop."""
+    if (await endpoint.fetch("GET", "/slots", seconds=patience)).status == 200:
+        return True
+    await endpoint.fetch("POST", "/completion", orjson.dumps({"prompt": "a", "n_predict": 1}), patience)
+    return False
 
 
 async def read_props(endpoint: Endpoint) -> Props:

@@ -6,7 +6,9 @@ that the gateway does with it.
 
 import asyncio
 import contextlib
+import math
 import ssl
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -76,20 +78,17 @@ class Exchange(asyncio.Protocol):
         # The parser refers back to this object, and a cycle would wait for the collector.
         self._transport = self._parser = self._on_events = self.on_head = None
 
-    def hang_up(self, patience: float) -> None:
-        """For a caller that was cancelled. A new `done` says when the backend has read the request.
+    def hang_up(self) -> None:
+        """For a caller that was cancelled. A new `done` says when the backend has let go of the request.
 
-        Until the response begins, only our half is closed, and for at most `patience` seconds.
+        Until the response begins, only our half is closed: llama-server may not notice, and work on.
         """
-        loop, transport = asyncio.get_running_loop(), self._transport
-        self.done = loop.create_future()
+        transport, self.done = self._transport, asyncio.get_running_loop().create_future()
         if self.status or transport is None or transport.is_closing() or not transport.can_write_eof():
             self.close()
             return
         self._parser = self._keep = self._on_events = self.on_head = None
         self._complete = True  # at the next byte
-        timer = loop.call_later(patience, self.close)
-        self.done.add_done_callback(lambda _: timer.cancel())
         with contextlib.suppress(OSError):  # then `connection_lost` follows
             transport.write_eof()
 
@@ -188,13 +187,11 @@ class Endpoint:
             transport.writelines((head.encode(), body))
         return exchange
 
-    async def fetch(
-        self, method: str, path: str, body: bytes = b"", seconds: float | None = None
-    ) -> Exchange:
+    async def fetch(self, method: str, path: str, body: bytes = b"", seconds: float = math.inf) -> Exchange:
         """A whole response."""
         exchange = await self.send(method, path, body)
         try:
-            await asyncio.wait([exchange.done], timeout=seconds)
+            await _wait_awake(exchange.done, seconds)
         finally:
             exchange.close(Stalled("it does not answer"))  # no effect on one that has ended
         exchange.check()
@@ -212,6 +209,15 @@ class Endpoint:
             exchange.close()
             raise Unreachable(f"cannot connect: {error.strerror or 'timed out'}") from None
         return transport
+
+
+async def _wait_awake(done: asyncio.Future[None], seconds: float) -> None:
+    """In quarters, of which one that overran does not count: the gateway was suspended."""
+    quarters = 4
+    while quarters and not done.done():
+        began = time.monotonic()
+        await asyncio.wait([done], timeout=seconds / 4)
+        quarters -= time.monotonic() - began < seconds / 2
 
 
 def _header_lines(headers: Mapping[str, str]) -> str:

@@ -55,6 +55,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved, tmp_path):
             "models: {a: {source: x, args: [--ctx_size=5]}}",
             "models.a.args: the gateway sets --ctx-size itself; use the key `context`",
         ),
+        ("models: {a: {source: x, args: [--no_slots]}}", "models.a.args: leave out --no-slots"),
         ("models: {a: {source: x, aliases: b}}", "models.a.aliases: write a list"),
         ("models: {a: {source: x}, b: {source: y, aliases: ['A:latest']}}", "names both `a` and `b`"),
         ("models: {a: {urls: [gpu:8080]}}", "write a URL like"),

@@ -57,6 +57,16 @@ async def test_a_look_from_before_the_client_left_clears_nobody(client, backend)
     assert await cause_of_failure(client) == "stall"
 
 
+async def test_a_hang_a_token_after_the_client_left_is_declared(client, backend):
+    backend.working = True
+    first = backend.gates["/slots"] = asyncio.Event()
+    (await begin(client, backend, HANG)).close()
+    await eventually(lambda: "/slots" in backend.paths)
+    backend.gates["/slots"] = asyncio.Event()
+    first.set()
+    assert await cause_of_failure(client) == "stall"
+
+
 async def test_a_diagnosis_is_finished_although_the_client_leaves_during_it(client, backend):
     backend.gates["/health"], doomed = asyncio.Event(), asyncio.Event()
     response = await begin(client, backend, doomed, CUT)
@@ -66,9 +76,22 @@ async def test_a_diagnosis_is_finished_although_the_client_leaves_during_it(clie
     assert await cause_of_failure(client) == "lost"
 
 
-async def test_a_backend_that_answers_keeps_serving_after_a_client_left(client, backend):
+@pytest.mark.parametrize("working", [False, True], ids=["idle", "busy with others"])
+async def test_a_backend_that_answers_keeps_serving_after_a_client_left(client, backend, working):
+    backend.working = working
     (await begin(client, backend, HANG)).close()
     await eventually(lambda: "/slots" in backend.paths)
     backend.scripts = [whole("fine")]
     assert (await client.post(PATH, json=chat())).status == 200
     assert "/props" not in backend.paths
+
+
+async def test_a_server_without_slots_must_generate_before_it_serves(fronted):
+    unstuck = asyncio.Event()
+    backend = Scripted([unstuck], whole("fine"))
+    backend.closed.add("/slots")
+    async with fronted(backend, {"preload": True}) as client:
+        await eventually(lambda: backend.running)
+        assert (await client.get("/ready")).status == 503
+        unstuck.set()
+        assert (await client.post(PATH, json=chat())).status == 200
