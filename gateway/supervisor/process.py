@@ -36,7 +36,10 @@ class Process:
         self.socket = Path(private, "backend.sock")
         self.log: deque[str] = deque(maxlen=LOG_LINES)
         self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, "guard", private], stdin=subprocess.PIPE, process_group=0
+            ["/bin/sh", "-c", _GUARD, "guard", private],
+            stdin=subprocess.PIPE,
+            env=environment,
+            process_group=0,
         )
         try:
             self._server = subprocess.Popen(

@@ -12,7 +12,7 @@ import orjson
 from gateway.core.model import Props
 from gateway.core.types import Json
 from gateway.upstream.errors import from_response
-from gateway.upstream.http import Cut, Endpoint, Stalled
+from gateway.upstream.http import Cut, Endpoint, Exchange, Stalled
 
 POLL_SECONDS = 0.025
 ANSWER_SECONDS = 10  # for a route that does not wait for the main loop
@@ -38,6 +38,10 @@ class Backend:
         self._next_look(patience)
         return self._worked_at
 
+    def saw_event(self, at: float) -> None:
+        """An event of any stream is a sign of work too, and comes when no thread is left for /slots."""
+        self._worked_at = max(self._worked_at, at)
+
     async def wind_down(self, patience: float) -> Cut | None:
         """Waits out the tokens that follow a hang-up. Returns how it failed meanwhile, if it did.
 
@@ -57,11 +61,16 @@ class Backend:
         return self._probe
 
     async def _look(self, patience: float) -> Cut | None:
-        try:
-            response = await self.endpoint.fetch("GET", "/slots", seconds=patience)
-        except Cut as cut:
-            # Never `Unreachable`, which would clear the request that the look is about.
-            return Stalled(str(cut)) if isinstance(cut, Stalled) else Cut(str(cut))
+        response = None
+        while response is None:
+            asked = time.monotonic()
+            try:
+                response = await self.endpoint.fetch("GET", "/slots", seconds=patience)
+            except Stalled as cut:
+                if self._worked_at <= asked:
+                    return cut
+            except Cut as cut:
+                return Cut(str(cut))  # `Unreachable` would clear the request that the look is about
         if response.status == 200:
             self._busy, self.answered_at = False, time.monotonic()
             with contextlib.suppress(ValueError, LookupError, TypeError):  # then it is no sign of work
@@ -88,10 +97,20 @@ async def wait_until_up(endpoint: Endpoint, keep_knocking: Callable[[], bool]) -
 
 async def shows_slots(endpoint: Endpoint, patience: float) -> bool:
     """Raises Cut if it hangs. A hung server answers everything that does not wait for its main loop."""
-    if (await endpoint.fetch("GET", "/slots", seconds=patience)).status == 200:
-        return True
-    await endpoint.fetch("POST", "/completion", orjson.dumps({"prompt": "a", "n_predict": 1}), patience)
-    return False
+    return _succeeded(await endpoint.fetch("GET", "/slots", seconds=patience))
+
+
+async def ask_for_a_token(endpoint: Endpoint, patience: float) -> None:
+    """Raises Cut if it hangs. With the prompt cache, this would abort an old build that reranks."""
+    body = orjson.dumps({"prompt": "a", "n_predict": 1, "cache_prompt": False})
+    _succeeded(await endpoint.fetch("POST", "/completion", body, patience))
+
+
+def _succeeded(response: Exchange) -> bool:
+    """Raises Cut if the answer is a proxy's, for a server that gave none."""
+    if response.status != 200 and isinstance(error := from_response(response.status, response.body), Cut):
+        raise error
+    return response.status == 200
 
 
 async def read_props(endpoint: Endpoint) -> Props:

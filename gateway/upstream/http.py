@@ -78,12 +78,15 @@ class Exchange(asyncio.Protocol):
         # The parser refers back to this object, and a cycle would wait for the collector.
         self._transport = self._parser = self._on_events = self.on_head = None
 
-    def hang_up(self) -> None:
+    def hang_up(self, after_an_event: bool) -> None:
         """For a caller that was cancelled. A new `done` says when the backend has let go of the request.
 
         Until the response begins, only our half is closed: llama-server may not notice, and work on.
         """
         transport, self.done = self._transport, asyncio.get_running_loop().create_future()
+        if after_an_event and self._on_events:
+            self._on_events, self.on_head = lambda _: self.close(), None
+            return
         if self.status or transport is None or transport.is_closing() or not transport.can_write_eof():
             self.close()
             return

@@ -25,7 +25,8 @@ class Watchdog:
         try:
             await self._exchange.done
         except asyncio.CancelledError:
-            self._exchange.hang_up()
+            # An old build that loses a stream before its first event generates all of it.
+            self._exchange.hang_up(after_an_event=self._backend.props.legacy and not self._heard())
             self._exchange.done.add_done_callback(lambda _: self._stop())
             raise
         self._stop()
@@ -36,6 +37,7 @@ class Watchdog:
         self._timer = asyncio.get_running_loop().call_later(seconds, self._look)
 
     def _stop(self) -> None:
+        self._backend.saw_event(self._heard())
         self._timer.cancel()
         del self._timer
 
@@ -43,7 +45,8 @@ class Watchdog:
         now, step = time.monotonic(), self._stall / 4
         if now - self._due > step:  # the gateway was suspended, so the silence says nothing
             self._started = now
-        last = max(self._started, self._heard())
+        self._backend.saw_event(heard := self._heard())
+        last = max(self._started, heard)
         if now - last >= step / 2:
             last = max(last, self._backend.last_worked(self._stall))
         if (left := last + self._stall - now) > 0:

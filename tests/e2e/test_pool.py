@@ -13,8 +13,9 @@ import psutil
 import pytest
 
 from tests.support.answers import chat, read, stream
+from tests.support.bare_server import bare_server
 from tests.support.served import CHAT as CHAT_SOURCE
-from tests.support.served import EMBED, ONE_THREAD, Served, chat_model, starters, until
+from tests.support.served import EMBED, ONE_THREAD, RERANK, Served, chat_model, starters, until
 
 CHAT = "/v1/chat/completions"
 LONG = chat("Count.", max_tokens=40, ignore_eos=True)
@@ -94,9 +95,9 @@ def test_neither_a_backend_nor_a_check_inherits_a_secret(fetched):
     with Served(config, env=env | {"HARMLESS": "yes"}, key=env["FIRST"]) as served:
         served.reconfigure(config | {"api_keys": [*config["api_keys"], {"key_env": "LATER"}]})
         assert read(served.post(CHAT, chat(grammar='root ::= "yes"'))).text == "yes"
-        readers = [each for each in psutil.Process(served.process.pid).children() if each.name() != "sh"]
-        assert len(readers) > len(backends(served)) > 0
-        for process in readers:
+        children = psutil.Process(served.process.pid).children()
+        assert len(children) >= 3  # the backend, its guard and a checker
+        for process in children:
             assert process.environ().keys() & {"HARMLESS", *env} == {"HARMLESS"}
 
 
@@ -202,3 +203,12 @@ def test_a_server_that_someone_else_runs_gets_the_same_checks(fetched, unused_tc
     finally:
         bare.kill()
         bare.wait()
+
+
+def test_an_old_reranker_without_slots_survives_being_taken_into_service(fetched):
+    body = {"query": "llama", "documents": ["a camelid"]}
+    with bare_server(5649, "-m", str(fetched[RERANK]), "-c", "512", "--reranking") as bare:
+        bare.ask("/v1/rerank", body)
+        with Served({"models": {"old": {"urls": [f"http://127.0.0.1:{bare.port}"]}}}) as served:
+            assert served.post("/v1/rerank", body | {"model": "old"}).status_code == 200
+            assert "start the server with --slots" in served.log

@@ -1,4 +1,4 @@
-"""A backend that fails is taken out of service, whenever the client of its request leaves."""
+"""A backend that fails goes out of service whenever its client leaves, and stays out while it hangs."""
 
 import asyncio
 
@@ -89,9 +89,16 @@ async def test_a_backend_that_answers_keeps_serving_after_a_client_left(client, 
 async def test_a_server_without_slots_must_generate_before_it_serves(fronted):
     unstuck = asyncio.Event()
     backend = Scripted([unstuck], whole("fine"))
-    backend.closed.add("/slots")
+    backend.statuses["/slots"] = 501
     async with fronted(backend, {"preload": True}) as client:
         await eventually(lambda: backend.running)
         assert (await client.get("/ready")).status == 503
         unstuck.set()
         assert (await client.post(PATH, json=chat())).status == 200
+
+
+@pytest.mark.parametrize("statuses", [{"/slots": 504}, {"/slots": 501, "/completion": 504}])
+async def test_a_proxys_timeout_is_no_answer(fronted, backend, statuses):
+    backend.statuses = statuses
+    async with fronted(backend, {"preload": True}) as client:
+        assert await cause_of_failure(client) == "model_unavailable"

@@ -39,7 +39,7 @@ class Scripted:
         self.connections = []  # the transport of each generation request
         self.running = self.most_running = 0
         self.working = False  # what /slots says
-        self.closed = set()  # paths
+        self.statuses = {}  # by path, in place of its answer
         self.gates = {}  # by path: an event that a request waits for, if it is there when the request arrives
         self.app = web.Application(client_max_size=2**27)
         self.app.router.add_route("*", "/{path:.*}", self._serve)
@@ -56,8 +56,8 @@ class Scripted:
             "/tokenize": lambda: {"tokens": [1] * len(body["content"].split())},
             "/apply-template": lambda: {"prompt": " ".join(each["content"] for each in body["messages"])},
         }
-        if request.path in self.closed:
-            return web.json_response({"error": {"code": 501, "message": "closed"}}, status=501)
+        if request.path in self.statuses:
+            return web.Response(status=self.statuses[request.path])
         if request.path in answers:
             if gate := self.gates.get(request.path):
                 await gate.wait()

@@ -6,26 +6,39 @@ from types import SimpleNamespace
 
 import pytest
 
+from gateway.core.model import Props
+from gateway.upstream.backend import Backend
 from gateway.upstream.http import Endpoint, Stalled
 from gateway.upstream.watchdog import Watchdog
+from tests.support.scripted import eventually
 
 ANSWER = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
-IDLE = SimpleNamespace(last_worked=lambda patience: 0)
+HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"
+
+
+class Unasked(Backend):
+    """Its /slots is left alone."""
+
+    def __init__(self, legacy=False):
+        super().__init__(None, Props(0, 0, legacy=legacy))
+
+    def last_worked(self, patience):
+        return 0
 
 
 @pytest.fixture
 async def deaf():
-    """A server that notices no hang-up, and answers when it is told to."""
+    """A server that notices no hang-up, and sends what the test writes."""
     writers = []
     async with await asyncio.start_server(lambda _, writer: writers.append(writer), "127.0.0.1", 0) as server:
         endpoint = Endpoint(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
-        yield SimpleNamespace(endpoint=endpoint, answer=lambda: writers[0].write(ANSWER))
+        yield SimpleNamespace(endpoint=endpoint, writers=writers)
         for writer in writers:
             writer.close()
 
 
 async def watched(endpoint, stall):
-    await Watchdog(await endpoint.send("GET", "/"), IDLE, stall, float).wait()
+    await Watchdog(await endpoint.send("GET", "/"), Unasked(), stall, float).wait()
 
 
 async def probed(endpoint, stall):
@@ -45,7 +58,7 @@ async def test_a_suspended_gateway_blames_no_backend(deaf, ask):
     time.sleep(2)  # which stops the event loop
     await asyncio.sleep(0.05)
     assert not asking.done()
-    deaf.answer()
+    deaf.writers[0].write(ANSWER)
     await asking
 
 
@@ -56,10 +69,9 @@ async def test_an_abandoned_request_lasts_as_long_as_its_backend_works(deaf):
         looks.release()
         return time.monotonic() if busy else 0
 
-    exchange = await deaf.endpoint.send("GET", "/")
-    waiting = asyncio.create_task(
-        Watchdog(exchange, SimpleNamespace(last_worked=last_worked), 0.4, float).wait()
-    )
+    backend, exchange = Unasked(), await deaf.endpoint.send("GET", "/")
+    backend.last_worked = last_worked
+    waiting = asyncio.create_task(Watchdog(exchange, backend, 0.4, float).wait())
     async with asyncio.timeout(30):
         await looks.acquire()
         waiting.cancel()
@@ -68,3 +80,30 @@ async def test_an_abandoned_request_lasts_as_long_as_its_backend_works(deaf):
         assert not exchange.done.done()
         busy.clear()
         await exchange.done
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+async def test_only_an_old_build_keeps_an_abandoned_stream_until_its_first_event(deaf, legacy):
+    delivered = []
+    exchange = await deaf.endpoint.send("GET", "/", on_events=delivered.append)
+    waiting = asyncio.create_task(Watchdog(exchange, Unasked(legacy), 600, float).wait())
+    await eventually(lambda: deaf.writers)
+    deaf.writers[0].write(HEAD)
+    await eventually(lambda: exchange.status)
+    waiting.cancel()
+    await asyncio.wait([waiting])
+    assert exchange.done.done() != legacy
+    deaf.writers[0].write(b"data: {}\n\n")
+    await eventually(exchange.done.done)
+    assert not delivered
+
+
+async def test_a_backend_that_streams_is_not_hung_although_it_leaves_slots_unanswered(deaf):
+    backend, exchange = Backend(deaf.endpoint, Props(0, 0)), await deaf.endpoint.send("GET", "/")
+    streaming = asyncio.create_task(Watchdog(exchange, backend, 0.4, time.monotonic).wait())
+    winding = asyncio.create_task(backend.wind_down(0.4))
+    await eventually(lambda: len(deaf.writers) > 3)  # the stream, and three looks
+    assert not winding.done()
+    exchange.close()
+    await streaming
+    assert isinstance(await winding, Stalled)

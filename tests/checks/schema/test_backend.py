@@ -13,9 +13,9 @@ from gateway.checks.gbnf.outline import Outline
 from gateway.checks.gbnf.parser import parse
 from gateway.checks.schema import formats, prepare, verify
 from gateway.core.errors import GatewayError
-from tests.checks.schema.bare_server import BUILDS, Refused, bare_server
 from tests.checks.schema.sentences import Sentences
 from tests.support import schemas
+from tests.support.bare_server import BUILDS, Refused, bare_server
 
 TEMPLATE = Path(__file__).parents[2] / "cases/tools.jinja"
 

@@ -1,4 +1,4 @@
-"""A llama-server with no gateway in front, to see what its schema converter really does."""
+"""A llama-server with no gateway in front, to see what it really does."""
 
 import asyncio
 import json
