@@ -21,7 +21,7 @@ from gateway.checks.gbnf.matcher import Matcher
 from gateway.checks.gbnf.parser import parse
 from gateway.checks.schema import prepare, verify
 from gateway.core.errors import GatewayError
-from tests.checks.schema.bare_server import Refused, bare_server
+from tests.support.bare_server import Refused, bare_server
 
 
 class Backend:
