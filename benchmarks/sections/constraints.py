@@ -112,7 +112,7 @@ def _hostile(size: int) -> Iterator[tuple[str, bytes]]:
         "References that double": {"json_schema": {"$ref": "#/$defs/d0", "$defs": references}},
         "A pattern of nested repeats": {"json_schema": {"type": "string", "pattern": "(a*)*" * (size // 5)}},
         "An enum of as many lists as a body may hold": {
-            "json_schema": {"enum": [["abcde"]] * min(size // 10, MAX_CONTAINERS - 10)}
+            "json_schema": {"enum": [["abc"]] * min(size // 8, MAX_CONTAINERS - 10)}
         },
     }
     for name, constraint in constraints.items():
