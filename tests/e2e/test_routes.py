@@ -149,7 +149,7 @@ def test_a_client_that_hangs_up_frees_its_slot(gateway, streaming):
         busy = until(lambda: [slot["id"] for slot in backend.get("/slots").json() if slot["is_processing"]])
     until(lambda: not backend.get("/slots").json()[busy[0]]["is_processing"])
     assert backend.get("/slots").json()[busy[0]]["next_token"][0]["n_decoded"] < 200
-    assert gateway.model("chat")["busy"] == 0
+    until(lambda: gateway.model("chat")["busy"] == 0)  # once the gateway has seen the slot idle too
     assert gateway.metric("requests_total", code="client_closed")
 
 
