@@ -12,13 +12,12 @@ import structlog
 from gateway.config import flags
 from gateway.config.settings import ModelSettings
 from gateway.core.errors import GatewayError
-from gateway.core.model import Kind
 from gateway.policy.blame import Cause, cause_of_exit
 from gateway.policy.place import HOST, Shares
 from gateway.supervisor import log
 from gateway.supervisor.command import Launch
 from gateway.supervisor.process import Process, child_environment
-from gateway.upstream.backend import Backend, ask_for_a_token, read_props, shows_slots, wait_until_up
+from gateway.upstream.backend import Backend, do_least_work, read_props, shows_slots, wait_until_up
 from gateway.upstream.http import Cut, Endpoint, Unreachable
 
 EXIT_GRACE = 0.5  # a dying process closes its sockets a little before its status can be read
@@ -158,8 +157,7 @@ class RemoteRun(Run):
                     "without /slots a long prompt looks like a hang; start the server with --slots",
                     url=self._endpoint.address,
                 )
-                if self._settings.kind in (None, Kind.CHAT):
-                    await ask_for_a_token(self._endpoint, self._stall)
+                await do_least_work(self._endpoint, self._settings.kind, self._stall)
         except (Cut, GatewayError, ValueError) as error:
             raise LoadFailed(f"{self._endpoint.address}: {error}") from None
         given = self._settings

@@ -18,7 +18,7 @@ from gateway.policy.blame import Cause, Fault, Suspects
 from gateway.policy.bucket import Bucket
 from gateway.policy.entities import Ask
 from gateway.telemetry.metrics import Metrics
-from gateway.upstream.backend import Backend
+from gateway.upstream.backend import Backend, rule_out_a_hang
 from gateway.upstream.errors import from_response
 from gateway.upstream.http import Cut, Exchange, Stalled, Unreachable
 from gateway.upstream.watchdog import Watchdog
@@ -67,11 +67,16 @@ class Attempts:
             asked = time.monotonic()
             lease = await self._fleet.lease(record.model, ask._replace(alone=True) if alone else ask, ahead)
             record.queue_wait = (record.queue_wait or 0) + time.monotonic() - asked
-            address, abandoned, unjudged = str(lease.backend.endpoint.address), False, None
+            address, sent, abandoned, unjudged = str(lease.backend.endpoint.address), False, False, None
             try:
                 if address in declined:
                     raise declined[address]
                 self._refuse_if_convicted(job)  # a twin may have been convicted while this one waited
+                if alone:  # the next failure convicts it
+                    await rule_out_a_hang(
+                        lease.backend.endpoint, job.dialect.kind, self.settings.timeouts.stall
+                    )
+                sent = True
                 result = await work(lease.backend)
                 if self.suspects and ask.slots:
                     self.suspects.acquit(job.fingerprint)
@@ -94,7 +99,7 @@ class Attempts:
                 if failures >= FRONT_FAILURES or len(declined) >= UNREACHED_TRIES or not self.may_retry():
                     raise
             except asyncio.CancelledError:
-                abandoned = self._fleet.judges and ask.slots > 0
+                abandoned = sent and self._fleet.judges and ask.slots > 0
                 raise
             finally:
                 if abandoned or unjudged:

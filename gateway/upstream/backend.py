@@ -9,15 +9,21 @@ from collections.abc import Callable
 
 import orjson
 
-from gateway.core.model import Props
+from gateway.core.model import Kind, Props
 from gateway.core.types import Json
 from gateway.upstream.errors import from_response
-from gateway.upstream.http import Cut, Endpoint, Exchange, Stalled
+from gateway.upstream.http import AlreadyHung, Cut, Endpoint, Exchange, Stalled, Unreachable
 
 POLL_SECONDS = 0.025
 ANSWER_SECONDS = 10  # for a route that does not wait for the main loop
 WIND_DOWN_LOOKS = 3  # at most, since /slots does not say whose work a slot holds
 MARKER = "vicuna-7f3a"  # a text that no template holds
+_LEAST_WORK: dict[Kind, tuple[str, Json]] = {
+    # With the prompt cache, this would abort an old build that reranks.
+    Kind.CHAT: ("/completion", {"prompt": "a", "n_predict": 1, "cache_prompt": False}),
+    Kind.EMBEDDING: ("/v1/embeddings", {"input": "a"}),
+    Kind.RERANK: ("/v1/rerank", {"query": "a", "documents": ["a"]}),
+}
 
 
 class Backend:
@@ -26,6 +32,7 @@ class Backend:
         self.props = props
         self.seconds_per_token = math.inf  # in its latest answer
         self._busy, self._worked_at = False, 0.0
+        self._tasks: list[object] | None = None  # of its slots, at the latest look
         self.answered_at = 0.0  # when its main loop last turned, at work or not
         self._probe: asyncio.Task[Cut | None] | None = None
 
@@ -73,10 +80,16 @@ class Backend:
                 return Cut(str(cut))  # `Unreachable` would clear the request that the look is about
         if response.status == 200:
             self._busy, self.answered_at = False, time.monotonic()
-            with contextlib.suppress(ValueError, LookupError, TypeError):  # then it is no sign of work
-                if any(slot["is_processing"] for slot in orjson.loads(response.body)):
-                    self._busy, self._worked_at = True, self.answered_at
+            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):  # no sign of work
+                self._read_slots(orjson.loads(response.body))
         return None
+
+    def _read_slots(self, slots: list[Json]) -> None:
+        """Between two batches of a list of inputs, an old build has no busy slot. Only the task ids move."""
+        before, self._tasks = self._tasks, [slot.get("id_task") for slot in slots]
+        self._busy = any(slot["is_processing"] for slot in slots)
+        if self._busy or before not in (None, self._tasks):
+            self._worked_at = self.answered_at
 
 
 async def wait_until_up(endpoint: Endpoint, keep_knocking: Callable[[], bool]) -> None:
@@ -100,10 +113,19 @@ async def shows_slots(endpoint: Endpoint, patience: float) -> bool:
     return _succeeded(await endpoint.fetch("GET", "/slots", seconds=patience))
 
 
-async def ask_for_a_token(endpoint: Endpoint, patience: float) -> None:
-    """Raises Cut if it hangs. With the prompt cache, this would abort an old build that reranks."""
-    body = orjson.dumps({"prompt": "a", "n_predict": 1, "cache_prompt": False})
-    _succeeded(await endpoint.fetch("POST", "/completion", body, patience))
+async def do_least_work(endpoint: Endpoint, kind: Kind | None, patience: float) -> None:
+    """Raises Cut if it hangs, or has no slot to spare. For a server that does not show its slots."""
+    path, body = _LEAST_WORK[kind or Kind.CHAT]
+    _succeeded(await endpoint.fetch("POST", path, orjson.dumps(body), patience))
+
+
+async def rule_out_a_hang(endpoint: Endpoint, kind: Kind | None, patience: float) -> None:
+    """Raises Unreachable if a request would fail there through no fault of its own."""
+    try:
+        if not await shows_slots(endpoint, patience):
+            await do_least_work(endpoint, kind, patience)
+    except Cut as cut:
+        raise (AlreadyHung if isinstance(cut, Stalled) else Unreachable)(str(cut)) from None
 
 
 def _succeeded(response: Exchange) -> bool:

@@ -21,6 +21,7 @@ from pydantic import SecretStr
 from gateway.upstream.spares import Spares
 
 CONNECT_SECONDS = 5
+LINGER_SECONDS = 0.5
 MAX_BODY = 512 * 2**20
 
 
@@ -29,11 +30,15 @@ class Cut(Exception):
 
 
 class Unreachable(Cut):
-    """No connection was made, so the request had no part in it."""
+    """The request was not sent, so it had no part in this."""
 
 
 class Stalled(Cut):
     """The connection stands, but no answer and no other sign of work came in time."""
+
+
+class AlreadyHung(Stalled, Unreachable):
+    """It stalled before the request was sent."""
 
 
 class Exchange(asyncio.Protocol):
@@ -78,16 +83,30 @@ class Exchange(asyncio.Protocol):
         # The parser refers back to this object, and a cycle would wait for the collector.
         self._transport = self._parser = self._on_events = self.on_head = None
 
-    def hang_up(self, after_an_event: bool) -> None:
+    def hang_up(self, linger: bool) -> None:
         """For a caller that was cancelled. A new `done` says when the backend has let go of the request.
 
-        Until the response begins, only our half is closed: llama-server may not notice, and work on.
+        With `linger`, a stream is kept until its first event, or until a moment after its head.
         """
-        transport, self.done = self._transport, asyncio.get_running_loop().create_future()
-        if after_an_event and self._on_events:
-            self._on_events, self.on_head = lambda _: self.close(), None
-            return
-        if self.status or transport is None or transport.is_closing() or not transport.can_write_eof():
+        loop = asyncio.get_running_loop()
+        self.done = loop.create_future()
+
+        def close_soon(head: Mapping[str, str]) -> None:
+            loop.call_later(LINGER_SECONDS, self._close_our_half)
+
+        if linger and self._on_events:
+            self._on_events, self.on_head = lambda _: self.close(), close_soon
+            if self.status:
+                close_soon(self.headers)
+        elif self.status:
+            self.close()
+        else:
+            self._close_our_half()
+
+    def _close_our_half(self) -> None:
+        """Before the first token, llama-server may not notice a hang-up, and work on."""
+        transport = self._transport
+        if transport is None or transport.is_closing() or not transport.can_write_eof():
             self.close()
             return
         self._parser = self._keep = self._on_events = self.on_head = None

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from tests.support.answers import chat, read, stream
-from tests.support.bare_server import bare_server
+from tests.support.bare_server import BUILDS, bare_server
 from tests.support.served import CHAT as CHAT_SOURCE
 from tests.support.served import EMBED, ONE_THREAD, RERANK, Served, chat_model, starters, until
 
@@ -205,10 +205,32 @@ def test_a_server_that_someone_else_runs_gets_the_same_checks(fetched, unused_tc
         bare.wait()
 
 
-def test_an_old_reranker_without_slots_survives_being_taken_into_service(fetched):
-    body = {"query": "llama", "documents": ["a camelid"]}
-    with bare_server(5649, "-m", str(fetched[RERANK]), "-c", "512", "--reranking") as bare:
-        bare.ask("/v1/rerank", body)
-        with Served({"models": {"old": {"urls": [f"http://127.0.0.1:{bare.port}"]}}}) as served:
-            assert served.post("/v1/rerank", body | {"model": "old"}).status_code == 200
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize(
+    ("kind", "source", "flag", "path", "body"),
+    [
+        ("rerank", RERANK, "--reranking", "/v1/rerank", {"query": "llama", "documents": ["a camelid"]}),
+        ("embedding", EMBED, "--embeddings", "/v1/embeddings", {"input": "llama"}),
+    ],
+    ids=["rerank", "embedding"],
+)
+def test_a_server_without_slots_survives_being_taken_into_service(
+    fetched, build, kind, source, flag, path, body
+):
+    closed = ["--no-slots"] if build == 9222 else []
+    with bare_server(build, "-m", str(fetched[source]), "-c", "512", flag, *closed) as bare:
+        bare.ask(path, body)
+        model = {"urls": [f"http://127.0.0.1:{bare.port}"]}
+        with Served({"models": {"unknown": model, "known": model | {"kind": kind}}}) as served:
+            for name in ("unknown", "known"):
+                assert served.post(path, body | {"model": name}).status_code == 200
             assert "start the server with --slots" in served.log
+
+
+def test_an_old_build_that_works_through_a_list_is_not_hung():
+    """Its /slots shows no slot at work, since each batch of inputs ends before the next look."""
+    models = {"embed": starters()["embed"]}
+    with Served({"llama_build": 5649, "timeouts": {"stall": 3}, "models": models}) as served:
+        answer = served.post("/v1/embeddings", {"input": ["one two three four five six"] * 600})
+        assert len(answer.json()["data"]) == 600
+        assert not served.metric("backend_restarts_total")

@@ -86,15 +86,37 @@ async def test_a_backend_that_answers_keeps_serving_after_a_client_left(client, 
     assert "/props" not in backend.paths
 
 
-async def test_a_server_without_slots_must_generate_before_it_serves(fronted):
+@pytest.mark.parametrize(
+    ("kind", "path"), [(None, "/completion"), ("embedding", "/v1/embeddings"), ("rerank", "/v1/rerank")]
+)
+async def test_a_server_without_slots_must_do_some_work_before_it_serves(fronted, kind, path):
     unstuck = asyncio.Event()
-    backend = Scripted([unstuck], whole("fine"))
+    backend = Scripted([unstuck])
     backend.statuses["/slots"] = 501
-    async with fronted(backend, {"preload": True}) as client:
+    async with fronted(backend, {"preload": True, "kind": kind}) as client:
         await eventually(lambda: backend.running)
-        assert (await client.get("/ready")).status == 503
+        assert (backend.paths[-1], (await client.get("/ready")).status) == (path, 503)
         unstuck.set()
+        await eventually(lambda: client.gateway.fleet.status().ready)
+
+
+async def test_one_outage_of_three_servers_convicts_nobody(aiohttp_server, fronted):
+    over = asyncio.Event()
+    backends = [Scripted([over, *whole("fine")]) for _ in range(3)]
+    urls = [str((await aiohttp_server(each.app)).make_url("")) for each in backends]
+    async with fronted(Scripted(), {"urls": urls, "preload": True}, timeouts={"stall": 1}) as client:
+        await eventually(lambda: client.gateway.fleet.status().models[0].slots == 6)
+        for each in backends:
+            each.gates["/slots"] = over
+        assert (await (await client.post(PATH, json=chat())).json())["error"]["code"] == "model_unavailable"
+        over.set()
+        await eventually(lambda: client.gateway.fleet.status().models[0].slots)
         assert (await client.post(PATH, json=chat())).status == 200
+
+
+async def test_a_request_that_stalls_a_well_server_three_times_is_convicted(fronted):
+    async with fronted(Scripted([HANG]), timeouts={"stall": 1}) as client:
+        assert (await (await client.post(PATH, json=chat())).json())["error"]["code"] == "request_quarantined"
 
 
 @pytest.mark.parametrize("statuses", [{"/slots": 504}, {"/slots": 501, "/completion": 504}])
