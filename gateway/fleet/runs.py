@@ -12,6 +12,7 @@ import structlog
 from gateway.config import flags
 from gateway.config.settings import ModelSettings
 from gateway.core.errors import GatewayError
+from gateway.core.model import Kind
 from gateway.policy.blame import Cause, cause_of_exit
 from gateway.policy.place import HOST, Shares
 from gateway.supervisor import log
@@ -34,6 +35,7 @@ class LoadFailed(Exception):
 class Run(ABC):
     backend: Backend
     pid: int | None = None
+    kind: Kind | None = None  # of a server that someone else runs, where it is known
 
     def __init__(self) -> None:
         self.failure: tuple[Cause, str] | None = None
@@ -144,7 +146,7 @@ class LocalRun(Run):
 class RemoteRun(Run):
     def __init__(self, url: str, settings: ModelSettings, stall: float) -> None:
         super().__init__()
-        self._settings, self._stall = settings, stall
+        self._settings, self._stall, self.kind = settings, stall, settings.kind
         self._endpoint = Endpoint.with_key(url, settings.api_key)
 
     async def load(self) -> None:
@@ -152,12 +154,15 @@ class RemoteRun(Run):
         try:
             await wait_until_up(self._endpoint, lambda: time.monotonic() < give_up)
             props = await read_props(self._endpoint)
+            if props.legacy and not self.kind:  # a chat would abort such a build if it reranks
+                reranks = await do_least_work(self._endpoint, Kind.RERANK, self._stall)
+                self.kind = Kind.RERANK if reranks else None
             if not await shows_slots(self._endpoint, self._stall):
                 structlog.get_logger().warning(
                     "without /slots a long prompt looks like a hang; start the server with --slots",
                     url=self._endpoint.address,
                 )
-                await do_least_work(self._endpoint, self._settings.kind, self._stall)
+                await do_least_work(self._endpoint, self.kind, self._stall)
         except (Cut, GatewayError, ValueError) as error:
             raise LoadFailed(f"{self._endpoint.address}: {error}") from None
         given = self._settings

@@ -113,10 +113,10 @@ async def shows_slots(endpoint: Endpoint, patience: float) -> bool:
     return _succeeded(await endpoint.fetch("GET", "/slots", seconds=patience))
 
 
-async def do_least_work(endpoint: Endpoint, kind: Kind | None, patience: float) -> None:
-    """Raises Cut if it hangs, or has no slot to spare. For a server that does not show its slots."""
+async def do_least_work(endpoint: Endpoint, kind: Kind | None, patience: float) -> bool:
+    """Whether it does work of this kind. Raises Cut if it hangs, or has no slot to spare."""
     path, body = _LEAST_WORK[kind or Kind.CHAT]
-    _succeeded(await endpoint.fetch("POST", path, orjson.dumps(body), patience))
+    return _succeeded(await endpoint.fetch("POST", path, orjson.dumps(body), patience))
 
 
 async def rule_out_a_hang(endpoint: Endpoint, kind: Kind | None, patience: float) -> None:

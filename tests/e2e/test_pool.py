@@ -214,7 +214,7 @@ def test_a_server_that_someone_else_runs_gets_the_same_checks(fetched, unused_tc
     ],
     ids=["rerank", "embedding"],
 )
-def test_a_server_without_slots_survives_being_taken_into_service(
+def test_a_server_without_slots_survives_its_admission_and_a_chat(
     fetched, build, kind, source, flag, path, body
 ):
     closed = ["--no-slots"] if build == 9222 else []
@@ -223,6 +223,7 @@ def test_a_server_without_slots_survives_being_taken_into_service(
         model = {"urls": [f"http://127.0.0.1:{bare.port}"]}
         with Served({"models": {"unknown": model, "known": model | {"kind": kind}}}) as served:
             for name in ("unknown", "known"):
+                assert read(served.post(CHAT, chat(model=name))).status in (400, 501)
                 assert served.post(path, body | {"model": name}).status_code == 200
             assert "start the server with --slots" in served.log
 
