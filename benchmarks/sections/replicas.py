@@ -14,11 +14,11 @@ from benchmarks.prose import prose
 from gateway.core.types import Json
 from tests.support.served import Served, until
 
+ROUNDS = 5
 CHATS = 6
 TURNS = 6
 TURN_WORDS = 60
 REPLY_TOKENS = 4
-CRASHES = 3
 TOKENS_BEFORE_CRASH = 16
 
 
@@ -30,32 +30,48 @@ class Work:
 
 async def measure(scale: Scale) -> Result:
     starter = await peers.fetch_starter()
-    # Every way of routing gets new processes, so that all begin with empty caches.
-    with peers.llama_server(starter) as one, peers.llama_server(starter) as other:
-        ideal = await _converse([one.url, other.url], scale)
-    with (
-        peers.llama_server(starter) as one,
-        peers.llama_server(starter) as other,
-        peers.nginx([one, other], keepalive=False) as nginx,
-    ):
-        round_robin = await _converse([nginx.url], scale)
-    with peers.gateway_on(starter, replicas=2) as served:
-        until(lambda: len(served.pids("chat")) == 2)
-        ours = await _converse([served.url], scale)
-        pauses = [await _pause_at_crash(served) for _ in range(scale(CRASHES))]
-    runs = {"Ideal: each chat pinned": ideal, "nginx round-robin": round_robin, "llama-gateway": ours}
+    ideal, round_robin, ours, pauses = [], [], [], []
+    for _ in range(scale(ROUNDS)):
+        # Every way of routing gets new processes, so that all begin with empty caches.
+        with peers.llama_server(starter) as one, peers.llama_server(starter) as other:
+            ideal.append(await _converse([one.url, other.url], scale))
+        with (
+            peers.llama_server(starter) as one,
+            peers.llama_server(starter) as other,
+            peers.nginx([one, other], keepalive=False) as nginx,
+        ):
+            round_robin.append(await _converse([nginx.url], scale))
+        with peers.gateway_on(starter, replicas=2) as served:
+            until(lambda: len(served.pids("chat")) == 2)
+            ours.append(await _converse([served.url], scale))
+            pauses.append(await _pause_at_crash(served))
+    ways = {"Ideal: each chat pinned": ideal, "nginx round-robin": round_robin, "llama-gateway": ours}
     rows = [
-        (name, f"{run.evaluated:,}", number(run.evaluated / ideal.evaluated, "x"), number(run.seconds, "s"))
-        for name, run in runs.items()
+        (
+            name,
+            _spread([run.evaluated for run in runs], ""),
+            _spread([run.seconds for run in runs], "s"),
+            _spread(_sooner(runs, round_robin), "x") if runs is not round_robin else "",
+        )
+        for name, runs in ways.items()
     ]
-    sooner, excess = round_robin.seconds / ours.seconds, ours.evaluated / ideal.evaluated
+    sooner = median(_sooner(ours, round_robin))
+    excess = median(run.evaluated / best.evaluated for run, best in zip(ours, ideal, strict=True))
     figures = [
         Figure("Two replicas: sooner than nginx round-robin", sooner, "x", "at least", 1.3),
         Figure("Two replicas: prompt tokens evaluated, against ideal", excess, "x", "at most", 1.05),
         Figure("Pause at a crash, with a spare replica, median", median(pauses), "s", "at most", 1),
     ]
-    routing = table(("Routing", "Prompt tokens evaluated", "Against ideal", "Time for all chats"), rows)
-    return Result(figures, [routing, f"Pauses at a crash: {', '.join(number(p, 's') for p in pauses)}."])
+    header = "Routing", "Prompt tokens evaluated", "Time for all chats", "Sooner than round-robin"
+    return Result(figures, [table(header, rows), f"Pause at a crash: {_spread(pauses, 's')}."])
+
+
+def _sooner(runs: Sequence[Work], others: Sequence[Work]) -> list[float]:
+    return [other.seconds / run.seconds for run, other in zip(runs, others, strict=True)]
+
+
+def _spread(values: Sequence[float], unit: str) -> str:
+    return f"{number(median(values), unit)} ({number(min(values))} to {number(max(values))})"
 
 
 async def _converse(urls: Sequence[str], scale: Scale) -> Work:
@@ -84,7 +100,6 @@ async def _pause_at_crash(served: Served) -> float:
         if reads == TOKENS_BEFORE_CRASH:
             served.signal_busy("chat")
 
-    until(lambda: len(served.pids("chat")) == 2)
     resumed = served.metric("resumes_total")
     async with Client(served.url) as client:
         request = chat(2 * TOKENS_BEFORE_CRASH, temperature=0, ignore_eos=True)
