@@ -97,7 +97,7 @@ def only_of_kind(kinds: dict[str, Kind | None], kind: Kind | None) -> str:
     raise GatewayError(Code.INVALID_REQUEST, f"`model` is required; choose from {choices}", param="model")
 
 
-def check_kind(model: Model, kind: Kind | None) -> None:
-    if kind and model.kind and model.kind is not kind:
-        message = f"model '{model.name}' is for {model.kind}, and this route needs a model for {kind}"
+def check_kind(name: str, kind: Kind | None, needed: Kind | None) -> None:
+    if needed and kind and kind is not needed:
+        message = f"model '{name}' is for {kind}, and this route needs a model for {needed}"
         raise GatewayError(Code.INVALID_REQUEST, message, param="model")

@@ -93,7 +93,7 @@ class Catalog:
                         await self.prepared(entry.model.name)
             found = only_of_kind({each: entry.model.kind for each, entry in offered.items()}, kind)
         model = (await self.prepared(found)).model
-        check_kind(model, kind)
+        check_kind(model.name, model.kind, kind)
         return model
 
     async def prepared(self, name: str) -> Entry:

@@ -90,7 +90,7 @@ class Front:
             raise not_found(label, filter(allowed, (each.model.name for each in offers.values())))
         if not allowed(offer.model.name):
             raise forbidden(offer.model.name)
-        check_kind(offer.model, kind)
+        check_kind(offer.model.name, offer.model.kind, kind)
         return offer.model
 
     async def lease(self, model: str, ask: Ask, ahead: bool = False) -> NodeLease:

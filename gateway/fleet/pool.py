@@ -231,7 +231,6 @@ class Pool:
         props = model.props = run.backend.props
         if not model.settings.source:
             model.n_vocab, model.identity = props.n_vocab, f"{model.settings.urls}:{props.identity}"
-            model.kind = run.kind
         capacity = Capacity(props.slots, props.n_ctx if props.shared_kv else None)
         self.scheduler.ready(replica, capacity, run.taken(replica.shares))
         self._been_up.add(model.name)

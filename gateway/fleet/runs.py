@@ -35,7 +35,6 @@ class LoadFailed(Exception):
 class Run(ABC):
     backend: Backend
     pid: int | None = None
-    kind: Kind | None = None  # of a server that someone else runs, where it is known
 
     def __init__(self) -> None:
         self.failure: tuple[Cause, str] | None = None
@@ -146,7 +145,7 @@ class LocalRun(Run):
 class RemoteRun(Run):
     def __init__(self, url: str, settings: ModelSettings, stall: float) -> None:
         super().__init__()
-        self._settings, self._stall, self.kind = settings, stall, settings.kind
+        self._settings, self._stall = settings, stall
         self._endpoint = Endpoint.with_key(url, settings.api_key)
 
     async def load(self) -> None:
@@ -154,15 +153,15 @@ class RemoteRun(Run):
         try:
             await wait_until_up(self._endpoint, lambda: time.monotonic() < give_up)
             props = await read_props(self._endpoint)
-            if props.legacy and not self.kind:  # a chat would abort such a build if it reranks
-                reranks = await do_least_work(self._endpoint, Kind.RERANK, self._stall)
-                self.kind = Kind.RERANK if reranks else None
+            kind = self._settings.kind
+            if props.legacy and not kind and await do_least_work(self._endpoint, Kind.RERANK, self._stall):
+                kind = Kind.RERANK  # which a chat would abort
             if not await shows_slots(self._endpoint, self._stall):
                 structlog.get_logger().warning(
                     "without /slots a long prompt looks like a hang; start the server with --slots",
                     url=self._endpoint.address,
                 )
-                await do_least_work(self._endpoint, self.kind, self._stall)
+                await do_least_work(self._endpoint, kind, self._stall)
         except (Cut, GatewayError, ValueError) as error:
             raise LoadFailed(f"{self._endpoint.address}: {error}") from None
         given = self._settings
@@ -173,7 +172,8 @@ class RemoteRun(Run):
             min(props.n_ctx, given.context or props.n_ctx),
             min(props.slots, given.slots or props.slots),
         )
-        self.backend = Backend(self._endpoint, replace(props, n_ctx=n_ctx, slots=slots, shared_kv=shared))
+        props = replace(props, n_ctx=n_ctx, slots=slots, shared_kv=shared)
+        self.backend = Backend(self._endpoint, props, kind)
 
     async def diagnose(self, stalled: bool) -> tuple[Cause, str] | None:
         if stalled:

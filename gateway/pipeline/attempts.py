@@ -11,7 +11,7 @@ import structlog
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
-from gateway.fleet.base import Fleet, Lease
+from gateway.fleet.base import Fleet, Lease, check_kind
 from gateway.pipeline.job import Job
 from gateway.pipeline.relay import Relay
 from gateway.policy.blame import Cause, Fault, Suspects
@@ -72,6 +72,7 @@ class Attempts:
                 if address in declined:
                     raise declined[address]
                 self._refuse_if_convicted(job)  # a twin may have been convicted while this one waited
+                check_kind(record.model, lease.backend.kind, job.dialect.kind)
                 if alone:  # the next failure convicts it
                     await rule_out_a_hang(
                         lease.backend.endpoint, job.dialect.kind, self.settings.timeouts.stall

@@ -16,7 +16,7 @@ from gateway.core.model import Props
 from gateway.core.types import Json
 from gateway.dialects.base import Generative, Reading
 from gateway.dialects.fields import optional
-from gateway.fleet.base import Fleet, Model, check_kind
+from gateway.fleet.base import Fleet, Model
 from gateway.pipeline.attempts import Attempts
 from gateway.pipeline.fit import Fit
 from gateway.pipeline.generation import Generation
@@ -52,7 +52,7 @@ class Pipeline:
             return await self._forward(job, reading, self._ask(job, reading, marks(reading.parts)), None)
         self._refuse_closed(job.body, reading)
         promise = await self.check_constraints(job, model, reading)
-        props = model.props or await self._wait_for_model(job, model)
+        props = model.props or await self._wait_for_model(job)
         job.record.n_ctx = props.n_ctx
         fit = Fit(job, model, reading, props, self._ledger, partial(self._attempts.ask, job))
         fit.check_features()
@@ -88,9 +88,7 @@ class Pipeline:
         if not (triggers or found.tools or found) or (model and not model.settings.checked):
             return None
         if model and not model.identity and (found.grammar or triggers):
-            await self._wait_for_model(
-                job, model
-            )  # a remote server's build is known only once it has answered
+            await self._wait_for_model(job)  # a remote server's build is known only once it has answered
         build = (model.identity, model.library, model.n_vocab) if model else ("", None, None)
         target = Target(*build, partial(self._attempts.ask, job))
         promise = await self.judge.admit(body, found, target, self._settings.limits.constraint)
@@ -98,9 +96,8 @@ class Pipeline:
             job.headers["X-Gateway-Relaxed"] = header_list(relaxed)
         return promise
 
-    async def _wait_for_model(self, job: Job, model: Model) -> Props:
+    async def _wait_for_model(self, job: Job) -> Props:
         async def props(backend: Backend) -> Props:
-            check_kind(model, job.dialect.kind)  # which loading may have shown
             return backend.props
 
         return await self._attempts.run(job, Ask(job.record.arrived, job.record.key, slots=0), props)

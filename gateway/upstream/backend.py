@@ -27,9 +27,10 @@ _LEAST_WORK: dict[Kind, tuple[str, Json]] = {
 
 
 class Backend:
-    def __init__(self, endpoint: Endpoint, props: Props) -> None:
+    def __init__(self, endpoint: Endpoint, props: Props, kind: Kind | None = None) -> None:
         self.endpoint = endpoint
         self.props = props
+        self.kind = kind  # of a server that someone else runs, where it is known
         self.seconds_per_token = math.inf  # in its latest answer
         self._busy, self._worked_at = False, 0.0
         self._tasks: list[object] | None = None  # of its slots, at the latest look

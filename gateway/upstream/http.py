@@ -21,7 +21,6 @@ from pydantic import SecretStr
 from gateway.upstream.spares import Spares
 
 CONNECT_SECONDS = 5
-LINGER_SECONDS = 0.5
 MAX_BODY = 512 * 2**20
 
 
@@ -83,30 +82,17 @@ class Exchange(asyncio.Protocol):
         # The parser refers back to this object, and a cycle would wait for the collector.
         self._transport = self._parser = self._on_events = self.on_head = None
 
-    def hang_up(self, linger: bool) -> None:
+    def hang_up(self, after_an_event: bool) -> None:
         """For a caller that was cancelled. A new `done` says when the backend has let go of the request.
 
-        With `linger`, a stream is kept until its first event, or until a moment after its head.
+        Until the response begins, only our half is closed: llama-server may not notice, and work on.
+        With `after_an_event`, a response that is no stream is awaited whole.
         """
-        loop = asyncio.get_running_loop()
-        self.done = loop.create_future()
-
-        def close_soon(head: Mapping[str, str]) -> None:
-            loop.call_later(LINGER_SECONDS, self._close_our_half)
-
-        if linger and self._on_events:
-            self._on_events, self.on_head = lambda _: self.close(), close_soon
-            if self.status:
-                close_soon(self.headers)
-        elif self.status:
-            self.close()
-        else:
-            self._close_our_half()
-
-    def _close_our_half(self) -> None:
-        """Before the first token, llama-server may not notice a hang-up, and work on."""
-        transport = self._transport
-        if transport is None or transport.is_closing() or not transport.can_write_eof():
+        transport, self.done = self._transport, asyncio.get_running_loop().create_future()
+        if after_an_event and transport:
+            self._on_events, self.on_head = lambda _: self.close(), None
+            return
+        if self.status or transport is None or transport.is_closing() or not transport.can_write_eof():
             self.close()
             return
         self._parser = self._keep = self._on_events = self.on_head = None

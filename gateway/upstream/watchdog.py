@@ -25,8 +25,8 @@ class Watchdog:
         try:
             await self._exchange.done
         except asyncio.CancelledError:
-            # An old build that loses a stream before it starts to wait for events generates all of it.
-            self._exchange.hang_up(linger=self._backend.props.legacy and not self._heard())
+            # An old build can lose a hang-up that comes before the first event, and then works on unseen.
+            self._exchange.hang_up(after_an_event=self._backend.props.legacy and not self._heard())
             self._exchange.done.add_done_callback(lambda _: self._stop())
             raise
         self._stop()

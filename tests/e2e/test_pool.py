@@ -228,6 +228,29 @@ def test_a_server_without_slots_survives_its_admission_and_a_chat(
             assert "start the server with --slots" in served.log
 
 
+def test_an_old_build_has_no_work_left_when_abandoned_slots_come_back():
+    """It loses a hang-up during a list of inputs, or while a request waits for another's batch to end."""
+    with Served({"llama_build": 5649, "models": starters()}) as served, ThreadPoolExecutor() as threads:
+
+        def abandon(path, body):
+            with pytest.raises(httpx.TimeoutException):
+                served.post(path, body, timeout=0.3)
+            until(lambda: not served.model(body["model"])["busy"])
+            return served.backend(body["model"])
+
+        served.post("/v1/embeddings", {"input": "a"})
+        backend = abandon(
+            "/v1/embeddings", {"model": "embed", "input": ["one two three four five six"] * 400}
+        )
+        assert backend.get("/slots").json() == backend.get("/slots").json()
+        neighbour = threads.submit(served.post, CHAT, chat("hello " * 150, max_tokens=1))
+        until(lambda: served.model("chat")["busy"])
+        backend = abandon(CHAT, chat(max_tokens=900, ignore_eos=True))
+        assert neighbour.result().status_code == 200
+        until(lambda: not any(slot["is_processing"] for slot in backend.get("/slots").json()))
+        assert max(slot["next_token"]["n_decoded"] for slot in backend.get("/slots").json()) < 200
+
+
 def test_an_old_build_that_works_through_a_list_is_not_hung():
     """Its /slots shows no slot at work, since each batch of inputs ends before the next look."""
     models = {"embed": starters()["embed"]}

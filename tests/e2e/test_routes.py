@@ -7,8 +7,6 @@ import socket
 from array import array
 from urllib.parse import urlsplit
 
-import httpx
-import psutil
 import pytest
 
 from tests.support.answers import chat, read
@@ -17,13 +15,6 @@ from tests.support.served import Served, chat_model, until
 CHAT = "/v1/chat/completions"
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 BUILDS = pytest.mark.parametrize("build", ["gateway", "old_gateway"])
-
-
-def bare(served, model):
-    """A client of the backend itself."""
-    served.post("/tokenize", {"model": model, "content": ""})
-    path = psutil.Process(served.pids(model)[0]).cmdline()[-1]
-    return httpx.Client(transport=httpx.HTTPTransport(uds=path), base_url="http://backend", timeout=120)
 
 
 def outline(value):
@@ -46,7 +37,7 @@ def outline(value):
 )
 def test_an_assembled_answer_is_what_the_backend_itself_would_give(gateway, path, body):
     body = body | {"model": "chat", "max_tokens": 3, "temperature": 0, "cache_prompt": False}
-    ours, theirs = gateway.post(path, body), bare(gateway, "chat").post(path, json=body)
+    ours, theirs = gateway.post(path, body), gateway.backend("chat").post(path, json=body)
     assert read(ours).text == read(theirs).text
     assert outline(ours.json()) == outline(theirs.json())
 
@@ -139,7 +130,7 @@ def test_a_stop_string_in_mid_grammar_is_reported_as_a_cut(gateway, n):
 
 @pytest.mark.parametrize("streaming", [True, False])
 def test_a_client_that_hangs_up_frees_its_slot(gateway, streaming):
-    backend, url = bare(gateway, "chat"), urlsplit(gateway.url)
+    backend, url = gateway.backend("chat"), urlsplit(gateway.url)
     body = json.dumps(chat(max_tokens=900, ignore_eos=True, stream=streaming)).encode()
     with socket.create_connection((url.hostname, url.port)) as client:
         client.sendall(

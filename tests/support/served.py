@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import httpx
+import psutil
 import yaml
 
 CHAT = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -110,6 +111,12 @@ class Served:
 
     def pids(self, name):
         return [replica["pid"] for replica in self.model(name)["replicas"] if replica["state"] == "ready"]
+
+    def backend(self, name):
+        """A client of the backend itself."""
+        self.post("/tokenize", {"model": name, "content": ""})
+        path = psutil.Process(self.pids(name)[0]).cmdline()[-1]
+        return httpx.Client(transport=httpx.HTTPTransport(uds=path), base_url="http://backend", timeout=120)
 
     def signal_busy(self, name, number=signal.SIGKILL):
         """Signals the backend that is serving a request, and returns its pid."""

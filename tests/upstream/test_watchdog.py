@@ -14,7 +14,6 @@ from tests.support.scripted import Scripted, eventually
 
 ANSWER = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"
-EVENT = b"data: {}\n\n"
 
 
 class Unasked(Backend):
@@ -30,15 +29,10 @@ class Unasked(Backend):
 @pytest.fixture
 async def deaf():
     """A server that notices no hang-up, and sends what the test writes."""
-    readers, writers = [], []
-
-    def accept(reader, writer):
-        readers.append(reader)
-        writers.append(writer)
-
-    async with await asyncio.start_server(accept, "127.0.0.1", 0) as server:
+    writers = []
+    async with await asyncio.start_server(lambda _, writer: writers.append(writer), "127.0.0.1", 0) as server:
         endpoint = Endpoint(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
-        yield SimpleNamespace(endpoint=endpoint, readers=readers, writers=writers)
+        yield SimpleNamespace(endpoint=endpoint, writers=writers)
         for writer in writers:
             writer.close()
 
@@ -88,37 +82,20 @@ async def test_an_abandoned_request_lasts_as_long_as_its_backend_works(deaf):
         await exchange.done
 
 
-async def abandon_stream(deaf, legacy, after_its_head):
-    """An event that is still delivered fails the exchange."""
-    exchange = await deaf.endpoint.send("GET", "/", on_events=lambda _: 1 / 0)
+@pytest.mark.parametrize("legacy", [False, True])
+async def test_only_an_old_build_keeps_an_abandoned_stream_until_its_first_event(deaf, legacy):
+    delivered = []
+    exchange = await deaf.endpoint.send("GET", "/", on_events=delivered.append)
     waiting = asyncio.create_task(Watchdog(exchange, Unasked(legacy), 600, float).wait())
-    await asyncio.sleep(0)
     await eventually(lambda: deaf.writers)
-    if after_its_head:
-        deaf.writers[0].write(HEAD)
-        await eventually(lambda: exchange.status)
+    deaf.writers[0].write(HEAD)
+    await eventually(lambda: exchange.status)
     waiting.cancel()
     await asyncio.wait([waiting])
-    return exchange
-
-
-@pytest.mark.parametrize("legacy", [False, True])
-async def test_only_an_old_build_keeps_an_abandoned_stream_that_has_begun(deaf, legacy):
-    exchange = await abandon_stream(deaf, legacy, after_its_head=True)
     assert exchange.done.done() != legacy
-    deaf.writers[0].write(EVENT)
+    deaf.writers[0].write(b"data: {}\n\n")
     await eventually(exchange.done.done)
-    exchange.check()
-
-
-@pytest.mark.parametrize("after_its_head", [False, True])
-async def test_an_old_build_is_told_of_a_hang_up_during_a_long_prompt(deaf, after_its_head):
-    exchange = await abandon_stream(deaf, True, after_its_head)
-    deaf.writers[0].write(b"" if after_its_head else HEAD)
-    await asyncio.wait_for(deaf.readers[0].read(), 30)  # to its end
-    assert not exchange.done.done()
-    deaf.writers[0].close()
-    await eventually(exchange.done.done)
+    assert not delivered
 
 
 async def test_a_slot_that_took_another_task_is_a_sign_of_work(aiohttp_server):
