@@ -3,7 +3,8 @@
 import anthropic
 import pytest
 
-from tests.support.agents import CITY, FILLER, STORY, bare_server, own_gateway
+from tests.support.agents import CITY, FILLER, bare_server, own_gateway
+from tests.support.answers import RECITAL
 
 TOOLS = [
     {"type": "web_search_20250305", "name": "web_search"},
@@ -39,7 +40,7 @@ def prompt_tokens(message):
 
 def test_an_answer_equals_the_bare_servers(served, fetched):
     body = {"model": "chat", "max_tokens": 6, "temperature": 0, "system": "Be kind."}
-    body["messages"] = [{"role": "user", "content": [{"type": "text", "text": "Say hello."}]}]
+    body["messages"] = [{"role": "user", "content": [{"type": "text", "text": RECITAL}]}]
     with bare_server(fetched) as bare:
         theirs = bare.post("/v1/messages", json=body).json()
     ours = served.post("/v1/messages", body).json()
@@ -71,12 +72,12 @@ def test_a_cut_call_says_so_and_can_come_back_in_the_history(served):
 
 
 def test_a_stop_sequence_is_reported_and_a_partial_one_is_not_lost(served):
-    text = messages(served).create(**ask(STORY)).content[0].text
+    text = messages(served).create(**ask(RECITAL)).content[0].text
     word = " " + text.split()[-1]
-    hit = streamed(served, ask(STORY, max_tokens=16, stop_sequences=[word]))
+    hit = streamed(served, ask(RECITAL, max_tokens=16, stop_sequences=[word]))
     assert (hit.stop_reason, hit.stop_sequence) == ("stop_sequence", word)
     for held in (word, text):
-        nearly = streamed(served, ask(STORY, stop_sequences=[held + " zzz"]))
+        nearly = streamed(served, ask(RECITAL, stop_sequences=[held + " zzz"]))
         assert ([block.text for block in nearly.content], nearly.stop_reason) == ([text], "max_tokens")
 
 
@@ -107,7 +108,7 @@ def test_truncation_drops_whole_turns_and_says_so(served):
 
 
 def test_a_killed_backend_goes_unnoticed(served):
-    request = ask(STORY, max_tokens=40)
+    request = ask(RECITAL, max_tokens=40)
     undisturbed, starts = messages(served).create(**request), 0
     with messages(served).stream(**request) as stream:
         for at, event in enumerate(stream):

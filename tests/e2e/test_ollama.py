@@ -9,6 +9,7 @@ import ollama
 import pytest
 from pydantic import BaseModel, Field
 
+from tests.support.answers import RECITAL
 from tests.support.hub import Hub
 from tests.support.served import EMBED, ONE_THREAD, Served, chat_model, until
 
@@ -74,11 +75,12 @@ def lines(response):
 def test_chat_gives_the_text_and_counts_of_the_openai_route(build, request):
     served = request.getfixturevalue(build)
     client = ollama.Client(served.url, trust_env=False)
-    body = {"model": "chat", "messages": HELLO, "temperature": 0, "max_tokens": 4}
+    messages = [{"role": "user", "content": RECITAL}]
+    body = {"model": "chat", "messages": messages, "temperature": 0, "max_tokens": 4}
     expected = served.post("/v1/chat/completions", body).json()
     options = GREEDY | {"num_predict": 4}
-    whole = client.chat("Chat:latest", HELLO, options=options)
-    parts = list(client.chat("Chat:latest", HELLO, options=options, stream=True))
+    whole = client.chat("Chat:latest", messages, options=options)
+    parts = list(client.chat("Chat:latest", messages, options=options, stream=True))
 
     assert whole.message.content == expected["choices"][0]["message"]["content"]
     assert "".join(part.message.content for part in parts) == whole.message.content
@@ -99,10 +101,10 @@ def test_curl_gets_a_stream_unless_it_says_otherwise(gateway):
 
 
 def test_generate_applies_the_template_unless_raw(client):
-    templated = client.generate("chat", "Name a colour.", system="Be brief.", options=GREEDY)
+    templated = client.generate("chat", RECITAL, system="Be brief.", options=GREEDY)
     prompt = (
         "<|im_start|>system\nBe brief.<|im_end|>\n"
-        "<|im_start|>user\nName a colour.<|im_end|>\n<|im_start|>assistant\n"
+        f"<|im_start|>user\n{RECITAL}<|im_end|>\n<|im_start|>assistant\n"
     )
     raw = list(client.generate("chat", prompt, raw=True, options=GREEDY, stream=True))
     assert "".join(part.response for part in raw) == templated.response != ""
@@ -116,12 +118,12 @@ def test_a_suffix_needs_a_model_that_fills_in(client):
 
 
 def test_a_suffix_is_part_of_the_prompt(admin):
-    ask = {"model": "other", "prompt": "def add(a, b):", "options": GREEDY | {"num_predict": 3}}
-    whole = admin.generate(**ask, suffix="return")
-    parts = list(admin.generate(**ask, suffix="return", stream=True))
+    ask = {"model": "other", "prompt": "one two three", "options": GREEDY | {"num_predict": 3}}
+    whole = admin.generate(**ask, suffix="four")
+    parts = list(admin.generate(**ask, suffix="four", stream=True))
     assert "".join(part.response for part in parts) == whole.response != ""
     assert (parts[-1].done_reason, parts[-1].eval_count) == (whole.done_reason, whole.eval_count)
-    assert admin.generate(**ask, suffix="return a").prompt_eval_count == whole.prompt_eval_count + 1
+    assert admin.generate(**ask, suffix="four five").prompt_eval_count == whole.prompt_eval_count + 1
 
 
 def test_think_turns_reasoning_on_and_keeps_it_out_of_the_text(admin):

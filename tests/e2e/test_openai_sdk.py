@@ -7,6 +7,8 @@ import openai
 import pytest
 from pydantic import BaseModel, Field
 
+from tests.support.answers import RECITAL
+
 ASK = {"model": "chat", "messages": [{"role": "user", "content": "Describe Paris."}], "temperature": 0}
 
 
@@ -25,9 +27,10 @@ def client(gateway):
 
 
 def test_a_stream_adds_up_to_the_plain_answer(client):
-    plain = client.chat.completions.create(**ASK, max_completion_tokens=5)
+    ask = ASK | {"messages": [{"role": "user", "content": RECITAL}], "max_completion_tokens": 5}
+    plain = client.chat.completions.create(**ask)
     counted = {"stream_options": {"include_usage": True}}
-    *chunks, last = client.chat.completions.create(**ASK, max_completion_tokens=5, stream=True, **counted)
+    *chunks, last = client.chat.completions.create(**ask, stream=True, **counted)
     assert (
         "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == plain.choices[0].message.content
     )

@@ -8,8 +8,8 @@ import pydantic
 import pytest
 from openai.types.responses import Response
 
-from tests.support.agents import CITY, FILLER, STORY, bare_server, own_gateway
-from tests.support.answers import chat
+from tests.support.agents import CITY, FILLER, bare_server, own_gateway
+from tests.support.answers import RECITAL, chat
 from tests.support.served import ONE_THREAD, TOOLS_TEMPLATE, Served, chat_model
 
 TOOLS = [
@@ -87,7 +87,7 @@ def test_a_named_tool_is_called(served):
 
 
 def test_a_cut_by_the_limit_or_the_context_is_incomplete(served):
-    last = events(served, ask(STORY, max_output_tokens=3))[-1]
+    last = events(served, ask(RECITAL, max_output_tokens=3))[-1]
     assert (last.type, last.response.incomplete_details.reason) == (
         "response.incomplete",
         "max_output_tokens",
@@ -98,9 +98,9 @@ def test_a_cut_by_the_limit_or_the_context_is_incomplete(served):
 
 
 def test_text_held_for_a_stop_string_is_in_the_final_response(served):
-    text = responses(served).create(**ask(STORY)).output_text
+    text = responses(served).create(**ask(RECITAL)).output_text
     stop = {"stop": [f" {text.split()[-1]} zzz"]}
-    assert events(served, ask(STORY, extra_body=stop))[-1].response.output_text == text
+    assert events(served, ask(RECITAL, extra_body=stop))[-1].response.output_text == text
 
 
 def test_an_answer_may_begin_with_part_of_a_character(served):
@@ -137,8 +137,8 @@ def test_truncation_drops_whole_turns_and_says_so(served):
 
 @pytest.mark.parametrize("resumed_by", ["prefill", "replay"])
 def test_a_killed_backend_goes_unnoticed(served, resumed_by):
-    grammar = {"grammar": "root ::= [a-zA-Z ,.]+"} if resumed_by == "replay" else {}
-    request = ask(STORY, max_output_tokens=32, extra_body=grammar)
+    grammar = {"grammar": "root ::= [a-zA-Z ,.:]+"} if resumed_by == "replay" else {}
+    request = ask(RECITAL, max_output_tokens=32, extra_body=grammar)
     undisturbed, seen = responses(served).create(**request), []
     resumes = served.metric("resumes_total")
     with responses(served).stream(**request) as stream:

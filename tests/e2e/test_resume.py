@@ -7,14 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from tests.support.answers import chat, read, stream
+from tests.support.answers import RECITAL, chat, read, stream
 from tests.support.served import Served, chat_model, until
 
 CHAT = "/v1/chat/completions"
-# With no prompt cache, two runs do the same arithmetic.
-COUNT = chat(
-    "Count from 1 to 30: 1, 2, 3,", max_tokens=28, cache_prompt=False, stream_options={"include_usage": True}
-)
+RECITE = chat(RECITAL, max_tokens=28, cache_prompt=False, stream_options={"include_usage": True})
 RAW = {"model": "chat", "prompt": "1, 2, 3, 4, 5,", "max_tokens": 28, "temperature": 0}
 NUMBERS = {"type": "array", "items": {"enum": ["alpha beta"]}, "minItems": 6, "maxItems": 6}
 DEADLY = {"grammar": 'root ::= "a" [z-a]'}
@@ -50,10 +47,18 @@ def disturbed(served, path, body, number=signal.SIGKILL):
     return calm, answer
 
 
+@pytest.mark.parametrize(("path", "body"), [(CHAT, RECITE | {"max_tokens": 40}), ("/v1/completions", RAW)])
+def test_the_answers_that_tests_compare_have_no_near_tie(pool, path, body):
+    (choice,) = pool.post(path, body | {"n_probs": 2}).json()["choices"]
+    ranks = [token["top_logprobs"] for token in choice["logprobs"]["content"]]
+    assert len(ranks) == body["max_tokens"]
+    assert min(first["logprob"] - second["logprob"] for first, second in ranks) > 0.7
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 @pytest.mark.parametrize("model", ["chat", "pair"])
 def test_a_stream_outlives_its_backend(impatient, model, number):
-    calm, answer = disturbed(impatient, CHAT, COUNT | {"model": model}, number)
+    calm, answer = disturbed(impatient, CHAT, RECITE | {"model": model}, number)
     for key in ("prompt_tokens", "completion_tokens", "total_tokens"):
         assert answer.usage[key] == calm.usage[key]
     assert impatient.metric("backend_restarts_total", model=model, reason="outside")
@@ -79,9 +84,9 @@ def test_a_tool_call_is_replayed(pool):
 
 
 def test_a_plain_request_is_retried(pool):
-    calm = read(pool.post(CHAT, COUNT))
+    calm = read(pool.post(CHAT, RECITE))
     with ThreadPoolExecutor() as threads:
-        pending = threads.submit(pool.post, CHAT, COUNT)
+        pending = threads.submit(pool.post, CHAT, RECITE)
         pool.signal_busy("chat")
         assert read(pending.result()).text == calm.text != ""
 
@@ -89,7 +94,7 @@ def test_a_plain_request_is_retried(pool):
 @pytest.mark.parametrize("poison", [DEADLY, HANGING], ids=["crash", "stall"])
 def test_a_poison_request_is_quarantined_and_its_neighbour_is_served(impatient, poison):
     served, body = impatient, chat(model="trusting", max_tokens=8, **poison)
-    innocent = COUNT | {"model": "trusting"}
+    innocent = RECITE | {"model": "trusting"}
     calm = stream(served, CHAT, innocent)
     with ThreadPoolExecutor() as threads:
         pending = []
@@ -106,7 +111,7 @@ def test_a_poison_request_is_quarantined_and_its_neighbour_is_served(impatient, 
 
 def test_a_backend_that_is_told_to_stop_blames_nobody(impatient):
     stalls = impatient.metric("backend_restarts_total", reason="stall")
-    disturbed(impatient, CHAT, COUNT, signal.SIGTERM)
+    disturbed(impatient, CHAT, RECITE, signal.SIGTERM)
     assert impatient.metric("backend_restarts_total", reason="stall") == stalls
 
 

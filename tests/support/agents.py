@@ -8,7 +8,6 @@ import httpx
 
 from tests.support.served import CHAT, Served, chat_model, until
 
-STORY = "Write a long story about a fox."
 CITY = {
     "type": "object",
     "properties": {"city": {"enum": ["Paris", "Rome"]}},
