@@ -214,4 +214,5 @@ async def _generate(target: Target, grammar: str, **options: object) -> Json:
     except GatewayError as error:
         if error.status >= 500 or error.status == 429:
             raise
-        return {}
+    await target.ask("/completion", {"prompt": "Hi", "n_predict": 1})  # raises if it generates nothing at all
+    return {}
