@@ -11,6 +11,7 @@ import structlog
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
+from gateway.dialects.base import Generative
 from gateway.fleet.base import Fleet, Lease, check_kind
 from gateway.pipeline.job import Job
 from gateway.pipeline.relay import Relay
@@ -131,8 +132,9 @@ class Attempts:
         )
         exchange.on_head = None if self._fleet.judges else job.adopt_headers
         stall = self.settings.timeouts.stall
+        watchdog = Watchdog(exchange, backend, stall, (lambda: relay.heard) if relay else float)
         try:
-            await Watchdog(exchange, backend, stall, (lambda: relay.heard) if relay else float).wait()
+            await watchdog.wait(plain_generation=not relay and isinstance(job.dialect, Generative))
         except Stalled:
             # Tokenizing runs beside the main loop and always ends, so a slow one is no reason to kill.
             if request[1] == "/tokenize" and time.monotonic() - backend.answered_at < stall:

@@ -50,15 +50,19 @@ class Backend:
         """An event of any stream is a sign of work too, and comes when no thread is left for /slots."""
         self._worked_at = max(self._worked_at, at)
 
-    async def wind_down(self, patience: float) -> Cut | None:
-        """Waits out the tokens that follow a hang-up. Returns how it failed meanwhile, if it did.
+    async def catch_up(self, patience: float) -> Cut | None:
+        """Waits until its main loop has taken up the tasks it has now. Returns how it failed, if it did.
 
-        A look that is under way may show a failure, but its answer may be older than the hang-up.
+        A look that is under way may show a failure, but its answer may be older than those tasks.
         """
         if self._probe and not self._probe.done() and (cut := await asyncio.shield(self._probe)):
             return cut
+        return await asyncio.shield(self._next_look(patience))
+
+    async def wind_down(self, patience: float) -> Cut | None:
+        """Waits out the tokens that follow a hang-up. Returns how it failed meanwhile, if it did."""
         for _ in range(WIND_DOWN_LOOKS):
-            if (cut := await asyncio.shield(self._next_look(patience))) or not self._busy:
+            if (cut := await self.catch_up(patience)) or not self._busy:
                 return cut
             await asyncio.sleep(POLL_SECONDS)
         return None

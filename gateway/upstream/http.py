@@ -85,13 +85,17 @@ class Exchange(asyncio.Protocol):
     def hang_up(self, after_an_event: bool) -> None:
         """For a caller that was cancelled. A new `done` says when the backend has let go of the request.
 
-        Until the response begins, only our half is closed: llama-server may not notice, and work on.
-        With `after_an_event`, a response that is no stream is awaited whole.
+        With `after_an_event`, a response that is no stream is awaited until `close_our_half`, or whole.
         """
-        transport, self.done = self._transport, asyncio.get_running_loop().create_future()
-        if after_an_event and transport:
+        self.done = asyncio.get_running_loop().create_future()
+        if after_an_event and self._transport:
             self._on_events, self.on_head = lambda _: self.close(), None
-            return
+        else:
+            self.close_our_half()
+
+    def close_our_half(self) -> None:
+        """Until the response begins, the other half stays open: llama-server may not notice, and work on."""
+        transport = self._transport
         if self.status or transport is None or transport.is_closing() or not transport.can_write_eof():
             self.close()
             return

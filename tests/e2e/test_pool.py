@@ -223,7 +223,9 @@ def test_a_server_without_slots_survives_its_admission_and_a_chat(
         model = {"urls": [f"http://127.0.0.1:{bare.port}"]}
         with Served({"models": {"unknown": model, "known": model | {"kind": kind}}}) as served:
             for name in ("unknown", "known"):
-                assert read(served.post(CHAT, chat(model=name))).status in (400, 501)
+                for fields in ({}, {"grammar": 'root ::= "yes"'}):
+                    refusal = read(served.post(CHAT, chat(model=name, **fields)))
+                    assert refusal.status in (400, 501) and refusal.code != "invalid_grammar"
                 assert served.post(path, body | {"model": name}).status_code == 200
             assert "start the server with --slots" in served.log
 
@@ -236,19 +238,21 @@ def test_an_old_build_has_no_work_left_when_abandoned_slots_come_back():
             with pytest.raises(httpx.TimeoutException):
                 served.post(path, body, timeout=0.3)
             until(lambda: not served.model(body["model"])["busy"])
-            return served.backend(body["model"])
 
-        served.post("/v1/embeddings", {"input": "a"})
-        backend = abandon(
-            "/v1/embeddings", {"model": "embed", "input": ["one two three four five six"] * 400}
-        )
-        assert backend.get("/slots").json() == backend.get("/slots").json()
-        neighbour = threads.submit(served.post, CHAT, chat("hello " * 150, max_tokens=1))
-        until(lambda: served.model("chat")["busy"])
-        backend = abandon(CHAT, chat(max_tokens=900, ignore_eos=True))
-        assert neighbour.result().status_code == 200
-        until(lambda: not any(slot["is_processing"] for slot in backend.get("/slots").json()))
-        assert max(slot["next_token"]["n_decoded"] for slot in backend.get("/slots").json()) < 200
+        embedder, backend = served.backend("embed"), served.backend("chat")
+        abandon("/v1/embeddings", {"model": "embed", "input": ["one two three four five six"] * 400})
+        assert embedder.get("/slots").json() == embedder.get("/slots").json()
+        tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+        endless = chat(max_tokens=400, logit_bias=[["a", 100]])
+        for body in (endless, endless | {"tools": tools}):  # a stream, and an answer in one piece
+            served.post(CHAT, body | {"max_tokens": 1}).raise_for_status()  # so that its checks are cached
+            slow = chat("hello " * 100, max_tokens=1, cache_prompt=False)
+            neighbour = threads.submit(served.post, CHAT, slow)
+            until(lambda: served.model("chat")["busy"])
+            abandon(CHAT, body)
+            assert neighbour.result().status_code == 200
+            until(lambda: not any(slot["is_processing"] for slot in backend.get("/slots").json()))
+            assert max(slot["next_token"]["n_decoded"] for slot in backend.get("/slots").json()) < 200
 
 
 def test_an_old_build_that_works_through_a_list_is_not_hung():

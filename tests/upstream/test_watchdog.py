@@ -29,10 +29,15 @@ class Unasked(Backend):
 @pytest.fixture
 async def deaf():
     """A server that notices no hang-up, and sends what the test writes."""
-    writers = []
-    async with await asyncio.start_server(lambda _, writer: writers.append(writer), "127.0.0.1", 0) as server:
+    readers, writers = [], []
+
+    def accept(reader, writer):
+        readers.append(reader)
+        writers.append(writer)
+
+    async with await asyncio.start_server(accept, "127.0.0.1", 0) as server:
         endpoint = Endpoint(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
-        yield SimpleNamespace(endpoint=endpoint, writers=writers)
+        yield SimpleNamespace(endpoint=endpoint, readers=readers, writers=writers)
         for writer in writers:
             writer.close()
 
@@ -96,6 +101,27 @@ async def test_only_an_old_build_keeps_an_abandoned_stream_until_its_first_event
     deaf.writers[0].write(b"data: {}\n\n")
     await eventually(exchange.done.done)
     assert not delivered
+
+
+@pytest.mark.parametrize("gone", [False, True])
+async def test_an_old_build_is_told_to_drop_a_plain_answer_only_once_it_has_begun_it(deaf, gone):
+    backend, exchange = Backend(deaf.endpoint, Props(0, 0, legacy=True)), await deaf.endpoint.send("GET", "/")
+    waiting = asyncio.create_task(Watchdog(exchange, backend, 600, float).wait(plain_generation=True))
+    await eventually(lambda: deaf.writers)
+    await deaf.readers[0].readuntil(b"\r\n\r\n")
+    waiting.cancel()
+    await eventually(lambda: len(deaf.writers) > 1)  # the look at /slots
+    assert not deaf.readers[0].at_eof()
+    if gone:
+        deaf.writers[1].close()
+        await asyncio.sleep(0.1)
+        assert not deaf.readers[0].at_eof()
+    else:
+        deaf.writers[1].write(ANSWER)
+        await eventually(deaf.readers[0].at_eof)
+    assert not exchange.done.done()
+    deaf.writers[0].close()
+    await exchange.done
 
 
 async def test_a_slot_that_took_another_task_is_a_sign_of_work(aiohttp_server):
