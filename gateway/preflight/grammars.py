@@ -208,11 +208,11 @@ async def _piece(token: int, target: Target) -> str:
 
 async def _generate(target: Target, grammar: str, **options: object) -> Json:
     """The backend's answer under a grammar; empty if it refuses the grammar."""
-    body = {"prompt": "Hi", "grammar": grammar, "temperature": 0, "return_tokens": True, **options}
+    body = {"prompt": "Hi", "temperature": 0, "return_tokens": True}
     try:
-        return await target.ask("/completion", body)
+        return await target.ask("/completion", {**body, "grammar": grammar, **options})
     except GatewayError as error:
         if error.status >= 500 or error.status == 429:
             raise
-    await target.ask("/completion", {"prompt": "Hi", "n_predict": 1})  # raises if it generates nothing at all
+    await target.ask("/completion", {**body, "n_predict": 1})  # raises if it generates nothing at all
     return {}
