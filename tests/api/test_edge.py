@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from tests.support.answers import chat
+from tests.support.answers import TOOLS, chat
 from tests.support.scripted import Scripted, text, whole
 
 PATH = "/v1/chat/completions"
@@ -75,12 +75,11 @@ async def test_a_compressed_body_is_limited_by_its_real_size(fronted):
 async def test_no_value_of_any_field_is_an_internal_error(fronted):
     rng = random.Random(1)
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
-    tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
     messages = [
         {"role": "assistant", "tool_calls": [call]},
         {"role": "user", "content": [{"type": "text", "text": "a"}]},
     ]
-    full = chat(messages=messages, tools=[tool], tool_choice={"type": "function", "function": {"name": "f"}})
+    full = chat(messages=messages, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "f"}})
     full |= {
         "prompt": ["a", [1, 2]],
         "input": ["a"],

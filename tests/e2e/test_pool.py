@@ -12,7 +12,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.answers import chat, read, stream
+from tests.support.answers import TOOLS, chat, read, stream
 from tests.support.bare_server import BUILDS, bare_server
 from tests.support.served import CHAT as CHAT_SOURCE
 from tests.support.served import EMBED, ONE_THREAD, RERANK, Served, chat_model, starters, until
@@ -242,9 +242,8 @@ def test_an_old_build_has_no_work_left_when_abandoned_slots_come_back():
         embedder, backend = served.backend("embed"), served.backend("chat")
         abandon("/v1/embeddings", {"model": "embed", "input": ["one two three four five six"] * 400})
         assert embedder.get("/slots").json() == embedder.get("/slots").json()
-        tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
         endless = chat(max_tokens=400, logit_bias=[["a", 100]])
-        for body in (endless, endless | {"tools": tools}):  # a stream, and an answer in one piece
+        for body in (endless, endless | {"tools": TOOLS}):  # a stream, and an answer in one piece
             served.post(CHAT, body | {"max_tokens": 1}).raise_for_status()  # so that its checks are cached
             slow = chat("hello " * 100, max_tokens=1, cache_prompt=False)
             neighbour = threads.submit(served.post, CHAT, slow)

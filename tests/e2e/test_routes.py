@@ -9,11 +9,10 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.support.answers import chat, read
+from tests.support.answers import TOOLS, chat, read
 from tests.support.served import Served, chat_model, until
 
 CHAT = "/v1/chat/completions"
-TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 BUILDS = pytest.mark.parametrize("build", ["gateway", "old_gateway"])
 
 

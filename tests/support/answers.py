@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 # For tests that compare two answers. Rounding differs with the CPU, the batch and the prompt cache, so
 # a near tie between two tokens may fall either way at temperature 0. This answer's first 40 have none.
 RECITAL = "Repeat exactly: " + "one two three four five six seven eight nine ten " * 4 + "one two three"
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 
 
 @dataclass
