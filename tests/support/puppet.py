@@ -1,0 +1,122 @@
+"""A tiny model that answers every prompt with one given text, so a real llama-server can say anything.
+
+It loads at once and reads thousands of tokens a second. It borrows the starter chat model's tokenizer and
+template, so prompts count the same. It cannot continue a prefill, and where a grammar or a bias turns it
+from its text it has no preference.
+"""
+
+import asyncio
+import hashlib
+import json
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from gateway.store.store import Store, default_root
+from tests.support.served import CHAT
+
+WIDTH = 64  # of the model, which spends one dimension on each token of its text
+PIECE = 12  # characters in a token, unless the text is too long for that
+_PLAIN = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_SPELLING = {byte: chr(byte) for byte in _PLAIN} | {
+    byte: chr(256 + at) for at, byte in enumerate(sorted({*range(256)} - {*_PLAIN}))
+}
+
+
+def puppet(text: str) -> Path:
+    """The GGUF file, for a model's `source`. It says `text` in at most 62 tokens, and stops."""
+    recipe = Path(__file__).read_bytes() + text.encode()
+    return _cached(f"puppet-{hashlib.sha256(recipe).hexdigest()[:16]}.gguf", lambda path: _write(text, path))
+
+
+def _cached(name, write):
+    """Another process may be writing the same file, so each writes its own and renames it."""
+    path = default_root().with_name("llama-gateway-tests") / name
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            write(Path(scratch, name))
+            Path(scratch, name).replace(path)
+    return path
+
+
+@cache
+def _tokenizer():
+    """The donor's keys, each with its value and types. GGUFReader takes seconds, so they are kept as JSON."""
+    store = Store()
+    donor = store.cached(CHAT)
+    if donor is None:
+        with ThreadPoolExecutor(1) as pool:  # the caller may be inside an event loop
+            donor = pool.submit(asyncio.run, store.fetch(CHAT)).result()
+
+    def copy(path):
+        fields = gguf.GGUFReader(donor).fields.values()
+        keys = {each.name: [each.contents(), each.types] for each in fields if "tokenizer." in each.name}
+        path.write_text(json.dumps(keys))
+
+    stat = donor.stat()
+    return json.loads(_cached(f"tokenizer-{stat.st_size}-{stat.st_mtime_ns}.json", copy).read_text())
+
+
+def _spelled(text):
+    """As a byte-level BPE vocabulary spells it."""
+    return "".join(_SPELLING[byte] for byte in text.encode())
+
+
+def _pieces(text, vocabulary):
+    """Each differs from the others and from every known token, unless the whole text is one."""
+    size = max(PIECE, -(-len(text) // (WIDTH - 2)))
+    pieces, piece = [], ""
+
+    def is_new(piece):
+        return piece not in pieces and _spelled(piece) not in vocabulary
+
+    for char in text:
+        piece += char
+        if len(piece) >= size and is_new(piece):
+            pieces.append(piece)
+            piece = ""
+    while piece and pieces and (len(piece) < size or not is_new(piece)):
+        piece = pieces.pop() + piece
+    return [*pieces, piece] if piece else pieces
+
+
+def _write(text, path):
+    values = {key: value for key, (value, _) in _tokenizer().items()}
+    ids = {token: at for at, token in enumerate(values["tokenizer.ggml.tokens"])}
+    chain = [ids.setdefault(_spelled(piece), len(ids)) for piece in _pieces(text, ids)]
+    kinds = values["tokenizer.ggml.token_type"]
+    values["tokenizer.ggml.tokens"] = list(ids)
+    values["tokenizer.ggml.token_type"] = kinds + [int(gguf.TokenType.NORMAL)] * (len(ids) - len(kinds))
+
+    # The one layer adds nothing, so the next token depends on the last alone: any other starts the chain.
+    embedding, output = np.zeros((2, len(ids), WIDTH), np.float16)
+    embedding[:, 0] = 1
+    for step, token in enumerate(chain, 1):
+        embedding[token] = np.eye(WIDTH)[step]
+    for step, token in enumerate([*chain, values["tokenizer.ggml.eos_token_id"]]):
+        output[token, step] = 5
+
+    out = gguf.GGUFWriter(path, "llama")
+    out.add_block_count(1)
+    out.add_embedding_length(WIDTH)
+    out.add_feed_forward_length(WIDTH)
+    out.add_context_length(131072)
+    out.add_head_count(1)
+    out.add_layer_norm_rms_eps(1e-6)
+    for key, (_, types) in _tokenizer().items():
+        out.add_key_value(key, values[key], *map(gguf.GGUFValueType, types))
+    out.add_tensor("token_embd.weight", embedding)
+    out.add_tensor("output.weight", output)
+    for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
+        out.add_tensor(f"{name}.weight", np.ones(WIDTH, np.float32))
+    for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"):
+        out.add_tensor(f"blk.0.{name}.weight", np.zeros((WIDTH, WIDTH), np.float16))
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()
