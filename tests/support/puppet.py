@@ -2,7 +2,7 @@
 
 It loads at once and reads thousands of tokens a second. It borrows the starter chat model's tokenizer and
 template, so prompts count the same. It cannot continue a prefill, and where a grammar or a bias turns it
-from its text it has no preference.
+from its text it takes a short way out: it closes what is open, and avoids white space.
 """
 
 import asyncio
@@ -10,15 +10,22 @@ import hashlib
 import json
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import gguf
 import numpy as np
 
 from gateway.store.store import Store, default_root
-from tests.support.served import CHAT
+from tests.support.served import CHAT, chat_model
 
+SMALL_TALK = (  # over 16 tokens, the lowest limit that some clients will ask for
+    "Hello there! I am a puppet, and whatever you ask of me, these words are all I have to say. "
+    "They come out the same on any machine, at any temperature and in any batch, which is more than "
+    "a real model can promise. Thank you for listening, and goodbye."
+)
+# It names no tool and gives no arguments, so a whole call is the grammar's doing.
+HOLLOW_CALL = ['<tool_call>\n{"name": "', "\n</tool_call>"]
 WIDTH = 64  # of the model, which spends one dimension on each token of its text
 PIECE = 12  # characters in a token, unless the text is too long for that
 _PLAIN = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -27,10 +34,19 @@ _SPELLING = {byte: chr(byte) for byte in _PLAIN} | {
 }
 
 
-def puppet(text: str) -> Path:
-    """The GGUF file, for a model's `source`. It says `text` in at most 62 tokens, and stops."""
-    recipe = Path(__file__).read_bytes() + text.encode()
-    return _cached(f"puppet-{hashlib.sha256(recipe).hexdigest()[:16]}.gguf", lambda path: _write(text, path))
+def puppet(text: str | list[str], trained_context: int = 131072) -> Path:
+    """The GGUF file, for a model's `source`. It says `text` in at most 62 tokens, and stops.
+
+    A list names the tokens, which must all differ.
+    """
+    recipe = Path(__file__).read_bytes() + json.dumps([text, trained_context]).encode()
+    name = f"puppet-{hashlib.sha256(recipe).hexdigest()[:16]}.gguf"
+    return _cached(name, partial(_write, text, trained_context))
+
+
+def puppet_model(text: str | list[str] = SMALL_TALK, **changes):
+    """`chat_model`, for a test that depends neither on what the starter says nor on how slowly."""
+    return chat_model(source=str(puppet(text)), **changes)
 
 
 def _cached(name, write):
@@ -85,10 +101,12 @@ def _pieces(text, vocabulary):
     return [*pieces, piece] if piece else pieces
 
 
-def _write(text, path):
+def _write(text, trained_context, path):
     values = {key: value for key, (value, _) in _tokenizer().items()}
     ids = {token: at for at, token in enumerate(values["tokenizer.ggml.tokens"])}
-    chain = [ids.setdefault(_spelled(piece), len(ids)) for piece in _pieces(text, ids)]
+    pieces = _pieces(text, ids) if isinstance(text, str) else text
+    assert len({*pieces}) == len(pieces) <= WIDTH - 2
+    chain = [ids.setdefault(_spelled(piece), len(ids)) for piece in pieces]
     kinds = values["tokenizer.ggml.token_type"]
     values["tokenizer.ggml.tokens"] = list(ids)
     values["tokenizer.ggml.token_type"] = kinds + [int(gguf.TokenType.NORMAL)] * (len(ids) - len(kinds))
@@ -98,14 +116,20 @@ def _write(text, path):
     embedding[:, 0] = 1
     for step, token in enumerate(chain, 1):
         embedding[token] = np.eye(WIDTH)[step]
-    for step, token in enumerate([*chain, values["tokenizer.ggml.eos_token_id"]]):
+    end = values["tokenizer.ggml.eos_token_id"]
+    blank = tuple(map(_spelled, " \t\r\n"))
+    output[[at for token, at in ids.items() if token.startswith(blank)]] = -1
+    ways_out = [ids[","], *chain[-1:], ids['"'], ids["]"], ids["}"], end]  # the last is the most liked
+    for weight, token in enumerate(ways_out, 1):
+        output[token] = weight / 4
+    for step, token in enumerate([*chain, end]):
         output[token, step] = 5
 
     out = gguf.GGUFWriter(path, "llama")
     out.add_block_count(1)
     out.add_embedding_length(WIDTH)
     out.add_feed_forward_length(WIDTH)
-    out.add_context_length(131072)
+    out.add_context_length(trained_context)
     out.add_head_count(1)
     out.add_layer_norm_rms_eps(1e-6)
     for key, (_, types) in _tokenizer().items():
