@@ -1,8 +1,10 @@
+import httpx
 import pytest
 
 from tests.chaos.cases import Case, make_case
 from tests.chaos.fuzz import config, fuzz, judge
-from tests.support.answers import Answer
+from tests.support.answers import Answer, chat, read
+from tests.support.puppet import puppet
 from tests.support.served import Served
 
 LIST = Case(
@@ -22,10 +24,25 @@ def test_a_slice_of_the_fuzzer_finds_nothing(fetched):
 
 
 def test_an_old_build_survives_text_that_turns_out_to_open_a_call(fetched):
-    """Here the model writes `<function name="f">`, and build 5649 streams its start as prose."""
-    with Served(config(5649)) as served:
+    """Build 5649 streams the start of `<function name="f">` as prose, and aborts when it must take it back.
+
+    The fuzzer found this in case 584, but only a puppet is sure to write it.
+    """
+    settings = config(5649)
+    opener = puppet(["<function name", '="f">\n', '{"a": 5}', "</function>"])
+    settings["models"]["opener"] = settings["models"]["chat"] | {"source": str(opener)}
+    tool = {
+        "type": "function",
+        "function": {"name": "f", "description": "", "parameters": {"type": "object"}},
+    }
+    path, body = "/v1/chat/completions", chat(model="opener", tools=[tool], stream=True, max_tokens=8)
+    with Served(settings) as served:
+        answer = read(served.post(path, body))
+        assert (answer.code, answer.calls, answer.finish) == (None, {0: ["f", '{"a":5}']}, "tool_calls")
         report = fuzz(served, seed=5, numbers=[584])
-    assert (report.findings, report.restarts) == ({}, 0)
+        assert (report.findings, report.restarts) == ({}, 0)
+        with pytest.raises(httpx.TransportError):  # without the gateway, the same request is deadly
+            served.backend("opener").post(path, json=body)
 
 
 def test_a_case_depends_on_its_seed_and_number_alone():
