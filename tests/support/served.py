@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import signal
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,7 @@ EMBED = "hf:sentence-transformers/all-MiniLM-L6-v2"
 RERANK = "hf:cross-encoder/ms-marco-MiniLM-L6-v2"
 TOOLS_TEMPLATE = Path(__file__).parents[1] / "cases" / "tools.jinja"
 ONE_THREAD = ["--threads", "1"]
+NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # trusts nobody, and saves reading the system's roots
 MEMORY_CAP = 6 * 2**30  # of each process: some hostile requests take all there is from a bare server
 
 
@@ -39,15 +41,18 @@ def starters():
 
 def until(condition, seconds=60):
     """The first true value of `condition`. The limit only keeps a failure from hanging."""
-    give_up = time.monotonic() + seconds
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < give_up, "the condition never held"
-        time.sleep(0.02)
+        waited = time.monotonic() - started
+        assert waited < seconds, "the condition never held"
+        time.sleep(min(max(0.02, waited / 50), 0.1))  # asking costs as much as what is waited for
     return value
 
 
 class Served:
     """A context manager. `config` is the YAML file's content; `port: 0` is implied."""
+
+    program = ("-m", "gateway")
 
     def __init__(self, config, env=None, key=None, wait_ready=True):
         self._folder = tempfile.TemporaryDirectory(prefix="served-")
@@ -60,7 +65,7 @@ class Served:
     def __enter__(self):
         with self._log_file.open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "gateway", "serve", "--config", str(self.config_file)],
+                [sys.executable, *self.program, "serve", "--config", str(self.config_file)],
                 stdout=log,
                 stderr=log,
                 env=os.environ | self._env,
@@ -70,7 +75,9 @@ class Served:
                 resource.prlimit(self.process.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
             self.url = until(lambda: self._alive() and re.search(r'"url":"([^"]+)"', self.log))[1]
             headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-            self.http = httpx.Client(base_url=self.url, timeout=120, headers=headers, trust_env=False)
+            self.http = httpx.Client(
+                base_url=self.url, timeout=120, headers=headers, trust_env=False, verify=NO_TLS
+            )
             if self._wait_ready:
                 until(lambda: self._alive() and self.http.get("/ready").status_code == 200, 280)
         except BaseException:
@@ -116,7 +123,9 @@ class Served:
         """A client of the backend itself."""
         self.post("/tokenize", {"model": name, "content": ""})
         path = psutil.Process(self.pids(name)[0]).cmdline()[-1]
-        return httpx.Client(transport=httpx.HTTPTransport(uds=path), base_url="http://backend", timeout=120)
+        return httpx.Client(
+            transport=httpx.HTTPTransport(uds=path, verify=NO_TLS), base_url="http://backend", timeout=120
+        )
 
     def signal_busy(self, name, number=signal.SIGKILL):
         """Signals the backend that is serving a request, and returns its pid."""
