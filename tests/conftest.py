@@ -1,11 +1,46 @@
 import asyncio
+import gc
+import os
 from functools import partial
 
 import pytest
 
 from gateway.store.store import Store
+from tests.support.puppet import HOLLOW_CALL, puppet_model
 from tests.support.scripted import fronting
 from tests.support.served import CHAT, EMBED, RERANK, Served, starters
+
+# The files that take longest, in that order. They start first, so that the workers end together.
+LONGEST = (
+    "e2e/test_resume.py",
+    "e2e/test_pool.py",
+    "e2e/test_ui.py",
+    "e2e/test_cases.py",
+    "cluster/",
+    "chaos/",
+    "deploy/test_prometheus.py",
+    "cli/",
+    "e2e/",
+    "policy/test_simulation.py",
+    "pipeline/",
+    "checks/schema/test_backend.py",
+    "store/",
+    "preflight/",
+    "upstream/",
+)
+
+
+def pytest_configure():
+    os.environ["GGML_NO_BACKTRACE"] = "1"  # or a backend that aborts first spends seconds in a debugger
+    gc.set_threshold(20_000)  # at the default, importing the SDKs is largely collecting
+
+
+def pytest_collection_modifyitems(items):
+    def rank(item):
+        path = item.nodeid.removeprefix("tests/")
+        return next((at for at, start in enumerate(LONGEST) if path.startswith(start)), len(LONGEST))
+
+    items.sort(key=rank)
 
 
 @pytest.fixture(scope="session")
@@ -29,7 +64,27 @@ def gateway(fetched):
 
 @pytest.fixture(scope="session")
 def old_gateway(fetched):
-    with Served({"llama_build": 5649, "models": starters()}) as served:
+    models = starters()
+    models["chat"]["args"] += ["--cache-type-k", "f32", "--cache-type-v", "f32"]  # it reads twice as fast
+    with Served({"llama_build": 5649, "models": models}) as served:
+        yield served
+
+
+def _puppets(build):
+    models = {"chat": puppet_model(preload=True), "caller": puppet_model(HOLLOW_CALL)}
+    return Served({"llama_build": build, "models": models})
+
+
+@pytest.fixture(scope="session")
+def puppet_gateway(fetched):
+    """Shared as `gateway` is. Its `chat` makes small talk, and its `caller` calls tools."""
+    with _puppets(9222) as served:
+        yield served
+
+
+@pytest.fixture(scope="session")
+def old_puppet_gateway(fetched):
+    with _puppets(5649) as served:
         yield served
 
 
