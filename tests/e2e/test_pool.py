@@ -5,6 +5,7 @@ import signal
 import stat
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import pytest
 
 from tests.support.answers import TOOLS, chat, read, stream
 from tests.support.bare_server import BUILDS, bare_server
+from tests.support.puppet import puppet_model
 from tests.support.served import CHAT as CHAT_SOURCE
 from tests.support.served import EMBED, ONE_THREAD, RERANK, Served, chat_model, starters, until
 
@@ -32,6 +34,20 @@ def backends(served):
     return found
 
 
+def long_list(served, seconds):
+    """A request that keeps the model `embed` at work for about so long, on a slow machine or a fast one."""
+
+    def request(count):
+        return {"model": "embed", "input": ["one two three four five six"] * count}
+
+    def pace():
+        started = time.monotonic()
+        served.post("/v1/embeddings", request(4)).raise_for_status()
+        return (time.monotonic() - started) / 4
+
+    return request(min(round(seconds / min(pace() for _ in range(4))), 2048))
+
+
 def test_three_models_take_turns_in_one_place():
     requests = [
         (CHAT, chat(max_tokens=3)),
@@ -39,7 +55,8 @@ def test_three_models_take_turns_in_one_place():
         ("/v1/rerank", {"model": "rerank", "query": "a", "documents": ["b", "c"]}),
         (CHAT, chat(max_tokens=3, stream=True)),
     ]
-    with Served({"max_loaded": 1, "models": starters()}) as served, ThreadPoolExecutor(6) as threads:
+    models = starters() | {"chat": puppet_model(preload=True)}
+    with Served({"max_loaded": 1, "models": models}) as served, ThreadPoolExecutor(6) as threads:
         pending = [threads.submit(served.post, *request) for request in requests * 5]
         alive = set()
         until(lambda: alive.add(len(backends(served))) or all(each.done() for each in pending), 200)
@@ -74,7 +91,7 @@ def test_children_are_private_and_die_with_a_killed_gateway(tmp_path, fetched):
     wrapper = tmp_path / "wrapper"  # no exec: the server is a grandchild
     wrapper.write_text(f'#!/bin/sh\n"{fetched[9222].server}" "$@"\n')
     wrapper.chmod(0o755)
-    config = {"llama_server": str(wrapper), "models": {"chat": chat_model(preload=True)}}
+    config = {"llama_server": str(wrapper), "models": {"chat": puppet_model(preload=True)}}
     with Served(config, env={"LLAMA_ARG_N_PREDICT": "1"}) as served:
         # There is no library beside a wrapper, so the backend itself is asked about the grammar.
         assert read(served.post(CHAT, chat(grammar='root ::= "one two three"'))).text == "one two three"
@@ -91,7 +108,7 @@ def test_children_are_private_and_die_with_a_killed_gateway(tmp_path, fetched):
 
 def test_neither_a_backend_nor_a_check_inherits_a_secret(fetched):
     env = {name: f"secret-{name}" for name in ("FIRST", "LATER", "HF_TOKEN", "LLAMA_GATEWAY_CLUSTER_SECRET")}
-    config = {"api_keys": [{"key_env": "FIRST", "admin": True}], "models": {"chat": chat_model()}}
+    config = {"api_keys": [{"key_env": "FIRST", "admin": True}], "models": {"chat": puppet_model()}}
     with Served(config, env=env | {"HARMLESS": "yes"}, key=env["FIRST"]) as served:
         served.reconfigure(config | {"api_keys": [*config["api_keys"], {"key_env": "LATER"}]})
         assert read(served.post(CHAT, chat(grammar='root ::= "yes"'))).text == "yes"
@@ -240,7 +257,7 @@ def test_an_old_build_has_no_work_left_when_abandoned_slots_come_back():
             until(lambda: not served.model(body["model"])["busy"])
 
         embedder, backend = served.backend("embed"), served.backend("chat")
-        abandon("/v1/embeddings", {"model": "embed", "input": ["one two three four five six"] * 400})
+        abandon("/v1/embeddings", long_list(served, seconds=5))
         assert embedder.get("/slots").json() == embedder.get("/slots").json()
         endless = chat(max_tokens=400, logit_bias=[["a", 100]])
         for body in (endless, endless | {"tools": TOOLS}):  # a stream, and an answer in one piece
@@ -258,6 +275,7 @@ def test_an_old_build_that_works_through_a_list_is_not_hung():
     """Its /slots shows no slot at work, since each batch of inputs ends before the next look."""
     models = {"embed": starters()["embed"]}
     with Served({"llama_build": 5649, "timeouts": {"stall": 3}, "models": models}) as served:
-        answer = served.post("/v1/embeddings", {"input": ["one two three four five six"] * 600})
-        assert len(answer.json()["data"]) == 600
+        body = long_list(served, seconds=9)
+        answer = served.post("/v1/embeddings", body)
+        assert len(answer.json()["data"]) == len(body["input"])
         assert not served.metric("backend_restarts_total")
