@@ -16,6 +16,7 @@ RAW = {"model": "chat", "prompt": "1, 2, 3, 4, 5,", "max_tokens": 28, "temperatu
 NUMBERS = {"type": "array", "items": {"enum": ["alpha beta"]}, "minItems": 6, "maxItems": 6}
 DEADLY = {"grammar": 'root ::= "a" [z-a]'}
 HANGING = {"grammar": 'root ::= a root "x" | "y"\na ::= b\nb ::= "z" |'}
+CALM = {}  # answers that nothing disturbed, by request
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +37,17 @@ def impatient(pool):
     pool.reconfigure(pool.config | {"timeouts": {}})
 
 
+def undisturbed(served, path, body):
+    """Loads the model. They are all the starter, so each answer is generated only once."""
+    served.post("/tokenize", {"model": body["model"], "content": ""}).raise_for_status()
+    key = path, json.dumps(body | {"model": None})
+    if key not in CALM:
+        CALM[key] = stream(served, path, body)
+    return CALM[key]
+
+
 def disturbed(served, path, body, number=signal.SIGKILL):
-    calm = stream(served, path, body)
+    calm = undisturbed(served, path, body)
     resumes = served.metric("resumes_total")
     answer = stream(served, path, body, after=6, then=lambda: served.signal_busy(body["model"], number))
     assert answer.done and not answer.error, answer.error
@@ -95,7 +105,7 @@ def test_a_plain_request_is_retried(pool):
 def test_a_poison_request_is_quarantined_and_its_neighbour_is_served(impatient, poison):
     served, body = impatient, chat(model="trusting", max_tokens=8, **poison)
     innocent = RECITE | {"model": "trusting"}
-    calm = stream(served, CHAT, innocent)
+    calm = undisturbed(served, CHAT, innocent)
     with ThreadPoolExecutor() as threads:
         pending = []
         neighbour = stream(
