@@ -50,7 +50,7 @@ def test_an_answer_equals_the_bare_servers(served, fetched):
 
 
 def test_a_named_tool_is_called_and_counted_as_it_is_billed(served):
-    request = ask("Call the weather tool.", max_tokens=48, **WEATHER)
+    request = ask("Call the weather tool.", model="caller", max_tokens=48, **WEATHER)
     raw = messages(served).with_raw_response.create(**request)
     assert raw.headers["X-Gateway-Dropped-Tools"] == "web_search"
     for message in (raw.parse(), streamed(served, request)):
@@ -58,7 +58,7 @@ def test_a_named_tool_is_called_and_counted_as_it_is_billed(served):
         (call,) = message.content
         assert (message.stop_reason, call.name) == ("tool_use", "weather")
         assert call.input in ({"city": "Paris"}, {"city": "Rome"})
-    counted = messages(served).count_tokens(model="chat", messages=request["messages"], **WEATHER)
+    counted = messages(served).count_tokens(model="caller", messages=request["messages"], **WEATHER)
     assert counted.input_tokens == prompt_tokens(message)
 
 

@@ -24,19 +24,20 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated", "ignore:.*ReadOnly"
 
 
 @pytest.fixture(scope="module")
-def litellm(gateway):
+def litellm(puppet_gateway):
     with pytest.MonkeyPatch.context() as patch:
         # Otherwise it downloads these tables, and asks Ollama's default port about a model.
         patch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
         patch.setenv("LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS", "True")
-        patch.setenv("OLLAMA_API_BASE", gateway.url)
+        patch.setenv("OLLAMA_API_BASE", puppet_gateway.url)
         yield importlib.import_module("litellm")
 
 
 @pytest.fixture
-def complete(litellm, gateway):
+def complete(litellm, puppet_gateway):
     def run(provider, messages, stream):
-        where = {"model": f"{provider}/chat", "api_base": gateway.url + BASES[provider], "api_key": "unused"}
+        base = puppet_gateway.url + BASES[provider]
+        where = {"model": f"{provider}/chat", "api_base": base, "api_key": "unused"}
         answer = litellm.completion(**where, messages=messages, stream=stream, max_tokens=3, temperature=0)
         return litellm.stream_chunk_builder(list(answer)) if stream else answer
 
@@ -58,6 +59,6 @@ def test_an_overflow_is_recognised_wherever_litellm_looks_for_one(litellm, compl
     assert recognised == ((provider, stream) not in UNMAPPED)
 
 
-def test_it_learns_the_context_and_tool_support_from_ollamas_route(litellm, gateway):
-    info = litellm.get_model_info("ollama_chat/chat", api_base=gateway.url)
+def test_it_learns_the_context_and_tool_support_from_ollamas_route(litellm, puppet_gateway):
+    info = litellm.get_model_info("ollama_chat/chat", api_base=puppet_gateway.url)
     assert (info["max_input_tokens"], info["supports_function_calling"]) == (1024, True)

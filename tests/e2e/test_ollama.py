@@ -11,12 +11,18 @@ from pydantic import BaseModel, Field
 
 from tests.support.answers import RECITAL
 from tests.support.hub import Hub
+from tests.support.puppet import puppet_model
 from tests.support.served import EMBED, ONE_THREAD, Served, chat_model, until
 
 GREEDY = {"temperature": 0, "num_predict": 8}
 HELLO = [{"role": "user", "content": "Say hello."}]
 LONG = "apples and oranges " * 400
 
+WEATHER_CALL = [
+    "<tool_call>",
+    '\n{"name": "weather", "arguments": {"city": "Paris", "days": 1}}',
+    "\n</tool_call>",
+]
 INFILL_TOKENS = {"pre": 8, "suf": 9, "mid": 10}  # special tokens that the starter has no other use for
 THINKING_TEMPLATE = """\
 {% for message in messages %}<|im_start|>{{ message.role }}
@@ -52,7 +58,11 @@ def private(fetched, tmp_path_factory):
     infill = ",".join(f"tokenizer.ggml.fim_{part}_token_id=int:{id}" for part, id in INFILL_TOKENS.items())
     args = [*ONE_THREAD, "--chat-template-file", str(template), "--override-kv", infill]
     config = {
-        "models": {"embed": {"source": EMBED, "args": ONE_THREAD}, "other": chat_model(args=args)},
+        "models": {
+            "embed": {"source": EMBED, "args": ONE_THREAD},
+            "other": chat_model(args=args),
+            "caller": puppet_model(WEATHER_CALL),
+        },
         "api_keys": [{"name": "root", "key": "root-key", "admin": True}],
         "anonymous": {"models": ["embed"]},
         "cluster_secret": "between-us",
@@ -152,15 +162,15 @@ def test_a_grammar_is_obeyed_and_a_stop_within_it_is_a_cut(gateway, raw):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_tool_call_arrives_whole_and_its_result_can_be_sent_back(client, stream):
+def test_a_tool_call_arrives_whole_and_its_result_can_be_sent_back(admin, stream):
     ask = [{"role": "user", "content": "Call the weather tool for Paris."}]
-    answer = client.chat("chat", ask, tools=[weather], stream=stream, options=GREEDY | {"num_predict": 60})
+    answer = admin.chat("caller", ask, tools=[weather], stream=stream, options=GREEDY | {"num_predict": 60})
     (message,) = [part.message for part in (answer if stream else [answer]) if part.message.tool_calls]
     (call,) = message.tool_calls
     assert call.function.name == "weather" and isinstance(call.function.arguments["city"], str)
 
     result = {"role": "tool", "tool_name": "weather", "content": "Sunny"}
-    assert client.chat("chat", [*ask, message, result], options=GREEDY | {"num_predict": 2}).done
+    assert admin.chat("caller", [*ask, message, result], options=GREEDY | {"num_predict": 2}).done
 
 
 def test_logprobs_come_with_as_many_alternatives_as_asked(client):

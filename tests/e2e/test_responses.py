@@ -10,7 +10,8 @@ from openai.types.responses import Response
 
 from tests.support.agents import CITY, FILLER, bare_server, own_gateway
 from tests.support.answers import RECITAL, chat
-from tests.support.served import ONE_THREAD, TOOLS_TEMPLATE, Served, chat_model
+from tests.support.puppet import puppet_model
+from tests.support.served import ONE_THREAD, TOOLS_TEMPLATE, Served
 
 TOOLS = [
     {"type": "web_search"},
@@ -74,7 +75,9 @@ def test_a_format_is_in_force(served):
 
 def test_a_named_tool_is_called(served):
     choice = {"type": "function", "name": "weather"}
-    request = ask("Call the weather tool.", max_output_tokens=48, tools=TOOLS, tool_choice=choice)
+    request = ask(
+        "Call the weather tool.", model="caller", max_output_tokens=48, tools=TOOLS, tool_choice=choice
+    )
     raw = responses(served).with_raw_response.create(**request)
     assert raw.headers["X-Gateway-Dropped-Tools"] == "web_search"
     assert [tool.name for tool in Response.model_validate_json(raw.content).tools] == ["weather"]
@@ -119,7 +122,7 @@ def test_the_count_of_an_agents_history_is_the_backends(served):
         CUT_CALL,
         {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_text", "text": "Rain."}]},
     ]
-    request = ask(history, instructions=FILLER, tools=TOOLS, max_output_tokens=1)
+    request = ask(history, model="caller", instructions=FILLER, tools=TOOLS, max_output_tokens=1)
     with pytest.raises(openai.BadRequestError) as caught:
         responses(served).create(**request | {"model": "short"})
     assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "input")
@@ -167,7 +170,7 @@ def test_an_old_build_names_what_it_lacks(old_gateway):
 def test_a_template_that_would_lose_the_input_is_refused(tmp_path, fetched):
     template = tmp_path / "fragile.jinja"
     template.write_text(TOOLS_TEMPLATE.read_text().replace(" if tool %}", " %}"))
-    model = chat_model(args=[*ONE_THREAD, "--chat-template-file", str(template)])
+    model = puppet_model(args=[*ONE_THREAD, "--chat-template-file", str(template)])
     with Served({"models": {"chat": model}}) as served:
         refused = served.post("/v1/responses", {"input": "Hi", "max_output_tokens": 2})
         assert (refused.status_code, "template" in refused.text) == (501, True)

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from tests.support.answers import TOOLS, chat, read
+from tests.support.puppet import SMALL_TALK, puppet, puppet_model
 from tests.support.served import Served, chat_model, until
 
 CHAT = "/v1/chat/completions"
@@ -80,7 +81,7 @@ def test_the_count_of_an_input_is_exact_at_the_boundary(request, build, path, ma
 
 @pytest.mark.parametrize("build", [9222, 5649])
 def test_the_count_of_a_chat_is_exact_and_truncation_keeps_what_matters(fetched, build):
-    model = chat_model(context=256, preload=True)
+    model = chat_model(source=str(puppet(SMALL_TALK, trained_context=8192)), context=256, preload=True)
     with Served({"llama_build": build, "models": {"chat": model}}) as served:
 
         def ask(words):
@@ -175,7 +176,7 @@ def test_logs_are_json_with_request_ids_and_no_prompts(gateway):
 
 
 def test_a_limit_and_a_seed_in_args_hold(fetched):
-    model = chat_model(args=["--threads", "1", "--n-predict", "2", "--seed", "7"])
+    model = puppet_model(args=["--threads", "1", "--n-predict", "2", "--seed", "7"])
     with Served({"models": {"chat": model}}) as served:
         native = served.post("/completion", {"prompt": "Hi"}).json()
         assert (native["tokens_predicted"], native["generation_settings"]["seed"]) == (2, 7)

@@ -6,6 +6,7 @@ import tempfile
 
 import httpx
 
+from tests.support.puppet import HOLLOW_CALL, puppet_model
 from tests.support.served import CHAT, Served, chat_model, until
 
 CITY = {
@@ -18,9 +19,13 @@ FILLER = "many words " * 60
 
 
 def own_gateway():
-    """One that a test may disturb. Its model `short` truncates."""
-    short = chat_model(context=256, overflow="truncate")
-    return Served({"models": {"chat": chat_model(preload=True, slots=1), "short": short}})
+    """One that a test may disturb. Only `chat` is a real model. `short` truncates, and `caller` calls."""
+    models = {
+        "chat": chat_model(preload=True, slots=1),
+        "short": puppet_model(context=256, overflow="truncate"),
+        "caller": puppet_model(HOLLOW_CALL),
+    }
+    return Served({"models": models})
 
 
 @contextlib.contextmanager

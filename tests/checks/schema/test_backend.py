@@ -16,13 +16,15 @@ from gateway.core.errors import GatewayError
 from tests.checks.schema.sentences import Sentences
 from tests.support import schemas
 from tests.support.bare_server import BUILDS, Refused, bare_server
+from tests.support.puppet import HOLLOW_CALL, puppet
 
 TEMPLATE = Path(__file__).parents[2] / "cases/tools.jinja"
 
 
 @pytest.fixture(scope="module", params=BUILDS)
 def server(request):
-    with bare_server(request.param, "--jinja", "--chat-template-file", str(TEMPLATE)) as running:
+    flags = ["-m", str(puppet(HOLLOW_CALL)), "--jinja", "--chat-template-file", str(TEMPLATE)]
+    with bare_server(request.param, *flags) as running:
         yield running
 
 
