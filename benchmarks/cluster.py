@@ -31,7 +31,7 @@ from gateway.core.model import Card, Kind
 from gateway.core.status import ModelStatus, ReplicaStatus, State
 from gateway.fleet.node import Node, ReportReader
 from gateway.fleet.roster import Roster
-from gateway.policy.entities import Ask
+from gateway.policy.entities import Demand
 from gateway.policy.prefix import marks
 
 SLOTS = 8
@@ -62,8 +62,8 @@ def roster_of(statuses: list[bytes]) -> Roster:
     return roster
 
 
-def conversation(number: int) -> Ask:
-    return Ask(0, marks=marks([b"conversation %d" % number]))
+def conversation(number: int) -> Demand:
+    return Demand(0, marks=marks([b"conversation %d" % number]))
 
 
 def measure_picks(roster: Roster, share: float) -> str:
@@ -72,9 +72,9 @@ def measure_picks(roster: Roster, share: float) -> str:
     in_flight = int(share * SLOTS * len(roster.nodes))
     cpu = time.process_time()
     for number in range(in_flight + PICKS):
-        ask = conversation(number)
+        demand = conversation(number)
         began = time.perf_counter()
-        node = roster.pick(offer, ask)
+        node = roster.pick(offer, demand)
         running.append((node, roster.claim(offer, node, 1)))
         micros.append((time.perf_counter() - began) * 1e6)
         if len(running) > in_flight:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import time
 from collections.abc import AsyncIterator
 
 import structlog
@@ -19,12 +20,16 @@ from gateway.core.model import OnProgress
 from gateway.fleet.base import Fleet
 from gateway.fleet.pool import Pool
 from gateway.pipeline.pipeline import Pipeline
+from gateway.pipeline.roles import front_pipeline, node_pipeline
+from gateway.policy.blame import Suspects
 from gateway.preflight.cache import VerdictCache
-from gateway.preflight.constraints import Judge
+from gateway.preflight.checker import Checker
 from gateway.preflight.sandbox import Sandbox
 from gateway.store.store import Store
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.observer import Observer
+from gateway.telemetry.sinks import JournalSink, LogSink, MetricsSink
 
 log = structlog.get_logger()
 _NEED_RESTART = ("host", "port", "log_level", "kubernetes")
@@ -37,16 +42,15 @@ class Gateway:
         self.settings, self._sources = settings, sources
         _withhold_keys(settings)
         self.metrics, self.journal = Metrics(), Journal()
-        self.fleet = self._make_fleet(store or Store())
+        self.observer = Observer([MetricsSink(self.metrics), JournalSink(self.journal), LogSink()])
         self._sandbox = Sandbox()
-        verdicts = VerdictCache(settings.limits.verdict_cache, self.metrics.count_verdict)
-        self.pipeline = Pipeline(settings, self.fleet, Judge(self._sandbox, verdicts), self.metrics)
-        self.edge = Edge(settings, self.metrics, self.journal)
-        self.metrics.verdict_bytes.set_function(lambda: verdicts.bytes)
+        self.fleet, self.pipeline = self._front() if settings.is_front else self._node(store or Store())
+        self.edge = Edge(settings, self.observer)
+        self.metrics.in_flight.set_function(lambda: self.edge.in_flight)
         self.metrics.watch(self.fleet.status)
 
     def routes(self) -> list[Route]:
-        operations = Operations(self.fleet, self.edge, self.metrics, self.journal, self.reload)
+        operations = Operations(self.fleet, self.edge, self.metrics, self.journal, self.observer, self.reload)
         routes = [
             *inference.routes(self.pipeline),
             *ollama.routes(self.pipeline, self.fleet),
@@ -82,19 +86,27 @@ class Gateway:
             return str(error)
         self.settings = settings
         _withhold_keys(settings)
-        for part in (self.edge, self.pipeline, self.fleet):
+        for part in (self.edge, self.fleet):
             part.configure(settings)
         self.metrics.reloads.labels("ok").inc()
         self.metrics.config_valid.set(1)
         log.info("config reloaded", models=len(settings.models), keys=len(settings.api_keys))
         return None
 
-    def _make_fleet(self, store: Store) -> Fleet:
-        if not self.settings.is_front:
-            return Pool(self.settings, store, self.metrics, self.journal)
+    def _node(self, store: Store) -> tuple[Fleet, Pipeline]:
+        pool = Pool(self.settings, store, self.metrics, self.journal)
+        verdicts = VerdictCache(self.settings.limits.verdict_cache, self.metrics.count_verdict)
+        suspects = Suspects(lambda: self.settings.timeouts.quarantine, time.monotonic)
+        self.metrics.verdict_bytes.set_function(lambda: verdicts.bytes)
+        self.metrics.checks_waiting.set_function(lambda: self._sandbox.waiting)
+        self.metrics.quarantined.set_function(lambda: suspects.quarantined)
+        return pool, node_pipeline(pool, Checker(self._sandbox, verdicts), suspects)
+
+    def _front(self) -> tuple[Fleet, Pipeline]:
         from gateway.fleet.front import Front  # it brings numpy, which a node does without
 
-        return Front(self.settings, self.metrics, self.journal)
+        front = Front(self.settings, self.metrics, self.journal)
+        return front, front_pipeline(front)
 
     def _reread(self) -> Settings:
         if self._sources is None:

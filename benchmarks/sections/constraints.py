@@ -16,10 +16,10 @@ from gateway.config.settings import Limits
 from gateway.core.types import Json
 from gateway.dialects.constraints import read_raw_constraints
 from gateway.preflight.cache import VerdictCache
-from gateway.preflight.constraints import Judge
+from gateway.preflight.checker import Checker
 from gateway.preflight.grammars import Target
 from gateway.preflight.sandbox import Sandbox
-from gateway.wire.json import MAX_CONTAINERS
+from gateway.wire.structure import MAX_CONTAINERS
 
 SMALL, MEDIUM, LARGE = 10_000, 100_000, 1_000_000
 PAUSE = 0.01
@@ -29,13 +29,13 @@ WITNESS_TOKENS = 50
 async def measure(scale: Scale) -> Result:
     library = (await peers.fetch_starter()).library
     sandbox, serials = Sandbox(), count()
-    judge = Judge(sandbox, VerdictCache(Limits().verdict_cache, lambda hit: None))
+    checker = Checker(sandbox, VerdictCache(Limits().verdict_cache, lambda hit: None))
     target = Target("benchmark", library, 49152, _no_backend)
 
     async def seconds(request: bytes) -> float:
         body = orjson.loads(request)  # anew each time, as a string that was hashed before would cost less
         started = time.perf_counter()
-        await judge.admit(body, read_raw_constraints(body), target, Limits().constraint)
+        await checker.admit(*read_raw_constraints(body), target, Limits().constraint)
         return time.perf_counter() - started
 
     async def cold_ms(make: Callable[[int, int], Json], size: int, samples: int) -> float:

@@ -15,11 +15,10 @@ from benchmarks.meter import Meter
 NGINX, GATEWAY, LITELLM = "nginx", "llama-gateway", "LiteLLM"
 ROUNDS = 5
 AT_ONCE = 8
-SMALL_TOKENS = 8
+SMALL_TOKENS, LOOSE_LIMIT = 8, 1000  # as in an ordinary request, the answer might have been long
 SMALL = {
-    "plain": chat(SMALL_TOKENS, stream=False),
-    "loose": chat(1000, stream=False, words=SMALL_TOKENS),  # the same answer, which might have been long
-    "streamed": chat(SMALL_TOKENS),
+    "plain": chat(LOOSE_LIMIT, stream=False, words=SMALL_TOKENS),
+    "streamed": chat(LOOSE_LIMIT, words=SMALL_TOKENS),
 }
 STREAM_TOKENS = 400
 PAUSE = 0.01
@@ -111,7 +110,6 @@ def _result(direct: Subject, proxies: dict[str, Subject], memory: dict[str, floa
     ollama = proxies[GATEWAY].microseconds("ollama")
     rows = [
         _row("CPU per small request", plain, "µs"),
-        _row("CPU per small request, loose limit", cpu("loose"), "µs"),
         _row("CPU per small request, streamed", streamed, "µs"),
         _row("CPU per streamed token", token, "µs"),
         _row("Added time to first token, median", added(50), "ms"),
@@ -129,7 +127,7 @@ def _result(direct: Subject, proxies: dict[str, Subject], memory: dict[str, floa
         Figure("CPU per streamed token", token[GATEWAY], "µs", "at most", 90),
         Figure("CPU per streamed token, against nginx", token[GATEWAY] / token[NGINX], "x", "at most", 2),
         Figure("CPU per small request", plain[GATEWAY], "µs", "at most", 1000),
-        Figure("CPU per small request, against nginx", plain[GATEWAY] / plain[NGINX], "x", "at most", 11),
+        Figure("CPU per small request, against nginx", plain[GATEWAY] / plain[NGINX], "x", "at most", 10),
         Figure(
             "LiteLLM's CPU per small request, against ours",
             plain[LITELLM] / plain[GATEWAY],

@@ -14,10 +14,13 @@ from gateway.api.access import Caller
 from gateway.api.stream import EventStream
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError, invalid
+from gateway.core.sender import Sender
 from gateway.core.types import Json
 from gateway.dialects.base import Dialect
-from gateway.dialects.shapes import OPENAI, Shape
-from gateway.pipeline.job import Job, Record
+from gateway.dialects.framing import OPENAI, Framing
+from gateway.pipeline.job import Job
+from gateway.pipeline.request import Request
+from gateway.telemetry.observer import Observation
 from gateway.wire.json import decode_body
 
 
@@ -35,7 +38,7 @@ class Route:
     handler: Callable[["Call"], Awaitable[web.StreamResponse]]
     summary: str
     api: str = "gateway"  # the label in logs and metrics
-    shape: Shape = OPENAI
+    framing: Framing = OPENAI
     gate: Gate = Gate.WORK
 
 
@@ -43,9 +46,10 @@ class Route:
 class Call:
     request: web.Request
     settings: Settings
-    record: Record
-    shape: Shape
+    observation: Observation
+    framing: Framing
     caller: Caller
+    sender: Sender
     headers: dict[str, str] = field(default_factory=dict)  # of the response
     stream: EventStream | None = None
 
@@ -68,20 +72,16 @@ class Call:
             raise invalid("the body did not arrive whole, or its encoding is broken") from None
         raise GatewayError(Code.REQUEST_TOO_LARGE, f"the body is larger than {limit} bytes (`limits.body`)")
 
-    async def read_json(self) -> tuple[Json, bytes]:
-        """The body, decoded and raw."""
-        raw = await self.read()
-        return await decode_body(raw), raw
+    async def read_json(self) -> Json:
+        return await decode_body(await self.read())
 
-    def job(self, dialect: Dialect, body: Json, raw: bytes) -> Job:
-        job = Job(dialect, body, raw, self.record, self.caller.may_use, self.headers)
-        if self.caller.front and (keep_alive := self.request.headers.get("X-Gateway-Keep-Alive")):
-            job.keep_alive = float(keep_alive)
-        return job
+    def job(self, dialect: Dialect, body: Json, payload: bytes | None = None) -> Job:
+        request = Request(dialect, body, self.sender, payload)
+        return Job(request, self.settings, self.caller.may_use, self.observation, self.headers)
 
     def open_stream(self) -> EventStream:
         """From here on, an error after the first event becomes the stream's last event."""
-        self.stream = EventStream(self.request, self.shape, self.headers, self.settings.timeouts)
+        self.stream = EventStream(self.request, self.framing, self.headers, self.settings.timeouts)
         return self.stream
 
     def json(self, value: Any, status: int = 200) -> web.Response:

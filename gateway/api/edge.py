@@ -14,14 +14,12 @@ from aiohttp import web
 from gateway.api.access import Access, Caller
 from gateway.api.call import Call, Gate, Route
 from gateway.config.settings import Settings
-from gateway.core.errors import Code, GatewayError
-from gateway.dialects.shapes import ANTHROPIC, LLAMA, OLLAMA, OPENAI, Shape
-from gateway.pipeline.job import Record
-from gateway.telemetry.journal import Journal
-from gateway.telemetry.metrics import Metrics
+from gateway.core.errors import Code, GatewayError, invalid
+from gateway.core.sender import Sender
+from gateway.dialects.framing import ANTHROPIC, LLAMA, OLLAMA, OPENAI, Framing
+from gateway.telemetry.observer import CLIENT_CLOSED, OK, Observer
 
 log = structlog.get_logger()
-CLIENT_CLOSED = "client_closed"
 _REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 _EXPOSED = (
     "X-Request-Id, X-Should-Retry, Retry-After, "
@@ -38,16 +36,20 @@ _ALIASES = {
     "/health": ["/v1/health"],
 }
 _NOBODY = Caller("", models=frozenset(), keyed=False)
+_NO_SENDER = Sender("", 0)
 
 
 class Edge:
-    def __init__(self, settings: Settings, metrics: Metrics, journal: Journal) -> None:
-        self._settings, self._metrics, self._journal = settings, metrics, journal
+    def __init__(self, settings: Settings, observer: Observer) -> None:
+        self._settings, self._observer = settings, observer
         self.access = Access(settings)
         self.draining = False
         self._in_flight: dict[asyncio.Task[Any], bool] = {}  # whether `abort` has cancelled it
         self._admitted = 0
-        metrics.in_flight.set_function(lambda: len(self._in_flight))
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._in_flight)
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
@@ -86,43 +88,43 @@ class Edge:
 
     async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
         offered = request.headers.get("X-Request-Id", "")
-        record = Record(
-            offered if _REQUEST_ID.fullmatch(offered) else f"{random.getrandbits(64):016x}", route.api
-        )
-        call = Call(request, self._settings, record, route.shape, _NOBODY, {"X-Request-Id": record.id})
-        if route.shape is ANTHROPIC:
-            call.headers["Request-Id"] = record.id
+        request_id = offered if _REQUEST_ID.fullmatch(offered) else f"{random.getrandbits(64):016x}"
+        observation = self._observer.begin(request_id, route.api, route.path)
+        headers = {"X-Request-Id": request_id}
+        call = Call(request, self._settings, observation, route.framing, _NOBODY, _NO_SENDER, headers)
+        if route.framing is ANTHROPIC:
+            call.headers["Request-Id"] = request_id
         if (origin := request.headers.get("Origin")) and self.access.allows_origin(origin):
             call.headers |= {"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": _EXPOSED}
             call.headers["Vary"] = "Origin"
-        outcome: str = CLIENT_CLOSED
+        outcome, error = CLIENT_CLOSED, None
         try:
             try:
                 response = await self._admit_and_run(route, call)
-                outcome = "ok"
-            except GatewayError as error:
-                outcome = error.code
-                response = await self._render(error, call)
+                outcome = OK
+                return response
+            except GatewayError as refusal:
+                error = refusal.with_details()  # a copy without the traceback, which holds the request
             except Exception:
-                outcome = Code.INTERNAL_ERROR
-                log.exception("request failed", request_id=record.id)
-                message = f"the gateway failed; its log has the cause under request id {record.id}"
-                response = await self._render(GatewayError(Code.INTERNAL_ERROR, message), call)
-            return response
+                log.exception("request failed", request_id=request_id)
+                message = f"the gateway failed; its log has the cause under request id {request_id}"
+                error = GatewayError(Code.INTERNAL_ERROR, message)
+            outcome = error.code
+            return await self._render(error, call)
         finally:
             if call.stream:
                 call.stream.abandon()
-            if route.gate in (Gate.WORK, Gate.ADMIN) or outcome != "ok":
-                self._account(call, route, outcome)
+            if route.gate in (Gate.WORK, Gate.ADMIN) or outcome != OK:
+                observation.ended(outcome, error)
 
     async def _admit_and_run(self, route: Route, call: Call) -> web.StreamResponse:
         if route.gate is Gate.OPEN:
             return await route.handler(call)
         caller = call.caller = self.access.identify(call.request.headers)
-        call.record.key = caller.name
+        call.sender = Sender(caller.name, random.getrandbits(31))
         if caller.front:
-            # It reads errors in one shape, and its callers queue fairly under their own keys.
-            call.shape, call.record.key = OPENAI, call.request.headers.get("X-Gateway-Key", caller.name)
+            _speak_for_client(call)
+        call.observation.identified(call.sender.key, caller.name)
         if route.gate is Gate.LOOK:
             return await route.handler(call)
         if route.gate is Gate.ADMIN and not caller.admin:
@@ -145,11 +147,8 @@ class Edge:
             caller.end()
 
     async def _render(self, error: GatewayError, call: Call) -> web.StreamResponse:
-        record = call.record
-        if call.caller is not _NOBODY:
-            self._journal.note("refusal", record.model, error.code, error.message, record.key)
         if call.stream and call.stream.begun:
-            call.stream.send(call.shape.event(error))
+            call.stream.send(call.framing.event(error))
             return await call.stream.finish()
         if error.status in (429, 503):
             call.headers["Retry-After"] = str(max(error.details.get("retry_after", 1), 1))
@@ -157,41 +156,12 @@ class Edge:
             call.headers["WWW-Authenticate"] = "Bearer"
         elif error.status == 501:
             call.headers["X-Should-Retry"] = "false"  # the SDKs retry every 5xx unless told
-        return call.json(call.shape.body(error), error.status)
-
-    def _account(self, call: Call, route: Route, outcome: str) -> None:
-        record, usage = call.record, call.record.usage
-        seconds = time.monotonic() - record.arrived
-        self._metrics.count_request(record.model, record.api, outcome)
-        if record.attempts:
-            timed = self._metrics.of_model(record.model)
-            timed.duration.observe(seconds)
-            timed.queue_wait.observe(record.queue_wait or 0)
-            if record.first_token is not None:
-                timed.first_token.observe(record.first_token)
-            if usage and record.n_ctx:
-                timed.context_used.observe(min((usage.prompt + usage.generated) / record.n_ctx, 1))
-        if usage:
-            self._metrics.count_tokens(
-                record.model, call.caller.name, usage.prompt, usage.cached, usage.generated
-            )
-        log.info(
-            "request",
-            request_id=record.id,
-            route=route.path,
-            model=record.model,
-            key=record.key,
-            code=outcome,
-            seconds=round(seconds, 4),
-            attempts=record.attempts,
-            prompt_tokens=usage.prompt if usage else None,
-            generated_tokens=usage.generated if usage else None,
-        )
+        return call.json(call.framing.body(error), error.status)
 
     async def _serve_unknown(self, routes: Sequence[Route], request: web.Request) -> web.StreamResponse:
         """No other path reaches a backend. This also answers a browser's preflight."""
         here = [route for route in routes if request.path in _paths(route)]
-        shape = here[0].shape if here else _likely_shape(request.path)
+        framing = here[0].framing if here else _likely_framing(request.path)
         methods = ", ".join(route.method for route in here)
 
         async def answer(call: Call) -> web.StreamResponse:
@@ -206,14 +176,23 @@ class Edge:
             call.headers["Allow"] = methods
             raise GatewayError(Code.METHOD_NOT_ALLOWED, f"this route takes {methods}")
 
-        return await self._serve(Route("*", "*", answer, "", shape=shape, gate=Gate.OPEN), request)
+        return await self._serve(Route("*", "*", answer, "", framing=framing, gate=Gate.OPEN), request)
+
+
+def _speak_for_client(call: Call) -> None:
+    """A front reads errors in one shape, and its callers queue fairly under their own keys."""
+    call.framing = OPENAI
+    try:
+        call.sender = call.sender.with_headers(call.request.headers)
+    except ValueError:
+        raise invalid("an X-Gateway header is malformed") from None
 
 
 def _paths(route: Route) -> list[str]:
     return [route.path, *_ALIASES.get(route.path, ())]
 
 
-def _likely_shape(path: str) -> Shape:
+def _likely_framing(path: str) -> Framing:
     """Of the API that the caller of an unknown path most likely speaks."""
     if path.startswith("/api/"):
         return OLLAMA

@@ -1,8 +1,6 @@
 """The routes that reach a backend as they are."""
 
-from collections.abc import Callable
 from functools import partial
-from urllib.parse import urlencode
 
 from aiohttp import web
 
@@ -12,13 +10,12 @@ from gateway.dialects.anthropic import CountTokens, Messages
 from gateway.dialects.base import Dialect, Generative
 from gateway.dialects.chat import Chat
 from gateway.dialects.completions import Completions, Infill, Native
+from gateway.dialects.framing import LLAMA
 from gateway.dialects.lookups import ApplyTemplate, Detokenize, GrammarCheck, Passthrough, Tokenize
 from gateway.dialects.responses import Responses
-from gateway.dialects.shapes import LLAMA
-from gateway.dialects.typed import Mender, TypedStream
+from gateway.dialects.typed import TypedStream
 from gateway.dialects.vectors import Embeddings, NativeEmbeddings, Rerank
 from gateway.pipeline.pipeline import Pipeline
-from gateway.pipeline.tryout import try_out
 from gateway.wire.headers import header_list
 
 DIALECTS: dict[Dialect, str] = {
@@ -48,11 +45,17 @@ _CLOSED = (
 
 def routes(pipeline: Pipeline) -> list[Route]:
     found = [
-        Route("POST", dialect.path, partial(_forward, pipeline, dialect), summary, dialect.api, dialect.shape)
+        Route(
+            "POST", dialect.path, partial(_forward, pipeline, dialect), summary, dialect.api, dialect.framing
+        )
         for dialect, summary in DIALECTS.items()
     ]
     summary = "Check a grammar or a schema, and test samples against it"
-    found.append(Route("POST", GrammarCheck.path, partial(_check, pipeline), summary, GrammarCheck.api))
+    found.append(
+        Route(
+            "POST", GrammarCheck.path, partial(_forward, pipeline, GrammarCheck()), summary, GrammarCheck.api
+        )
+    )
     found.append(
         Route("GET", "/props", partial(_pass, pipeline, None), "A backend's properties", "props", LLAMA)
     )
@@ -62,35 +65,23 @@ def routes(pipeline: Pipeline) -> list[Route]:
 
 
 async def _forward(pipeline: Pipeline, dialect: Dialect, call: Call) -> web.StreamResponse:
-    job = call.job(dialect, *await call.read_json())
-    if isinstance(dialect, TypedStream) and (dropped := dialect.unoffered(job.body)):
+    body = await call.read_json()
+    job = call.job(dialect, body)
+    if isinstance(dialect, TypedStream) and (dropped := dialect.unoffered(body)):
         call.headers["X-Gateway-Dropped-Tools"] = header_list(dropped)
-    if isinstance(dialect, Generative) and job.body.get("stream") is True:
+    if isinstance(dialect, Generative) and body.get("stream") is True:
         stream = call.open_stream()
         job.send = stream.send
-        if isinstance(dialect, TypedStream):
-            job.send = partial(_send_mended, dialect.mender(job.body), stream.send)
         await pipeline.run(job)
         return await stream.finish()
     return call.json(await pipeline.run(job))
-
-
-async def _check(pipeline: Pipeline, call: Call) -> web.StreamResponse:
-    return call.json(await try_out(pipeline, call.job(GrammarCheck(), *await call.read_json())))
-
-
-def _send_mended(mender: Mender, send: Callable[[bytes], None], events: bytes) -> None:
-    if mended := mender.mend(events):
-        send(mended)
 
 
 async def _pass(pipeline: Pipeline, opening: str | None, call: Call) -> web.StreamResponse:
     request = call.request
     if opening and opening not in call.settings.open:
         raise GatewayError(Code.FORBIDDEN, f"this route is closed; add `{opening}` to `open` in the config")
-    query = {key: request.query[key] for key in ("model", "action") if key in request.query}
-    job = call.job(Dialect(), {"model": query.get("model")}, await call.read())
-    query["model"] = (await pipeline.resolve(job)).name
-    job.dialect = Passthrough(call.record.api, request.method, f"{request.path}?{urlencode(query)}")
-    job.forward_raw = True
+    query = {"action": request.query["action"]} if "action" in request.query else {}
+    dialect = Passthrough(call.observation.record.api, request.method, request.path, query)
+    job = call.job(dialect, {"model": request.query.get("model")}, await call.read())
     return call.json(await pipeline.run(job))

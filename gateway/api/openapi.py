@@ -11,7 +11,7 @@ from gateway.api.call import Call, Gate, Route
 from gateway.api.openapi_bodies import BODIES, QUERIES
 from gateway.core.errors import Code
 from gateway.core.types import Json
-from gateway.dialects.shapes import ANTHROPIC, LLAMA, OLLAMA
+from gateway.dialects.framing import ANTHROPIC, LLAMA, OLLAMA
 
 _VARIABLE = re.compile(r"\{(\w+)(?::[^}]*)?\}")
 _KEYS: list[Json] = [{"bearer": []}, {"apiKey": []}]
@@ -67,8 +67,8 @@ def _operation(each: Route, path: str) -> Json:
     body = BODIES.get(path) if each.method == "POST" else None
     content: Json = {_MEDIA_TYPES.get(path, "application/json"): {}}
     if body and "stream" in body["properties"]:
-        content[each.shape.content_type] = {}
-    family = {LLAMA: "Llama", ANTHROPIC: "Anthropic", OLLAMA: "Ollama"}.get(each.shape, "OpenAI")
+        content[each.framing.content_type] = {}
+    family = {LLAMA: "Llama", ANTHROPIC: "Anthropic", OLLAMA: "Ollama"}.get(each.framing, "OpenAI")
     own = family == "OpenAI" and not path.startswith("/v1/")
     operation: Json = {
         "operationId": re.sub(r"\W+", "_", f"{each.method.lower()}{path}"),

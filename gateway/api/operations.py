@@ -18,6 +18,7 @@ from gateway.dialects.fields import required
 from gateway.fleet.base import Fleet, not_found
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.observer import Observer
 
 _SHARED = ("crash", "load_failure")  # events that concern everyone who uses the model
 
@@ -28,6 +29,7 @@ class Operations:
     edge: Edge
     metrics: Metrics
     journal: Journal
+    observer: Observer
     reload: Callable[[], str | None]  # returns what is wrong with the config, if anything
     started: int = field(default_factory=lambda: int(time.time()))
 
@@ -64,6 +66,7 @@ class Operations:
                     Code.INVALID_API_KEY, "/metrics needs a key, unless `metrics` is under `open`"
                 )
         encode, content_type = choose_encoder(call.request.headers.get("Accept", ""))
+        self.observer.catch_up()
         # With hundreds of models, encoding would hold every stream up.
         body = await asyncio.to_thread(encode, self.metrics.snapshot())
         return web.Response(body=body, headers={"Content-Type": content_type})
@@ -98,7 +101,7 @@ class Operations:
         return call.json({"status": "reloaded"})
 
     async def _unload(self, call: Call) -> web.Response:
-        name = required((await call.read_json())[0], "model", str)
+        name = required(await call.read_json(), "model", str)
         model = await listing.look_up(self.fleet, call, name)
         await self.fleet.unload(model.name)
         return call.json({"status": "unloaded", "model": model.name})

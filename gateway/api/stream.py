@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from aiohttp import HttpVersion11, web
 
 from gateway.config.settings import Timeouts
-from gateway.dialects.shapes import Shape
+from gateway.dialects.framing import Framing
 from gateway.wire.spool import Spool
 
 HIGH_WATER = 32 * 1024
@@ -21,9 +21,9 @@ class EventStream:
     """`send` never waits. What a slow client has not read is packed away, so its slot is not held up."""
 
     def __init__(
-        self, request: web.Request, shape: Shape, headers: Mapping[str, str], timeouts: Timeouts
+        self, request: web.Request, framing: Framing, headers: Mapping[str, str], timeouts: Timeouts
     ) -> None:
-        self._request, self._shape, self._headers, self._timeouts = request, shape, headers, timeouts
+        self._request, self._framing, self._headers, self._timeouts = request, framing, headers, timeouts
         self._response = _Response()
         self._backlog = Spool()
         self._pump: asyncio.Task[None] | None = None
@@ -66,7 +66,7 @@ class EventStream:
         try:
             if not response.prepared:
                 response.headers.update(self._headers)
-                response.headers["Content-Type"] = self._shape.content_type
+                response.headers["Content-Type"] = self._framing.content_type
                 response.headers["Cache-Control"] = "no-cache"
                 response.headers["X-Accel-Buffering"] = "no"
                 if request.version < HttpVersion11:
@@ -87,7 +87,7 @@ class EventStream:
     def _keep_alive(self) -> None:
         """An ingress drops a connection that says nothing."""
         if self._quiet:
-            self.send(self._shape.ping or b"")
+            self.send(self._framing.ping or b"")
         self._quiet = True
         seconds = min(PING_SECONDS, self._timeouts.headers)
         self._timer = asyncio.get_running_loop().call_later(seconds, self._keep_alive)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from gateway.core.edits import without
 from gateway.core.errors import invalid
 from gateway.core.types import Json
 
@@ -75,7 +76,7 @@ _FLAGS = frozenset({"stream", "ignore_eos", "cache_prompt", "timings_per_token",
 # llama-server passes these from its chat layer to its sampler, and trusts them.
 _INTERNAL = frozenset(
     {"chat_format", "chat_parser", "generation_prompt", "grammar_type", "parse_tool_calls"}
-    | {"reasoning_budget_start_tag", "reasoning_budget_end_tag"}
+    | {"reasoning_budget_start_tag", "reasoning_budget_end_tag", "reasoning_budget_end_tags"}
 )
 _LISTS = {  # most entries, and the longest one
     "stop": (MAX_STOPS, MAX_STOP_LENGTH),
@@ -88,47 +89,38 @@ _READ_BY_GATEWAY = frozenset(
     {"n", "n_cmpl", "seed", "stream", "stop", "stop_sequences", "response_fields"}
     | {"max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"}
 )
+_CHECKED = frozenset(
+    {*_NUMBERS, *_INTEGERS, *_CLAMPED, *_FLAGS, *_INTERNAL, *_LISTS, "logprobs", "logit_bias"}
+)
 
 
-def check_parameters(body: Json, all_of_them: bool = True) -> None:
-    """Checks a generation request, and edits in place what can be made harmless."""
-    for name, value in list(body.items()):
-        if value is None or not (all_of_them or name in _READ_BY_GATEWAY):
-            continue
-        if name in _NUMBERS:
-            _within(name, value, *_NUMBERS[name], whole=False)
-        elif name in _INTEGERS:
-            body[name] = int(_within(name, value, *_INTEGERS[name]))
-        elif name in _CLAMPED:
-            low, high = _CLAMPED[name]
-            body[name] = int(min(_within(name, value, low, float("inf")), high))
-        elif name in _FLAGS and not isinstance(value, bool):
-            raise invalid(f"`{name}` must be true or false", name)
-        elif name in _LISTS:
-            body[name] = _strings(name, value, *_LISTS[name])
-        elif name in _INTERNAL:
-            raise invalid(f"`{name}` is internal to llama-server and cannot be set by a request", name)
+def check_parameters(body: Json, all_of_them: bool = True) -> Json:
+    """Checks a generation request, and returns it with harmless values for those that would do harm."""
+    names = body.keys() & (_CHECKED if all_of_them else _READ_BY_GATEWAY)
+    body = body | {name: _checked(name, body[name]) for name in sorted(names) if body[name] is not None}
     if not all_of_them:
-        return
-    body.pop("backend_sampling", None)  # only a speed-up, and some of its combinations abort the backend
-    if 0 < (body.get("temperature") or 0) < 1e-4:
-        body["temperature"] = 0  # greedy all the same, without dividing a logit into infinity
-    if not isinstance(body.get("logprobs"), bool | None):
-        _within("logprobs", body["logprobs"], *_INTEGERS["n_probs"])
-    if body.get("logit_bias") is not None:
-        body["logit_bias"] = _finite_biases(body["logit_bias"])
+        return body
     _check_samplers(body)
-    _keep_dynamic_temperature_positive(body)
-    if _is_constrained(body):
-        _keep_to_allowed_tokens(body)
+    body = without(
+        body, "backend_sampling"
+    )  # only a speed-up, and some of its combinations abort the backend
+    body = _with_positive_dynamic_temperature(body)
+    return _kept_to_allowed_tokens(body) if _is_constrained(body) else body
 
 
-def ban_tokens(body: Json, tokens: Iterable[int]) -> None:
+def refuse_extra_params(body: Json) -> None:
+    """Newer builds merge this object into a request, where nothing in it would have been checked."""
+    if body.get("extra_params"):
+        raise invalid(
+            "`extra_params` is not supported; put its fields at the top of the body", "extra_params"
+        )
+
+
+def with_banned(body: Json, tokens: Iterable[int]) -> Json:
     biases = body.get("logit_bias") or []
     if isinstance(biases, dict):
-        body["logit_bias"] = biases | {str(token): _BAN for token in tokens}
-    else:
-        body["logit_bias"] = [*biases, *((token, _BAN) for token in tokens)]
+        return body | {"logit_bias": biases | {str(token): _BAN for token in tokens}}
+    return body | {"logit_bias": [*biases, *((token, _BAN) for token in tokens)]}
 
 
 def check_token_ids(ids: Iterable[Any], n_vocab: int | None, param: str) -> None:
@@ -143,6 +135,29 @@ def biased_tokens(body: Json) -> list[Any]:
     if isinstance(biases, dict):
         return [int(key) for key in biases if key.removeprefix("-").isdecimal() and len(key) < 20]
     return [pair[0] for pair in biases]
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name in _NUMBERS:
+        _within(name, value, *_NUMBERS[name], whole=False)
+        # Such a temperature is greedy all the same, and would divide a logit into infinity.
+        return 0 if name == "temperature" and 0 < value < 1e-4 else value
+    if name in _INTEGERS:
+        return int(_within(name, value, *_INTEGERS[name]))
+    if name in _CLAMPED:
+        low, high = _CLAMPED[name]
+        return int(min(_within(name, value, low, math.inf), high))
+    if name in _LISTS:
+        return _strings(name, value, *_LISTS[name])
+    if name == "logit_bias":
+        return _finite_biases(value)
+    if name in _INTERNAL:
+        raise invalid(f"`{name}` is internal to llama-server and cannot be set by a request", name)
+    if isinstance(value, bool):
+        return value
+    if name == "logprobs":  # a flag for a chat, and a count for a completion
+        return _within(name, value, *_INTEGERS["n_probs"])
+    raise invalid(f"`{name}` must be true or false", name)
 
 
 def _setting(body: Json, name: str) -> float:
@@ -174,27 +189,29 @@ def _check_samplers(body: Json) -> None:
         raise invalid(f"the infill sampler compares all pairs of tokens; {message}", "samplers")
 
 
-def _keep_dynamic_temperature_positive(body: Json) -> None:
+def _with_positive_dynamic_temperature(body: Json) -> Json:
     """Its range may reach down to zero, and just above zero the logits overflow."""
-    middle, spread = _setting(body, "temperature"), body.get("dynatemp_range")
-    if spread and middle - spread < _COLDEST:
-        hottest = max(middle + spread, _COLDEST)
-        body["temperature"], body["dynatemp_range"] = (hottest + _COLDEST) / 2, (hottest - _COLDEST) / 2
+    spread = body.get("dynatemp_range")
+    if not spread or (middle := _setting(body, "temperature")) - spread >= _COLDEST:
+        return body
+    hottest = max(middle + spread, _COLDEST)
+    return body | {"temperature": (hottest + _COLDEST) / 2, "dynatemp_range": (hottest - _COLDEST) / 2}
 
 
-def _keep_to_allowed_tokens(body: Json) -> None:
+def _kept_to_allowed_tokens(body: Json) -> Json:
     """A grammar only sets logits to minus infinity. If a sampler picks such a token, the backend aborts."""
     for name in ("thinking_budget_tokens", "reasoning_budget_tokens"):
         if body.get("grammar") and body.get(name) not in (None, -1):
             raise invalid(f"`{name}` forces tokens that `grammar` may forbid; send one of them", name)
     if body.get("xtc_threshold") is not None:  # it picks the last token at or above this probability
-        body["xtc_threshold"] = max(body["xtc_threshold"], 1e-6)
+        body = body | {"xtc_threshold": max(body["xtc_threshold"], 1e-6)}
     if body.get("dry_multiplier"):  # a long repetition may be all that is allowed, and its penalty infinite
         base = _setting(body, "dry_base")
         growth = math.log(base if base >= 1 else _DEFAULTS["dry_base"])
         longest = int(math.log(_LARGEST_PENALTY) / max(growth, 1e-4))
         if body.get("dry_penalty_last_n") is None or not 0 <= body["dry_penalty_last_n"] <= longest:
-            body["dry_penalty_last_n"] = longest
+            body = body | {"dry_penalty_last_n": longest}
+    return body
 
 
 def _within(name: str, value: Any, low: float, high: float, whole: bool = True) -> float:

@@ -22,7 +22,7 @@ _PART = "\ufffd"  # how the backend spells a part of a character
 _MAX_STATES = 20_000  # std::regex writes counts out, and throws at 100,000 states
 
 
-class Kind(IntEnum):
+class TriggerKind(IntEnum):
     TOKEN = 0
     WORD = 1
     PATTERN = 2
@@ -31,7 +31,7 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class Trigger:
-    kind: Kind
+    kind: TriggerKind
     value: str
     token: int | None = None
 
@@ -60,8 +60,10 @@ def check_triggers(triggers: tuple[Trigger, ...], grammar: str, whole_match: boo
     matcher = Matcher(parse(grammar)) if grammar else None
     found = []
     for trigger in triggers:
-        from_group = trigger.kind is Kind.FULL_PATTERN or not whole_match
-        openings = [trigger.value] if trigger.kind <= Kind.WORD else _check_pattern(trigger.value, from_group)
+        from_group = trigger.kind is TriggerKind.FULL_PATTERN or not whole_match
+        openings = (
+            [trigger.value] if trigger.kind <= TriggerKind.WORD else _check_pattern(trigger.value, from_group)
+        )
         for opening in openings:
             found.append(opening)
             mismatch = matcher and matcher.mismatch(opening)
@@ -109,14 +111,14 @@ def _read_list(body: Json, name: str, limit: int) -> list[object]:
 def _read_trigger(entry: object, n_vocab: int | None) -> Trigger:
     if not isinstance(entry, dict) or type(entry.get("type")) is not int or not 0 <= entry["type"] <= 3:
         raise _bad('A trigger has a "type": 0 (token), 1 (word), 2 (pattern) or 3 (full pattern).')
-    kind, value, token = Kind(entry["type"]), entry.get("value"), entry.get("token")
+    kind, value, token = TriggerKind(entry["type"]), entry.get("value"), entry.get("token")
     if (
         not isinstance(value, str)
         or not 0 < len(value) <= MAX_LENGTH
         or re.search("[\0\ud800-\udfff]", value)
     ):
         raise _bad(f'A trigger has a "value": text of 1 to {MAX_LENGTH} characters, without NUL.')
-    if kind is not Kind.TOKEN:
+    if kind is not TriggerKind.TOKEN:
         return Trigger(kind, value)
     if type(token) is not int or not 0 <= token < (n_vocab or 2**31):
         raise _bad('A token trigger has a "token": an id in the model\'s vocabulary.')

@@ -9,11 +9,13 @@ from gateway.app import Gateway
 from gateway.config.load import ConfigError, read_text
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
+from gateway.core.sender import Sender
 from gateway.core.types import Json
 from gateway.dialects.lookups import GrammarCheck
-from gateway.pipeline.job import Job, Record
-from gateway.pipeline.tryout import try_out
+from gateway.pipeline.job import Job
+from gateway.pipeline.request import Request
 from gateway.store.bars import progress_bars
+from gateway.telemetry.observer import Observer
 
 
 def check_config(settings: Settings, file: Path) -> int:
@@ -40,11 +42,12 @@ async def check_constraint(settings: Settings, file: Path, models: list[str], sa
         for name, each in settings.models.items()
     }
     gateway = Gateway(settings.model_copy(update={"models": idle}))
-    job = Job(GrammarCheck(), body, b"", Record("check", "grammar"), lambda model: True, {})
+    unobserved = Observer(()).begin("check", GrammarCheck.api, GrammarCheck.path)
+    job = Job(Request(GrammarCheck(), body, Sender("", 0)), settings, lambda model: True, unobserved, {})
     with progress_bars() as on_progress:
         async with gateway.running(on_progress):
             try:
-                report = orjson.loads(await try_out(gateway.pipeline, job) or b"")
+                report = orjson.loads(await gateway.pipeline.run(job))
             except GatewayError as error:
                 where = [file, error.details.get("line"), error.details.get("column")]
                 print(

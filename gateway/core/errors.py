@@ -65,5 +65,9 @@ class GatewayError(Exception):
         return self.message
 
 
+class Unexplained(GatewayError):
+    """A backend's 500. It is how llama-server refuses most bad requests, but it may be a passing fault."""
+
+
 def invalid(message: str, param: str | None = None) -> GatewayError:
     return GatewayError(Code.INVALID_REQUEST, message, param=param)

@@ -53,19 +53,3 @@ OnProgress = Callable[[Progress], None]
 def name_key(name: str) -> str:
     """Model names ignore case, and `:latest` is implied."""
     return name.lower().removesuffix(":latest")
-
-
-@dataclass(frozen=True, slots=True)
-class Props:
-    """What a running backend says about itself."""
-
-    n_ctx: int  # tokens that one request may use
-    slots: int
-    n_vocab: int | None = None
-    trained_context: int | None = None
-    template_bytes: int = 0
-    identity: str = ""  # of its build and vocabulary
-    vision: bool = False
-    legacy: bool = False  # a build from before /v1/messages and several choices a request
-    shared_kv: bool = False
-    loses_parts: bool = False  # its template drops content that is a list of parts

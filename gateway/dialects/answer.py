@@ -22,7 +22,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(slots=True)
-class Call:
+class ToolCall:
     name: str
     id: str = ""
     fragments: list[str] = field(default_factory=list)
@@ -35,7 +35,7 @@ class Call:
 @dataclass(slots=True)
 class Choice:
     fragments: list[str] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
     reasoned: bool = False
 
     @property
@@ -45,14 +45,6 @@ class Choice:
     @property
     def is_plain(self) -> bool:
         return not self.calls and not self.reasoned
-
-
-class Usage(NamedTuple):
-    prompt: int = 0  # cached tokens included
-    cached: int = 0
-    generated: int = 0
-    prompt_seconds: float = 0
-    generation_seconds: float = 0  # from the first token to the last
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +66,7 @@ def gather(pieces: Iterable[Piece]) -> defaultdict[int, Choice]:
             choice.reasoned = True
         elif channel is Channel.CALL:
             if not (call_id and choice.calls and choice.calls[-1].id == call_id):  # a last chunk repeats it
-                choice.calls.append(Call(text, call_id))
+                choice.calls.append(ToolCall(text, call_id))
         elif choice.calls:
             choice.calls[-1].fragments.append(text)
     return choices

@@ -2,52 +2,53 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 
+from gateway.core.capabilities import Feature
+from gateway.core.edits import without_nulls
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.model import Kind
 from gateway.core.types import Json
+from gateway.core.usage import Usage
 from gateway.dialects import anthropic_history as history
 from gateway.dialects import conversation
-from gateway.dialects.answer import Carried, Channel, Piece, Usage
+from gateway.dialects.answer import Carried, Channel, Piece
 from gateway.dialects.anthropic_blocks import DELTAS, Blocks, whole_message
 from gateway.dialects.base import AskBackend, Dialect, Prompt, Reading
 from gateway.dialects.constraints import Constraints
 from gateway.dialects.fields import objects, optional, required
+from gateway.dialects.framing import ANTHROPIC
 from gateway.dialects.lookups import check_size
-from gateway.dialects.shapes import ANTHROPIC
-from gateway.dialects.typed import TypedStream, drop_nulls
+from gateway.dialects.typed import TypedStream
 
-DEFAULT_MAX_TOKENS = 4096  # llama-server's own; a resume must know the limit
 _CHANNELS = {"text": Channel.TEXT, "thinking": Channel.REASONING, "tool_use": Channel.ARGUMENTS}
 
 
 class Messages(TypedStream):
     api = "messages"
     path = "/v1/messages"
-    shape = ANTHROPIC
-    needs = "the Anthropic Messages API"
+    framing = ANTHROPIC
+    needs = frozenset({Feature.MESSAGES})
+    opening_events = 3
+    default_limit = 4096
     notable = re.compile(rb'_stop"|message_delta|signature_delta|event: error|error"?:')
     limit_keys = ("max_tokens",)
     stop_key = "stop_sequences"
     function_types = (None, "custom")
 
     def read(self, body: Json) -> Reading:
-        drop_nulls(body)
+        body = without_nulls(body)  # llama-server's converter tests only for presence
         _refuse_output_constraints(body)
-        messages = objects(body, "messages")
+        messages, media = history.read(objects(body, "messages"))
         if not messages:
             raise invalid("`messages` must hold at least one message", "messages")
-        media = [url for at, each in enumerate(messages) for url in history.read(each, f"messages[{at}]")]
-        found = self._read_tools(body)
+        body, found = self._read_tools(body | {"messages": messages})
         optional(optional(body, "thinking", dict) or {}, "budget_tokens", int, "thinking.budget_tokens")
-        body.setdefault("max_tokens", DEFAULT_MAX_TOKENS)
         head = [body.get("tools"), history.system_text(body), optional(body, "chat_template_kwargs", dict)]
-        prompt, parts = conversation.read_history(body, "messages", head, messages)
+        prompt, parts = conversation.read_history("messages", head, messages)
         prefill = history.text(messages[-1]) if messages[-1]["role"] == "assistant" else ""
-        return Reading(found, [prompt], parts, media=media, prefill=prefill, slots=1)
+        return Reading(body, found, [prompt], parts, media=media, prefill=prefill, slots=1)
 
-    def _read_tools(self, body: Json) -> Constraints:
+    def _read_tools(self, body: Json) -> tuple[Json, Constraints]:
         choice = optional(body, "tool_choice", dict) or {"type": "auto"}
         kind, only = choice.get("type"), None
         if kind == "tool":
@@ -56,11 +57,11 @@ class Messages(TypedStream):
             only = []  # llama-server reads it as "auto"
         elif kind not in ("auto", "any"):
             raise invalid("`tool_choice.type` must be auto, any, tool or none", "tool_choice.type")
-        sites = self._offer(body, "input_schema", strict=False, only=only)
-        return Constraints(tools=sites, may_call=bool(sites), must_call=kind in ("any", "tool"))
+        body, sites = self._offer(body, "input_schema", strict=False, only=only)
+        return body, Constraints(tools=sites, may_call=bool(sites), must_call=kind in ("any", "tool"))
 
-    async def count(self, prompt: Prompt, ask: AskBackend) -> int:
-        return int((await ask(CountTokens.path, prompt.value | {"stream": False}))["input_tokens"])
+    async def count(self, body: Json, prompt: Prompt, ask: AskBackend) -> int:
+        return int((await ask(CountTokens.path, body | {"stream": False}))["input_tokens"])
 
     def shortened(self, body: Json, turns: int) -> Json | None:
         messages = conversation.without_oldest(body["messages"], turns, history.starts_turn)
@@ -126,12 +127,12 @@ class CountTokens(Dialect):
     api = "count_tokens"
     path = "/v1/messages/count_tokens"
     kind = Kind.CHAT
-    shape = ANTHROPIC
+    framing = ANTHROPIC
     needs = Messages.needs
 
     def read(self, body: Json) -> Reading:
         check_size([body.get("system"), body.get("messages")], "messages")
-        return replace(Messages().read(body), prompts=(), parts=(), slots=0)
+        return Messages().read(body)._replace(prompts=(), parts=(), slots=0)
 
 
 def _verdicts(closing: list[Json]) -> list[Json]:

@@ -1,45 +1,47 @@
-"""What the pipeline asks of an API. A dialect knows its API's shapes and nothing else.
-
-The body that the client sent is what the backend gets, with a few fields edited in place.
-"""
+"""What the pipeline asks of an API. A dialect knows its API's shapes and nothing else."""
 
 import re
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
+from gateway.core.capabilities import Feature
 from gateway.core.model import Kind
 from gateway.core.types import Json
-from gateway.dialects.answer import Carried, Piece, Usage
-from gateway.dialects.constraints import Constraints
-from gateway.dialects.shapes import OPENAI, Shape
+from gateway.core.usage import Usage
+from gateway.dialects.answer import Carried, Piece
+from gateway.dialects.constraints import NONE, Constraints
+from gateway.dialects.framing import OPENAI, Framing
 from gateway.wire import sse
 
 AskBackend = Callable[[str, Json], Awaitable[Json]]
+Send = Callable[[bytes], None]  # takes whole events
 SPECIAL_TOKENS = 8  # at most this many are put around a text
 _PROMPT_TOKENS = re.compile(rb'"(?:prompt_tokens|input_tokens|tokens_evaluated)": ?(\d{1,9})')
 _GENERATED_TOKENS = re.compile(rb'"(?:completion_tokens|output_tokens|tokens_predicted)": ?(\d{1,9})')
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(NamedTuple):
     """One input that must fit the context."""
 
     param: str
-    value: Any  # what the dialect's `count` takes
     size: int  # bytes of text, which is at least its number of tokens
-    templated: bool = False  # the chat template adds text of its own
+    value: Any = None  # None for a chat, where the template renders the whole body
+
+    @property
+    def templated(self) -> bool:
+        return self.value is None
 
 
-@dataclass(frozen=True, slots=True)
-class Reading:
+class Reading(NamedTuple):
     """What a dialect finds in a request."""
 
-    constraints: Constraints = field(default_factory=Constraints)
+    body: Json  # the same request, spelt so that llama-server reads all of it
+    constraints: Constraints = NONE
     prompts: Sequence[Prompt] = ()
     parts: Sequence[bytes] = ()  # the prompt in order; the first part names the conversation
-    token_ids: dict[str, Sequence[Any]] = field(default_factory=dict)  # by param; other values are ignored
+    token_ids: Mapping[str, Sequence[Any]] = MappingProxyType({})  # by param; other values are ignored
     media: Sequence[str] = ()  # URLs, `data:` ones included; a prompt with media cannot be counted ahead
     prefill: str = ""
     slots: int = 0  # how many it would keep busy; for generation, the number of choices
@@ -49,19 +51,22 @@ class Dialect:
     """A route with one request and one JSON response."""
 
     api: str  # the label in logs and metrics
-    path: str  # on the backend
+    path: str
     method = "POST"
     kind: Kind | None = None
-    shape: Shape = OPENAI
-    needs: str | None = None  # what a legacy build lacks for it
-    needs_parts = False  # whether llama-server hands the template all its text as lists of parts
+    framing: Framing = OPENAI
+    needs: frozenset[Feature] = frozenset()
 
     def read(self, body: Json) -> Reading:
-        """Checks the body's types, and edits what llama-server would misread. Safe to call twice."""
-        return Reading()
+        """Checks the body's types. Reading the result's body again changes nothing."""
+        return Reading(body)
 
-    async def count(self, prompt: Prompt, ask: AskBackend) -> int:
-        """The backend's own count of a prompt's tokens."""
+    def target(self, model: str) -> str:
+        """The path and query on the backend."""
+        return self.path
+
+    async def count(self, body: Json, prompt: Prompt, ask: AskBackend) -> int:
+        """The backend's own count of the tokens of one of the body's prompts."""
         return await count_tokens(prompt.value, ask)
 
     def shortened(self, body: Json, turns: int) -> Json | None:
@@ -79,7 +84,7 @@ class Dialect:
 
 
 class Generative(Dialect):
-    """A route that generates. The backend streams even to a client that does not, unless the answer is brief.
+    """A route that generates. The backend streams even to a client that does not.
 
     Only in a stream does llama-server reliably notice a hang-up.
     """
@@ -87,8 +92,10 @@ class Generative(Dialect):
     kind = Kind.CHAT
     # Matches every event that may close the stream or be an error. Others are relayed unread.
     notable: re.Pattern[bytes]
+    opening_events = 1  # at most this many events of a stream's start carry no token
     terminator = b""
     limit_keys: tuple[str, ...] = ("n_predict", "max_completion_tokens", "max_tokens")
+    default_limit: int | None = None  # that llama-server applies to a request without one
     stop_key = "stop"
 
     # The request.
@@ -98,10 +105,6 @@ class Generative(Dialect):
 
     def needs_plain(self, body: Json) -> bool:
         """Whether llama-server refuses to stream this request."""
-        return False
-
-    def plain_equals_assembled(self, body: Json) -> bool:
-        """Whether llama-server's own plain answer is what `assemble` would give."""
         return False
 
     def max_tokens(self, body: Json) -> int | None:
@@ -139,6 +142,14 @@ class Generative(Dialect):
     @abstractmethod
     def assemble(self, events: list[Json], closing: list[Json], body: Json) -> Any:
         """The response to a request that does not stream, from its events and its `ending`."""
+
+    def generated(self, closing: list[Json]) -> dict[int, int]:
+        """The tokens of each choice, from a stream's ending."""
+        return {0: self.usage({}, closing).generated}
+
+    def mending(self, body: Json, send: Send) -> Send:
+        """What takes a stream's events on their way to the client."""
+        return send
 
     def encode(self, event: Json) -> bytes:
         return sse.encode(event)

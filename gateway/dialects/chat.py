@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from gateway.core.edits import without
 from gateway.core.errors import invalid
 from gateway.core.types import Json
 from gateway.dialects import constraints, conversation
@@ -21,23 +22,22 @@ class Chat(ChoiceStream):
     object = "chat.completion"
 
     def read(self, body: Json) -> Reading:
-        messages = objects(body, "messages")
-        if not messages:
+        given = objects(body, "messages")
+        if not given:
             raise invalid("`messages` must hold at least one message", "messages")
         optional(body, "stream_options", dict)
-        media: list[str] = []
-        for at, message in enumerate(messages):
-            if len(message) != 2 or not type(message.get("role")) is type(message.get("content")) is str:
-                media += _read_message(message, f"messages[{at}]")
-        found = _read_constraints(body)
+        history = _History()
+        messages = [each if _is_simple(each) else history.read(each, at) for at, each in enumerate(given)]
+        body, found = _read_constraints(body | {"messages": messages})
         prefill = _text(messages[-1].get("content")) if messages[-1]["role"] == "assistant" else ""
         constraints.check_prefill(prefill, found)
         head = [body.get("tools"), body.get("response_format"), optional(body, "chat_template_kwargs", dict)]
-        prompt, parts = conversation.read_history(body, "messages", head, messages)
-        return Reading(found, [prompt], parts, media=media, prefill=prefill, slots=count_choices(body))
+        prompt, parts = conversation.read_history("messages", head, messages)
+        slots = count_choices(body)
+        return Reading(body, found, [prompt], parts, media=history.media, prefill=prefill, slots=slots)
 
-    async def count(self, prompt: Prompt, ask: AskBackend) -> int:
-        return await conversation.count_chat(prompt.value, ask)
+    async def count(self, body: Json, prompt: Prompt, ask: AskBackend) -> int:
+        return await conversation.count_chat(body, ask)
 
     def shortened(self, body: Json, turns: int) -> Json | None:
         messages = conversation.without_oldest(body["messages"], turns, lambda each: each["role"] == "user")
@@ -45,9 +45,6 @@ class Chat(ChoiceStream):
 
     def needs_plain(self, body: Json) -> bool:
         return bool(body.get("logprobs") and body.get("tools"))
-
-    def plain_equals_assembled(self, body: Json) -> bool:
-        return not (body.get("logprobs") or body.get("n_probs"))  # they differ at a stop string
 
     def continued(self, body: Json, text: str) -> Json | None:
         *earlier, last = body["messages"]
@@ -105,26 +102,40 @@ class Chat(ChoiceStream):
         return {"message": message}
 
 
-def _read_message(message: Json, param: str) -> Iterator[str]:
-    """Checks one message, and yields its media."""
-    if type(message.get("role")) is not str:
+def _is_simple(message: Json) -> bool:
+    return len(message) == 2 and type(message.get("role")) is type(message.get("content")) is str
+
+
+class _History:
+    """Checks a request's messages one by one, and gathers their media."""
+
+    def __init__(self) -> None:
+        self.media: list[str] = []
+        self._allowance = conversation.allowance_for_arguments()
+
+    def read(self, message: Json, at: int) -> Json:
+        param = f"messages[{at}]"
         required(message, "role", str, f"{param}.role")
-    if "tool_calls" in message:
-        for call in objects(message, "tool_calls", f"{param}.tool_calls"):
-            function = required(call, "function", dict, f"{param}.tool_calls[].function")
-            function["arguments"] = conversation.whole_arguments(function.get("arguments") or "")
-        if not message["tool_calls"]:
-            del message["tool_calls"]
-    if not isinstance(message.get("content"), str | None):
-        parts = objects(message, "content", f"{param}.content")
+        if "tool_calls" in message:
+            calls = [
+                self._call(each, param) for each in objects(message, "tool_calls", f"{param}.tool_calls")
+            ]
+            message = message | {"tool_calls": calls} if calls else without(message, "tool_calls")
+        if isinstance(message.get("content"), str | None):
+            return message
+        parts, texts = objects(message, "content", f"{param}.content"), []
         for part in parts:
-            if part.get("type") != "text":
-                yield from _media_urls(part)
+            if part.get("type") == "text":
+                texts.append(required(part, "text", str, f"{param}.content[].text"))
             else:
-                required(part, "text", str, f"{param}.content[].text")
-        if all(part.get("type") == "text" for part in parts):
-            # llama-server joins them too, unless its probe of the template failed: then it renders nothing.
-            message["content"] = "\n".join(part["text"] for part in parts)
+                self.media += _media_urls(part)
+        # llama-server joins them too, unless its probe of the template failed: then it renders nothing.
+        return message | {"content": "\n".join(texts)} if len(texts) == len(parts) else message
+
+    def _call(self, call: Json, param: str) -> Json:
+        function = required(call, "function", dict, f"{param}.tool_calls[].function")
+        arguments = conversation.whole_arguments(function.get("arguments") or "", self._allowance)
+        return call | {"function": function | {"arguments": arguments}}
 
 
 def _media_urls(part: Json) -> Iterator[str]:
@@ -138,34 +149,37 @@ def _media_urls(part: Json) -> Iterator[str]:
             yield data
 
 
-def _read_constraints(body: Json) -> Constraints:
+def _read_constraints(body: Json) -> tuple[Json, Constraints]:
     if _CONSTRAINING.isdisjoint(body):
-        return constraints.NONE
-    tools = objects(body, "tools")
-    functions = [required(tool, "function", dict, f"tools[{at}].function") for at, tool in enumerate(tools)]
-    sites = {
-        required(function, "name", str, f"tools[{at}].function.name"): _site(function, at)
-        for at, function in enumerate(functions)
-    }
-    if len(sites) < len(tools):
-        raise invalid("two tools have the same name", "tools")
-    choice = body.get("tool_choice") or "auto"
+        return body, constraints.NONE
+    choice, only = body.get("tool_choice") or "auto", None
     if isinstance(choice, dict):
         # llama-server reads any object as "auto", so it is offered the chosen tools alone.
-        choice, names = _chosen(choice)
-        sites = {name: site for name, site in sites.items() if name in names}
-        body["tools"] = [tool for tool in tools if tool["function"]["name"] in names]
-        body["tool_choice"] = choice
+        choice, only = _chosen(choice)
+        body = body | {"tool_choice": choice}
     if choice not in ("auto", "none", "required"):
         raise invalid("`tool_choice` must be auto, none, required or a function", "tool_choice")
-    schema = constraints.take_schema(body)
-    return Constraints(
-        grammar=constraints.take_grammar(body),
-        output=constraints.place_chat_schema(body, *schema) if schema else None,
-        tools=sites,
-        may_call=bool(sites) and choice != "none",
-        must_call=choice == "required",
-    )
+    tools, sites = _offer(objects(body, "tools"), only)
+    if body.get("tools"):
+        body = body | {"tools": tools}
+    grammar = constraints.find_grammar(body)
+    body, output = constraints.with_chat_schema(body, constraints.find_schema(body))
+    return body, Constraints(grammar, output, sites, bool(sites) and choice != "none", choice == "required")
+
+
+def _offer(given: list[Json], only: list[str] | None) -> tuple[list[Json], dict[str, Site]]:
+    tools, sites, names = list[Json](), {}, set()
+    for at, tool in enumerate(given):
+        param = f"tools[{at}].function"
+        function = constraints.completed(required(tool, "function", dict, param), "parameters")
+        if (name := required(function, "name", str, f"{param}.name")) in names:
+            raise invalid("two tools have the same name", "tools")
+        names.add(name)
+        if only is None or name in only:
+            path, strict = ("tools", len(tools), "function", "parameters"), function.get("strict") is True
+            sites[name] = Site(function["parameters"], path, f"{param}.parameters", strict)
+            tools.append(tool | {"function": function})
+    return tools, sites
 
 
 def _chosen(choice: Json) -> tuple[str, list[str]]:
@@ -174,14 +188,6 @@ def _chosen(choice: Json) -> tuple[str, list[str]]:
     functions = [required(each, "function", dict, "tool_choice.function") for each in named]
     names = [required(function, "name", str, "tool_choice.function.name") for function in functions]
     return required(allowed, "mode", str, "tool_choice.allowed_tools.mode") if allowed else "required", names
-
-
-def _site(function: Json, at: int) -> Site:
-    if function.get("parameters") is None:
-        function["parameters"] = {"type": "object", "properties": {}}
-    if function.get("description") is None:
-        function["description"] = ""  # some builds fail on its absence
-    return Site(function, "parameters", f"tools[{at}].function.parameters", function.get("strict") is True)
 
 
 def _text(content: Any) -> str:

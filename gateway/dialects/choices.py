@@ -5,7 +5,8 @@ from abc import abstractmethod
 from collections.abc import Iterable
 
 from gateway.core.types import Json
-from gateway.dialects.answer import Carried, Usage
+from gateway.core.usage import Usage
+from gateway.dialects.answer import Carried
 from gateway.dialects.base import Generative
 from gateway.wire import sse
 
@@ -41,8 +42,16 @@ class ChoiceStream(Generative):
             cached=max(prompt - timings.get("prompt_n", prompt), 0),
             generated=sum(report["usage"].get("completion_tokens", 0) for report in reports),
             prompt_seconds=timings.get("prompt_ms", 0) / 1000,
-            generation_seconds=timings.get("predicted_ms", 0) / 1000,
         )
+
+    def generated(self, closing: list[Json]) -> dict[int, int]:
+        """A choice's usage comes with its last chunk, or directly after it."""
+        counts, index = {}, 0
+        for event in closing:
+            index = event["choices"][0].get("index", 0) if event.get("choices") else index
+            if usage := event.get("usage"):
+                counts[index] = usage.get("completion_tokens", 0)
+        return counts
 
     def ending(self, closing: list[Json], body: Json, carried: Carried, cut: Iterable[int]) -> list[Json]:
         for choice in _choices(closing):

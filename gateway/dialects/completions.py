@@ -4,21 +4,23 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from gateway.core.edits import without
 from gateway.core.errors import invalid
 from gateway.core.types import Json
+from gateway.core.usage import Usage
 from gateway.dialects import prompts
-from gateway.dialects.answer import Carried, Channel, Piece, Usage
+from gateway.dialects.answer import Carried, Channel, Piece
 from gateway.dialects.base import Generative, Reading
 from gateway.dialects.choices import ChoiceStream, carry_timings, count_choices
 from gateway.dialects.constraints import read_raw_constraints
 from gateway.dialects.fields import objects, optional, required
-from gateway.dialects.shapes import LLAMA
+from gateway.dialects.framing import LLAMA
 
 
 def _read(body: Json, prompt: Any, prefix: Any) -> Reading:
     found, media = prompts.read_prompts(prompt, "prompt")
     return Reading(
-        read_raw_constraints(body),
+        *read_raw_constraints(body),
         found,
         prompts.blocks(prefix),
         prompts.token_ids(found),
@@ -45,9 +47,9 @@ class Completions(ChoiceStream):
     def read(self, body: Json) -> Reading:
         optional(body, "stream_options", dict)
         for unsupported in ("echo", "suffix"):  # some builds ignore them in silence
-            if body.pop(unsupported, None):
+            if body.get(unsupported):
                 raise invalid(f"llama-server does not support `{unsupported}` on this route", unsupported)
-        return _read(body, body.get("prompt"), body.get("prompt"))
+        return _read(without(body, "echo", "suffix"), body.get("prompt"), body.get("prompt"))
 
     def continued(self, body: Json, text: str) -> Json | None:
         return _continued(body, text)
@@ -65,7 +67,7 @@ class Completions(ChoiceStream):
 class Native(Generative):
     api = "native"
     path = "/completion"
-    shape = LLAMA
+    framing = LLAMA
     notable = re.compile(rb'"stop": ?true|error"?:|\[DONE\]')
 
     def read(self, body: Json) -> Reading:
@@ -73,7 +75,7 @@ class Native(Generative):
 
     def for_backend(self, body: Json) -> Json:
         # `response_fields` could remove the very field that marks the end, so `ending` applies it.
-        return {key: value for key, value in body.items() if key != "response_fields"} | {"stream": True}
+        return without(body, "response_fields") | {"stream": True}
 
     def continued(self, body: Json, text: str) -> Json | None:
         return _continued(body, text)
@@ -92,6 +94,9 @@ class Native(Generative):
         generated = sum(event.get("tokens_predicted", 0) for event in closing)
         cached = max(prompt - timings.get("prompt_n", prompt), 0)
         return Usage(prompt, cached, generated, timings.get("prompt_ms", 0) / 1000)
+
+    def generated(self, closing: list[Json]) -> dict[int, int]:
+        return {event.get("index", 0): event.get("tokens_predicted", 0) for event in closing}
 
     def ending(self, closing: list[Json], body: Json, carried: Carried, cut: Iterable[int]) -> list[Json]:
         """A stop string needs no mark here: `stop_type` says "word" already."""
@@ -130,8 +135,9 @@ class Infill(Native):
             if not isinstance(side, str | list):
                 raise invalid(f"`{key}` is required, as a string", key)
         reading = _read(body, optional(body, "prompt", str) or "", [body.get("input_extra"), *sides.values()])
-        reading.token_ids.update({key: side for key, side in sides.items() if isinstance(side, list)})
-        return reading
+        return reading._replace(
+            token_ids={key: side for key, side in sides.items() if isinstance(side, list)}
+        )
 
     def continued(self, body: Json, text: str) -> Json | None:
         return None  # the prompt lies before the suffix, so the model would not see its own text last

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from gateway.core.edits import JsonPath, without
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
 from gateway.dialects.fields import optional
@@ -19,11 +20,11 @@ KEYS = frozenset({"grammar", "json_schema", "response_format", *_NOT_HONOURED}) 
 
 @dataclass(frozen=True, slots=True)
 class Site:
-    """The place of a schema in the body, so that its rewrite can take that place."""
+    """A schema and its place in the body, which its rewrite is to take."""
 
-    holder: Json
-    key: str
-    param: str
+    schema: Any
+    path: JsonPath
+    param: str  # where the client had it
     strict: bool = True  # whether output is verified against it
 
 
@@ -56,21 +57,17 @@ def conflict(one: str, other: str, param: str) -> GatewayError:
     return GatewayError(Code.CONFLICTING_CONSTRAINTS, message, param=param)
 
 
-def take_grammar(body: Json) -> str | None:
-    """An empty grammar is removed: its mere presence makes llama-server ignore a schema."""
-    if not (grammar := optional(body, "grammar", str)):
-        body.pop("grammar", None)
-    return grammar or None
+def find_grammar(body: Json) -> str | None:
+    return optional(body, "grammar", str) or None
 
 
-def take_schema(body: Json) -> tuple[Any, str] | None:
-    """Removes the output schema from the body, however it was spelt, and returns it with its `param`."""
+def find_schema(body: Json) -> tuple[Any, str] | None:
+    """The output schema, however it was spelt, and its `param`."""
     for key in _NOT_HONOURED.keys() & body.keys():
         if body[key]:
             raise invalid(f"llama-server would ignore `{key}`; use {_NOT_HONOURED[key]}", key)
-    bare = body.pop("json_schema", None)
+    bare = body.get("json_schema")
     spelling = optional(body, "response_format", dict) or {}
-    body.pop("response_format", None)
     kind = optional(spelling, "type", str, "response_format.type")
     wrapper = optional(spelling, "json_schema", dict, "response_format.json_schema")
     if kind not in (None, "text", "json_object", "json_schema"):
@@ -95,19 +92,34 @@ def take_schema(body: Json) -> tuple[Any, str] | None:
     return found[0] if found else None
 
 
-def read_raw_constraints(body: Json) -> Constraints:
+def read_raw_constraints(body: Json) -> tuple[Json, Constraints]:
     """For the routes without a chat layer, which read a schema only from `json_schema`."""
-    output = None
-    if schema := take_schema(body):
-        body["json_schema"] = schema[0]
-        output = Site(body, "json_schema", schema[1])
-    return Constraints(take_grammar(body), output)
+    found, grammar, body = find_schema(body), find_grammar(body), _unspelt(body)
+    if found is None:
+        return body, Constraints(grammar)
+    schema, param = found
+    return body | {"json_schema": schema}, Constraints(grammar, Site(schema, ("json_schema",), param))
 
 
-def place_chat_schema(body: Json, schema: Any, param: str) -> Site:
-    wrapper = {"name": "answer", "schema": schema}
-    body["response_format"] = {"type": "json_schema", "json_schema": wrapper}
-    return Site(wrapper, "schema", param)
+def with_chat_schema(body: Json, found: tuple[Any, str] | None) -> tuple[Json, Site | None]:
+    """The body with what `find_schema` found where the chat layer reads it, and nowhere else."""
+    if found is None:
+        return _unspelt(body), None
+    schema, param = found
+    spelling = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    site = Site(schema, ("response_format", "json_schema", "schema"), param)
+    return _unspelt(body) | {"response_format": spelling}, site
+
+
+def _unspelt(body: Json) -> Json:
+    """An empty grammar goes too: its mere presence makes llama-server ignore a schema."""
+    return without(body, "json_schema", "response_format", *(() if body.get("grammar") else ("grammar",)))
+
+
+def completed(function: Json, key: str) -> Json:
+    """A tool with a schema, under `key`, and a description: some builds fail on the absence of either."""
+    schema = {"type": "object", "properties": {}} if function.get(key) is None else function[key]
+    return function | {key: schema, "description": function.get("description") or ""}
 
 
 def check_prefill(prefill: str, constraints: Constraints) -> None:

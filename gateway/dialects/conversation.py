@@ -9,13 +9,14 @@ import orjson
 from gateway.core.types import Json
 from gateway.dialects.base import SPECIAL_TOKENS, AskBackend, Prompt, count_tokens
 from gateway.wire.outline import outline
+from gateway.wire.structure import Allowance, punctuation
 
 SYSTEM_ROLES = ("system", "developer")
 ARGUMENT_KEYS = 1024  # in one object; llama-server parses them, in quadratic time
-SINGLE_PARTS = 64  # messages at either end; no turn that is worth recognising ends between them
+SINGLE_PARTS = 64  # messages at either end of a history are parts of their own; those between make one
 
 
-def read_history(body: Json, param: str, head: list[Any], history: list[Any]) -> tuple[Prompt, list[bytes]]:
+def read_history(param: str, head: list[Any], history: list[Any]) -> tuple[Prompt, list[bytes]]:
     """The prompt and its parts. `head` is whatever else the template renders, such as the tools.
 
     The first part ends with the first user message, so that it is the same in every turn.
@@ -31,7 +32,7 @@ def read_history(body: Json, param: str, head: list[Any], history: list[Any]) ->
     parts += [_encode([item]) for item in later]
     # Templates print tools with indentation.
     size = sum(map(len, parts)) + 2 * len(opening) + SPECIAL_TOKENS
-    return Prompt(param, body, size, templated=True), parts
+    return Prompt(param, size), parts
 
 
 def _encode(items: list[Any]) -> bytes:
@@ -53,10 +54,18 @@ def without_oldest(history: list[Json], turns: int, starts_turn: Callable[[Json]
     return [item for item in older if item.get("role") in SYSTEM_ROLES] + newer
 
 
-def whole_arguments(arguments: Any) -> Any:
+def allowance_for_arguments() -> Allowance:
+    """Arguments are text to the body's limits, but the gateway and the backend both parse them."""
+    return Allowance("the arguments of a history's tool calls")
+
+
+def whole_arguments(arguments: Any, allowance: Allowance | None = None) -> Any:
     """A call that max_tokens cut short stays in an agent's history, and would fail every later request."""
     if not isinstance(arguments, str):
         return arguments
+    if allowance:
+        for marks in punctuation(arguments.encode()):
+            allowance.spend(marks)
     with contextlib.suppress(orjson.JSONDecodeError):
         parsed = orjson.loads(arguments)
         if len(arguments) < ARGUMENT_KEYS or outline(parsed).comparisons <= ARGUMENT_KEYS**2 // 2:

@@ -1,6 +1,6 @@
 """llama.cpp's routes that generate nothing, and so need a backend but no slot."""
 
-from dataclasses import replace
+from urllib.parse import urlencode
 
 import orjson
 
@@ -11,7 +11,7 @@ from gateway.dialects.base import Dialect, Reading
 from gateway.dialects.chat import Chat
 from gateway.dialects.constraints import read_raw_constraints
 from gateway.dialects.fields import optional, required
-from gateway.dialects.shapes import LLAMA
+from gateway.dialects.framing import LLAMA
 
 MAX_TEXT_BYTES = 8 * 2**20  # the backend shows no progress while it tokenizes
 MAX_SAMPLES = 256
@@ -26,26 +26,26 @@ def check_size(value: object, param: str) -> None:
 class Tokenize(Dialect):
     api = "tokenize"
     path = "/tokenize"
-    shape = LLAMA
+    framing = LLAMA
 
     def read(self, body: Json) -> Reading:
         content = body.get("content", "")
         if not isinstance(content, str | list):
             raise invalid("`content` must be a string", "content")
         check_size(content, "content")
-        return Reading(token_ids={"content": content} if isinstance(content, list) else {})
+        return Reading(body, token_ids={"content": content} if isinstance(content, list) else {})
 
 
 class Detokenize(Dialect):
     api = "detokenize"
     path = "/detokenize"
-    shape = LLAMA
+    framing = LLAMA
 
     def read(self, body: Json) -> Reading:
         tokens = required(body, "tokens", list)
         if not all(type(token) is int for token in tokens):
             raise invalid("`tokens` must be a list of integers", "tokens")
-        return Reading(token_ids={"tokens": tokens})
+        return Reading(body, token_ids={"tokens": tokens})
 
 
 class ApplyTemplate(Dialect):
@@ -54,11 +54,11 @@ class ApplyTemplate(Dialect):
     api = "apply_template"
     path = "/apply-template"
     kind = Kind.CHAT
-    shape = LLAMA
+    framing = LLAMA
 
     def read(self, body: Json) -> Reading:
         check_size(body.get("messages"), "messages")
-        return replace(Chat().read(body), prompts=(), parts=(), slots=0)
+        return Chat().read(body)._replace(prompts=(), parts=(), slots=0)
 
 
 class GrammarCheck(Dialect):
@@ -72,17 +72,20 @@ class GrammarCheck(Dialect):
         given = optional(body, "samples", list) or []
         if len(given) > MAX_SAMPLES:
             raise GatewayError(Code.REQUEST_TOO_LARGE, f"more than {MAX_SAMPLES} samples", param="samples")
-        body["samples"] = [each if isinstance(each, str) else orjson.dumps(each).decode() for each in given]
-        found = read_raw_constraints(body)
+        samples = [each if isinstance(each, str) else orjson.dumps(each).decode() for each in given]
+        body, found = read_raw_constraints(body | {"samples": samples})
         if not found:
             raise invalid("send a `grammar` or a `json_schema`", "grammar")
-        return Reading(found)
+        return Reading(body, found)
 
 
 class Passthrough(Dialect):
     """A route whose body is the backend's business, such as /props."""
 
-    shape = LLAMA
+    framing = LLAMA
 
-    def __init__(self, api: str, method: str, path: str) -> None:
-        self.api, self.method, self.path = api, method, path
+    def __init__(self, api: str, method: str, path: str, query: dict[str, str]) -> None:
+        self.api, self.method, self.path, self._query = api, method, path, query
+
+    def target(self, model: str) -> str:
+        return f"{self.path}?{urlencode(self._query | {'model': model})}"

@@ -24,7 +24,7 @@ def read_prompts(value: Any, param: str) -> tuple[list[Prompt], list[str]]:
         if isinstance(item, dict):
             media += ["data:"] if item.get("multimodal_data") else []
             item = item.get("prompt_string")
-        prompts.append(Prompt(name, item, _size(item, name) + SPECIAL_TOKENS))
+        prompts.append(Prompt(name, _size(item, name) + SPECIAL_TOKENS, item))
     return prompts, media
 
 

@@ -4,18 +4,21 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from gateway.core.capabilities import Feature
+from gateway.core.edits import without, without_nulls
 from gateway.core.errors import invalid
 from gateway.core.types import Json
+from gateway.core.usage import Usage
 from gateway.dialects import constraints, conversation
 from gateway.dialects import responses_input as history
-from gateway.dialects.answer import Carried, Channel, Piece, Usage
+from gateway.dialects.answer import Carried, Channel, Piece
 from gateway.dialects.base import AskBackend, Prompt, Reading
 from gateway.dialects.choices import count_choices
 from gateway.dialects.constraints import Constraints, Site
 from gateway.dialects.fields import objects, optional, required
+from gateway.dialects.framing import RESPONSES
 from gateway.dialects.responses_output import DELTAS, TERMINAL, Output
-from gateway.dialects.shapes import RESPONSES
-from gateway.dialects.typed import TypedStream, drop_nulls
+from gateway.dialects.typed import TypedStream
 
 _CHANNELS = {"message": Channel.TEXT, "reasoning": Channel.REASONING, "function_call": Channel.ARGUMENTS}
 _STATELESS = "the gateway stores nothing; send the whole conversation in `input`"
@@ -33,43 +36,42 @@ _REFUSED = {
 class Responses(TypedStream):
     api = "responses"
     path = "/v1/responses"
-    shape = RESPONSES
-    needs = "the Responses API"
-    needs_parts = True
+    framing = RESPONSES
+    needs = frozenset({Feature.RESPONSES, Feature.TEXT_PARTS})
+    opening_events = 5
     notable = re.compile(rb'\.done"|response\.(?:completed|incomplete)|event: error|error"?:')
     limit_keys = ("n_predict", "max_completion_tokens", "max_output_tokens", "max_tokens")
     function_types = ("function",)
 
     def read(self, body: Json) -> Reading:
-        drop_nulls(body)
+        body = without_nulls(body)  # llama-server's converter tests only for presence
         for param, reason in _REFUSED.items():
             if body.get(param):
                 raise invalid(f"`{param}` cannot be used: {reason}", param)
         if count_choices(body) > 1:
             raise invalid("a response has one answer; for `n`, use /v1/chat/completions", "n")
-        media = history.read(body)
-        found, prefill = self._read_constraints(body), history.prefill(body["input"])
+        items, media = history.read(body)
+        body, found = self._read_constraints(body | {"input": items})
+        prefill = history.prefill(items)
         constraints.check_prefill(prefill, found)
         head = [body.get("tools"), body.get("response_format"), optional(body, "instructions", str)]
         head.append(optional(body, "chat_template_kwargs", dict))
-        prompt, parts = conversation.read_history(body, "input", head, body["input"])
-        return Reading(found, [prompt], parts, media=media, prefill=prefill, slots=1)
+        prompt, parts = conversation.read_history("input", head, items)
+        return Reading(body, found, [prompt], parts, media=media, prefill=prefill, slots=1)
 
-    def _read_constraints(self, body: Json) -> Constraints:
+    def _read_constraints(self, body: Json) -> tuple[Json, Constraints]:
         choice, only = _read_tool_choice(body)
-        sites = self._offer(body, "parameters", strict=True, only=only)
+        body, sites = self._offer(body, "parameters", strict=True, only=only)
         if "tool_choice" in body:
-            body["tool_choice"] = choice
-        return Constraints(
-            grammar=constraints.take_grammar(body),
-            output=_place_schema(body),
-            tools=sites,
-            may_call=bool(sites) and choice != "none",
-            must_call=choice == "required",
+            body = body | {"tool_choice": choice}
+        grammar = constraints.find_grammar(body)
+        body, output = _with_schema(body)
+        return body, Constraints(
+            grammar, output, sites, bool(sites) and choice != "none", choice == "required"
         )
 
-    async def count(self, prompt: Prompt, ask: AskBackend) -> int:
-        return await conversation.count_chat(history.as_chat(prompt.value), ask)
+    async def count(self, body: Json, prompt: Prompt, ask: AskBackend) -> int:
+        return await conversation.count_chat(history.as_chat(body), ask)
 
     def shortened(self, body: Json, turns: int) -> Json | None:
         items = conversation.without_oldest(body["input"], turns, lambda item: item.get("role") == "user")
@@ -165,9 +167,9 @@ def _read_tool_choice(body: Json) -> tuple[str, list[str] | None]:
     return choice, only
 
 
-def _place_schema(body: Json) -> Site | None:
+def _with_schema(body: Json) -> tuple[Json, Site | None]:
     """llama-server overlooks `text.format`, but hands `response_format` on to its chat layer."""
-    schema = constraints.take_schema(body)
+    schema = constraints.find_schema(body)
     text = optional(body, "text", dict) or {}
     spelling = optional(text, "format", dict, "text.format") or {"type": "text"}
     if spelling.get("type") not in ("text", "json_object", "json_schema"):
@@ -181,5 +183,5 @@ def _place_schema(body: Json) -> Site | None:
             schema = {"type": "object"}, "text.format"
         else:
             raise invalid("`text.format.schema` is required", "text.format.schema")
-        del body["text"]
-    return constraints.place_chat_schema(body, *schema) if schema else None
+        body = without(body, "text")
+    return constraints.with_chat_schema(body, schema)

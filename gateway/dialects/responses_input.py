@@ -1,28 +1,28 @@
 """The input items of a Responses request: checked, and rendered as llama-server renders them."""
 
-from collections.abc import Iterator
 from itertools import takewhile
 
+from gateway.core.edits import without
 from gateway.core.errors import invalid
 from gateway.core.types import Json
-from gateway.dialects.conversation import whole_arguments
-from gateway.dialects.fields import objects, required
+from gateway.dialects.conversation import allowance_for_arguments, whole_arguments
+from gateway.dialects.fields import objects, optional, required
 
 _ROLES = ("user", "assistant", "system", "developer")
 _TEXTS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}  # the key, by a part's type
 
 
-def read(body: Json) -> list[str]:
-    """Leaves `input` as a list of items that all have a type, and returns their media."""
-    if isinstance(body.get("input"), str):
-        body["input"] = [{"role": "user", "content": body["input"]}]
-    items = objects(body, "input")
-    media = [url for at, item in enumerate(items) for url in _read_item(item, f"input[{at}]")]
+def read(body: Json) -> tuple[list[Json], list[str]]:
+    """The input as a list of items that all have a type, and their media."""
+    text = body.get("input")
+    given = [{"role": "user", "content": text}] if isinstance(text, str) else objects(body, "input")
+    history = _History()
+    items = [history.item(each, f"input[{at}]") for at, each in enumerate(given)]
     # Reasoning that comes back encrypted or as a summary holds nothing that a local model wrote.
-    body["input"] = [item for item in items if item["type"] != "reasoning" or item.get("content")]
-    if not body["input"]:
+    items = [item for item in items if item["type"] != "reasoning" or item.get("content")]
+    if not items:
         raise invalid("`input` must be a string, or a list with at least one item", "input")
-    return media
+    return items, history.media
 
 
 def last_words(items: list[Json]) -> list[Json]:
@@ -78,42 +78,46 @@ def _chat_parts(content: str | list[Json]) -> list[Json]:
     return [{"type": "text", "text": text} for text in texts]
 
 
-def _read_item(item: Json, param: str) -> Iterator[str]:
-    kind = item["type"] = item.get("type") or "message"  # llama-server needs it on an assistant's message
-    if kind == "message":
-        if item.get("role") not in _ROLES:
-            raise invalid(f"`{param}.role` must be user, assistant, system or developer", f"{param}.role")
-        yield from _read_content(item, "content", param)
-        return
-    item.pop("role", None)  # llama-server would take the item for a message
-    if kind == "function_call":
-        required(item, "call_id", str, f"{param}.call_id")
-        required(item, "name", str, f"{param}.name")
-        item["arguments"] = whole_arguments(item.get("arguments") or "")
-        required(item, "arguments", str, f"{param}.arguments")
-    elif kind == "function_call_output":
-        required(item, "call_id", str, f"{param}.call_id")
-        yield from _read_content(item, "output", param)
-    elif kind == "reasoning":
-        item["summary"] = []  # it is required, and never read
-        for part in objects(item, "content", f"{param}.content"):
-            required(part, "text", str, f"{param}.content[].text")
-    else:
+class _History:
+    def __init__(self) -> None:
+        self.media: list[str] = []
+        self._allowance = allowance_for_arguments()
+
+    def item(self, item: Json, param: str) -> Json:
+        kind = item.get("type") or "message"
+        if kind == "message":
+            if item.get("role") not in _ROLES:
+                raise invalid(f"`{param}.role` must be user, assistant, system or developer", f"{param}.role")
+            return item | {"type": kind, "content": self._content(item, "content", param)}
+        item = without(item, "role")  # llama-server would take the item for a message
+        if kind == "function_call":
+            required(item, "call_id", str, f"{param}.call_id")
+            required(item, "name", str, f"{param}.name")
+            arguments = optional(item, "arguments", str, f"{param}.arguments") or ""
+            return item | {"arguments": whole_arguments(arguments, self._allowance)}
+        if kind == "function_call_output":
+            required(item, "call_id", str, f"{param}.call_id")
+            return item | {"output": self._content(item, "output", param)}
+        if kind == "reasoning":
+            for part in objects(item, "content", f"{param}.content"):
+                required(part, "text", str, f"{param}.content[].text")
+            return item | {"summary": []}  # it is required, and never read
         message = f"`{param}.type` must be message, function_call, function_call_output or reasoning"
         raise invalid(message, f"{param}.type")
 
+    def _content(self, item: Json, key: str, param: str) -> str | list[Json]:
+        param = f"{param}.{key}"
+        if isinstance(text := item.get(key), str):
+            return text
+        required(item, key, list, param)
+        return [self._part(part, item.get("role"), param) for part in objects(item, key, param)]
 
-def _read_content(item: Json, key: str, param: str) -> Iterator[str]:
-    param = f"{param}.{key}"
-    if isinstance(item.get(key), str):
-        return
-    required(item, key, list, param)
-    for part in objects(item, key, param):
+    def _part(self, part: Json, role: str | None, param: str) -> Json:
         kind = required(part, "type", str, f"{param}[].type")
         if kind in _TEXTS:
             # llama-server takes this type of text in every item, and the others only in some.
-            part |= {"type": "input_text", "text": required(part, _TEXTS[kind], str, f"{param}[].text")}
-        elif kind == "input_image" and item.get("role") != "assistant":
-            yield required(part, "image_url", str, f"{param}[].image_url")
-        else:
+            return part | {"type": "input_text", "text": required(part, _TEXTS[kind], str, f"{param}[].text")}
+        if kind != "input_image" or role == "assistant":
             raise invalid(f"`{param}` may hold only text and input images; send a file's text", param)
+        self.media.append(required(part, "image_url", str, f"{param}[].image_url"))
+        return part

@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+from gateway.core.edits import without
 from gateway.core.errors import invalid
 from gateway.core.types import Json
-from gateway.dialects.base import Generative
-from gateway.dialects.constraints import Site
+from gateway.dialects.base import Generative, Send
+from gateway.dialects.constraints import Site, completed
 from gateway.dialects.fields import objects, required
 from gateway.wire import sse
 
@@ -35,7 +36,16 @@ class TypedStream(Generative):
 
     @abstractmethod
     def mender(self, body: Json) -> Mender:
-        """It may be made before `read`, so it looks into `body` only once events come."""
+        """For a body that has been `read`."""
+
+    def mending(self, body: Json, send: Send) -> Send:
+        mend = self.mender(body).mend
+
+        def send_mended(events: bytes) -> None:
+            if mended := mend(events):
+                send(mended)
+
+        return send_mended
 
     def encode(self, event: Json) -> bytes:
         return sse.encode(event, event["type"])
@@ -49,33 +59,23 @@ class TypedStream(Generative):
             if tool.get("type") not in self.function_types
         ]
 
-    def _offer(self, body: Json, key: str, strict: bool, only: list[str] | None) -> dict[str, Site]:
-        """Leaves in the body the functions that may be called. `key` holds a function's schema.
+    def _offer(
+        self, body: Json, key: str, strict: bool, only: list[str] | None
+    ) -> tuple[Json, dict[str, Site]]:
+        """The body with only the functions that may be called. `key` holds a function's schema.
 
         llama-server overlooks a choice among the tools, so it is offered the chosen ones alone.
         """
-        sites: dict[str, Site] = {}
-        for at, tool in enumerate(objects(body, "tools")):
-            if tool.get("type") not in self.function_types:
+        tools, sites, names = list[Json](), {}, set()
+        for at, given in enumerate(objects(body, "tools")):
+            if given.get("type") not in self.function_types:
                 continue
-            name = required(tool, "name", str, f"tools[{at}].name")
-            if name in sites:
+            if (name := required(given, "name", str, f"tools[{at}].name")) in names:
                 raise invalid("two tools have the same name", "tools")
-            if tool.get(key) is None:
-                tool[key] = {"type": "object", "properties": {}}
-            if tool.get("description") is None:
-                tool["description"] = ""  # some builds fail on its absence
-            verified = strict if tool.get("strict") is None else tool["strict"] is True
-            sites[name] = Site(tool, key, f"tools[{at}].{key}", verified)
-        if only is not None:
-            sites = {name: sites[name] for name in only if name in sites}
-        body.pop("tools", None)
-        if sites:
-            body["tools"] = [site.holder for site in sites.values()]
-        return sites
-
-
-def drop_nulls(body: Json) -> None:
-    """Clients send null for absent, and llama-server's converters test only for presence."""
-    for key in [key for key, value in body.items() if value is None]:
-        del body[key]
+            names.add(name)
+            if only is None or name in only:
+                tool = completed(given, key)
+                verified = strict if tool.get("strict") is None else tool["strict"] is True
+                sites[name] = Site(tool[key], ("tools", len(tools), key), f"tools[{at}].{key}", verified)
+                tools.append(tool)
+        return body | {"tools": tools} if tools else without(body, "tools"), sites

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 import orjson
 
+from gateway.core.edits import without
 from gateway.core.errors import invalid
 from gateway.core.model import Kind
 from gateway.core.types import Json
 from gateway.dialects import prompts
 from gateway.dialects.base import SPECIAL_TOKENS, AskBackend, Dialect, Prompt, Reading, count_tokens
 from gateway.dialects.fields import optional, required
-from gateway.dialects.shapes import LLAMA
+from gateway.dialects.framing import LLAMA
 
 
 class Embeddings(Dialect):
@@ -23,14 +24,14 @@ class Embeddings(Dialect):
 
     def read(self, body: Json) -> Reading:
         if optional(body, "encoding_format", str) is None:
-            body.pop("encoding_format", None)  # llama-server answers a null with a 500
+            body = without(body, "encoding_format")  # llama-server answers a null with a 500
         elif body["encoding_format"] not in ("float", "base64"):
             raise invalid("`encoding_format` must be float or base64", "encoding_format")
         if (dimensions := optional(body, "dimensions", int)) is not None and dimensions < 1:
             raise invalid("`dimensions` must be positive", "dimensions")
         key = "content" if "content" in body and "input" not in body else "input"
         found, media = prompts.read_prompts(body.get(key), key)
-        return Reading(prompts=found, token_ids=prompts.token_ids(found), media=media, slots=len(found))
+        return Reading(body, prompts=found, token_ids=prompts.token_ids(found), media=media, slots=len(found))
 
     def amended(self, response: bytes, body: Json) -> bytes:
         """llama-server ignores `dimensions`."""
@@ -49,7 +50,7 @@ class NativeEmbeddings(Embeddings):
     """llama.cpp's own shape, the only one for a model that gives a vector for each token."""
 
     path = "/embeddings"
-    shape = LLAMA
+    framing = LLAMA
 
 
 def shortened_vector(vector: Sequence[float], dimensions: int) -> list[float]:
@@ -74,15 +75,15 @@ class Rerank(Dialect):
         if (optional(body, "top_n", int) or 0) < 0:
             raise invalid("`top_n` must not be negative", "top_n")
         if body.get("top_n"):
-            body["top_n"] = min(body["top_n"], len(documents))
+            body = body | {"top_n": min(body["top_n"], len(documents))}
         around = len(query.encode()) + SPECIAL_TOKENS
         found = [
-            Prompt(f"{key}[{at}]", (query, document), around + len(document.encode()))
+            Prompt(f"{key}[{at}]", around + len(document.encode()), (query, document))
             for at, document in enumerate(documents)
         ]
-        return Reading(prompts=found, slots=len(found))
+        return Reading(body, prompts=found, slots=len(found))
 
-    async def count(self, prompt: Prompt, ask: AskBackend) -> int:
+    async def count(self, body: Json, prompt: Prompt, ask: AskBackend) -> int:
         """No route shows what a build puts around a query and a document, so a tiny pair measures it."""
         sample = await ask(self.path, {"query": "a", "documents": ["a"]})
         around: int = sample["usage"]["prompt_tokens"] - 2 * await count_tokens("a", ask, special=False)

@@ -1,18 +1,20 @@
 """What the pipeline needs from whoever serves requests: a node's pool, or a front's nodes."""
 
+import asyncio
 import difflib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from gateway.config.settings import ModelSettings, Settings
+from gateway.core.capabilities import Capabilities
 from gateway.core.errors import Code, GatewayError
-from gateway.core.model import Kind, OnProgress, Props, name_key
+from gateway.core.model import Kind, OnProgress, name_key
 from gateway.core.status import FleetStatus
-from gateway.dialects.answer import Usage
+from gateway.core.usage import Usage
 from gateway.policy.blame import Fault
-from gateway.policy.entities import Ask
+from gateway.policy.entities import Demand
 from gateway.upstream.backend import Backend
 
 Allowed = Callable[[str], bool]
@@ -28,7 +30,20 @@ class Model:
     n_vocab: int | None = None
     identity: str = ""  # of build and vocabulary; empty until known
     library: Path | None = None  # the build's libllama
-    props: Props | None = None  # from its latest load
+    # What each replica could do at its latest load, by URL. Our own processes are all alike, and share "".
+    replicas: dict[str, Capabilities] = field(default_factory=dict)
+    loading: set[asyncio.Task[None]] = field(default_factory=set)  # each adds to `replicas` if it succeeds
+
+    @property
+    def widest(self) -> Capabilities | None:
+        return max(self.replicas.values(), key=lambda each: each.n_ctx, default=None)
+
+    def learn(self, address: str, capabilities: Capabilities) -> None:
+        self.replicas[address] = capabilities
+        if self.settings.urls:  # for our own processes, the file has said this already
+            known = self.replicas.values()
+            self.n_vocab = min(filter(None, (each.n_vocab for each in known)), default=None)
+            self.identity = f"{self.settings.urls}:{sorted({each.identity for each in known})}"
 
 
 class Lease(Protocol):
@@ -43,9 +58,6 @@ class Lease(Protocol):
 
 
 class Fleet(Protocol):
-    # False on a front: checks, verification and quarantine run once, on the node.
-    judges: bool
-
     async def start(self, on_progress: OnProgress | None = None) -> None:
         """Returns at once; preloading goes on in the background."""
 
@@ -54,7 +66,7 @@ class Fleet(Protocol):
     async def resolve(self, name: str | None, kind: Kind | None, allowed: Allowed) -> Model:
         """The model of this name, or with no name the only allowed one of this kind."""
 
-    async def lease(self, model: str, ask: Ask, ahead: bool = False) -> Lease:
+    async def lease(self, model: str, demand: Demand, ahead: bool = False) -> Lease:
         """Waits for the model and for room. `ahead` is for a request that has waited once already."""
 
     async def unload(self, model: str) -> None: ...

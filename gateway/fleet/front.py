@@ -12,17 +12,17 @@ from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Kind, OnProgress, Progress
 from gateway.core.status import FleetStatus, State
 from gateway.core.types import Json
-from gateway.dialects.answer import Usage
+from gateway.core.usage import Usage
 from gateway.fleet.base import Allowed, Model, check_kind, forbidden, not_found, only_of_kind
 from gateway.fleet.node import Node, NodeBackend
 from gateway.fleet.polling import Poller
 from gateway.fleet.roster import Offer
 from gateway.policy.blame import Cause, Fault
-from gateway.policy.entities import Ask
+from gateway.policy.entities import Demand
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
 from gateway.upstream.backend import Backend
-from gateway.upstream.http import Cut
+from gateway.upstream.http import TransportError
 
 T = TypeVar("T")
 NODES_AT_ONCE = 32  # for an unload or a pull
@@ -33,7 +33,7 @@ class NodeLease:
     def __init__(self, poller: Poller, offer: Offer, node: Node, slots: int) -> None:
         self._poller, self._offer, self._node = poller, offer, node
         self._slots: int | None = poller.roster.claim(offer, node, slots)
-        self.backend: Backend = NodeBackend(node, poller.roster.props(offer, node))
+        self.backend: Backend = NodeBackend(node, poller.roster.capabilities(offer, node))
 
     def release(self, usage: Usage | None = None) -> None:
         if self._slots is not None:
@@ -48,8 +48,6 @@ class NodeLease:
 
 
 class Front:
-    judges = False
-
     def __init__(self, settings: Settings, metrics: Metrics, journal: Journal) -> None:
         self._settings = settings
         self._poller = Poller(settings, metrics, journal, self._changed)
@@ -93,18 +91,18 @@ class Front:
         check_kind(offer.model.name, offer.model.kind, kind)
         return offer.model
 
-    async def lease(self, model: str, ask: Ask, ahead: bool = False) -> NodeLease:
-        for url in ask.avoid:
+    async def lease(self, model: str, demand: Demand, ahead: bool = False) -> NodeLease:
+        for url in demand.avoid:
             if declined := self._roster.nodes.get(url):
                 declined.poll_due.set()  # it may have begun to drain
 
         def place() -> tuple[Offer, Node] | None:
             offer = self._roster.find(model)
-            node = offer and self._roster.pick(offer, ask)
+            node = offer and self._roster.pick(offer, demand)
             return (offer, node) if offer and node else None
 
         offer, node = await self._wait(model, place, ahead)
-        return NodeLease(self._poller, offer, node, ask.slots)
+        return NodeLease(self._poller, offer, node, demand.slots)
 
     async def unload(self, model: str) -> None:
         """Tells every node that offers it, since a report may be too old to show where it is loaded."""
@@ -182,8 +180,8 @@ class Front:
             async with turns:
                 try:
                     await node.post(path, body, self._settings.timeouts.stall)
-                except Cut as cut:
-                    outcomes.append(GatewayError(Code.BACKEND_FAILED, f"a node failed: {cut}"))
+                except TransportError as failure:
+                    outcomes.append(GatewayError(Code.BACKEND_FAILED, f"a node failed: {failure}"))
                 except GatewayError as error:
                     outcomes.append(error)
                 else:

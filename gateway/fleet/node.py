@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
@@ -10,12 +11,14 @@ from typing import Any, Literal
 import orjson
 from pydantic import BaseModel, SecretStr, TypeAdapter
 
-from gateway.core.model import Props, name_key
+from gateway.core.capabilities import Capabilities
+from gateway.core.model import name_key
+from gateway.core.sender import Sender
 from gateway.core.status import ModelStatus, State
 from gateway.core.types import Json
 from gateway.upstream.backend import Backend
 from gateway.upstream.errors import from_response
-from gateway.upstream.http import Cut, Endpoint
+from gateway.upstream.http import Endpoint, TransportError
 from gateway.upstream.watchdog import Watchdog
 
 STATUS_SECONDS = 5
@@ -87,31 +90,45 @@ class Node:
         return State.READY if ready else State.STARTING
 
     async def fetch_report(self, reader: ReportReader) -> Report:
-        """Raises Cut, with what an operator needs to know."""
+        """Raises TransportError, with what an operator needs to know."""
         try:
             async with asyncio.timeout(STATUS_SECONDS):
                 answer = await self.endpoint.fetch("GET", "/status?events=0")
         except TimeoutError:
-            raise Cut(f"no answer to /status within {STATUS_SECONDS} s") from None
+            raise TransportError(f"no answer to /status within {STATUS_SECONDS} s") from None
         if answer.status in (401, 403):
-            raise Cut("it refused this front; give both the same `cluster_secret`")
+            raise TransportError("it refused this front; give both the same `cluster_secret`")
         try:
             return reader.read(answer.body)
         except ValueError:
-            raise Cut(f"its /status ({answer.status}) is not that of a llama-gateway node") from None
+            raise TransportError(
+                f"its /status ({answer.status}) is not that of a llama-gateway node"
+            ) from None
 
     async def post(self, path: str, body: Json, stall: float) -> None:
-        """Waits for as long as the node lives. Raises Cut or GatewayError."""
+        """Waits for as long as the node lives. Raises TransportError or GatewayError."""
         exchange = await self.endpoint.send("POST", path, orjson.dumps(body))
-        await Watchdog(exchange, NodeBackend(self, Props(0, 0)), stall, float).wait()
+        await Watchdog(exchange, NodeBackend(self, Capabilities(0, 0)), stall, float).wait()
         if exchange.status != 200:
             raise from_response(exchange.status, exchange.body)
 
 
 class NodeBackend(Backend):
-    def __init__(self, node: Node, props: Props) -> None:
-        super().__init__(node.endpoint, props)
+    def __init__(self, node: Node, capabilities: Capabilities) -> None:
+        super().__init__(node.endpoint, capabilities)
         self._node = node
+
+    def headers(self, request_id: str, sender: Sender) -> dict[str, str]:
+        return super().headers(request_id, sender) | sender.as_headers()
+
+    def header_reader(self, for_client: dict[str, str]) -> Callable[[Mapping[str, str]], None]:
+        """What a node says about a request, such as the keywords that it relaxed, is for the client."""
+        return lambda said: for_client.update(
+            {key: said[key] for key in said if key.startswith("x-gateway-")}
+        )
+
+    async def wind_down(self, patience: float) -> TransportError | None:
+        return None  # the node sees its own backends out
 
     def last_worked(self, patience: float) -> float:
         """A node watches its own backends, so one that answers at all is at work, or queueing or loading."""

@@ -15,7 +15,7 @@ from gateway.fleet.roster import Roster
 from gateway.policy.blame import Cause
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
-from gateway.upstream.http import Cut, Endpoint
+from gateway.upstream.http import Endpoint, TransportError
 
 log = structlog.get_logger()
 POLL_SECONDS = 0.5
@@ -73,9 +73,9 @@ class Poller:
         held, asked = node.held.copy(), time.monotonic()
         try:
             outcome = await node.fetch_report(self._reader)
-        except Cut as cut:
+        except TransportError as failure:
             if self._is_current(node, asked):
-                self._failed(node, str(cut))
+                self._failed(node, str(failure))
         else:
             if self._is_current(node, asked):
                 was_answering = node.report and not node.failure

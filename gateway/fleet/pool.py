@@ -14,13 +14,13 @@ from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Kind, OnProgress
 from gateway.core.status import FleetStatus, State
-from gateway.dialects.answer import Usage
+from gateway.core.usage import Usage
 from gateway.fleet.base import Allowed, Model, removed
 from gateway.fleet.catalog import Catalog, Entry
+from gateway.fleet.instances import Instance, LoadFailed, LocalInstance, RemoteInstance
 from gateway.fleet.report import report
-from gateway.fleet.runs import LoadFailed, LocalRun, RemoteRun, Run
 from gateway.policy.blame import Cause, Fault
-from gateway.policy.entities import Ask, Capacity, Deployment, Replica, Ticket, reserved
+from gateway.policy.entities import Capacity, Demand, Deployment, Replica, Ticket, reserved
 from gateway.policy.scheduler import Rules, Scheduler
 from gateway.store.store import Store
 from gateway.supervisor.devices import list_devices
@@ -33,42 +33,46 @@ RESURVEY_SECONDS = 30
 
 
 class PoolLease:
-    __slots__ = ("_pool", "_replica", "_run", "_ticket", "backend")
+    __slots__ = ("_instance", "_pool", "_replica", "_ticket", "backend")
 
-    def __init__(self, pool: "Pool", ticket: Ticket, replica: Replica, run: Run) -> None:
-        self._pool, self._ticket, self._replica, self._run = pool, ticket, replica, run
-        self.backend = run.backend
+    def __init__(self, pool: "Pool", ticket: Ticket, replica: Replica, instance: Instance) -> None:
+        self._pool, self._ticket, self._replica, self._instance = pool, ticket, replica, instance
+        self.backend = instance.backend
 
     def release(self, usage: Usage | None = None) -> None:
-        marks, deployment = self._ticket.ask.marks, self._replica.deployment
+        marks, deployment = self._ticket.demand.marks, self._replica.deployment
         if usage and marks and usage.prompt_seconds and (evaluated := usage.prompt - usage.cached) >= 32:
             sample = usage.prompt_seconds / evaluated * usage.prompt / marks[-1].size
             deployment.seconds_per_byte += (sample - deployment.seconds_per_byte) / 4
         self._pool.scheduler.release(self._ticket)
 
     async def fault(self, stalled: bool, reached: bool) -> Fault:
-        run = self._run
-        if run.failure is None and (found := await run.diagnose(stalled)) and not run.stopping.is_set():
-            run.failure = run.failure or found
-            if not run.ended.is_set():
+        instance = self._instance
+        if (
+            instance.failure is None
+            and (found := await instance.diagnose(stalled))
+            and not instance.stopping.is_set()
+        ):
+            instance.failure = instance.failure or found
+            if not instance.ended.is_set():
                 self._pool.scheduler.condemn(self._replica)
-        if run.failure is None:
+        if instance.failure is None:
             return Fault(Cause.LOST if reached else Cause.OUTSIDE, False, "the connection to it was cut")
-        cause, detail = run.failure
-        if run.witnesses is None:
-            run.witnesses = len(self._replica.tickets)
-        return Fault(cause if reached else Cause.OUTSIDE, run.witnesses == 1, detail, run.pid is not None)
+        cause, detail = instance.failure
+        if instance.witnesses is None:
+            instance.witnesses = len(self._replica.tickets)
+        return Fault(
+            cause if reached else Cause.OUTSIDE, instance.witnesses == 1, detail, instance.pid is not None
+        )
 
 
 class Pool:
-    judges = True
-
     def __init__(self, settings: Settings, store: Store, metrics: Metrics, journal: Journal) -> None:
         self._settings, self._metrics, self._journal = settings, metrics, journal
         self.scheduler = Scheduler(self, time.monotonic, Rules())
         self.catalog = Catalog(store, settings, self._deploy)
         self._entries: WeakKeyDictionary[Deployment, Entry] = WeakKeyDictionary()
-        self._runs: dict[Replica, Run] = {}
+        self._instances: dict[Replica, Instance] = {}
         self._waiting: dict[Ticket, asyncio.Future[PoolLease]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
@@ -104,9 +108,9 @@ class Pool:
     async def resolve(self, name: str | None, kind: Kind | None, allowed: Allowed) -> Model:
         return await self.catalog.resolve(name, kind, allowed)
 
-    async def lease(self, model: str, ask: Ask, ahead: bool = False) -> PoolLease:
+    async def lease(self, model: str, demand: Demand, ahead: bool = False) -> PoolLease:
         await self.catalog.prepared(model)
-        ticket = Ticket(model, ask)
+        ticket = Ticket(model, demand)
         granted: asyncio.Future[PoolLease] = asyncio.get_running_loop().create_future()
         self._waiting[ticket] = granted
         self.scheduler.submit(ticket, ahead)
@@ -122,15 +126,15 @@ class Pool:
     async def unload(self, model: str) -> None:
         """Returns once its idle replicas are gone. Busy ones follow when their requests end."""
         self.scheduler.unload(model)
-        for replica, run in list(self._runs.items()):
+        for replica, instance in list(self._instances.items()):
             if replica.deployment.plan.name == model and replica.state is State.STOPPING:
-                await run.ended.wait()
+                await instance.ended.wait()
 
     async def pull(self, name: str, on_progress: OnProgress) -> None:
         await self.catalog.pull(name, on_progress)
 
     def status(self) -> FleetStatus:
-        pids = {replica: run.pid for replica, run in self._runs.items()}
+        pids = {replica: instance.pid for replica, instance in self._instances.items()}
         return report(self.catalog, self.scheduler, pids, self._been_up)
 
     async def close(self) -> None:
@@ -144,15 +148,15 @@ class Pool:
     def launch(self, replica: Replica) -> None:
         entry = self._entries[replica.deployment]
         settings = entry.model.settings
-        run = self._runs[replica] = (
-            LocalRun(entry.launch, replica.shares, self._settings.folder)
+        instance = self._instances[replica] = (
+            LocalInstance(entry.launch, replica.shares, self._settings.folder)
             if entry.launch
-            else RemoteRun(settings.urls[replica.index], settings, self._settings.timeouts.stall)
+            else RemoteInstance(settings.urls[replica.index], settings, self._settings.timeouts.stall)
         )
-        self._spawn(self._live(replica, run, entry.model))
+        self._spawn(self._live(replica, instance, entry.model))
 
     def stop(self, replica: Replica) -> None:
-        self._runs[replica].stopping.set()
+        self._instances[replica].stopping.set()
 
     def evicted(self, model: str) -> None:
         self._metrics.evictions.labels(model).inc()
@@ -161,7 +165,7 @@ class Pool:
     def grant(self, ticket: Ticket) -> None:
         assert ticket.replica is not None
         if not (granted := self._waiting.pop(ticket)).cancelled():
-            granted.set_result(PoolLease(self, ticket, ticket.replica, self._runs[ticket.replica]))
+            granted.set_result(PoolLease(self, ticket, ticket.replica, self._instances[ticket.replica]))
 
     def refuse(self, ticket: Ticket, error: GatewayError) -> None:
         if not (granted := self._waiting.pop(ticket)).cancelled():
@@ -189,12 +193,12 @@ class Pool:
                 return
             await asyncio.sleep(delay := min(delay * 2, 60))
 
-    async def _live(self, replica: Replica, run: Run, model: Model) -> None:
+    async def _live(self, replica: Replica, instance: Instance, model: Model) -> None:
         error, by_chance = None, False
         self._moves += 1
         try:
-            if await self._load(replica, run, model):
-                await run.serve()
+            if await self._load(replica, instance, model):
+                await instance.serve()
         except LoadFailed as failure:
             error = GatewayError(Code.MODEL_UNAVAILABLE, f"model '{model.name}' failed to load: {failure}")
             by_chance = failure.by_chance
@@ -202,43 +206,56 @@ class Pool:
             self._journal.note("load_failure", model.name, error.code, str(failure))
             log.error("load failed", replica=replica.id, reason=str(failure))
         finally:
-            if run.failure:
-                run.witnesses = run.witnesses or len(replica.tickets)
+            if instance.failure:
+                instance.witnesses = instance.witnesses or len(replica.tickets)
                 self.scheduler.condemn(replica)
-                self._metrics.restarts.labels(model.name, run.failure[0]).inc()
-                self._journal.note("crash", model.name, *run.failure)
-                log.warning("backend failed", replica=replica.id, cause=run.failure[0], detail=run.failure[1])
-            await run.end()
-            del self._runs[replica]
+                self._metrics.restarts.labels(model.name, instance.failure[0]).inc()
+                self._journal.note("crash", model.name, *instance.failure)
+                log.warning(
+                    "backend failed",
+                    replica=replica.id,
+                    cause=instance.failure[0],
+                    detail=instance.failure[1],
+                )
+            await instance.end()
+            del self._instances[replica]
             self.scheduler.gone(replica, error, by_chance)
             self._moves += 1
             self._changed.set()
 
-    async def _load(self, replica: Replica, run: Run, model: Model) -> bool:
+    async def _load(self, replica: Replica, instance: Instance, model: Model) -> bool:
         """False if it was told to stop first."""
         started, limit = time.monotonic(), self._settings.timeouts.load
-        loading, stop = asyncio.create_task(run.load()), asyncio.create_task(run.stopping.wait())
+
+        async def load() -> None:
+            await instance.load()
+            model.learn(instance.address, instance.backend.capabilities)
+
+        loading, stop = asyncio.create_task(load()), asyncio.create_task(instance.stopping.wait())
+        model.loading.add(loading)
         try:
             await asyncio.wait([loading, stop], timeout=limit, return_when=asyncio.FIRST_COMPLETED)
         finally:
+            model.loading.remove(loading)
             stop.cancel()
             unfinished = loading.cancel()
-        if unfinished and not run.stopping.is_set():
+        if unfinished and not instance.stopping.is_set():
             raise LoadFailed(f"it was not up within {limit:g} s (`timeouts.load`)")
         if unfinished:
             return False
         loading.result()
-        props = model.props = run.backend.props
-        if not model.settings.source:
-            model.n_vocab, model.identity = props.n_vocab, f"{model.settings.urls}:{props.identity}"
-        capacity = Capacity(props.slots, props.n_ctx if props.shared_kv else None)
-        self.scheduler.ready(replica, capacity, run.taken(replica.shares))
+        capabilities = instance.backend.capabilities
+        shared_tokens = capabilities.n_ctx if capabilities.shared_kv else None
+        capacity = Capacity(capabilities.slots, shared_tokens, instance.address)
+        self.scheduler.ready(replica, capacity, instance.taken(replica.shares))
         self._been_up.add(model.name)
         self._moves += 1
         self._changed.set()
         self._metrics.loads.labels(model.name, "ok").inc()
         seconds = round(time.monotonic() - started, 2)
-        log.info("backend ready", replica=replica.id, pid=run.pid, context=props.n_ctx, seconds=seconds)
+        log.info(
+            "backend ready", replica=replica.id, pid=instance.pid, context=capabilities.n_ctx, seconds=seconds
+        )
         return True
 
     async def _reconcile_forever(self) -> None:

@@ -36,7 +36,7 @@ def _model(entry: Entry, scheduler: Scheduler, pids: Mapping[Replica, int | None
     serving = [replica for replica in replicas if replica.state is State.READY]
     error = entry.error or (deployment.error if deployment else None)
     template = entry.card.chat_template if entry.card else ""
-    expires_in = None
+    widest, expires_in = model.widest, None
     if deployment and serving and math.isfinite(deployment.keep_alive):
         idle_for = time.monotonic() - deployment.used_at if deployment.idle else 0
         expires_in = max(deployment.keep_alive - idle_for, 0)
@@ -45,7 +45,7 @@ def _model(entry: Entry, scheduler: Scheduler, pids: Mapping[Replica, int | None
         aliases=model.settings.aliases,
         kind=model.kind,
         loaded=bool(serving),
-        context=model.props.n_ctx if model.props else entry.launch.context if entry.launch else None,
+        context=widest.n_ctx if widest else entry.launch.context if entry.launch else None,
         slots=sum(replica.capacity.slots for replica in serving),
         busy=sum(replica.busy for replica in replicas),
         queued=len(scheduler.queues.get(model.name, ())),
@@ -53,7 +53,9 @@ def _model(entry: Entry, scheduler: Scheduler, pids: Mapping[Replica, int | None
         expires_in=expires_in,
         error=error.message if error else None,
         card=replace(entry.card, chat_template="") if entry.card else None,
-        vision=model.props.vision if model.props else bool(model.settings.mmproj),
+        vision=any(each.vision for each in model.replicas.values())
+        if widest
+        else bool(model.settings.mmproj),
         thinking=any(word in template for word in ("think", "reasoning")),
     )
 

@@ -10,14 +10,16 @@ from dataclasses import replace
 import numpy as np
 
 from gateway.config.settings import ModelSettings
-from gateway.core.model import Props, name_key
+from gateway.core.capabilities import Capabilities
+from gateway.core.model import name_key
 from gateway.core.status import ModelStatus, NodeStatus, State
 from gateway.fleet.base import Model
 from gateway.fleet.node import Node, Report
-from gateway.policy.entities import Ask
+from gateway.policy.entities import Demand
 from gateway.policy.route import Candidates, route, seed
 
 FIRST_ROWS = 16
+_CHECKED_BY_NODE = ModelSettings.model_construct(checked=False)
 
 
 class Offer:
@@ -26,7 +28,7 @@ class Offer:
     def __init__(self, first: ModelStatus, rows: int) -> None:
         self.key = name_key(first.name)
         self.seed = seed(self.key.encode())
-        self.model = Model(first.name, ModelSettings.model_construct(), first.kind)
+        self.model = Model(first.name, _CHECKED_BY_NODE, first.kind)
         self.described = first
         self.offered = np.zeros(rows, np.bool_)
         self.broken = np.zeros(rows, np.bool_)  # its last load there failed
@@ -150,11 +152,11 @@ class Roster:
             self._aliases = {name_key(alias): each for each in offers for alias in each.described.aliases}
         return self.offers.get(name_key(name)) or self._aliases.get(name_key(name))
 
-    def pick(self, offer: Offer, ask: Ask) -> Node | None:
-        conversation = int.from_bytes(ask.marks[0].digest[:8]) if ask.marks else random.getrandbits(64)
+    def pick(self, offer: Offer, demand: Demand) -> Node | None:
+        conversation = int.from_bytes(demand.marks[0].digest[:8]) if demand.marks else random.getrandbits(64)
         ready = self._ready & offer.offered
         untried = ready.copy()
-        for url in filter(self._rows.__contains__, ask.avoid):
+        for url in filter(self._rows.__contains__, demand.avoid):
             untried[self._rows[url]] = False
         load = offer.ours + offer.theirs
         for usable in (untried & ~offer.broken, untried, ready):
@@ -179,9 +181,9 @@ class Roster:
         if not node.held[offer.key]:
             del node.held[offer.key]
 
-    def props(self, offer: Offer, node: Node) -> Props:
+    def capabilities(self, offer: Offer, node: Node) -> Capabilities:
         status = offer.active.get(node, offer.described)
-        return Props(status.context or 0, status.slots, vision=status.vision)
+        return Capabilities(status.context or 0, status.slots, vision=status.vision)
 
     def summaries(self) -> Iterator[ModelStatus]:
         for offer in self.offers.values():

@@ -1,60 +1,63 @@
-"""One request on its way through the pipeline."""
+"""One request on its way through the pipeline, and what the phases have found out about it."""
 
-import hashlib
-import time
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import orjson
-
+from gateway.config.settings import Settings
+from gateway.core.capabilities import Capabilities
 from gateway.core.types import Json
-from gateway.dialects.answer import Usage
-from gateway.dialects.base import Dialect
-from gateway.fleet.base import Allowed
+from gateway.dialects.base import Reading, Send
+from gateway.fleet.base import Allowed, Model
+from gateway.pipeline.request import Request, fingerprint
+from gateway.policy.entities import Demand
+from gateway.policy.prefix import Mark
+from gateway.preflight.contract import Contract
+from gateway.telemetry.observer import Observation
 from gateway.upstream.http import Exchange
-from gateway.wire.json import parse
-
-# Fields that cannot be why a request takes a backend down.
-_INCIDENTAL = ("model", "stream", "stream_options", "seed", "user", "metadata", "keep_alive")
-
-
-@dataclass(slots=True)
-class Record:
-    """What the one exit logs and counts."""
-
-    id: str
-    api: str
-    arrived: float = field(default_factory=time.monotonic)
-    key: str = ""
-    model: str = ""  # from the config, never from the request
-    usage: Usage | None = None
-    n_ctx: int = 0
-    queue_wait: float | None = None
-    first_token: float | None = None
-    attempts: int = 0
 
 
 @dataclass
 class Job:
-    dialect: Dialect
-    body: Json
-    raw: bytes  # as the client sent it
-    record: Record
+    request: Request
+    settings: Settings  # as they were when it arrived
     allowed: Allowed
+    observation: Observation
     headers: dict[str, str]  # of the response
-    send: Callable[[bytes], None] | None = None  # takes whole events, if the client streams
-    keep_alive: float | None = None
-    forward_raw: bool = False  # for a body that is none of the gateway's business
+    send: Send | None = None  # if the client streams
+
+    # Set by the phases, in this order.
+    model: Model = field(init=False)
+    reading: Reading = field(init=False)
+    prefix: tuple[Mark, ...] = ()
+    contract: Contract | None = None
+    replicas: dict[str, Capabilities] = field(init=False)  # those of the model that have what it needs
+    capabilities: Capabilities = field(init=False)  # of the one among them with the largest context
+    body: Json = field(init=False)  # what the backend gets
+    tokens: float = 0  # the most that it may put in a KV cache
+    unfit: frozenset[str] = frozenset()  # the replicas that cannot serve it
     exchange: Exchange | None = None  # its latest with a backend
+    output_began: bool = False  # the client has some of the answer, so that it cannot begin again
+    response: bytes | None = None  # empty once a stream has been sent; it ends the pipeline
 
     @cached_property
     def fingerprint(self) -> bytes:
-        body = parse(self.raw) if self.raw and not self.forward_raw else {}
-        kept = {key: value for key, value in body.items() if key not in _INCIDENTAL}
-        where = orjson.dumps([self.record.model, self.dialect.path])
-        return hashlib.sha256(where + orjson.dumps(kept, option=orjson.OPT_SORT_KEYS)).digest()
+        return fingerprint(self.request, self.model.name)
 
-    def adopt_headers(self, theirs: Mapping[str, str]) -> None:
-        """What a node says about a request, such as the keywords that it relaxed, is for the client."""
-        self.headers.update({name: theirs[name] for name in theirs if name.startswith("x-gateway-")})
+    @property
+    def demand(self) -> Demand:
+        """What the answer needs from a backend."""
+        sender, arrived = self.request.sender, self.observation.record.arrived
+        return Demand(
+            arrived,
+            sender.key,
+            self.reading.slots,
+            self.tokens,
+            self.prefix,
+            False,
+            sender.keep_alive,
+            unfit=self.unfit,
+        )
+
+    def question_demand(self, slots: int = 0) -> Demand:
+        """What a question about the request needs."""
+        return Demand(self.observation.record.arrived, self.request.sender.key, slots, unfit=self.unfit)

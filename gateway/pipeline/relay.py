@@ -12,7 +12,7 @@ from gateway.dialects.answer import Channel
 from gateway.dialects.base import Generative
 from gateway.pipeline.splice import Splice
 from gateway.upstream.errors import translate
-from gateway.upstream.http import Cut
+from gateway.upstream.http import TransportError
 from gateway.wire import sse
 
 _STARTS = (b"data: {", b"event: ")
@@ -102,4 +102,4 @@ def _decode(raw: bytes) -> Json | None:
     try:
         return sse.decode(raw)
     except ValueError:
-        raise Cut("the backend sent a broken event") from None
+        raise TransportError("the backend sent a broken event") from None

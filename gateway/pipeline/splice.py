@@ -48,14 +48,14 @@ class Splice:
     def admit(self, event: Json) -> bool:
         """Whether the client is still to get this event. Raises Diverged."""
         if self._first is not None:
-            self._learn_ids(event, self._first)
+            self.learn_ids(event, self._first)
             self._first = None
         if self._dialect.is_closing(event):
             return True
         pieces = self._dialect.pieces(event)
         if not pieces:
             if self._frames and self._frames[0].get("type") == event.get("type"):
-                self._learn_ids(event, self._frames.popleft())
+                self.learn_ids(event, self._frames.popleft())
                 return False
             return self.caught_up
         if self.caught_up:
@@ -69,7 +69,7 @@ class Splice:
             if self._repeated[key] == len(self._said[key]):
                 del self._said[key]
             if piece.channel is Channel.CALL and self._with_calls:
-                self._learn_ids(event, self._with_calls.popleft())
+                self.learn_ids(event, self._with_calls.popleft())
         return False
 
     def rename(self, raw: bytes) -> bytes:
@@ -77,7 +77,8 @@ class Splice:
             raw = raw.replace(new, old)
         return raw
 
-    def _learn_ids(self, new: Json, old: Json) -> None:
+    def learn_ids(self, new: Any, old: Any) -> None:
+        """From events that say the same."""
         for new_id, old_id in zip(_ids(new), _ids(old), strict=False):
             if new_id and new_id != old_id:
                 self._ids.setdefault(b'"%b"' % new_id.encode(), b'"%b"' % old_id.encode())

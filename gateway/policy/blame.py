@@ -44,7 +44,7 @@ class Suspects:
 
         self._strikes: TTLCache[bytes, int] = TTLCache(_REMEMBERED, _STRIKE_SECONDS, clock)
         self._convicted: TLRUCache[bytes, bool] = TLRUCache(_REMEMBERED, expiry, clock)
-        self._maybe_any = False  # each request asks four times, and a timed cache is slow to say "empty"
+        self._maybe_any = False  # every request asks, and a timed cache is slow to say that it is empty
 
     def __bool__(self) -> bool:
         self._maybe_any = self._maybe_any and bool(self._strikes or self._convicted)
@@ -77,3 +77,13 @@ class Suspects:
 
     def acquit(self, request: bytes) -> None:
         self._strikes.pop(request, None)
+
+
+class NoSuspects(Suspects):
+    """For a gateway whose backends quarantine requests themselves."""
+
+    def __init__(self) -> None:
+        super().__init__(float, float)
+
+    def record(self, request: bytes, fault: Fault) -> bool:
+        return False

@@ -41,9 +41,10 @@ class Plan:
 class Capacity:
     slots: int
     shared_tokens: int | None = None  # the size of the KV cache, if the slots share one
+    address: str = ""  # of a server that someone else runs
 
 
-class Ask(NamedTuple):
+class Demand(NamedTuple):
     """What a request needs from a backend."""
 
     arrived: float
@@ -54,12 +55,13 @@ class Ask(NamedTuple):
     alone: bool = False
     keep_alive: float | None = None
     avoid: frozenset[str] = frozenset()  # nodes that have failed it; used only if there is no other
+    unfit: frozenset[str] = frozenset()  # servers that lack the context or a feature that it needs
 
 
 @dataclass(eq=False, slots=True)
 class Ticket:
     model: str
-    ask: Ask
+    demand: Demand
     since: float = 0  # when it was queued, and then when it was granted
     replica: "Replica | None" = None
     slots: int = 0
@@ -123,14 +125,21 @@ class Replica:
             raise RuntimeError(f"{self.id} cannot go from {self.state} to {state}")
         self.state = state
 
-    def claim(self, ask: Ask) -> tuple[int, int]:
-        """The slots and shared tokens that `ask` would take here; a batch takes all, and no more."""
-        return min(ask.slots, self.capacity.slots), int(min(ask.tokens, self.capacity.shared_tokens or 0))
+    def claim(self, demand: Demand) -> tuple[int, int]:
+        """The slots and shared tokens that `demand` would take here; a batch takes all, and no more."""
+        return min(demand.slots, self.capacity.slots), int(
+            min(demand.tokens, self.capacity.shared_tokens or 0)
+        )
 
-    def has_room(self, ask: Ask) -> bool:
-        if self.exclusive or ask.alone:
+    def suits(self, demand: Demand) -> bool:
+        return self.capacity.address not in demand.unfit
+
+    def has_room(self, demand: Demand) -> bool:
+        if not self.suits(demand):
+            return False
+        if self.exclusive or demand.alone:
             return not self.tickets
-        slots, tokens = self.claim(ask)
+        slots, tokens = self.claim(demand)
         shared = self.capacity.shared_tokens or 0
         return self.busy + slots <= self.capacity.slots and self.tokens + tokens <= shared
 
@@ -139,15 +148,15 @@ class Replica:
 
     def admit(self, ticket: Ticket, now: float) -> None:
         ticket.replica, ticket.since = self, now
-        ticket.slots, ticket.tokens = self.claim(ticket.ask)
+        ticket.slots, ticket.tokens = self.claim(ticket.demand)
         self.tickets[ticket] = None
         self.busy += ticket.slots
         self.tokens += ticket.tokens
-        self.exclusive = ticket.ask.alone
+        self.exclusive = ticket.demand.alone
         if ticket.slots:
             self.used_at = now
-            if ticket.ask.marks:
-                self.served[ticket.ask.marks[-1].digest] = None
+            if ticket.demand.marks:
+                self.served[ticket.demand.marks[-1].digest] = None
 
     def dismiss(self, ticket: Ticket) -> None:
         del self.tickets[ticket]

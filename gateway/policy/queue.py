@@ -23,24 +23,24 @@ class FairQueue:
         return chain.from_iterable(self._lines.values())
 
     def add(self, ticket: Ticket, ahead: bool = False) -> None:
-        line = self._lines.setdefault(ticket.ask.key, {})
-        if not ticket.ask.slots:
+        line = self._lines.setdefault(ticket.demand.key, {})
+        if not ticket.demand.slots:
             self.slotless.add(ticket)
         if ahead:
-            self._lines[ticket.ask.key] = {ticket: None} | line
+            self._lines[ticket.demand.key] = {ticket: None} | line
         else:
             line[ticket] = None
 
     def discard(self, ticket: Ticket) -> None:
-        line = self._lines.get(ticket.ask.key, {})
+        line = self._lines.get(ticket.demand.key, {})
         line.pop(ticket, None)
         self.slotless.discard(ticket)
         if not line:
-            self._lines.pop(ticket.ask.key, None)
+            self._lines.pop(ticket.demand.key, None)
 
     def take(self, ticket: Ticket) -> None:
         """Removes a ticket that is being served, and sends its key to the back."""
-        self._lines[ticket.ask.key] = self._lines.pop(ticket.ask.key)
+        self._lines[ticket.demand.key] = self._lines.pop(ticket.demand.key)
         self.discard(ticket)
 
     def in_turn(self) -> Iterator[Ticket]:

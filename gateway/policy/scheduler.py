@@ -95,7 +95,9 @@ class Scheduler:
         self._dispatch(ticket.model)
         if not ahead and ticket.replica is None and len(queue) > self._queue_size(ticket.model):
             message = f"the queue of model '{ticket.model}' is full ({self.rules.queue_size} requests)"
-            self._refuse(queue.to_shed(ticket.ask.key), GatewayError(Code.QUEUE_FULL, message, retry_after=1))
+            self._refuse(
+                queue.to_shed(ticket.demand.key), GatewayError(Code.QUEUE_FULL, message, retry_after=1)
+            )
 
     def release(self, ticket: Ticket) -> None:
         """Gives a ticket back, whether it was granted, refused or still waiting."""
@@ -202,6 +204,15 @@ class Scheduler:
             for ticket in [each for each in queue if max(each.since, deployment.ready_at) < cutoff]:
                 message = f"model '{name}' had no free slot within {self.rules.queue_seconds:g} s"
                 self._refuse(ticket, GatewayError(Code.MODEL_UNAVAILABLE, message, retry_after=5))
+            if deployment.error:
+                self._refuse_stranded(deployment, deployment.error)
+
+    def _refuse_stranded(self, deployment: Deployment, error: GatewayError) -> None:
+        """Refuses the requests that only replicas which fail to load would suit."""
+        hopeful = [replica for replica in deployment.replicas if replica.state is not State.BACKING_OFF]
+        for ticket in list(self.queues[deployment.plan.name]):
+            if ticket.demand.unfit and not any(replica.suits(ticket.demand) for replica in hopeful):
+                self._refuse(ticket, error)
 
     def _shed_surplus(self) -> None:
         """For a reload that lowers `max_loaded`."""
@@ -246,7 +257,9 @@ class Scheduler:
             return True
         counting = [ticket for replica in serving for ticket in replica.tickets if not ticket.slots]
         turn = max(since, deployment.ready_at)
-        return now - since >= PATIENCE and all(ticket.ask.arrived > turn for ticket in (*waiters, *counting))
+        return now - since >= PATIENCE and all(
+            ticket.demand.arrived > turn for ticket in (*waiters, *counting)
+        )
 
     def _start_one(self, deployment: Deployment) -> bool:
         stopped = deployment.in_state(State.STOPPED)
@@ -278,16 +291,16 @@ class Scheduler:
             self._grant(ticket, replica)
 
     def _grant(self, ticket: Ticket, replica: Replica) -> None:
-        deployment, asked = replica.deployment, ticket.ask.keep_alive
+        deployment, asked = replica.deployment, ticket.demand.keep_alive
         replica.admit(ticket, self._clock())
-        self.queues[ticket.model].running[ticket.ask.key] += ticket.slots
+        self.queues[ticket.model].running[ticket.demand.key] += ticket.slots
         if ticket.slots or asked is not None:
             deployment.keep_alive = deployment.plan.keep_alive if asked is None else asked
         self._commands.grant(ticket)
 
     def _dismiss(self, replica: Replica, ticket: Ticket) -> None:
         replica.dismiss(ticket)
-        self.queues[ticket.model].running[ticket.ask.key] -= ticket.slots
+        self.queues[ticket.model].running[ticket.demand.key] -= ticket.slots
 
     def _wind_down(self, deployment: Deployment) -> None:
         deployment.wanted, deployment.keep_alive = False, deployment.plan.keep_alive
@@ -320,7 +333,7 @@ class Scheduler:
         return self.rules.queue_size if serving else max(self.rules.queue_size, 1)
 
     def _oldest_waiter(self, deployment: Deployment) -> float:
-        return min(ticket.ask.arrived for ticket in self.queues[deployment.plan.name])
+        return min(ticket.demand.arrived for ticket in self.queues[deployment.plan.name])
 
     def _too_large(self, deployment: Deployment) -> GatewayError:
         room = ", ".join(

@@ -14,6 +14,10 @@ T = TypeVar("T")
 _ENTRY_BYTES = 512  # what an entry costs apart from its key and result
 
 
+class Unanswered(GatewayError):
+    """A check could not ask the backend what it needed to know. That says nothing about its input."""
+
+
 @dataclass(frozen=True, slots=True)
 class _Verdict:
     size: int
@@ -55,7 +59,7 @@ class VerdictCache:
                 size += len(result)
             verdict = _Verdict(size + _ENTRY_BYTES, result)
         except GatewayError as error:
-            if _is_transient(error):
+            if not _is_verdict(error):
                 raise
             verdict = _Verdict(size + len(error.message) + _ENTRY_BYTES, refusal=error.with_details())
         finally:
@@ -65,8 +69,9 @@ class VerdictCache:
         return verdict
 
 
-def _is_transient(error: GatewayError) -> bool:
-    cause = error.__cause__ or error.__context__
-    return (
-        error.status >= 500 or error.status == 429 or (isinstance(cause, SandboxExceeded) and cause.transient)
-    )
+def _is_verdict(error: GatewayError) -> bool:
+    """Only what a check concluded from its input holds for the next request too."""
+    cause = error.__cause__
+    if isinstance(cause, SandboxExceeded) and cause.transient:
+        return False
+    return error.status in (400, 422) and not isinstance(error, Unanswered)

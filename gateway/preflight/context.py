@@ -1,14 +1,12 @@
 """Whether a prompt fits, by the backend's own count, which is asked for only when a bound cannot tell."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import orjson
 from cachetools import LRUCache
 
-from gateway.checks.context import overflow
-from gateway.core.model import Props
 from gateway.core.types import Json
-from gateway.dialects.base import AskBackend, Dialect, Generative, Prompt, count_tokens
+from gateway.dialects.base import AskBackend, Dialect, Prompt, Reading, count_tokens
 from gateway.policy.prefix import Mark
 
 # No tokenizer averages this many bytes a token on real text. Past it, only a sample is tokenized.
@@ -17,7 +15,7 @@ SAMPLE_BYTES = 256 * 1024
 CONVERSATIONS = 20_000
 
 
-class Ledger:
+class PromptCounts:
     """Token counts of prompts that were served. A conversation's next turn is bounded by its last."""
 
     def __init__(self) -> None:
@@ -35,35 +33,30 @@ class Ledger:
 
 
 class Measure:
-    """Measures one request against one model's context."""
+    """Counts the tokens of one request's prompts."""
 
-    def __init__(self, model: str, dialect: Dialect, props: Props, ask: AskBackend) -> None:
-        self._model, self._dialect, self._props, self._ask = model, dialect, props, ask
+    def __init__(self, dialect: Dialect, most: int, ask: AskBackend) -> None:
+        self._dialect, self._most, self._ask = dialect, most, ask
         self._small_answers: dict[str, Json] = {}
-        # A prompt for generation must leave room for one token.
-        self.most = props.n_ctx - isinstance(dialect, Generative)
 
-    async def check(self, prompt: Prompt, known_bound: int | None = None) -> int:
-        """An upper bound of its tokens, or raises `context_length_exceeded`."""
-        bound = min(prompt.size, known_bound or prompt.size)
-        bound += self._props.template_bytes if prompt.templated else 0
-        # Where slots share a cache, a loose bound would keep other requests waiting.
-        if bound <= self.most and not self._props.shared_kv:
-            return bound
-        tokens, estimated = await self._count(prompt)
-        if tokens > self.most:
-            raise overflow(self._model, prompt.param, tokens, self._props, self.most, estimated)
-        return tokens
+    async def count(self, body: Json, prompt: Prompt) -> tuple[int, bool]:
+        """Its tokens, and whether that is an estimate: tokenizing megabytes would look like a stall."""
+        hopeless = prompt.size > max(self._most * HOPELESS_BYTES_PER_TOKEN, 4 * SAMPLE_BYTES)
+        if hopeless and not _is_tokens(prompt):
+            text = orjson.dumps(body if prompt.templated else prompt.value)
+            sampled = await count_tokens(text[:SAMPLE_BYTES].decode(errors="ignore"), self._ask)
+            return max(sampled * len(text) // SAMPLE_BYTES, self._most + 1), True
+        return await self._dialect.count(body, prompt, self._ask_once), False
 
-    async def turns_to_drop(self, body: Json, room: int) -> int:
+    async def turns_to_drop(self, body: Json, prepared: Callable[[Reading], Json], room: int) -> int:
         """The fewest oldest turns to drop that leave `room` for the answer; or all that can be dropped."""
 
         async def enough(turns: int) -> bool:
-            shorter = self._dialect.shortened(body, turns)
-            if shorter is None:
+            if (shorter := self._dialect.shortened(body, turns)) is None:
                 return True
-            tokens, _ = await self._count(self._dialect.read(orjson.loads(orjson.dumps(shorter))).prompts[0])
-            return tokens + room <= self.most
+            reading = self._dialect.read(shorter)
+            tokens, _ = await self.count(prepared(reading), reading.prompts[0])
+            return tokens + room <= self._most
 
         low, high = 0, 1
         while not await enough(high):
@@ -72,16 +65,6 @@ class Measure:
             middle = (low + high) // 2
             low, high = (low, middle) if await enough(middle) else (middle, high)
         return high if self._dialect.shortened(body, high) else high - 1
-
-    async def _count(self, prompt: Prompt) -> tuple[int, bool]:
-        """Its tokens, and whether that is an estimate: tokenizing megabytes would look like a stall."""
-        if prompt.size > max(self.most * HOPELESS_BYTES_PER_TOKEN, 4 * SAMPLE_BYTES) and not _is_tokens(
-            prompt
-        ):
-            text = orjson.dumps(prompt.value)
-            sampled = await count_tokens(text[:SAMPLE_BYTES].decode(errors="ignore"), self._ask)
-            return max(sampled * len(text) // SAMPLE_BYTES, self.most + 1), True
-        return await self._dialect.count(prompt, self._ask_once), False
 
     async def _ask_once(self, path: str, body: Json) -> Json:
         """A rerank request asks the same small questions for each of its documents."""

@@ -1,7 +1,7 @@
 """Decides whether a grammar may be sent to a backend, asking the backend what only it can know."""
 
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,17 +12,18 @@ from gateway.checks.gbnf import lexer
 from gateway.checks.gbnf.hazards import Questions, Vocabulary
 from gateway.checks.gbnf.model import invalid, unsafe
 from gateway.checks.gbnf.parser import NO_TOKEN_TERMINALS
-from gateway.checks.gbnf.samples import alphabet, match_samples, spell_tokens, token_ids
+from gateway.checks.gbnf.samples import alphabet, has_tokens, match_samples, spell_tokens, token_ids
 from gateway.checks.gbnf.seams import check_seams
-from gateway.checks.parameters import ban_tokens
-from gateway.core.errors import Code, GatewayError
+from gateway.core.errors import Code, GatewayError, Unexplained
 from gateway.core.types import Json
+from gateway.dialects.base import AskBackend
 from gateway.preflight import libllama
-from gateway.preflight.cache import VerdictCache
-from gateway.preflight.sandbox import Sandbox, SandboxExceeded
+from gateway.preflight.cache import Unanswered, VerdictCache
+from gateway.preflight.sandbox import Sandbox
 from gateway.preflight.vocabulary import read_hidden, read_pieces, split_pieces
 
 T = TypeVar("T")
+PROBE_TRIES = 2  # a 500 is no verdict on a grammar
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,14 @@ class Target:
     identity: str  # of the build and the vocabulary
     library: Path | None  # None where libllama is out of reach, so that the backend is probed
     n_vocab: int | None
-    ask: Callable[[str, Json], Awaitable[Json]]  # POSTs to it; raises 4xx for an error answer, else 5xx
+    ask: AskBackend
+
+    async def learn(self, path: str, body: Json) -> Json:
+        """Asks a question that the gateway wrote, so that no error in return is the client's fault."""
+        try:
+            return await self.ask(path, body)
+        except GatewayError as error:
+            raise _unanswered(error) from None
 
 
 class Grammars:
@@ -47,14 +55,14 @@ class Grammars:
         key = ("grammar", target.identity, text)
         return await self._cache.get(key, sys.getsizeof(text), lambda: self._admit(text, target)) or text
 
-    async def check_triggers(self, body: Json, target: Target) -> None:
+    async def check_triggers(self, body: Json, target: Target) -> list[int]:
         """Checks grammar_lazy, grammar_triggers and preserved_tokens, also against the body's grammar.
 
-        Bans, in the body, the tokens that would abort the backend by running past a trigger.
+        Returns the tokens to ban, which would abort the backend by running past a trigger.
         """
         active = triggers.read_triggers(body, target.n_vocab)
         if not active:
-            return
+            return []
         grammar = body.get("grammar")
         text = grammar if isinstance(grammar, str) else ""
 
@@ -72,19 +80,15 @@ class Grammars:
             return " ".join(map(str, await self._run(triggers.overruns, openings, lexer.clean(text), pieces)))
 
         size = sys.getsizeof(text) + sum(2 * sys.getsizeof(trigger.value) for trigger in active)
-        if banned := await self._cache.get(("triggers", target.identity, text, active), size, compute):
-            ban_tokens(body, map(int, banned.split()))
+        return _tokens(await self._cache.get(("triggers", target.identity, text, active), size, compute))
 
-    async def ban_hidden_tokens(self, body: Json, target: Target) -> None:
-        """Keeps the model from meeting the body's grammar with tokens that the answer would not show."""
-        text = body["grammar"]
-        # A lazy grammar, or a list of preserved tokens, shows that control tokens are meant to be used.
-        meant = body.get("grammar_lazy") or body.get("preserved_tokens")
-        if meant or target.library is None or "samples" in body:  # POST /grammar generates nothing
-            return
+    async def hidden_tokens(self, text: str, target: Target) -> list[int]:
+        """The control tokens with which a model could meet the grammar, though no answer would show them."""
+        if target.library is None:
+            return []
 
         async def read() -> dict[int, str]:
-            return await read_hidden(target.ask, await self._vocabulary(target))
+            return await read_hidden(target.learn, await self._vocabulary(target))
 
         async def compute() -> str:
             ranges = await self._run(alphabet, text)
@@ -97,17 +101,15 @@ class Grammars:
             hidden = await self._cache.get(("hidden", target.identity), 0, read)
             return " ".join(str(token) for token, piece in hidden.items() if spells(piece))
 
-        if banned := await self._cache.get(("bans", target.identity, text), sys.getsizeof(text), compute):
-            ban_tokens(body, map(int, banned.split()))
+        return _tokens(await self._cache.get(("bans", target.identity, text), sys.getsizeof(text), compute))
 
-    async def match(self, text: str, samples: list[str], target: Target) -> list[Json]:
+    async def match(self, text: str, samples: list[str], target: Target, ahead: bool = False) -> list[Json]:
         """For each sample, whether the grammar takes it, and if not, where it stops and why."""
         spelled = await self._spell_grammar(text, target)
-        try:
-            return await self._sandbox.run(match_samples, spelled, samples)
-        except SandboxExceeded as error:
-            message = f"Matching the samples {error.reason}. Send fewer or shorter ones."
-            raise GatewayError(Code.REQUEST_TOO_LARGE, message, param="samples") from error
+        return await self._sandbox.check(match_samples, spelled, samples, overrun=_too_costly, ahead=ahead)
+
+    async def has_tokens(self, text: str) -> bool:
+        return "<" in text and await self._run(has_tokens, text)
 
     async def _admit(self, original: str, target: Target) -> str | None:
         """The text to forward, if it differs: the cache then holds one copy of a grammar, not two."""
@@ -115,9 +117,9 @@ class Grammars:
         verdict = await self._run(libllama.admit, text, target.library, Vocabulary(target.n_vocab), False)
         if isinstance(verdict, Questions):
             vocabulary = await self._look_up(verdict, text, target)
-            has_tokens = bool(verdict.tokens)
+            names_tokens = bool(verdict.tokens)
             verdict = await self._run(libllama.admit, text, target.library, vocabulary, True)
-            if has_tokens:
+            if names_tokens:
                 await self._run(check_seams, text, await self._pieces(text, target))
         assert isinstance(verdict, libllama.Admission)
         if verdict.probe:
@@ -128,20 +130,14 @@ class Grammars:
         return verdict.rewritten or (text if text != original else None)
 
     async def _run(self, fn: Callable[..., T], *args: object) -> T:
-        try:
-            return await self._sandbox.run(fn, *args)
-        except SandboxExceeded as error:
-            if error.transient:
-                message = f"The check of the grammar {error.reason}. Try again."
-                raise GatewayError(Code.MODEL_UNAVAILABLE, message) from error
-            raise unsafe("", "root", 0, f"its check {error.reason}. Make it smaller or simpler.") from error
+        return await self._sandbox.check(fn, *args, overrun=_too_hard)
 
     async def _look_up(self, questions: Questions, text: str, target: Target) -> Vocabulary:
         ids: dict[str, int] = {}
         lacks: set[int | str] = set()
         for name, produced in questions.tokens.items():
             if isinstance(name, str):
-                found = (await target.ask("/tokenize", {"content": name}))["tokens"]
+                found = (await target.learn("/tokenize", {"content": name}))["tokens"]
                 if len(found) != 1:
                     continue
                 ids[name] = found[0]
@@ -154,7 +150,7 @@ class Grammars:
                 if tokens != [token]:
                     lacks.add(token)
         for char in questions.characters:
-            answer = await target.ask("/tokenize", {"content": char, "with_pieces": True})
+            answer = await target.learn("/tokenize", {"content": char, "with_pieces": True})
             pieces = (token["piece"] for token in answer["tokens"])
             if char.encode() not in b"".join(p.encode() if isinstance(p, str) else bytes(p) for p in pieces):
                 lacks.add(char)
@@ -172,7 +168,9 @@ class Grammars:
 
     async def _ignores_groups(self, active: tuple[triggers.Trigger, ...], target: Target) -> bool:
         """Old builds put a group of their own around a pattern. Those without token terminals all do."""
-        if not any(trigger.kind is triggers.Kind.PATTERN and "(" in trigger.value for trigger in active):
+        if not any(
+            trigger.kind is triggers.TriggerKind.PATTERN and "(" in trigger.value for trigger in active
+        ):
             return False
         return await self._try_token(0, target) is None
 
@@ -187,13 +185,13 @@ class Grammars:
         return {token: await _piece(token, target) for token in await self._run(token_ids, text)}
 
     async def _vocabulary(self, target: Target) -> str:
-        read = partial(read_pieces, target.ask, target.n_vocab or 0)
+        read = partial(read_pieces, target.learn, target.n_vocab or 0)
         return await self._cache.get(("vocabulary", target.identity), 0, read)
 
     async def _spell_trigger(self, trigger: triggers.Trigger, target: Target) -> triggers.Trigger:
         """A word that is one token fires on that token alone."""
-        if trigger.kind is triggers.Kind.WORD:
-            tokens = (await target.ask("/tokenize", {"content": trigger.value}))["tokens"]
+        if trigger.kind is triggers.TriggerKind.WORD:
+            tokens = (await target.learn("/tokenize", {"content": trigger.value}))["tokens"]
             trigger = replace(trigger, token=tokens[0]) if len(tokens) == 1 else trigger
         if trigger.token is None:
             return trigger
@@ -203,16 +201,43 @@ class Grammars:
 async def _piece(token: int, target: Target) -> str:
     if token >= (target.n_vocab or 2**31):  # only in an unused rule
         return ""
-    return str((await target.ask("/detokenize", {"tokens": [token]}))["content"])
+    return str((await target.learn("/detokenize", {"tokens": [token]}))["content"])
 
 
 async def _generate(target: Target, grammar: str, **options: object) -> Json:
     """The backend's answer under a grammar; empty if it refuses the grammar."""
     body = {"prompt": "Hi", "temperature": 0, "return_tokens": True}
-    try:
-        return await target.ask("/completion", {**body, "grammar": grammar, **options})
-    except GatewayError as error:
-        if error.status >= 500 or error.status == 429:
-            raise
-    await target.ask("/completion", {**body, "n_predict": 1})  # raises if it generates nothing at all
+    probe, control = {**body, "grammar": grammar, **options}, {**body, "n_predict": 1}
+    for tries_left in reversed(range(PROBE_TRIES)):
+        try:
+            return await target.ask("/completion", probe)
+        except GatewayError as error:
+            if error.code is Code.INVALID_REQUEST and not isinstance(error, Unexplained):
+                break
+            if not (tries_left and _may_pass(error)):
+                raise _unanswered(error) from None
+    await target.learn("/completion", control)  # raises if it generates nothing at all
     return {}
+
+
+def _may_pass(error: GatewayError) -> bool:
+    return isinstance(error, Unexplained) or error.code is Code.GENERATION_FAILED
+
+
+def _unanswered(error: GatewayError) -> Unanswered:
+    if _may_pass(error):
+        return Unanswered(Code.BACKEND_FAILED, f"the backend failed while a grammar was checked: {error}")
+    return Unanswered(error.code, error.message, **error.details)
+
+
+def _tokens(text: str) -> list[int]:
+    return list(map(int, text.split()))
+
+
+def _too_hard(reason: str) -> GatewayError:
+    return unsafe("", "root", 0, f"its check {reason}. Make it smaller or simpler.")
+
+
+def _too_costly(reason: str) -> GatewayError:
+    message = f"Matching the samples {reason}. Send fewer or shorter ones."
+    return GatewayError(Code.REQUEST_TOO_LARGE, message, param="samples")

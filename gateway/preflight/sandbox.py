@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
+from gateway.core.errors import Code, GatewayError
 from gateway.preflight import worker
 from gateway.supervisor.process import child_environment
 
@@ -30,6 +31,13 @@ class SandboxExceeded(Exception):
         self.transient = transient
 
 
+class _WorkerLost(SandboxExceeded):
+    """It was killed from outside, or could not start. Another worker may well succeed."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason, transient=True)
+
+
 @dataclass(frozen=True, slots=True)
 class Caps:
     cpu_seconds: float = 10
@@ -38,6 +46,7 @@ class Caps:
     lane_width: int = 2  # calls at once in each of the two lanes
     quick_seconds: float = 0.5
     idle_seconds: float = 300
+    waiters: int = 256  # calls that may wait for a worker
 
 
 class Sandbox:
@@ -53,18 +62,48 @@ class Sandbox:
         self._idle: dict[Process, asyncio.TimerHandle] = {}
         self._exits: dict[Process, asyncio.Task[int]] = {}
         self._closed = False
+        self._calls = self._running = 0
+
+    @property
+    def waiting(self) -> int:
+        return self._calls - self._running
 
     async def start(self) -> None:
         """Starts one worker ahead of the first call."""
         await self.run(os.getpid)
 
-    async def run(self, fn: Callable[..., T], *args: object) -> T:
-        """Calls a module-level function in a worker. Its `GatewayError` is raised here."""
+    async def check(
+        self, fn: Callable[..., T], *args: object, overrun: Callable[[str], GatewayError], ahead: bool = False
+    ) -> T:
+        """Like `run`, with errors for a client. `overrun` words the one for input that exceeded a cap."""
+        try:
+            return await self.run(fn, *args, ahead=ahead)
+        except SandboxExceeded as error:
+            if error.transient:
+                message = f"a check in the gateway {error.reason}; send the request again"
+                raise GatewayError(Code.MODEL_UNAVAILABLE, message) from error
+            raise overrun(error.reason) from error
+
+    async def run(self, fn: Callable[..., T], *args: object, ahead: bool = False) -> T:
+        """Calls a module-level function in a worker. Its `GatewayError` is raised here.
+
+        `ahead` is for checking an answer. Its work is done already, so it may join a queue twice as long.
+        """
+        if self.waiting >= self._caps.waiters * (1 + ahead):
+            raise GatewayError(Code.QUEUE_FULL, "too many constraints wait to be checked", retry_after=1)
         try:
             request = worker.frame((fn, args))
         except RecursionError:
             raise SandboxExceeded("met input that nests too deeply") from None
-        result, error = await self._schedule(request)
+        self._calls += 1
+        try:
+            result, error = await self._schedule(request)
+        except _WorkerLost:
+            for process in list(self._idle):  # whatever killed one may have killed them all
+                self._retire(process)
+            result, error = await self._schedule(request)
+        finally:
+            self._calls -= 1
         if isinstance(error, MemoryError):
             raise SandboxExceeded("ran out of memory")
         if isinstance(error, RecursionError):
@@ -104,6 +143,12 @@ class Sandbox:
                 return process
         if self._closed:
             raise SandboxExceeded("was stopped by a shutdown", transient=True)
+        try:
+            return await self._spawn()
+        except OSError as error:
+            raise _WorkerLost(f"could not start: {error.strerror}") from None
+
+    async def _spawn(self) -> Process:
         caps = (os.getpid(), self._caps.memory_bytes, self._caps.cpu_seconds)
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", worker.__name__, *map(str, caps)),
@@ -118,9 +163,11 @@ class Sandbox:
 
     async def _call(self, process: Process, request: bytes) -> _Outcome:
         assert process.stdin and process.stdout
+        self._running += 1
         try:
             async with asyncio.timeout(self._caps.wall_seconds):
-                process.stdin.write(request)
+                if not process.stdin.is_closing():  # else it has died, as the read will show
+                    process.stdin.write(request)
                 (length,) = worker.HEADER.unpack(await process.stdout.readexactly(worker.HEADER.size))
                 reply = await process.stdout.readexactly(length)
         except asyncio.IncompleteReadError:
@@ -131,6 +178,8 @@ class Sandbox:
         except BaseException:
             self._retire(process)
             raise
+        finally:
+            self._running -= 1
         reap_after = 0 if self._closed else self._caps.idle_seconds
         self._idle[process] = asyncio.get_running_loop().call_later(reap_after, self._retire, process)
         return cast(_Outcome, pickle.loads(reply))
@@ -146,4 +195,4 @@ class Sandbox:
             return SandboxExceeded(f"took over {self._caps.cpu_seconds:g} s of CPU time")
         if -status in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE):
             return SandboxExceeded(f"crashed with {signal.Signals(-status).name}")
-        return SandboxExceeded(f"was ended with status {status}", transient=True)
+        return _WorkerLost(f"was ended with status {status}")

@@ -1,17 +1,14 @@
 """What a backend's vocabulary holds. No route lists it, so it is pieced together from those there are."""
 
 import re
-from collections.abc import Awaitable, Callable
 
-from gateway.core.types import Json
-
-Ask = Callable[[str, Json], Awaitable[Json]]
+from gateway.dialects.base import AskBackend
 
 _MARK = "~Qz~"
 _CONTROL = re.compile(r"<.+>|\[.+\]")
 
 
-async def read_pieces(ask: Ask, size: int) -> str:
+async def read_pieces(ask: AskBackend, size: int) -> str:
     """The text of every token, each behind a mark. One string takes a tenth of a list's memory."""
     mark = (await ask("/tokenize", {"content": _MARK}))["tokens"]
     tokens = [each for token in range(size) for each in (*mark, token)]
@@ -23,7 +20,7 @@ def split_pieces(marked: str) -> list[str]:
     return marked.split(mark)[1:] if marked else []
 
 
-async def read_hidden(ask: Ask, marked: str) -> dict[int, str]:
+async def read_hidden(ask: AskBackend, marked: str) -> dict[int, str]:
     """Control tokens that do not end generation: a grammar reads them as text, but no answer shows it."""
     candidates = {
         token: piece for token, piece in enumerate(split_pieces(marked)) if _CONTROL.fullmatch(piece)

@@ -54,14 +54,14 @@ def read_container(path: Path) -> Container:
         if not path.is_file():
             raise unavailable(f"{path} is not a file. Name a GGUF file, or a repository as hf:owner/repo.")
         with path.open("rb") as stream:
-            return _Parser(stream).container()
+            return _HeaderParser(stream).container()
     except OSError as error:
         raise unavailable(f"Cannot read {path}: {error.strerror}. Check its path and permissions.") from error
     except _Malformed as error:
         raise unavailable(f"{path} {error}. Download or convert the model again.") from error
 
 
-class _Parser:
+class _HeaderParser:
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
         self._size = os.fstat(stream.fileno()).st_size

@@ -58,6 +58,7 @@ class Metrics:
         self.reloads = counter("config_reloads", "Reloads of the configuration.", "outcome")
         self.config_valid = gauge("config_valid", "0 while the config on disk is ignored as faulty.")
         self.verdict_bytes = gauge("verdict_cache_bytes", "Size of the verdict cache.")
+        self.checks_waiting = gauge("checks_waiting", "Checks of constraints that wait for the sandbox.")
         self.quarantined = gauge("quarantined_requests", "Requests in quarantine now.")
         self.in_flight = gauge("requests_in_flight", "Requests being served or queued.")
         self.tasks = gauge("tasks", "Tasks on the event loop; a number that only grows is a leak.")

@@ -5,8 +5,8 @@ from typing import Any
 
 import orjson
 
-from gateway.core.errors import Code, GatewayError
-from gateway.upstream.http import Cut
+from gateway.core.errors import Code, GatewayError, Unexplained
+from gateway.upstream.http import TransportError
 
 _OURS = {code.value for code in Code}
 _TOO_LARGE = re.compile(r"\((\d+) tokens\) is too large to process.*batch size: (\d+)")
@@ -25,7 +25,7 @@ def from_response(status: int, body: bytes) -> Exception:
 
 
 def translate(error: Any, status: int = 500, generating: bool = True) -> Exception:
-    """A GatewayError, or a Cut when the answer only says that no server is there yet."""
+    """A GatewayError, or a TransportError when the answer only says that no server is there yet."""
     fields = error if isinstance(error, dict) else {"message": error}
     message = str(fields.get("message") or "the backend gave no reason")[:2000]
     code = fields.get("code")
@@ -41,7 +41,7 @@ def translate(error: Any, status: int = 500, generating: bool = True) -> Excepti
         counts = {key: fields.get(key) for key in ("n_prompt_tokens", "n_ctx")}
         return GatewayError(Code.CONTEXT_LENGTH_EXCEEDED, message, untranslated=True, **counts)
     if status in (502, 503, 504):
-        return Cut(message)
+        return TransportError(message)
     if status in (404, 405, 501):
         return GatewayError(Code.UNSUPPORTED_BY_BACKEND, f"the backend does not offer this: {message}")
     if status in (401, 403):
@@ -54,4 +54,4 @@ def translate(error: Any, status: int = 500, generating: bool = True) -> Excepti
         return GatewayError(Code.BACKEND_FAILED, message)
     if status >= 500 and (generating or _WHILE_GENERATING.search(message)):
         return GatewayError(Code.GENERATION_FAILED, f"the backend could not finish this answer: {message}")
-    return GatewayError(Code.INVALID_REQUEST, message)
+    return (Unexplained if status >= 500 else GatewayError)(Code.INVALID_REQUEST, message)

@@ -18,21 +18,21 @@ from urllib.parse import urlsplit
 import httptools
 from pydantic import SecretStr
 
-from gateway.upstream.spares import Spares
+from gateway.upstream.idle import IdleConnections
 
 CONNECT_SECONDS = 5
 MAX_BODY = 512 * 2**20
 
 
-class Cut(Exception):
+class TransportError(Exception):
     """The transport failed. Unlike an error status, this counts against the backend."""
 
 
-class Unreachable(Cut):
+class Unreachable(TransportError):
     """The request was not sent, so it had no part in this."""
 
 
-class Stalled(Cut):
+class Stalled(TransportError):
     """The connection stands, but no answer and no other sign of work came in time."""
 
 
@@ -116,7 +116,7 @@ class Exchange(asyncio.Protocol):
                 self._chunks.clear()
                 self._on_events(events)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self.close(Cut("the backend's answer is not HTTP"))
+            self.close(TransportError("the backend's answer is not HTTP"))
         except Exception as error:
             self.close(error)
         if self._complete:
@@ -127,12 +127,12 @@ class Exchange(asyncio.Protocol):
         elif not self.streamed:
             self._received += len(data)
             if self._received > MAX_BODY:
-                self.close(Cut("the backend's answer does not end"))
+                self.close(TransportError("the backend's answer does not end"))
 
     def connection_lost(self, exc: Exception | None) -> None:
         framed = "content-length" in self.headers or "transfer-encoding" in self.headers
         ends_here = self.status and not framed and exc is None
-        self.close(None if ends_here else Cut("the connection was cut"))
+        self.close(None if ends_here else TransportError("the connection was cut"))
 
     def on_message_begin(self) -> None:
         if self._complete:
@@ -166,7 +166,7 @@ class Endpoint:
         self._peer = self._url.hostname or "", self._url.port or (443 if self._tls else 80)
         fixed = {"Host": self._url.netloc, "Content-Type": "application/json"}
         self._headers = _header_lines(fixed | dict(headers or {}))
-        self._spares = Spares()
+        self._idle = IdleConnections()
 
     @classmethod
     def with_key(cls, url: str, key: SecretStr | None) -> Self:
@@ -179,22 +179,22 @@ class Endpoint:
         body: bytes = b"",
         on_events: Callable[[bytes], None] | None = None,
         headers: Mapping[str, str] | None = None,
-        spares: int = 0,
+        keep_idle: int = 0,
     ) -> Exchange:
         """Sends a request. The caller awaits the exchange's `done`, or else closes it or hangs up.
 
-        With `spares`, it may use an idle connection, and leave its own as one of that many.
+        With `keep_idle`, it may use an idle connection, and leave its own as one of that many.
         """
-        exchange = Exchange(on_events, partial(self._spares.keep, most=spares) if spares else None)
-        if spares and (transport := self._spares.take()):
+        exchange = Exchange(on_events, partial(self._idle.keep, most=keep_idle) if keep_idle else None)
+        if keep_idle and (transport := self._idle.take()):
             transport.set_protocol(exchange)
             exchange.connection_made(transport)
         else:
-            self._spares.make_room()
+            self._idle.make_room()
             transport = await self._connect(exchange)
         if not exchange.done.done():
             lines = self._headers + (_header_lines(headers) if headers else "")
-            lines += "" if spares else "Connection: close\r\n"
+            lines += "" if keep_idle else "Connection: close\r\n"
             head = f"{method} {self._url.path}{path} HTTP/1.1\r\n{lines}Content-Length: {len(body)}\r\n\r\n"
             transport.writelines((head.encode(), body))
         return exchange

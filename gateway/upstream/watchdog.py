@@ -33,8 +33,8 @@ class Watchdog:
         self._exchange.check()
 
     def _hang_up(self, plain_generation: bool) -> None:
-        """An old build loses a hang-up for a list of inputs or a queued task, and then works on unseen."""
-        too_early = self._backend.props.legacy and not self._heard()
+        """Some builds miss a hang-up that comes before the first event, so they are told after it."""
+        too_early = not (self._backend.capabilities.notices_early_hang_up or self._heard())
         self._exchange.hang_up(after_an_event=too_early)
         self._exchange.done.add_done_callback(lambda _: self._stop())
         if too_early and plain_generation:

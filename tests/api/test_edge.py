@@ -64,6 +64,39 @@ async def test_a_bad_body_is_refused_and_the_next_is_served(fronted, raw, status
     assert len(backend.bodies) == 1
 
 
+@pytest.mark.parametrize(
+    "prompt", ["[{" * 200_000, "," * 1_100_000, '\\"[' * 130_000], ids=["[{", ",", "escapes"]
+)
+async def test_brackets_and_commas_in_a_prompt_are_text(fronted, prompt):
+    backend = Scripted(whole("fine"), n_ctx=2**21)
+    async with fronted(backend) as client:
+        assert (await client.post(PATH, json=chat(prompt))).status == 200
+    assert backend.bodies[0]["messages"][0]["content"] == prompt
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [("[" + "[]," * 50_000 + "0]", 413), (f'"{"[" * 50_000}"', 200)],
+    ids=["values", "text"],
+)
+async def test_the_arguments_of_a_history_have_limits_of_their_own(fronted, arguments, status):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    history = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "user", "content": "a"}]
+    async with fronted(Scripted(whole("fine"), n_ctx=2**21)) as client:
+        assert (await client.post(PATH, json=chat(messages=history * 3))).status == status
+
+
+@pytest.mark.parametrize("path", [PATH, "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"])
+async def test_extra_params_cannot_carry_a_field_past_the_checks(fronted, path):
+    backend = Scripted((200, {}))
+    async with fronted(backend) as client:
+        response = await client.post(
+            path, json=chat(input="a", extra_params={"grammar": 'root ::= "a" [z-a]'})
+        )
+        assert (response.status, (await response.json())["error"]["param"]) == (400, "extra_params")
+    assert not backend.bodies
+
+
 async def test_a_compressed_body_is_limited_by_its_real_size(fronted):
     async with fronted(Scripted(whole()), limits={"body": "1MiB"}) as client:
         response = await client.post(

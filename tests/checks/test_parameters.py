@@ -6,10 +6,10 @@ from gateway.checks.parameters import (
     MAX_BIAS,
     MAX_BIASES,
     MAX_WINDOW,
-    ban_tokens,
     biased_tokens,
     check_parameters,
     check_token_ids,
+    with_banned,
 )
 from gateway.core.errors import Code, GatewayError
 
@@ -18,8 +18,7 @@ EDITOR = {"samplers": ["top_k", "top_p", "infill"]}  # what llama.vim sends
 
 
 def checked(**body):
-    check_parameters(body)
-    return body
+    return check_parameters(body)
 
 
 @pytest.mark.parametrize(
@@ -38,6 +37,7 @@ def checked(**body):
         ({"stop": ["a", 1]}, "stop"),
         ({"chat_format": 99}, "chat_format"),
         ({"reasoning_budget_end_tag": "x"}, "reasoning_budget_end_tag"),
+        ({"reasoning_budget_end_tags": ["x"]}, "reasoning_budget_end_tags"),
         (GRAMMAR | {"thinking_budget_tokens": 0}, "thinking_budget_tokens"),
         ({"logit_bias": [[1]]}, "logit_bias"),
         ({"logit_bias": {"1": True}}, "logit_bias"),
@@ -101,8 +101,7 @@ def test_under_a_grammar_the_dry_penalty_stays_finite(base):
 
 @pytest.mark.parametrize("biases", [None, {"5": 1}, [[5, 1]]])
 def test_a_ban_joins_the_biases_in_either_form(biases):
-    body = checked(logit_bias=biases)
-    ban_tokens(body, [7])
+    body = with_banned(checked(logit_bias=biases), [7])
     assert biased_tokens(body) == [5] * bool(biases) + [7]
 
 

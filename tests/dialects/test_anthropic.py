@@ -83,7 +83,7 @@ def test_the_backend_is_offered_only_what_may_be_called(choice, offered, must_ca
     body = request(tools=[SEARCH, *TOOLS], tool_choice=choice)
     assert DIALECT.unoffered(body) == ["web_search"]
     for _ in range(2):
-        found = DIALECT.read(body).constraints
+        body, found, *_ = DIALECT.read(body)
         assert [tool["name"] for tool in body.get("tools", ())] == list(found.tools) == offered
         assert found.must_call == must_call
         assert all(site.strict == (name == "a") for name, site in found.tools.items())
@@ -137,13 +137,13 @@ def test_blocks_of_text_alone_are_joined_as_the_backend_would():
     texts = [{"type": "text", "text": text} for text in ("", "One", "", "Two")]
     body = request(*texts)
     body["messages"].append({"role": "assistant", "content": [texts[1], *CALL["content"]]})
-    DIALECT.read(body)
+    body = DIALECT.read(body).body
     assert [each["content"] for each in body["messages"]] == ["One\n\nTwo", [texts[1], *CALL["content"]]]
 
 
 def test_a_plain_document_reaches_the_model_as_text():
     body = request({"type": "document", "source": {"type": "text", "data": "Minutes"}})
-    DIALECT.read(body)
+    body = DIALECT.read(body).body
     assert body["messages"][0]["content"] == "Minutes"
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Progress
-from gateway.dialects.answer import Usage
+from gateway.core.usage import Usage
 from gateway.dialects.ollama import listings
 from gateway.dialects.ollama.replies import Reply
 from gateway.wire import sse

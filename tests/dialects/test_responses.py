@@ -63,9 +63,9 @@ def texts(response):
 def test_text_format_is_put_where_the_backend_reads_it():
     body = request(text=FORMAT)
     assert DIALECT.read(body).constraints.output.param == "text.format.schema"
-    site = DIALECT.read(body).constraints.output
-    assert site.holder is body["response_format"]["json_schema"]
-    assert site.holder[site.key] == {"type": "array"}
+    body, found, *_ = DIALECT.read(body)
+    assert found.output.path == ("response_format", "json_schema", "schema")
+    assert body["response_format"]["json_schema"]["schema"] == found.output.schema == {"type": "array"}
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_the_backend_is_offered_only_what_may_be_called(choice, offered, mode):
     )
     assert DIALECT.unoffered(body) == ["web_search", "patch"]
     for _ in range(2):
-        found = DIALECT.read(body).constraints
+        body, found, *_ = DIALECT.read(body)
         assert [tool["name"] for tool in body["tools"]] == list(found.tools) == offered
         assert (body["tool_choice"], found.must_call) == (mode, mode == "required")
         assert all(site.strict == (name == "a") for name, site in found.tools.items())
@@ -126,7 +126,7 @@ def test_media_is_found_inside_tool_results_too():
 
 def test_shortening_keeps_the_developers_message_and_a_result_with_its_call():
     body = request({"role": "developer", "content": "Be brief."}, HELLO, CALL, RESULT, HELLO, CALL, RESULT)
-    DIALECT.read(body)
+    body = DIALECT.read(body).body
     assert DIALECT.shortened(body, 1)["input"] == [body["input"][0], *body["input"][4:]]
     assert DIALECT.shortened(body, 2) is None
 
@@ -160,7 +160,7 @@ def test_a_cut_answer_is_incomplete(limit, options, status):
 )
 def test_a_response_has_every_field_that_the_api_requires(fields, echoed):
     body, usage = request(**fields), {"input_tokens": 10, "output_tokens": 4, "total_tokens": 14}
-    DIALECT.read(body)
+    body = DIALECT.read(body).body
     last = end("Hi", usage=usage | {"input_tokens_details": {"cached_tokens": 3}})
     streamed, whole = play(DIALECT, body, [OPENING, delta("output_text", "Hi"), last])
     for response in map(Response.model_validate, (streamed[0]["response"], whole)):

@@ -11,7 +11,7 @@ from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.status import State
 from gateway.fleet import polling
-from gateway.policy.entities import Ask
+from gateway.policy.entities import Demand
 from tests.support.cluster import SECRET, front_config
 
 pytestmark = pytest.mark.timeout(60)
@@ -125,11 +125,11 @@ async def test_the_load_of_other_fronts_counts_and_our_own_counts_once(front_ove
     nodes[0].status["models"][0]["busy"] = 2
     front = await front_over(nodes[:2])
     await until_states(front, State.READY, State.READY)
-    held = await front.fleet.lease("chat", Ask(0))
+    held = await front.fleet.lease("chat", Demand(0))
     nodes[1].status["models"][0]["busy"] = 1
     await until(lambda: front.fleet.status().models[0].busy == 3)
     for _ in range(20):
-        lease = await front.fleet.lease("chat", Ask(0))
+        lease = await front.fleet.lease("chat", Demand(0))
         lease.release()
         assert lease.backend.endpoint.address == held.backend.endpoint.address == nodes[1].url
 

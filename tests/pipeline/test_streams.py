@@ -32,24 +32,51 @@ def call(arguments, id="first"):
 
 
 @pytest.mark.parametrize(
-    ("ending", "code"),
+    ("ending", "code", "status"),
     [
-        ([b'data: {"error": %b}\n\n' % ERROR], "generation_failed"),
-        ([b"error: %b\n\n" % ERROR, DONE], "generation_failed"),
-        ([CUT], "backend_failed"),
-        ([], "backend_failed"),
-        ([DONE], "backend_failed"),
-        ([chunk({"content": "lost"})[:25], CUT], "backend_failed"),
-        ([b"data: {not json\n\n"], "backend_failed"),
+        ([b'data: {"error": %b}\n\n' % ERROR], "generation_failed", 422),
+        ([b"error: %b\n\n" % ERROR, DONE], "generation_failed", 422),
+        ([CUT], "backend_failed", 502),
+        ([], "backend_failed", 502),
+        ([DONE], "backend_failed", 502),
+        ([chunk({"content": "lost"})[:25], CUT], "backend_failed", 502),
+        ([b"data: {not json\n\n"], "backend_failed", 502),
     ],
     ids=["error event", "old error line", "cut", "silent end", "early DONE", "half an event", "broken event"],
 )
-async def test_a_failure_after_the_first_token_makes_the_sdk_raise(fronted, ending, code):
-    async with fronted(Scripted([*text("one"), *ending], [CUT]), {"kind": "chat"}) as client:
+async def test_a_failure_after_the_first_token_makes_the_sdk_raise(fronted, ending, code, status):
+    """A broken stream is resumed on a backend that fails for good, so that is the error to be seen."""
+    no_memory = 500, {"error": {"code": 500, "message": "out of memory"}}
+    backend, said = Scripted([*text("one"), *ending], no_memory), []
+    async with fronted(backend, {"kind": "chat"}) as client:
+        with pytest.raises(openai.APIError) as raised:
+            async for each in await sdk(client).chat.completions.create(**chat(), stream=True):
+                said += [(choice.delta.content, choice.finish_reason) for choice in each.choices]
+    assert (raised.value.body["code"], raised.value.body["status"]) == (code, status)
+    assert said == [(None, None), ("one", None)]
+    assert len(backend.bodies) == (2 if code == "backend_failed" else 1)
+
+
+async def test_a_stream_that_breaks_every_backend_ends_when_its_retries_are_spent(fronted):
+    async with fronted(Scripted([*text("one"), CUT], [CUT]), {"kind": "chat"}) as client:
         with pytest.raises(openai.APIError) as raised:
             await streamed(client)
-    assert raised.value.body["code"] in (code, "request_quarantined")
-    assert raised.value.body["status"] in (422, 502)
+    assert (raised.value.body["code"], raised.value.body["status"]) == ("backend_failed", 502)
+
+
+@pytest.mark.parametrize("broken", [{}, {"choices": [{"message": {"content": "half"}}]}])
+async def test_a_plain_answer_that_does_not_say_how_it_ended_is_tried_again(fronted, broken):
+    plain = {"choices": [{"finish_reason": "length", "message": {"content": "whole"}}]}
+    async with fronted(Scripted((200, broken), (200, plain))) as client:
+        assert await (await client.post(PATH, json=chat(tools=TOOLS, logprobs=True))).json() == plain
+
+
+async def test_the_backend_streams_however_short_the_answer(fronted):
+    backend = Scripted(whole("a"))
+    async with fronted(backend) as client:
+        for _ in range(2):
+            assert (await client.post(PATH, json=chat(max_tokens=1))).status == 200
+    assert [body["stream"] for body in backend.bodies] == [True, True]
 
 
 @pytest.mark.parametrize("script", [(500, {"error": json.loads(ERROR)}), [b"error: %b\n\n" % ERROR]])

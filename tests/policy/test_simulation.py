@@ -7,7 +7,7 @@ import pytest
 
 from gateway.core.errors import Code, GatewayError
 from gateway.core.status import State
-from gateway.policy.entities import Ask, Capacity, Plan, Ticket, reserved
+from gateway.policy.entities import Capacity, Demand, Plan, Ticket, reserved
 from gateway.policy.prefix import marks
 from gateway.policy.scheduler import Rules, Scheduler
 
@@ -61,10 +61,10 @@ class World:
         pick = self.random.choice
         name = pick(list(self.scheduler.deployments))
         prefix = marks([pick([b"x", b"y"]) * 4000])
-        ask = Ask(
+        demand = Demand(
             self.now, pick("kl"), pick([0, 1, 1, 3]), pick([10, 70]), prefix, self.random.random() < 0.1
         )
-        self.waiting.append(ticket := Ticket(name, ask))
+        self.waiting.append(ticket := Ticket(name, demand))
         self.scheduler.submit(ticket, ahead=self.random.random() < 0.1)
 
     def release(self, ticket):
@@ -110,9 +110,11 @@ class World:
         on = Counter(self.held.values())
         for replica in on:
             tickets = [ticket for ticket in self.held if self.held[ticket] is replica]
-            assert sum(min(ticket.ask.slots, 2) for ticket in tickets) <= 2
-            assert replica.deployment.plan.name != "a" or sum(ticket.ask.tokens for ticket in tickets) <= 100
-            assert len(tickets) == 1 or not any(ticket.ask.alone for ticket in tickets)
+            assert sum(min(ticket.demand.slots, 2) for ticket in tickets) <= 2
+            assert (
+                replica.deployment.plan.name != "a" or sum(ticket.demand.tokens for ticket in tickets) <= 100
+            )
+            assert len(tickets) == 1 or not any(ticket.demand.alone for ticket in tickets)
 
     def settle(self):
         """With no more faults, everything that waits is served, and then everything unloads."""
@@ -154,9 +156,9 @@ def quiet_world(max_loaded, *plans):
     return world
 
 
-def submit(world, name, key="k", **ask):
+def submit(world, name, key="k", **demand):
     world.now += 0.01
-    world.waiting.append(ticket := Ticket(name, Ask(world.now, key, **ask)))
+    world.waiting.append(ticket := Ticket(name, Demand(world.now, key, **demand)))
     world.scheduler.submit(ticket)
     return ticket
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 
 from aiohttp import web
 
@@ -13,8 +14,8 @@ CUT, HANG = object(), object()
 DONE = b"data: [DONE]\n\n"
 
 
-def chunk(delta=None, finish=None, id="first", **fields):
-    choices = [{"finish_reason": finish, "index": 0, "delta": delta or {}}]
+def chunk(delta=None, finish=None, id="first", index=0, **fields):
+    choices = [{"finish_reason": finish, "index": index, "delta": delta or {}}]
     return b"data: %b\n\n" % json.dumps({"choices": choices, "id": id} | fields).encode()
 
 
@@ -35,6 +36,7 @@ class Scripted:
 
     def __init__(self, *scripts, slots=2, n_ctx=4096):
         self.scripts, self.slots, self.n_ctx = list(scripts), slots, n_ctx
+        self.props = {}  # more of what /props says
         self.bodies, self.headers, self.paths = [], [], []
         self.connections = []  # the transport of each generation request
         self.running = self.most_running = 0
@@ -50,7 +52,7 @@ class Scripted:
         props = {"default_generation_settings": {"n_ctx": self.n_ctx}, "total_slots": self.slots}
         answers = {
             "/health": dict,
-            "/props": lambda: props | {"chat_template_caps": {}},
+            "/props": lambda: props | {"chat_template_caps": {}} | self.props,
             "/v1/models": lambda: {"data": [{"meta": {"n_vocab": 1000, "n_ctx_train": 8192}}]},
             "/slots": lambda: [{"is_processing": self.working, "id_task": self.task}],
             "/tokenize": lambda: {"tokens": [1] * len(body["content"].split())},
@@ -104,6 +106,12 @@ async def fronting(aiohttp_server, aiohttp_client, backend, model=None, **config
         client.gateway = gateway
         yield client
         await client.close()
+
+
+async def metric(client, name):
+    """The sum of the samples of `llama_gateway_<name>`."""
+    scraped = await (await client.get("/metrics")).text()
+    return sum(map(float, re.findall(rf"^llama_gateway_{name}(?:\{{.*\}})? (\S+)$", scraped, re.M)))
 
 
 async def eventually(condition):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gateway.core.model import Props
+from gateway.core.capabilities import Capabilities
 from gateway.upstream.backend import Backend
 from gateway.upstream.http import Endpoint, Stalled
 from gateway.upstream.watchdog import Watchdog
@@ -19,8 +19,8 @@ HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"
 class Unasked(Backend):
     """Its /slots is left alone."""
 
-    def __init__(self, legacy=False):
-        super().__init__(None, Props(0, 0, legacy=legacy))
+    def __init__(self, old=False):
+        super().__init__(None, Capabilities(0, 0, notices_early_hang_up=not old))
 
     def last_worked(self, patience):
         return 0
@@ -87,17 +87,17 @@ async def test_an_abandoned_request_lasts_as_long_as_its_backend_works(deaf):
         await exchange.done
 
 
-@pytest.mark.parametrize("legacy", [False, True])
-async def test_only_an_old_build_keeps_an_abandoned_stream_until_its_first_event(deaf, legacy):
+@pytest.mark.parametrize("old", [False, True])
+async def test_only_an_old_build_keeps_an_abandoned_stream_until_its_first_event(deaf, old):
     delivered = []
     exchange = await deaf.endpoint.send("GET", "/", on_events=delivered.append)
-    waiting = asyncio.create_task(Watchdog(exchange, Unasked(legacy), 600, float).wait())
+    waiting = asyncio.create_task(Watchdog(exchange, Unasked(old), 600, float).wait())
     await eventually(lambda: deaf.writers)
     deaf.writers[0].write(HEAD)
     await eventually(lambda: exchange.status)
     waiting.cancel()
     await asyncio.wait([waiting])
-    assert exchange.done.done() != legacy
+    assert exchange.done.done() != old
     deaf.writers[0].write(b"data: {}\n\n")
     await eventually(exchange.done.done)
     assert not delivered
@@ -105,7 +105,10 @@ async def test_only_an_old_build_keeps_an_abandoned_stream_until_its_first_event
 
 @pytest.mark.parametrize("gone", [False, True])
 async def test_an_old_build_is_told_to_drop_a_plain_answer_only_once_it_has_begun_it(deaf, gone):
-    backend, exchange = Backend(deaf.endpoint, Props(0, 0, legacy=True)), await deaf.endpoint.send("GET", "/")
+    backend, exchange = (
+        Backend(deaf.endpoint, Capabilities(0, 0, notices_early_hang_up=False)),
+        await deaf.endpoint.send("GET", "/"),
+    )
     waiting = asyncio.create_task(Watchdog(exchange, backend, 600, float).wait(plain_generation=True))
     await eventually(lambda: deaf.writers)
     await deaf.readers[0].readuntil(b"\r\n\r\n")
@@ -126,7 +129,7 @@ async def test_an_old_build_is_told_to_drop_a_plain_answer_only_once_it_has_begu
 
 async def test_a_slot_that_took_another_task_is_a_sign_of_work(aiohttp_server):
     server = Scripted()
-    backend = Backend(Endpoint(str((await aiohttp_server(server.app)).make_url(""))), Props(0, 0))
+    backend = Backend(Endpoint(str((await aiohttp_server(server.app)).make_url(""))), Capabilities(0, 0))
     for _ in range(2):
         await backend.wind_down(30)
     assert not backend.last_worked(30)
@@ -137,7 +140,7 @@ async def test_a_slot_that_took_another_task_is_a_sign_of_work(aiohttp_server):
 
 
 async def test_a_backend_that_streams_is_not_hung_although_it_leaves_slots_unanswered(deaf):
-    backend, exchange = Backend(deaf.endpoint, Props(0, 0)), await deaf.endpoint.send("GET", "/")
+    backend, exchange = Backend(deaf.endpoint, Capabilities(0, 0)), await deaf.endpoint.send("GET", "/")
     streaming = asyncio.create_task(Watchdog(exchange, backend, 0.4, time.monotonic).wait())
     winding = asyncio.create_task(backend.wind_down(0.4))
     await eventually(lambda: len(deaf.writers) > 3)  # the stream, and three looks

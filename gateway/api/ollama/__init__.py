@@ -8,7 +8,7 @@ from gateway.api.call import Call, Gate, Route
 from gateway.api.ollama import embeddings, generation
 from gateway.api.ollama.models import Models
 from gateway.core.errors import Code, GatewayError
-from gateway.dialects.shapes import OLLAMA
+from gateway.dialects.framing import OLLAMA
 from gateway.fleet.base import Fleet
 from gateway.pipeline.pipeline import Pipeline
 
@@ -25,7 +25,7 @@ _NOT_OFFERED = (
 
 
 def routes(pipeline: Pipeline, fleet: Fleet) -> list[Route]:
-    models, route = Models(fleet), partial(Route, api="ollama", shape=OLLAMA)
+    models, route = Models(fleet), partial(Route, api="ollama", framing=OLLAMA)
     chat, generate = (partial(each, pipeline, fleet) for each in (generation.chat, generation.generate))
     embed, embed_one = (partial(each, pipeline, fleet) for each in (embeddings.embed, embeddings.embed_one))
     return [

@@ -3,11 +3,11 @@
 from aiohttp import web
 
 from gateway.api.call import Call
-from gateway.api.ollama.exchange import Exchange
+from gateway.api.ollama.call import OllamaCall
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.model import Kind
 from gateway.core.types import Json
-from gateway.dialects.answer import Usage
+from gateway.core.usage import Usage
 from gateway.dialects.base import SPECIAL_TOKENS
 from gateway.dialects.fields import optional
 from gateway.dialects.ollama import vectors
@@ -20,57 +20,57 @@ MAX_CHARACTERS = 2**20  # of a text that is to be cut, no more is read
 
 
 async def embed(pipeline: Pipeline, fleet: Fleet, call: Call) -> web.Response:
-    exchange = await Exchange.read(pipeline, fleet, call)
-    request = exchange.request
+    ollama = await OllamaCall.read(pipeline, fleet, call)
+    request = ollama.request
     texts, truncate = vectors.inputs(request), optional(request, "truncate", bool) is not False
     if (dimensions := optional(request, "dimensions", int) or 0) < 0:
         raise invalid("`dimensions` must not be negative", "dimensions")
-    model = await exchange.resolve(Kind.EMBEDDING, empty=not texts)
-    found = [vectors.unit(each, dimensions) for each in await _vectors(exchange, texts, truncate, {}, {})]
-    counts = {"prompt_eval_count": (call.record.usage or Usage()).prompt} | exchange.durations()
+    model = await ollama.resolve(Kind.EMBEDDING, empty=not texts)
+    found = [vectors.unit(each, dimensions) for each in await _vectors(ollama, texts, truncate, {}, {})]
+    counts = {"prompt_eval_count": (ollama.record.usage or Usage()).prompt} | ollama.durations()
     return call.json({"model": model, "embeddings": found} | counts)
 
 
 async def embed_one(pipeline: Pipeline, fleet: Fleet, call: Call) -> web.Response:
     """As in Ollama, this route neither cuts its input nor normalizes its vector."""
-    exchange = await Exchange.read(pipeline, fleet, call)
-    prompt = optional(exchange.request, "prompt", str)
-    await exchange.resolve(Kind.EMBEDDING, empty=not prompt)
+    ollama = await OllamaCall.read(pipeline, fleet, call)
+    prompt = optional(ollama.request, "prompt", str)
+    await ollama.resolve(Kind.EMBEDDING, empty=not prompt)
     texts = [prompt] if prompt else []
-    found = await _vectors(exchange, texts, False, {"embd_normalize": -1}, {"input[0]": "prompt"})
+    found = await _vectors(ollama, texts, False, {"embd_normalize": -1}, {"input[0]": "prompt"})
     return call.json({"embedding": found[0] if found else []})
 
 
 async def _vectors(
-    exchange: Exchange, texts: list[str], truncate: bool, extra: Json, names: dict[str, str]
+    ollama: OllamaCall, texts: list[str], truncate: bool, extra: Json, names: dict[str, str]
 ) -> list[vectors.Vector]:
     """Most inputs fit, so none is cut until the pipeline has refused one and named the limit."""
     if not texts:
-        await exchange.load_or_unload()
+        await ollama.load_or_unload()
         return []
     inputs: list[str | list[int]] = list(texts)
     most = None
     while True:
-        job = exchange.job(Embeddings(), {"input": inputs} | extra)
+        job = ollama.job(Embeddings(), {"input": inputs} | extra)
         try:
-            return vectors.read(await exchange.run(job, names))
+            return vectors.read(await ollama.run(job, names))
         except GatewayError as error:
             # A remote server may reveal a lower limit, its physical batch, only on the second try.
             limit = error.details.get("n_ctx") if error.code is Code.CONTEXT_LENGTH_EXCEEDED else None
             if not truncate or not limit or (most and limit >= most):
                 raise
             most = limit
-        frame = vectors.Frame.around(await exchange.tokenize("a"), await exchange.tokenize("a", special=True))
-        inputs = [await _fitted(exchange, text, frame, most) for text in texts]
+        frame = vectors.Frame.around(await ollama.tokenize("a"), await ollama.tokenize("a", special=True))
+        inputs = [await _fitted(ollama, text, frame, most) for text in texts]
 
 
-async def _fitted(exchange: Exchange, text: str, frame: vectors.Frame, most: int) -> str | list[int]:
+async def _fitted(ollama: OllamaCall, text: str, frame: vectors.Frame, most: int) -> str | list[int]:
     """Tokens, since text that is cut and tokenized again need not give the same ones."""
     if len(text.encode()) + SPECIAL_TOKENS <= most:
         return text
     window = min(most * CHARACTERS_PER_TOKEN, MAX_CHARACTERS)
     while True:
-        tokens = await exchange.tokenize(text[:window])
+        tokens = await ollama.tokenize(text[:window])
         # The window may end within a word, so its last tokens are not to be kept.
         if len(tokens) > most + SPECIAL_TOKENS or window >= min(len(text), MAX_CHARACTERS):
             return frame.fit(tokens, most)

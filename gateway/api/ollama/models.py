@@ -32,11 +32,11 @@ class Models:
 
     async def show(self, call: Call) -> web.Response:
         """Front ends ask this of every model that is listed, so it must not download one."""
-        model = await look_up(self.fleet, call, _name((await call.read_json())[0]))
+        model = await look_up(self.fleet, call, _name(await call.read_json()))
         return call.json(line(listings.show(model, self.started)))
 
     async def pull(self, call: Call) -> web.StreamResponse:
-        request, _ = await call.read_json()
+        request = await call.read_json()
         name, success = _name(request), line({"status": "success"})
         if not requests.streams(request):
             await self.fleet.pull(name, lambda progress: None)

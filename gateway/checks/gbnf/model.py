@@ -56,7 +56,7 @@ class Rule:
         return self.most is None or self.most > 1
 
 
-class Fault(NamedTuple):
+class Flaw(NamedTuple):
     at: int
     problem: str
 
@@ -66,7 +66,7 @@ class Grammar:
     text: str
     rules: list[Rule]
     root: int
-    doubts: list[Fault]  # syntax that some builds of llama.cpp take and others reject
+    doubts: list[Flaw]  # syntax that some builds of llama.cpp take and others reject
 
 
 def invalid(text: str, at: int, problem: str) -> GatewayError:

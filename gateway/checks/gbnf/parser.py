@@ -13,7 +13,7 @@ from gateway.checks.gbnf import lexer
 from gateway.checks.gbnf.model import (
     MAX_CODE_POINT,
     Chars,
-    Fault,
+    Flaw,
     Grammar,
     Item,
     Literal,
@@ -67,7 +67,7 @@ class _Parser:
         self.words = lexer.WORD.finditer(text)
         self.rules: list[Rule] = []
         self.ids: dict[str, int] = {}
-        self.doubts: list[Fault] = []
+        self.doubts: list[Flaw] = []
         self.name = ""  # of the rule being read
         self.groups: list[_Group] = []
         self.expansion = 0
@@ -214,7 +214,7 @@ class _Parser:
         return self.ids[name]
 
     def _doubt(self, at: int, problem: str) -> None:
-        self.doubts.append(Fault(at, problem))
+        self.doubts.append(Flaw(at, problem))
 
     def _check_escapes(self, at: int, source: str) -> None:
         for escape in lexer.ESCAPE.finditer(source):

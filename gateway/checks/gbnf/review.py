@@ -6,7 +6,7 @@ from gateway.checks.gbnf import hazards, lexer
 from gateway.checks.gbnf.ambiguity import find_explosion, is_proven_tame
 from gateway.checks.gbnf.factoring import factor
 from gateway.checks.gbnf.hazards import Questions, Vocabulary
-from gateway.checks.gbnf.model import Fault, Grammar, Token, invalid, unsafe
+from gateway.checks.gbnf.model import Flaw, Grammar, Token, invalid, unsafe
 from gateway.checks.gbnf.outline import Outline
 from gateway.checks.gbnf.parser import parse
 from gateway.core.errors import GatewayError
@@ -32,7 +32,7 @@ def review(text: str, vocabulary: Vocabulary, *, answered: bool = False) -> Appr
     hazards.check_terminals(text, rare, vocabulary)
     if vocabulary.ids:
         outline = Outline(_resolve_names(outline.grammar, vocabulary))
-    doubts = outline.grammar.doubts or [Fault(0, "this build of llama.cpp rejects it.")]
+    doubts = outline.grammar.doubts or [Flaw(0, "this build of llama.cpp rejects it.")]
     # Token terminals are the least likely cause: a build without them has said so by now.
     doubt = next((doubt for doubt in doubts if text[doubt.at] not in "<!"), doubts[0])
     return Approval(_tame(outline), invalid(text, *doubt))

@@ -13,7 +13,7 @@ EMPTY: Stack = 0
 _TOP_FRAMES = 4  # enough to tell one place in a grammar from another
 
 
-class Frame(NamedTuple):
+class StackFrame(NamedTuple):
     position: int
     done: int  # rounds of the position's rule
     below: Stack
@@ -22,7 +22,7 @@ class Frame(NamedTuple):
 class Stacks:
     def __init__(self, grammar: Grammar) -> None:
         self.automaton = Automaton(grammar)
-        self.frames = [Frame(-1, 0, EMPTY)]
+        self.frames = [StackFrame(-1, 0, EMPTY)]
         self.tops: list[tuple[int, ...]] = [()]  # the positions in each stack's highest frames
         self._ids: dict[tuple[int, int, Stack], Stack] = {}
 
@@ -30,7 +30,7 @@ class Stacks:
         key = (position, done, below)
         stack = self._ids.setdefault(key, len(self.frames))
         if stack == len(self.frames):
-            self.frames.append(Frame(*key))
+            self.frames.append(StackFrame(*key))
             self.tops.append((position, *self.tops[below][: _TOP_FRAMES - 1]))
         return stack
 
@@ -53,7 +53,7 @@ class Stacks:
             return self.enter(self.automaton.owners[position], below, done + 1)
         return self.enter(step, self.skip(stack)) if isinstance(step, int) else None
 
-    def walk(self, stack: Stack) -> Iterator[Frame]:
+    def walk(self, stack: Stack) -> Iterator[StackFrame]:
         while stack != EMPTY:
             yield self.frames[stack]
             stack = self.frames[stack].below

@@ -23,7 +23,7 @@ class Measured:
 
 
 @dataclass(frozen=True)
-class Chars(Measured):
+class CharClass(Measured):
     members: Charset = field(hash=False)
 
 
@@ -38,7 +38,7 @@ class Sequence(Measured):
 
 
 @dataclass(frozen=True)
-class Choice(Measured):
+class Alternation(Measured):
     items: tuple["Node", ...] = field(hash=False)
 
 
@@ -49,10 +49,10 @@ class Repeat(Measured):
     most: float
 
 
-Node = Chars | Anchor | Sequence | Choice | Repeat
+Node = CharClass | Anchor | Sequence | Alternation | Repeat
 
 EMPTY = Sequence(0, 0, 1, 0, ())
-NOTHING = Choice(1, 0, 1, 0, ())
+NOTHING = Alternation(1, 0, 1, 0, ())
 START = Anchor(0, 0, 1, 0, "^")
 END = Anchor(0, 0, 1, 0, "$")
 
@@ -64,7 +64,7 @@ class TooComplex(Exception):
 def chars(members: Charset) -> Node:
     if not members or (members[0][0] >= 0xD800 and members[-1][1] <= 0xDFFF):
         return NOTHING
-    return Chars(1, 1, 1, hash(members), members)
+    return CharClass(1, 1, 1, hash(members), members)
 
 
 def literal(text: str) -> Node:
@@ -84,17 +84,19 @@ def sequence(nodes: Iterable[Node]) -> Node:
 
 
 def choice(nodes: Iterable[Node]) -> Node:
-    flat = [item for node in nodes for item in (node.items if isinstance(node, Choice) else [node])]
+    flat = [item for node in nodes for item in (node.items if isinstance(node, Alternation) else [node])]
     items = [item for item in dict.fromkeys(flat) if item is not EMPTY]
     if items and len(items) < len(set(flat)):
         return repeat(choice(items), 0, 1)
     if len(items) < 2:
         return flat[0] if flat else NOTHING
-    singles = [item for item in items if isinstance(item, Chars)]
+    singles = [item for item in items if isinstance(item, CharClass)]
     if len(singles) == len(items):
         return chars(charsets.union(span for item in singles for span in item.members))
     shortest, longest = min(item.shortest for item in items), max(item.longest for item in items)
-    return Choice(shortest, longest, 1 + sum(item.size for item in items), hash(tuple(items)), tuple(items))
+    return Alternation(
+        shortest, longest, 1 + sum(item.size for item in items), hash(tuple(items)), tuple(items)
+    )
 
 
 def repeat(item: Node, least: int, most: float) -> Node:

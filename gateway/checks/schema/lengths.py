@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import inf
 
 from gateway.checks.schema import expressions as ex
-from gateway.checks.schema.expressions import Choice, Node, Repeat, Sequence, TooComplex
+from gateway.checks.schema.expressions import Alternation, Node, Repeat, Sequence, TooComplex
 
 MAX_CASES = 200
 
@@ -27,7 +27,7 @@ class _Fitter:
         if self.cases > MAX_CASES:
             raise TooComplex
         match node:
-            case Choice():
+            case Alternation():
                 return ex.choice([self.fit(item, least, most) for item in node.items])
             case Repeat(item=item) if item.fixed:
                 top = inf if most == inf else most // item.shortest
@@ -66,7 +66,7 @@ def squeeze(node: Node, least: int, most: float) -> Node:
         return node
     most = min(most, max(least, node.shortest) + 1000)
     match node:
-        case Choice():
+        case Alternation():
             return ex.choice(squeeze(item, least, most) for item in node.items)
         case Repeat(item=item) if item.fixed:
             return fit(node, least, most)

@@ -7,7 +7,15 @@ from math import inf
 from gateway.checks.schema import charsets
 from gateway.checks.schema import expressions as ex
 from gateway.checks.schema.charsets import Charset
-from gateway.checks.schema.expressions import Anchor, Chars, Choice, Node, Repeat, Sequence, TooComplex
+from gateway.checks.schema.expressions import (
+    Alternation,
+    Anchor,
+    CharClass,
+    Node,
+    Repeat,
+    Sequence,
+    TooComplex,
+)
 from gateway.checks.schema.limits import MAX_REPEAT
 
 MAX_SIZE = 20_000
@@ -23,14 +31,14 @@ def _pad(node: Node, anchor: Anchor, padding: Node) -> Node:
     step = 1 if anchor is ex.START else -1
     if node is anchor:
         return ex.EMPTY
-    if isinstance(node, Choice) and _has(node, anchor):
+    if isinstance(node, Alternation) and _has(node, anchor):
         return ex.choice(_pad(item, anchor, padding) for item in node.items)
     items = node.items[::step] if isinstance(node, Sequence) and node.items else (node,)
     outer, rest = items[0], items[1:]
     if outer is anchor:
         rest = tuple(item for item in rest if item is not anchor)
         return _pad(ex.sequence(rest[::step]), anchor, ex.EMPTY)
-    if isinstance(outer, Choice) and _has(outer, anchor):
+    if isinstance(outer, Alternation) and _has(outer, anchor):
         return ex.sequence((_pad(outer, anchor, padding), *rest)[::step])
     if isinstance(outer, Repeat) and padding is ex.ANY_TEXT and not _has(outer, anchor):
         # The padding covers all further rounds, and would only compete with them.
@@ -39,7 +47,7 @@ def _pad(node: Node, anchor: Anchor, padding: Node) -> Node:
 
 
 def _has(node: Node, anchor: Anchor) -> bool:
-    if isinstance(node, Sequence | Choice):
+    if isinstance(node, Sequence | Alternation):
         return any(_has(item, anchor) for item in node.items)
     return _has(node.item, anchor) if isinstance(node, Repeat) else node is anchor
 
@@ -57,7 +65,7 @@ class Tamer:
                 return ex.EMPTY
             case Sequence():
                 return ex.sequence(map(self.tame, node.items))
-            case Choice():
+            case Alternation():
                 return ex.choice(map(self.tame, node.items))
             case Repeat():
                 return self._repeat(self.tame(node.item), node.least, node.most)
@@ -77,7 +85,7 @@ def _star_body(node: Node) -> Node:
     """A body that is never empty and has the same star: (a?b*)* is (a|b)*."""
     if node.shortest:
         return node
-    if isinstance(node, Sequence | Choice):
+    if isinstance(node, Sequence | Alternation):
         return ex.choice(map(_star_body, node.items))
     return _star_body(node.item) if isinstance(node, Repeat) else ex.NOTHING
 
@@ -88,7 +96,7 @@ def _nonempty(node: Node) -> Node:
     if node.size > 200:
         raise TooComplex
     match node:
-        case Choice():
+        case Alternation():
             return ex.choice(map(_nonempty, node.items))
         case Sequence():
             items = node.items
@@ -111,7 +119,7 @@ def stacks(node: Node) -> int:
 def _stacks(node: Node, follow: Charset, staggered: bool) -> int:
     """`staggered` says that the node may be entered again while an earlier entry is still alive."""
     match node:
-        case Choice():
+        case Alternation():
             return sum(_stacks(item, follow, staggered) for item in node.items)
         case Repeat():
             inner = charsets.union(_first(node.item) + follow) if node.most > 1 else follow
@@ -135,7 +143,7 @@ def _ends_once(node: Node, follow: Charset) -> bool:
     if node.fixed:
         return True
     match node:
-        case Choice():
+        case Alternation():
             firsts = [_first(item) for item in node.items] + ([] if node.shortest else [follow])
             spans = sorted(span for first in firsts for span in first)
             apart = all(one[1] < other[0] for one, other in pairwise(spans))
@@ -158,12 +166,12 @@ def _follows(node: Sequence, follow: Charset) -> list[Charset]:
 
 
 def _first(node: Node) -> Charset:
-    if isinstance(node, Chars):
+    if isinstance(node, CharClass):
         return node.members
     if isinstance(node, Repeat):
         return _first(node.item)
     spans: list[tuple[int, int]] = []
-    if isinstance(node, Sequence | Choice):
+    if isinstance(node, Sequence | Alternation):
         for item in node.items:
             spans += _first(item)
             if item.shortest and isinstance(node, Sequence):

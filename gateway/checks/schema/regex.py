@@ -34,13 +34,13 @@ class InvalidPattern(Exception):
 
 
 @dataclass(frozen=True)
-class Pattern:
+class Regex:
     tree: Node
     exact: bool  # False when lookaround, a word boundary, a flag or a backreference made the tree wider.
     portable: str  # The same pattern without the legacy spellings that jsonschema-rs refuses or misreads.
 
 
-def parse(source: str) -> Pattern:
+def parse(source: str) -> Regex:
     """Raises InvalidPattern, or TooComplex for one past the limits."""
     if len(source) > MAX_LENGTH:
         raise TooComplex
@@ -48,16 +48,16 @@ def parse(source: str) -> Pattern:
 
 
 @lru_cache(maxsize=128)
-def _parse(source: str) -> Pattern:
+def _parse(source: str) -> Regex:
     # Ours goes first, as it bounds the nesting before native code recurses into it.
-    parser = _Parser(source)
+    parser = _RegexParser(source)
     try:
         tree = parser.alternatives(0)
         portable = parser.portable()
         regress.Regex(portable, "u")
     except regress.RegressError as error:
         raise InvalidPattern(str(error).lower()) from None
-    return Pattern(tree, parser.exact, portable)
+    return Regex(tree, parser.exact, portable)
 
 
 def _spell(members: Charset) -> str:
@@ -68,7 +68,7 @@ def _spell(members: Charset) -> str:
     return "[" + ("".join(f"{point(low)}-{point(high)}" for low, high in spans) or r"^\s\S") + "]"
 
 
-class _Parser:
+class _RegexParser:
     def __init__(self, source: str) -> None:
         self.source = source
         self.at = 0

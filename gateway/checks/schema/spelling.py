@@ -11,7 +11,7 @@ from math import inf
 
 from gateway.checks.schema import charsets
 from gateway.checks.schema.charsets import Charset
-from gateway.checks.schema.expressions import Chars, Choice, Node, Repeat, Sequence
+from gateway.checks.schema.expressions import Alternation, CharClass, Node, Repeat, Sequence
 
 # Small vocabularies lack the lead bytes of the unassigned planes, and a state that no token continues kills.
 _UNASSIGNED: Charset = ((0x40000, 0xDFFFF),)
@@ -27,15 +27,15 @@ def spell(node: Node) -> str:
 
 def _part(node: Node) -> str:
     match node:
-        case Chars():
+        case CharClass():
             return _characters(node.members)
         case Sequence():
             return "".join(map(_part, node.items))
-        case Choice():
+        case Alternation():
             return "(" + "|".join(map(_part, node.items)) + ")"
         case Repeat():
             body = _part(node.item)
-            if not isinstance(node.item, Chars | Choice):
+            if not isinstance(node.item, CharClass | Alternation):
                 body = f"({body})"
             return body + _quantifier(node, heavy="{" in body or len(body) > 1000)
     raise AssertionError("anchors are tamed away")

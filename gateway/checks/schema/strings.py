@@ -21,7 +21,7 @@ MAX_SPELLING_IN_PROMPT = 400
 
 
 @dataclass(frozen=True)
-class Translation:
+class BackendPattern:
     pattern: str
     stacks: int
     exact: bool
@@ -72,7 +72,9 @@ def _plain(expander: Expander, branch: Branch, least: int, most: float) -> Scala
     return Scalar(schema, narrowed)
 
 
-def _affordable(expander: Expander, place: Place, source: str, least: int, most: float) -> Translation | None:
+def _affordable(
+    expander: Expander, place: Place, source: str, least: int, most: float
+) -> BackendPattern | None:
     """A schema with thousands of patterns keeps the later ones, or their lengths, for verification."""
     bounded = least > 0 or most < inf
     if expander.effort > MAX_EFFORT:
@@ -95,7 +97,7 @@ def _affordable(expander: Expander, place: Place, source: str, least: int, most:
 
 
 @lru_cache(maxsize=128)
-def translate(source: str, least: int, most: float) -> Translation | None:
+def translate(source: str, least: int, most: float) -> BackendPattern | None:
     """The backend's pattern for a user's, or None where there is no safe one."""
     try:
         parsed, tamer = regex.parse(source), patterns.Tamer()
@@ -109,9 +111,9 @@ def translate(source: str, least: int, most: float) -> Translation | None:
                 raise Conflict("no string of an allowed length matches the pattern or format")
             fitted = (tamer := patterns.Tamer()).tame(fitted)
             stacks = patterns.stacks(fitted)
-            return Translation(spell(fitted), stacks, exact, tamer.exact, None)
+            return BackendPattern(spell(fitted), stacks, exact, tamer.exact, None)
         stacks = patterns.stacks(tree)
-        return Translation(spell(tree), stacks, exact, False, _narrowed(tree, least, most))
+        return BackendPattern(spell(tree), stacks, exact, False, _narrowed(tree, least, most))
     except TooComplex:
         return None
 

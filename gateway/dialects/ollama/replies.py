@@ -8,7 +8,7 @@ import orjson
 
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
-from gateway.dialects.answer import Usage
+from gateway.core.usage import Usage
 from gateway.wire import sse
 
 _LINE = orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z

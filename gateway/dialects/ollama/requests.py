@@ -9,7 +9,7 @@ from gateway.core.types import Json
 from gateway.dialects.base import Generative
 from gateway.dialects.chat import Chat
 from gateway.dialects.completions import Completions, Infill
-from gateway.dialects.constraints import conflict, take_grammar
+from gateway.dialects.constraints import conflict, find_grammar
 from gateway.dialects.fields import optional
 from gateway.dialects.ollama import history
 
@@ -84,15 +84,17 @@ def renamed(error: GatewayError, names: Mapping[str, str]) -> GatewayError:
 
 
 def _translation(dialect: Generative, body: Json, request: Json, names: Mapping[str, str]) -> Translation:
-    body |= {"model": request.get("model"), "stream": streams(request)}
-    body |= _sampling(optional(request, "options", dict) or {}) | _constraint(request)
+    fields = {"model": request.get("model"), "stream": streams(request)}
+    fields |= _sampling(optional(request, "options", dict) or {}) | _constraint(request)
     top = optional(request, "top_logprobs", int) or 0
     if not 0 <= top <= MAX_TOP_LOGPROBS:
         raise invalid(f"`top_logprobs` must be from 0 to {MAX_TOP_LOGPROBS}", "top_logprobs")
     if optional(request, "logprobs", bool):
         asked = max(top, 1)  # with no alternatives, llama-server leaves out the chosen token too
-        body |= {"logprobs": True, "top_logprobs": asked} if isinstance(dialect, Chat) else {"n_probs": asked}
-    return Translation(dialect, body, {**_NAMES, **names}, top)
+        fields |= (
+            {"logprobs": True, "top_logprobs": asked} if isinstance(dialect, Chat) else {"n_probs": asked}
+        )
+    return Translation(dialect, body | fields, {**_NAMES, **names}, top)
 
 
 def _sampling(options: Json) -> Json:
@@ -103,7 +105,7 @@ def _sampling(options: Json) -> Json:
 
 
 def _constraint(request: Json) -> Json:
-    grammar, schema = take_grammar(request), _schema(request.get("format"))
+    grammar, schema = find_grammar(request), _schema(request.get("format"))
     if grammar and schema is not None:
         raise conflict("`grammar`", "`format`", "grammar")
     return {"grammar": grammar} if grammar else {} if schema is None else {"json_schema": schema}

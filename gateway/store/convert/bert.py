@@ -2,10 +2,10 @@
 
 import gguf
 
-from gateway.store.convert.recipe import Recipe, Settings, Unconvertible, require, standard_name
+from gateway.store.convert.recipe import Recipe, Sidecars, Unconvertible, require, standard_name
 
 
-def recipe(settings: Settings) -> Recipe:
+def recipe(settings: Sidecars) -> Recipe:
     config = settings.config
     settings.expect(hidden_act="gelu", position_embedding_type="absolute", is_decoder=False)
     pooling = _pooling(settings)
@@ -37,7 +37,7 @@ def recipe(settings: Settings) -> Recipe:
     return Recipe(writer, rename, required)
 
 
-def _pooling(settings: Settings) -> gguf.PoolingType:
+def _pooling(settings: Sidecars) -> gguf.PoolingType:
     match settings.config.get("architectures"):
         case ["BertForSequenceClassification"]:
             labels = len(settings.config.get("id2label", ())) or settings.config.get("num_labels", 2)
@@ -49,7 +49,7 @@ def _pooling(settings: Settings) -> gguf.PoolingType:
             raise Unconvertible(f"its architecture {other} neither embeds nor reranks")
 
 
-def _embedding_pooling(settings: Settings) -> gguf.PoolingType:
+def _embedding_pooling(settings: Sidecars) -> gguf.PoolingType:
     for module in settings.modules:
         step = module["type"].rpartition(".")[2]
         require(step in ("Transformer", "Pooling", "Normalize"), f"llama.cpp cannot run its {step} module")
@@ -69,7 +69,7 @@ def _embedding_pooling(settings: Settings) -> gguf.PoolingType:
     raise Unconvertible(f"it pools by {modes}, and the converter knows mean and CLS pooling")
 
 
-def _add_tokenizer(writer: gguf.GGUFWriter, settings: Settings) -> None:
+def _add_tokenizer(writer: gguf.GGUFWriter, settings: Sidecars) -> None:
     match settings.tokenizer:
         case {
             "model": {"continuing_subword_prefix": "##", "max_input_chars_per_word": _},

@@ -3,10 +3,10 @@
 import gguf
 
 from gateway.core.types import Json
-from gateway.store.convert.recipe import Floats, Recipe, Settings, Unconvertible, require, standard_name
+from gateway.store.convert.recipe import Floats, Recipe, Sidecars, Unconvertible, require, standard_name
 
 
-def recipe(settings: Settings) -> Recipe:
+def recipe(settings: Sidecars) -> Recipe:
     config = settings.config
     settings.expect(
         architectures=["LlamaForCausalLM"],
@@ -57,7 +57,7 @@ def recipe(settings: Settings) -> Recipe:
     return Recipe(writer, rename, required, rearrange)
 
 
-def _add_tokenizer(writer: gguf.GGUFWriter, settings: Settings) -> None:
+def _add_tokenizer(writer: gguf.GGUFWriter, settings: Sidecars) -> None:
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(_pre_tokenizer(settings.tokenizer))
     tokens, types = settings.vocabulary()
@@ -95,7 +95,7 @@ def _pre_tokenizer(tokenizer: Json) -> str:
     raise Unconvertible("its tokenizer is not the byte-level BPE of SmolLM, the one that the converter knows")
 
 
-def _adds_bos(settings: Settings) -> bool:
+def _adds_bos(settings: Sidecars) -> bool:
     after = settings.tokenizer.get("post_processor") or {}
     steps = [step for step in after.get("processors", [after]) if step and step["type"] != "ByteLevel"]
     match steps:

@@ -35,7 +35,7 @@ def require(condition: object, otherwise: str) -> None:
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class Sidecars:
     """The small files of a checkpoint. One that is absent reads as empty."""
 
     config: Json

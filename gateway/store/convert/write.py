@@ -10,7 +10,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from gateway.store.convert import bert, llama
-from gateway.store.convert.recipe import Recipe, Settings, Unconvertible, require
+from gateway.store.convert.recipe import Recipe, Sidecars, Unconvertible, require
 from gateway.store.convert.safetensors import tensors_in
 
 MAX_LAYERS = 512  # llama.cpp's own limit
@@ -19,7 +19,7 @@ MAX_LAYERS = 512  # llama.cpp's own limit
 def choose_recipe(folder: Path) -> Recipe:
     """Decide from the settings alone, so that a refusal costs no download of weights."""
     with _malformed_is_unconvertible():
-        settings = Settings.read(folder)
+        settings = Sidecars.read(folder)
         family = settings.config.get("model_type")
         require(family in ("llama", "bert"), f"its architecture is {family}, not llama or bert")
         require("quantization_config" not in settings.config, "its weights are already quantized")

@@ -18,8 +18,9 @@ from gateway.policy.place import HOST, Shares
 from gateway.supervisor import log
 from gateway.supervisor.command import Launch
 from gateway.supervisor.process import Process, child_environment
-from gateway.upstream.backend import Backend, do_least_work, read_props, shows_slots, wait_until_up
-from gateway.upstream.http import Cut, Endpoint, Unreachable
+from gateway.upstream.backend import Backend, do_least_work, shows_slots, wait_until_up
+from gateway.upstream.http import Endpoint, TransportError, Unreachable
+from gateway.upstream.probe import read_capabilities
 
 EXIT_GRACE = 0.5  # a dying process closes its sockets a little before its status can be read
 KNOCK_SECONDS = 3  # for a remote server that is being restarted
@@ -32,9 +33,10 @@ class LoadFailed(Exception):
         self.by_chance = by_chance
 
 
-class Run(ABC):
+class Instance(ABC):
     backend: Backend
     pid: int | None = None
+    address = ""  # of a server that someone else runs
 
     def __init__(self) -> None:
         self.failure: tuple[Cause, str] | None = None
@@ -62,7 +64,7 @@ class Run(ABC):
         """Why it must go out of service, or None if only one connection failed."""
 
 
-class LocalRun(Run):
+class LocalInstance(Instance):
     def __init__(self, launch: Launch, shares: Shares, folder: Path) -> None:
         super().__init__()
         self._launch, self._shares, self._folder = launch, shares, folder
@@ -82,8 +84,8 @@ class LocalRun(Run):
 
         try:
             await wait_until_up(endpoint, alive)
-            props = await read_props(endpoint)
-        except (Cut, GatewayError, ValueError) as error:
+            capabilities = await read_capabilities(endpoint)
+        except (TransportError, GatewayError, ValueError) as error:
             await asyncio.wait([process.exited], timeout=EXIT_GRACE)
             if not process.exited.done():
                 raise LoadFailed(f"llama-server did not come up: {error}", process.frozen) from None
@@ -92,9 +94,9 @@ class LocalRun(Run):
                 [f"llama-server {log.describe_exit(status)}:", *log.telling_lines(process.log)]
             )
             raise LoadFailed(reason, status != 0 and cause_of_exit(status) is Cause.OUTSIDE) from None
-        n_ctx = min(props.n_ctx, self._launch.batch or props.n_ctx)
+        n_ctx = min(capabilities.n_ctx, self._launch.batch or capabilities.n_ctx)
         shared = flags.has(self._launch.args, flags.SHARED_KV)
-        self.backend = Backend(endpoint, replace(props, n_ctx=n_ctx, shared_kv=shared))
+        self.backend = Backend(endpoint, replace(capabilities, n_ctx=n_ctx, shared_kv=shared))
 
     async def serve(self) -> None:
         assert self._process is not None
@@ -132,7 +134,7 @@ class LocalRun(Run):
             if self._process.exited.done():
                 return self._exit()
             return Cause.OUTSIDE, "llama-server was told to stop"
-        except Cut:  # it may be writing a core file, which takes far longer than the grace
+        except TransportError:  # it may be writing a core file, which takes far longer than the grace
             return Cause.STALL if stalled else Cause.CRASH, "llama-server stopped answering"
         return (Cause.STALL, "llama-server made no progress") if stalled else None
 
@@ -142,19 +144,21 @@ class LocalRun(Run):
         return cause_of_exit(status), f"llama-server {log.describe_exit(status)}"
 
 
-class RemoteRun(Run):
+class RemoteInstance(Instance):
     def __init__(self, url: str, settings: ModelSettings, stall: float) -> None:
         super().__init__()
-        self._settings, self._stall = settings, stall
+        self.address, self._settings, self._stall = url, settings, stall
         self._endpoint = Endpoint.with_key(url, settings.api_key)
 
     async def load(self) -> None:
         give_up = time.monotonic() + KNOCK_SECONDS
         try:
             await wait_until_up(self._endpoint, lambda: time.monotonic() < give_up)
-            props = await read_props(self._endpoint)
+            capabilities = await read_capabilities(self._endpoint)
             kind = self._settings.kind
-            if props.legacy and not kind and await do_least_work(self._endpoint, Kind.RERANK, self._stall):
+            if not (capabilities.refuses_wrong_kind or kind) and await do_least_work(
+                self._endpoint, Kind.RERANK, self._stall
+            ):
                 kind = Kind.RERANK  # which a chat would abort
             if not await shows_slots(self._endpoint, self._stall):
                 structlog.get_logger().warning(
@@ -162,18 +166,17 @@ class RemoteRun(Run):
                     url=self._endpoint.address,
                 )
                 await do_least_work(self._endpoint, kind, self._stall)
-        except (Cut, GatewayError, ValueError) as error:
+        except (TransportError, GatewayError, ValueError) as error:
             raise LoadFailed(f"{self._endpoint.address}: {error}") from None
         given = self._settings
-        shared = (
-            given.shared_kv if given.shared_kv is not None else props.slots == AUTO_SLOTS and not props.legacy
+        automatic = capabilities.shares_kv_by_default and capabilities.slots == AUTO_SLOTS
+        capabilities = replace(
+            capabilities,
+            n_ctx=min(capabilities.n_ctx, given.context or capabilities.n_ctx),
+            slots=min(capabilities.slots, given.slots or capabilities.slots),
+            shared_kv=automatic if given.shared_kv is None else given.shared_kv,
         )
-        n_ctx, slots = (
-            min(props.n_ctx, given.context or props.n_ctx),
-            min(props.slots, given.slots or props.slots),
-        )
-        props = replace(props, n_ctx=n_ctx, slots=slots, shared_kv=shared)
-        self.backend = Backend(self._endpoint, props, kind)
+        self.backend = Backend(self._endpoint, capabilities, kind)
 
     async def diagnose(self, stalled: bool) -> tuple[Cause, str] | None:
         if stalled:
@@ -184,5 +187,5 @@ class RemoteRun(Run):
 async def _answers(endpoint: Endpoint) -> bool:
     try:
         return (await endpoint.fetch("GET", "/health", seconds=2)).status == 200
-    except Cut:
+    except TransportError:
         return False

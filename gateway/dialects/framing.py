@@ -1,4 +1,4 @@
-"""How each API words an error, before a stream and inside one."""
+"""How each API frames a stream, and how it words an error before a stream and inside one."""
 
 import orjson
 
@@ -7,7 +7,7 @@ from gateway.core.types import Json
 from gateway.wire import sse
 
 
-class Shape:
+class Framing:
     """OpenAI's shape, which is also the gateway's own."""
 
     content_type = "text/event-stream"
@@ -25,7 +25,7 @@ class Shape:
         return {"message": error.message, "type": kind, "code": error.code, "param": None} | error.details
 
 
-class LlamaShape(Shape):
+class LlamaFraming(Framing):
     """llama.cpp's own routes, where `code` is the HTTP status."""
 
     def _fields(self, error: GatewayError) -> Json:
@@ -35,7 +35,7 @@ class LlamaShape(Shape):
         return fields
 
 
-class ResponsesShape(Shape):
+class ResponsesFraming(Framing):
     def event(self, error: GatewayError) -> bytes:
         """Codex reads `response.error`; the Python SDK raises only for a top-level `error`."""
         fields = self._fields(error) | {"status": error.status}
@@ -45,7 +45,7 @@ class ResponsesShape(Shape):
         )
 
 
-class AnthropicShape(Shape):
+class AnthropicFraming(Framing):
     def body(self, error: GatewayError) -> Json:
         return {"type": "error", "error": self._fields(error)}
 
@@ -65,7 +65,7 @@ class AnthropicShape(Shape):
         }
 
 
-class OllamaShape(Shape):
+class OllamaFraming(Framing):
     content_type = "application/x-ndjson"
     ping = None  # a blank line breaks Ollama's clients
 
@@ -77,9 +77,9 @@ class OllamaShape(Shape):
 
 
 OPENAI, LLAMA, RESPONSES, ANTHROPIC, OLLAMA = (
-    Shape(),
-    LlamaShape(),
-    ResponsesShape(),
-    AnthropicShape(),
-    OllamaShape(),
+    Framing(),
+    LlamaFraming(),
+    ResponsesFraming(),
+    AnthropicFraming(),
+    OllamaFraming(),
 )

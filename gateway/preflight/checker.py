@@ -1,88 +1,62 @@
 """Admits a request's constraints before generation, and holds the answer to them afterwards."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 import orjson
 
 from gateway.checks import schema as schemas
-from gateway.checks.gbnf.samples import has_tokens
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.core.verdict import Rewrite
 from gateway.dialects.answer import Choice
 from gateway.dialects.constraints import Constraints, Site, conflict
 from gateway.preflight.cache import VerdictCache
+from gateway.preflight.contract import CheckedSchema, Contract
 from gateway.preflight.grammars import Grammars, Target
-from gateway.preflight.sandbox import Sandbox, SandboxExceeded
+from gateway.preflight.sandbox import Sandbox
 
 MAX_TOOLS = 1024
 
 
-@dataclass(frozen=True, slots=True)
-class Held:
-    """A schema as its user wrote it, and what the backend got in its place."""
-
-    site: Site
-    original: bytes
-    rewrite: Rewrite
-
-
-@dataclass(frozen=True, slots=True)
-class Promise:
-    """What a finished answer must obey."""
-
-    target: Target
-    grammar: str | None = None
-    output: Held | None = None
-    tools: dict[str, Held] = field(default_factory=dict)
-    must_call: bool = False
-
-    @property
-    def relaxed(self) -> list[str]:
-        """Keywords that decoding leaves out: pointers, behind the tool's name for a tool."""
-        of_tools = [f"{name}#{at}" for name, held in self.tools.items() for at in held.rewrite.relaxed]
-        return [*(self.output.rewrite.relaxed if self.output else ()), *of_tools]
-
-    def narrow(self) -> None:
-        """For a retry: puts schemas in the body that meet more keywords, and admit fewer valid values."""
-        for held in filter(None, (self.output, *self.tools.values())):
-            if held.site.strict and held.rewrite.narrowed:
-                held.site.holder[held.site.key] = orjson.Fragment(held.rewrite.narrowed)
-
-
-class Judge:
+class Checker:
     def __init__(self, sandbox: Sandbox, cache: VerdictCache) -> None:
         self._sandbox, self._cache = sandbox, cache
         self.grammars = Grammars(sandbox, cache)
 
-    async def admit(self, body: Json, found: Constraints, target: Target, limit: int) -> Promise:
-        """Checks every constraint, and puts in the body what the backend is to get."""
+    async def admit(self, body: Json, found: Constraints, target: Target, limit: int) -> Contract:
+        """Checks every constraint. `limit` is the most bytes of each kind."""
         if body.get("ignore_eos") and found:
             # Where the constraint is complete only the end token may follow, and banning it is fatal.
             raise conflict("`ignore_eos`", "a grammar, a schema or tools", "ignore_eos")
         if len(found.tools) > MAX_TOOLS:
             raise GatewayError(Code.REQUEST_TOO_LARGE, f"more than {MAX_TOOLS} tools", param="tools")
-        grammar = found.grammar
+        grammar, for_backend = found.grammar, None
         if grammar:
             _check_size(len(grammar.encode()), limit, "grammar")
-            body["grammar"] = await self.grammars.check(grammar, target)
-            await self.grammars.ban_hidden_tokens(body, target)
-        await self.grammars.check_triggers(body, target)
+            for_backend = await self.grammars.check(grammar, target)
+        banned = await self.grammars.check_triggers(body | {"grammar": for_backend}, target)
         if body.get("grammar_lazy"):
             if found.output:
                 raise conflict("`grammar_lazy`", "a schema", "grammar_lazy")
             grammar = None  # it holds only from its trigger on
-        output = await self._hold(found.output, limit, tool=False) if found.output else None
+        output = await self._check_schema(found.output, limit, tool=False) if found.output else None
         tools, left = {}, limit
         for name, site in found.tools.items():
-            tools[name] = await self._hold(site, left, tool=True)
+            tools[name] = await self._check_schema(site, left, tool=True)
             left -= len(tools[name].original)
-        return Promise(target, grammar, output, tools, found.must_call)
+        return Contract(target, grammar, for_backend, tuple(banned), output, tools, found.must_call)
 
-    async def verify(self, promise: Promise, choice: Choice, cut: bool, prefill: str, stops: bool) -> bool:
+    async def ban_hidden_tokens(self, contract: Contract, body: Json) -> Contract:
+        """For generation. A lazy grammar, or a list of preserved tokens, shows that they are meant."""
+        if not contract.backend_grammar or body.get("grammar_lazy") or body.get("preserved_tokens"):
+            return contract
+        hidden = await self.grammars.hidden_tokens(contract.backend_grammar, contract.target)
+        return replace(contract, banned=(*contract.banned, *hidden))
+
+    async def verify(self, contract: Contract, choice: Choice, cut: bool, prefill: str, stops: bool) -> bool:
         """Raises `output_violates_schema`, or says whether the answer is to be reported as cut."""
-        if promise.must_call and not choice.calls:
+        if contract.must_call and not choice.calls:
             cause = (
                 "ran out of `max_tokens` before it called a tool"
                 if cut
@@ -90,33 +64,35 @@ class Judge:
             )
             raise _violation(f"the model {cause}", param="tool_choice")
         for call in choice.calls[:-1] if cut else choice.calls:
-            held = promise.tools.get(call.name)
-            if held is None:
+            checked = contract.tools.get(call.name)
+            if checked is None:
                 raise _violation(
                     f"the model called '{call.name[:100]}', which is not on offer", param="tools"
                 )
-            await self._conforms(held.original if held.site.strict else None, call.arguments, held.site.param)
+            await self._conforms(
+                checked.original if checked.site.strict else None, call.arguments, checked.site.param
+            )
         if cut or choice.calls:
             return cut
-        if promise.output:
+        if contract.output:
             if stops and _breaks_off(prefill + choice.text):
                 return True
             await self._any_conforms(
-                promise.output, [prefill + choice.text, choice.text] if prefill else [choice.text]
+                contract.output, [prefill + choice.text, choice.text] if prefill else [choice.text]
             )
         # A reasoning model's thoughts are under the grammar too, but are taken out of the text.
-        elif promise.grammar and not choice.reasoned:
-            return await self._was_cut_short(promise, choice.text, stops)
+        elif contract.grammar and not choice.reasoned:
+            return await self._was_cut_short(contract, choice.text, stops)
         return False
 
-    async def test_samples(self, promise: Promise, grammar: str | None, samples: list[str]) -> list[Json]:
+    async def test_samples(self, contract: Contract, grammar: str | None, samples: list[str]) -> list[Json]:
         if grammar:
-            return await self.grammars.match(grammar, samples, promise.target)
-        assert promise.output is not None
+            return await self.grammars.match(grammar, samples, contract.target)
+        assert contract.output is not None
         results: list[Json] = []
         for sample in samples:
             try:
-                await self._conforms(promise.output.original, sample, "samples")
+                await self._conforms(contract.output.original, sample, "samples")
                 results.append({"valid": True})
             except GatewayError as error:
                 if error.code is not Code.OUTPUT_VIOLATES_SCHEMA:
@@ -126,33 +102,28 @@ class Judge:
                 )
         return results
 
-    async def _hold(self, site: Site, limit: int, tool: bool) -> Held:
+    async def _check_schema(self, site: Site, limit: int, tool: bool) -> CheckedSchema:
         # A copy, since what orjson returns holds at least 4 KiB, and the cache would keep it.
-        original = bytes(memoryview(orjson.dumps(site.holder[site.key])))
+        original = bytes(memoryview(orjson.dumps(site.schema)))
         _check_size(len(original), limit, "tools" if tool else site.param)
 
         async def prepare() -> Rewrite:
-            try:
-                return await self._sandbox.run(schemas.prepare, original, tool)
-            except SandboxExceeded as error:
-                code = Code.MODEL_UNAVAILABLE if error.transient else Code.UNSUPPORTED_SCHEMA
-                raise GatewayError(code, f"the check of the schema {error.reason}") from error
+            return await self._sandbox.check(schemas.prepare, original, tool, overrun=_unsupported)
 
         try:
             rewrite = await self._cache.get(("schema", tool, original), len(original), prepare)
         except GatewayError as error:
             raise error.with_details(param=site.param) from None
-        site.holder[site.key] = orjson.Fragment(rewrite.schema)
-        return Held(site, original, rewrite)
+        return CheckedSchema(site, original, rewrite)
 
-    async def _any_conforms(self, held: Held, readings: Sequence[str]) -> None:
+    async def _any_conforms(self, checked: CheckedSchema, readings: Sequence[str]) -> None:
         """Builds differ on whether a prefill is part of the constrained text."""
         try:
-            await self._conforms(held.original, readings[0], held.site.param)
-        except GatewayError:
-            if len(readings) == 1:
+            await self._conforms(checked.original, readings[0], checked.site.param)
+        except GatewayError as error:
+            if len(readings) == 1 or error.code is not Code.OUTPUT_VIOLATES_SCHEMA:
                 raise
-            await self._any_conforms(held, readings[1:])
+            await self._any_conforms(checked, readings[1:])
 
     async def _conforms(self, schema: bytes | None, text: str, param: str) -> None:
         """With no schema, the text need only be JSON."""
@@ -160,23 +131,19 @@ class Judge:
             if schema is None:
                 orjson.loads(text or "{}")
             else:
-                await self._sandbox.run(schemas.verify, schema, text)
+                await self._sandbox.check(schemas.verify, schema, text, overrun=_unverified, ahead=True)
         except orjson.JSONDecodeError:
             raise _violation("the arguments of a tool call are not JSON", param=param, pointer="") from None
-        except SandboxExceeded as error:
-            raise _violation(
-                f"the answer could not be verified: the check {error.reason}", param=param
-            ) from None
         except GatewayError as error:
             raise error.with_details(param=param) from None
 
-    async def _was_cut_short(self, promise: Promise, text: str, stops: bool) -> bool:
+    async def _was_cut_short(self, contract: Contract, text: str, stops: bool) -> bool:
         """A stop string may end an answer in mid-grammar, and the backend calls that a natural end."""
-        assert promise.grammar is not None
-        if "<" in promise.grammar and await self._sandbox.run(has_tokens, promise.grammar):
+        assert contract.grammar is not None
+        if await self.grammars.has_tokens(contract.grammar):
             return False  # special tokens are left out of the text, so it cannot be matched
         try:
-            (result,) = await self.grammars.match(promise.grammar, [text], promise.target)
+            (result,) = await self.grammars.match(contract.grammar, [text], contract.target, ahead=True)
         except GatewayError as error:
             if error.code is Code.REQUEST_TOO_LARGE:
                 return False  # too costly to match; the backend's own parser has accepted the grammar
@@ -200,6 +167,14 @@ def _check_size(size: int, limit: int, param: str) -> None:
         raise GatewayError(
             Code.REQUEST_TOO_LARGE, f"`{param}` is larger than `limits.constraint`", param=param
         )
+
+
+def _unsupported(reason: str) -> GatewayError:
+    return GatewayError(Code.UNSUPPORTED_SCHEMA, f"the check of the schema {reason}")
+
+
+def _unverified(reason: str) -> GatewayError:
+    return _violation(f"the answer could not be verified: the check {reason}")
 
 
 def _violation(message: str, **details: object) -> GatewayError:

@@ -19,7 +19,7 @@ class _Idle(asyncio.Protocol):
         self.transport.abort()  # whatever this is, it answers no request
 
 
-class Spares:
+class IdleConnections:
     def __init__(self) -> None:
         self._idle: deque[_Idle] = deque()  # oldest first
         self._sweeping = False

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from gateway.upstream import spares
+from gateway.upstream import idle
 from gateway.upstream.http import Endpoint
 from tests.support.scripted import eventually
 
@@ -26,7 +26,7 @@ class Server:
         writer.close()
 
     async def ask(self, most=2):
-        exchange = await self.endpoint.send("POST", "/", b"{}", spares=most)
+        exchange = await self.endpoint.send("POST", "/", b"{}", keep_idle=most)
         await exchange.done
         exchange.close()
         exchange.check()
@@ -35,7 +35,7 @@ class Server:
 
 @pytest.fixture
 async def server(monkeypatch):
-    monkeypatch.setattr(spares, "IDLE_SECONDS", 600)
+    monkeypatch.setattr(idle, "IDLE_SECONDS", 600)
     server = Server()
     listener = await asyncio.start_server(server.serve, "127.0.0.1", 0)
     server.endpoint = Endpoint(f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}")
@@ -63,7 +63,7 @@ async def test_requests_that_follow_each_other_share_a_connection(server):
 )
 async def test_a_connection_in_any_doubt_is_closed(server, response):
     server.response = response
-    exchange = await server.endpoint.send("POST", "/", b"{}", spares=2)
+    exchange = await server.endpoint.send("POST", "/", b"{}", keep_idle=2)
     await exchange.done
     await eventually(lambda: not server.open)
     assert server.opened == 1
@@ -86,7 +86,7 @@ async def test_idle_connections_are_few_and_make_way_for_new_ones(server):
 
 
 async def test_an_idle_connection_expires(server, monkeypatch):
-    monkeypatch.setattr(spares, "IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(idle, "IDLE_SECONDS", 0.01)
     for opened in (1, 2):
         await server.ask()
         await eventually(lambda: not server.open)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import orjson
@@ -20,10 +20,11 @@ from gateway.dialects.ollama import replies, requests
 from gateway.fleet.base import Fleet
 from gateway.pipeline.job import Job
 from gateway.pipeline.pipeline import Pipeline
+from gateway.telemetry.observer import Record
 
 
 @dataclass(frozen=True, slots=True)
-class Exchange:
+class OllamaCall:
     pipeline: Pipeline
     fleet: Fleet
     call: Call
@@ -32,7 +33,7 @@ class Exchange:
 
     @classmethod
     async def read(cls, pipeline: Pipeline, fleet: Fleet, call: Call) -> Self:
-        request, _ = await call.read_json()
+        request = await call.read_json()
         asked = request.get("keep_alive")
         try:
             keep_alive = None if asked is None or asked == "" else parse_lifetime(asked)
@@ -40,45 +41,46 @@ class Exchange:
             raise invalid(f"`keep_alive` is not valid; {error}", "keep_alive") from None
         return cls(pipeline, fleet, call, request, keep_alive)
 
+    @property
+    def record(self) -> Record:
+        return self.call.observation.record
+
     async def resolve(self, kind: Kind | None, empty: bool = False) -> str:
         """The model's name as the client wrote it, which is what the answer repeats."""
         asked = optional(self.request, "model", str)
         if asked and empty and self.keep_alive == 0:  # an unload, which must not download the model first
-            self.call.record.model = (await look_up(self.fleet, self.call, asked)).name
+            self.call.observation.resolved((await look_up(self.fleet, self.call, asked)).name)
             return asked
         model = await self.fleet.resolve(asked, kind, self.call.caller.may_use)
-        self.call.record.model = model.name
+        self.call.observation.resolved(model.name)
         return asked or model.name
 
     def job(self, dialect: Dialect, body: Json) -> Job:
         # The translation stands for the request, so that a quarantine holds whichever API it came by.
-        body["model"] = self.call.record.model
-        job = self.call.job(dialect, body, orjson.dumps(body))
-        job.keep_alive = self.keep_alive
+        job = self.call.job(dialect, body | {"model": self.record.model})
+        job.request = job.request._replace(sender=self.call.sender._replace(keep_alive=self.keep_alive))
         return job
 
     async def run(self, job: Job, names: Mapping[str, str]) -> bytes:
         try:
-            return await self.pipeline.run(job) or b""
+            return await self.pipeline.run(job)
         except GatewayError as error:
             raise requests.renamed(error, names) from None
 
     async def tokenize(self, text: str, special: bool = False) -> list[int]:
-        job = self.job(Tokenize(), {"content": text, "add_special": special})
-        job.record = replace(job.record, attempts=0)  # this is no attempt at the answer
-        job.keep_alive = None
+        job = self.call.job(Tokenize(), {"model": self.record.model, "content": text, "add_special": special})
+        job.observation = job.observation.aside()
         tokens: list[int] = orjson.loads(await self.run(job, {}))["tokens"]
         return tokens
 
     async def load_or_unload(self) -> str:
         """What a request without input does. Returns which of the two it was."""
         if self.keep_alive == 0:
-            await self.fleet.unload(self.call.record.model)
+            await self.fleet.unload(self.record.model)
             return "unload"
         # A question that takes no slot, and not a bare lease: on a front it has to reach the node.
         await self.run(self.job(Tokenize(), {"content": ""}), {})
         return "load"
 
     def durations(self) -> Json:
-        record = self.call.record
-        return replies.durations(time.monotonic() - record.arrived, record.queue_wait or 0)
+        return replies.durations(time.monotonic() - self.record.arrived, self.record.queue_wait)

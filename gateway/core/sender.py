@@ -1,0 +1,30 @@
+"""What is known about a request apart from its body. A front passes it on to its node in headers."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Self
+
+
+class Sender(NamedTuple):
+    key: str  # the name of its API key, under which it queues
+    seed: (
+        int  # used if neither request nor model has one, and the same in every attempt so that replays agree
+    )
+    keep_alive: float | None = None
+
+    def as_headers(self) -> dict[str, str]:
+        headers = {
+            "X-Gateway-Key": self.key.encode("unicode_escape").decode(),
+            "X-Gateway-Seed": str(self.seed),
+        }
+        return (
+            headers if self.keep_alive is None else headers | {"X-Gateway-Keep-Alive": str(self.keep_alive)}
+        )
+
+    def with_headers(self, headers: Mapping[str, str]) -> Self:
+        """Raises ValueError if they are not a front's."""
+        keep_alive = headers.get("X-Gateway-Keep-Alive")
+        return self._replace(
+            key=headers.get("X-Gateway-Key", self.key),
+            seed=int(headers.get("X-Gateway-Seed", self.seed)) % 2**31,
+            keep_alive=float(keep_alive) if keep_alive else None,
+        )

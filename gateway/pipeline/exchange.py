@@ -1,0 +1,55 @@
+"""One watched request to a backend, on a job's behalf."""
+
+import time
+
+import orjson
+
+from gateway.core.errors import Code, GatewayError
+from gateway.core.types import Json
+from gateway.dialects.base import Generative
+from gateway.pipeline.job import Job
+from gateway.pipeline.relay import Relay
+from gateway.upstream.backend import Backend
+from gateway.upstream.errors import from_response
+from gateway.upstream.http import Exchange, Stalled, TransportError
+from gateway.upstream.watchdog import Watchdog
+
+
+async def exchange(
+    job: Job, backend: Backend, method: str, path: str, payload: bytes, relay: Relay | None = None
+) -> Exchange:
+    """Raises unless the answer is a 200. With a `relay`, that is to be a stream."""
+    headers = backend.headers(job.observation.record.id, job.request.sender)
+    # On a used TCP connection, a response that is written in pieces waits 40 ms for an acknowledgement.
+    keep_idle = backend.capabilities.slots if backend.capabilities.writes_whole_responses and not relay else 0
+    sent = job.exchange = await backend.endpoint.send(
+        method, path, payload, relay.feed if relay else None, headers, keep_idle
+    )
+    sent.on_head = backend.header_reader(job.headers)
+    stall = job.settings.timeouts.stall
+    watchdog = Watchdog(sent, backend, stall, (lambda: relay.heard) if relay else float)
+    try:
+        await watchdog.wait(plain_generation=not relay and isinstance(job.request.dialect, Generative))
+    except Stalled:
+        # Tokenizing runs beside the main loop and always ends, so a slow one is no reason to kill.
+        if path == "/tokenize" and time.monotonic() - backend.answered_at < stall:
+            message = "tokenizing took longer than `timeouts.stall`; send less text"
+            raise GatewayError(Code.REQUEST_TOO_LARGE, message) from None
+        raise
+    if sent.status != 200:
+        raise from_response(sent.status, sent.body)
+    return sent
+
+
+async def ask(job: Job, backend: Backend, path: str, body: Json) -> Json:
+    """A small question about the job."""
+    payload = orjson.dumps(body | {"model": job.model.name})
+    return decode_answer((await exchange(job, backend, "POST", path, payload)).body)
+
+
+def decode_answer(body: bytes) -> Json:
+    try:
+        answer: Json = orjson.loads(body.decode(errors="replace"))
+    except orjson.JSONDecodeError:
+        raise TransportError("the backend's answer is not JSON") from None
+    return answer

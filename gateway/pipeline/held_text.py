@@ -1,0 +1,65 @@
+"""Recovers text that a backend held back as the possible start of a stop string, and lost by ending there.
+
+A replay without the stop strings says what it was.
+"""
+
+import contextlib
+from collections.abc import Awaitable
+
+from gateway.core.edits import without
+from gateway.core.types import Json
+from gateway.dialects.base import Generative
+from gateway.pipeline.attempt import Attempt, Ending
+from gateway.pipeline.failover import Failover
+from gateway.pipeline.generation import Generation
+from gateway.pipeline.splice import Diverged, Splice
+from gateway.pipeline.transcript import choices
+from gateway.policy.retry import Action
+from gateway.upstream.backend import Backend
+from gateway.wire import sse
+
+
+def recover_held_text(failover: Failover, generation: Generation) -> Awaitable[None] | None:
+    ending = generation.ending
+    if ending and ending.unflushed and not generation.job.reading.constraints.must_call:
+        return _recover(failover, generation, ending)
+    return None
+
+
+async def _recover(failover: Failover, generation: Generation, ending: Ending) -> None:
+    job, dialect, sent = generation.job, generation.dialect, generation.transcript.events()
+    said, counts = choices(dialect, sent), dialect.generated(ending.closing)
+    generated = {index: counts.get(index, 0) + ending.carried.generated for index in ending.unflushed}
+    with_text = {index: count - (not ending.finishes[index]) for index, count in generated.items()}
+    doubtful = [at for at in with_text if said[at].is_plain and with_text[at] > len(said[at].fragments)]
+
+    async def replay(backend: Backend, action: Action) -> list[bytes]:
+        attempt, replayed = Attempt(job, dialect, backend), list[bytes]()
+        if not (short := [at for at in doubtful if with_text[at] > await attempt.count(said[at].text)]):
+            return []
+        limit = max(generated[index] for index in short)
+        unstopped = without(job.body, dialect.stop_key) | dict.fromkeys(dialect.limit_keys, limit)
+        await attempt.stream(unstopped, replayed.append)
+        events = sse.decode_all(b"".join(replayed))
+        return [_missing(dialect, index, sent, events, job.body[dialect.stop_key]) for index in short]
+
+    if doubtful and (events := b"".join(await failover.run(job, job.demand, replay, ahead=True))):
+        generation.transcript.deliver(events)
+
+
+def _missing(
+    dialect: Generative, index: int, sent: list[Json], replayed: list[Json], stops: list[str]
+) -> bytes:
+    """The events of one choice that the client lacks; none if the replay says something else."""
+
+    def of_choice(events: list[Json]) -> list[Json]:
+        return [event for event in events if any(piece.choice == index for piece in dialect.pieces(event))]
+
+    splice, tail = Splice(dialect, of_choice(sent), replay=True), []
+    with contextlib.suppress(Diverged):
+        splice.learn_ids(replayed[:1], sent[:1])
+        tail = list(filter(splice.admit, of_choice(replayed)))
+    text = choices(dialect, [*sent, *tail])[index].text
+    if any(stop in text for stop in stops):
+        return b""
+    return splice.rename(b"".join(map(dialect.encode, tail)))

@@ -1,0 +1,112 @@
+"""Whether a prompt fits the context. It is counted only when a bound from its bytes cannot tell."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+from gateway.checks.context import overflow
+from gateway.core.errors import Code, GatewayError
+from gateway.dialects.base import Generative, Prompt
+from gateway.pipeline.admission import prepare_body, prepared
+from gateway.pipeline.failover import Failover
+from gateway.pipeline.job import Job
+from gateway.pipeline.pipeline import Phase
+from gateway.policy.prefix import marks
+from gateway.preflight.context import Measure, PromptCounts
+
+
+class Length:
+    def __init__(self, failover: Failover) -> None:
+        self._failover = failover
+        self._counts = PromptCounts()
+
+    async def count(self, job: Job) -> None:
+        """Finds the replicas that the request fits. Raises `context_length_exceeded` if there is none."""
+        dialect, reading = job.request.dialect, job.reading
+        reserve = _reserve(job)
+        if reading.media:  # only the backend can count it
+            sizes = [job.capabilities.n_ctx - reserve]
+        else:
+            sizes = await self._sizes(job)
+        needed = max(sizes, default=0) + reserve
+        if small := [address for address, each in job.replicas.items() if each.n_ctx < needed]:
+            job.unfit = job.unfit.union(small)
+        job.tokens = sum(sizes)
+        if isinstance(dialect, Generative):
+            job.tokens = (job.tokens + (dialect.max_tokens(job.body) or math.inf)) * reading.slots
+
+    def learning(self, answer: Phase) -> Phase:
+        """Learns from an answer what its prompt really took, or from a refusal a limit that was hidden."""
+
+        async def run(job: Job) -> None:
+            try:
+                if waiting := answer(job):
+                    await waiting
+            except GatewayError as error:
+                raise _reworded(job, error) if error.details.get("untranslated") else error from None
+            usage, reading = job.observation.record.usage, job.reading
+            if usage and reading.prompts and reading.prompts[0].templated and not reading.media:
+                self._counts.note(job.model.identity, job.prefix, usage.prompt)
+
+        return run
+
+    async def _sizes(self, job: Job) -> list[int]:
+        """An upper bound of each prompt's tokens."""
+        most = job.capabilities.n_ctx - _reserve(job)
+        measure = Measure(job.request.dialect, most, partial(self._failover.ask, job))
+        try:
+            return [await self._size(job, measure, prompt) for prompt in job.reading.prompts]
+        except GatewayError as error:
+            truncates = job.model.settings.overflow == "truncate"
+            if not (
+                error.code is Code.CONTEXT_LENGTH_EXCEEDED
+                and truncates
+                and await _truncate(job, measure, most)
+            ):
+                raise
+        return [await self._size(job, measure, job.reading.prompts[0])]
+
+    async def _size(self, job: Job, measure: Measure, prompt: Prompt) -> int:
+        widest, reserve = job.capabilities, _reserve(job)
+        bound = min(prompt.size, self._counts.bound(job.model.identity, job.prefix) or prompt.size)
+        bound += widest.template_bytes if prompt.templated else 0
+        # Where slots share a cache, a loose bound would keep other requests waiting.
+        if all(bound + reserve <= each.n_ctx and not each.shared_kv for each in job.replicas.values()):
+            return bound
+        tokens, estimated = await measure.count(job.body, prompt)
+        if tokens + reserve > widest.n_ctx:
+            raise overflow(job.model.name, prompt.param, tokens, widest, widest.n_ctx - reserve, estimated)
+        return tokens
+
+
+def _reserve(job: Job) -> int:
+    """A prompt for generation must leave room for one token."""
+    return isinstance(job.request.dialect, Generative)
+
+
+async def _truncate(job: Job, measure: Measure, most: int) -> bool:
+    """Drops the oldest turns, if there are any to drop."""
+    dialect = job.request.dialect
+    if not isinstance(dialect, Generative):
+        return False
+    room = min(dialect.max_tokens(job.body) or most, most // 4)
+    turns = await measure.turns_to_drop(job.reading.body, partial(prepared, job), room)
+    if not turns or (shorter := dialect.shortened(job.reading.body, turns)) is None:
+        return False
+    job.reading = dialect.read(shorter)
+    job.prefix = marks(job.reading.parts)
+    job.headers["X-Gateway-Truncated-Turns"] = str(turns)
+    prepare_body(job)
+    return True
+
+
+def _reworded(job: Job, error: GatewayError) -> GatewayError:
+    """The backend's own refusal in our words. For media, or a hidden limit, it is all there is."""
+    limits, n_ctx, model = job.capabilities, error.details["n_ctx"], job.model
+    if n_ctx and n_ctx < limits.n_ctx:
+        limits = replace(limits, n_ctx=n_ctx)
+        if not _reserve(job) and len(model.settings.urls) == 1:
+            model.learn(model.settings.urls[0], limits)  # its physical batch, which no route reports
+    longest = max(job.reading.prompts, key=lambda prompt: prompt.size, default=None)
+    param = longest.param if longest else "prompt"
+    return overflow(model.name, param, error.details["n_prompt_tokens"], limits, limits.n_ctx - _reserve(job))

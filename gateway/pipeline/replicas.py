@@ -1,0 +1,81 @@
+"""The phases that hold a request against what its model's replicas can do. Those behind `urls` may differ."""
+
+import asyncio
+from collections.abc import Awaitable
+
+from gateway.checks.parameters import biased_tokens, check_token_ids
+from gateway.core.capabilities import Capabilities, Feature
+from gateway.core.errors import Code, GatewayError, invalid
+from gateway.dialects.base import Generative
+from gateway.pipeline.failover import Failover
+from gateway.pipeline.job import Job
+from gateway.pipeline.pipeline import Phase
+
+STRAGGLER_SECONDS = 3
+
+
+def wait_for_model(failover: Failover, job: Job) -> Awaitable[None] | None:
+    """Only at its first load: later, what it can do is known whether it is loaded or not."""
+    return None if job.model.replicas else failover.wait_for_replica(job)
+
+
+def choose(job: Job) -> None:
+    model = job.model
+    lacks = {address: _lack(job, each) for address, each in model.replicas.items()}
+    job.replicas = {address: model.replicas[address] for address in lacks if not lacks[address]}
+    if not job.replicas:
+        raise next(filter(None, lacks.values()))
+    job.unfit = frozenset(lacks.keys() - job.replicas.keys())
+    job.capabilities = max(job.replicas.values(), key=lambda each: (each.n_ctx, each.slots))
+    if model.settings.checked:
+        for param, ids in job.reading.token_ids.items():
+            check_token_ids(ids, job.capabilities.n_vocab, param)
+        if isinstance(job.request.dialect, Generative):
+            check_token_ids(biased_tokens(job.reading.body), job.capabilities.n_vocab, "logit_bias")
+
+
+def patiently(*phases: Phase) -> Phase:
+    """Runs phases that may refuse a request. A refusal waits for a replica that is only now coming up."""
+
+    async def run(job: Job) -> None:
+        for phase in phases:
+            if waiting := phase(job):
+                await waiting
+
+    async def run_patiently(job: Job) -> None:
+        model, known = job.model, len(job.model.replicas)
+        try:
+            await run(job)
+        except GatewayError:
+            if model.loading and len(model.replicas) < len(model.settings.urls):
+                await asyncio.wait(model.loading, timeout=STRAGGLER_SECONDS)
+            if len(model.replicas) == known:
+                raise
+            await run(job)
+
+    return run_patiently
+
+
+def _lack(job: Job, replica: Capabilities) -> GatewayError | None:
+    """Why this replica cannot serve the request, whatever its length."""
+    dialect, reading, name = job.request.dialect, job.reading, job.model.name
+    generates = isinstance(dialect, Generative)
+    needs = dialect.needs | {Feature.SEVERAL_CHOICES} if generates and reading.slots > 1 else dialect.needs
+    if missing := needs - replica.features:
+        if builds := missing - {Feature.TEXT_PARTS}:
+            message = (
+                f"model '{name}' runs on a llama.cpp build without {min(builds)}; use build 9222 or later"
+            )
+        else:
+            advice = "use /v1/chat/completions, or mend the template as docs/clients.md says"
+            message = f"the chat template of model '{name}' would lose this API's input; {advice}"
+        return GatewayError(Code.UNSUPPORTED_BY_BACKEND, message)
+    if reading.media and not replica.vision and any(each.vision for each in job.model.replicas.values()):
+        return invalid("this replica takes no images", "messages")
+    if not (generates and job.model.settings.checked):
+        return None
+    if (reading.body.get("id_slot") or 0) >= replica.slots:
+        return invalid(f"`id_slot` must be below {replica.slots}, the number of slots", "id_slot")
+    if reading.slots > replica.slots * len(reading.prompts):
+        return invalid(f"`n` must be at most {replica.slots}, the number of slots", "n")
+    return None

@@ -1,0 +1,71 @@
+"""Where a request's events go: the log, the metrics and the journal."""
+
+import structlog
+
+from gateway.telemetry.journal import Journal
+from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.observer import Incident, Record, Sink
+
+
+class LogSink(Sink):
+    def __init__(self) -> None:
+        self._log = structlog.get_logger()
+
+    def on_incident(self, record: Record, incident: Incident) -> None:
+        about = {"request_id": record.id, "model": record.model}
+        if incident.kind == "attempt_failed":
+            self._log.info("attempt failed", **about, cause=incident.reason, detail=incident.detail)
+        elif incident.kind == "quarantine":
+            self._log.warning("request quarantined", **about, key=record.key)
+
+    def on_end(self, record: Record) -> None:
+        usage = record.usage
+        self._log.info(
+            "request",
+            request_id=record.id,
+            route=record.route,
+            model=record.model,
+            key=record.key,
+            code=record.outcome,
+            seconds=round(record.seconds, 4),
+            attempts=record.attempts,
+            prompt_tokens=usage.prompt if usage else None,
+            generated_tokens=usage.generated if usage else None,
+        )
+
+
+class MetricsSink(Sink):
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+
+    def on_tokens(self, record: Record, prompt: int, cached: int, generated: int) -> None:
+        self._metrics.count_tokens(record.model, record.account, prompt, cached, generated)
+
+    def on_incident(self, record: Record, incident: Incident) -> None:
+        if incident.kind == "retry":
+            self._metrics.retries.labels(record.model, incident.reason).inc()
+        elif incident.kind == "resume":
+            self._metrics.resumes.labels(record.model, incident.reason).inc()
+        elif incident.kind == "quarantine":
+            self._metrics.quarantines.labels(record.model).inc()
+
+    def on_end(self, record: Record) -> None:
+        self._metrics.count_request(record.model, record.api, record.outcome)
+        if not record.attempts:
+            return
+        timed, usage = self._metrics.of_model(record.model), record.usage
+        timed.duration.observe(record.seconds)
+        timed.queue_wait.observe(record.queue_wait)
+        if record.first_token is not None:
+            timed.first_token.observe(record.first_token)
+        if usage and record.n_ctx:
+            timed.context_used.observe(min((usage.prompt + usage.generated) / record.n_ctx, 1))
+
+
+class JournalSink(Sink):
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+
+    def on_end(self, record: Record) -> None:
+        if record.error and record.account:
+            self._journal.note("refusal", record.model, record.error.code, record.error.message, record.key)
