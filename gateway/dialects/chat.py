@@ -1,6 +1,7 @@
 """OpenAI chat completions."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gateway.core.edits import without
@@ -87,18 +88,17 @@ class Chat(ChoiceStream):
         return [set(choice.get("delta") or ()) for choice in event.get("choices") or ()] == [{"content"}]
 
     def _content(self, chunks: list[Json]) -> Json:
-        texts: dict[str, list[str]] = {"content": []}
-        calls: dict[int, list[Json]] = {}
+        parts: defaultdict[str, list[Any]] = defaultdict(list, content=[])
         for chunk in chunks:
             for key, value in (chunk.get("delta") or {}).items():
-                if key == "tool_calls":
-                    for call in value or ():
-                        calls.setdefault(call.get("index", 0), []).append(call)
-                elif key != "role" and isinstance(value, str):
-                    texts.setdefault(key, []).append(value)
-        message: Json = {"role": "assistant"} | {key: "".join(parts) for key, parts in texts.items()}
-        if calls:
-            message["tool_calls"] = [_whole_call(deltas) for deltas in calls.values()]
+                if value:
+                    parts[key].append(value)
+        message: Json = {"role": "assistant"}
+        for key, values in parts.items():
+            if key == "tool_calls":
+                message[key] = _whole_calls(call for calls in values for call in calls)
+            elif key != "role":
+                message[key] = "".join(values)
         return {"message": message}
 
 
@@ -194,6 +194,13 @@ def _text(content: Any) -> str:
     if isinstance(content, list):
         return "".join(part["text"] for part in content if part.get("type") == "text")
     return content or ""
+
+
+def _whole_calls(deltas: Iterable[Json]) -> list[Json]:
+    by_index: defaultdict[int, list[Json]] = defaultdict(list)
+    for delta in deltas:
+        by_index[delta.get("index", 0)].append(delta)
+    return [_whole_call(each) for each in by_index.values()]
 
 
 def _whole_call(deltas: list[Json]) -> Json:

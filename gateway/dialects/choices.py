@@ -2,6 +2,7 @@
 
 import re
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable
 
 from gateway.core.types import Json
@@ -9,6 +10,8 @@ from gateway.core.usage import Usage
 from gateway.dialects.answer import Carried
 from gateway.dialects.base import Generative
 from gateway.wire import sse
+
+_NO_TIMINGS: Json = {}
 
 
 class ChoiceStream(Generative):
@@ -21,28 +24,26 @@ class ChoiceStream(Generative):
         return body | {"stream": True, "stream_options": {"include_usage": True}}
 
     def is_closing(self, event: Json) -> bool:
-        choices = event.get("choices")
-        return any(choice.get("finish_reason") for choice in choices) if choices else "usage" in event
+        if not (choices := event.get("choices")):
+            return "usage" in event
+        return bool(choices[0].get("finish_reason"))  # a chunk is about one choice
 
     def finishes(self, closing: list[Json], body: Json, n_ctx: int) -> dict[int, bool]:
         return {
             choice.get("index", 0): choice["finish_reason"] == "length"
-            for choice in _choices(closing)
+            for event in closing
+            for choice in event.get("choices") or ()
             if choice.get("finish_reason")
         }
 
     def usage(self, first: Json, closing: list[Json]) -> Usage:
-        reports = [event for event in closing if event.get("usage")]
-        if not reports:
-            return Usage()
-        usage, timings = reports[0]["usage"], reports[0].get("timings") or {}
-        prompt = usage.get("prompt_tokens", 0)
-        return Usage(
-            prompt=prompt,
-            cached=max(prompt - timings.get("prompt_n", prompt), 0),
-            generated=sum(report["usage"].get("completion_tokens", 0) for report in reports),
-            prompt_seconds=timings.get("prompt_ms", 0) / 1000,
-        )
+        prompt, generated, timings = 0, 0, _NO_TIMINGS
+        for event in reversed(closing):  # each choice has a report, and the first has read the prompt
+            if usage := event.get("usage"):
+                prompt, timings = usage.get("prompt_tokens", 0), event.get("timings") or _NO_TIMINGS
+                generated += usage.get("completion_tokens", 0)
+        cached = max(prompt - timings.get("prompt_n", prompt), 0)
+        return Usage(prompt, cached, generated, timings.get("prompt_ms", 0) / 1000)
 
     def generated(self, closing: list[Json]) -> dict[int, int]:
         """A choice's usage comes with its last chunk, or directly after it."""
@@ -54,10 +55,10 @@ class ChoiceStream(Generative):
         return counts
 
     def ending(self, closing: list[Json], body: Json, carried: Carried, cut: Iterable[int]) -> list[Json]:
-        for choice in _choices(closing):
+        for choice in _choices(closing) if cut else ():
             if choice.get("index", 0) in cut:
                 choice["finish_reason"] = "length"
-        _merge_usage(closing, count_choices(body))
+        _merge_usage(closing, body)
         for event in closing if carried.generated else ():
             _carry(event, carried)
         if not body.get("stream") or (body.get("stream_options") or {}).get("include_usage"):
@@ -72,11 +73,12 @@ class ChoiceStream(Generative):
 
     def assemble(self, events: list[Json], closing: list[Json], body: Json) -> Json:
         response: Json = {}
-        by_index: dict[int, list[Json]] = {}
-        for event in (*events, *closing):
+        for event in events[:1] + closing:
             response |= event
-            for choice in event.get("choices") or ():
-                by_index.setdefault(choice.get("index", 0), []).append(choice)
+        by_index: defaultdict[int, list[Json]] = defaultdict(list)
+        for event in events + closing:
+            for chunk in event.get("choices") or ():
+                by_index[chunk.get("index", 0)].append(chunk)
         response.pop("prompt_progress", None)
         response["object"] = self.object
         response["choices"] = [self._whole_choice(by_index[index]) for index in sorted(by_index)]
@@ -85,10 +87,9 @@ class ChoiceStream(Generative):
     def _whole_choice(self, chunks: list[Json]) -> Json:
         whole = chunks[-1] | self._content(chunks)
         whole.pop("delta", None)
-        if probabilities := [
-            entry for chunk in chunks for entry in (chunk.get("logprobs") or {}).get("content", ())
-        ]:
-            whole["logprobs"] = {"content": probabilities}
+        scored = [chunk["logprobs"] for chunk in chunks if "logprobs" in chunk]
+        if scored and (entries := [entry for each in scored if each for entry in each.get("content", ())]):
+            whole["logprobs"] = {"content": entries}
         return whole
 
     @abstractmethod
@@ -104,12 +105,12 @@ def _choices(events: list[Json]) -> list[Json]:
     return [choice for event in events for choice in event.get("choices") or ()]
 
 
-def _merge_usage(closing: list[Json], choices_per_prompt: int) -> None:
+def _merge_usage(closing: list[Json], body: Json) -> None:
     """llama-server reports usage for each choice, and SDKs keep only the last report."""
     reports = [event for event in closing if event.get("usage")]
     if len(reports) > 1:
         parts = [event.pop("usage") for event in reports]
-        prompt = sum(part["prompt_tokens"] for part in parts) // choices_per_prompt
+        prompt = sum(part["prompt_tokens"] for part in parts) // count_choices(body)
         generated = sum(part["completion_tokens"] for part in parts)
         sums = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
         reports[-1]["usage"] = parts[0] | sums

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
@@ -18,7 +18,7 @@ from gateway.core.status import ModelStatus, State
 from gateway.core.types import Json
 from gateway.upstream.backend import Backend
 from gateway.upstream.errors import from_response
-from gateway.upstream.http import Endpoint, TransportError
+from gateway.upstream.http import Endpoint, HeaderReader, TransportError
 from gateway.upstream.watchdog import Watchdog
 
 STATUS_SECONDS = 5
@@ -121,11 +121,15 @@ class NodeBackend(Backend):
     def headers(self, request_id: str, sender: Sender) -> dict[str, str]:
         return super().headers(request_id, sender) | sender.as_headers()
 
-    def header_reader(self, for_client: dict[str, str]) -> Callable[[Mapping[str, str]], None]:
+    def header_reader(self, for_client: dict[str, str]) -> HeaderReader:
         """What a node says about a request, such as the keywords that it relaxed, is for the client."""
-        return lambda said: for_client.update(
-            {key: said[key] for key in said if key.startswith("x-gateway-")}
-        )
+
+        def read(said: Mapping[bytes, bytes]) -> None:
+            for name in said:
+                if name.startswith(b"x-gateway-"):
+                    for_client[name.decode("latin-1")] = said[name].decode("latin-1")
+
+        return read
 
     async def wind_down(self, patience: float) -> TransportError | None:
         return None  # the node sees its own backends out

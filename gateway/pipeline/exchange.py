@@ -8,7 +8,7 @@ from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.dialects.base import Generative
 from gateway.pipeline.job import Job
-from gateway.pipeline.relay import Relay
+from gateway.pipeline.relay import Gatherer, Relay
 from gateway.upstream.backend import Backend
 from gateway.upstream.errors import from_response
 from gateway.upstream.http import Exchange, Stalled, TransportError
@@ -16,7 +16,7 @@ from gateway.upstream.watchdog import Watchdog
 
 
 async def exchange(
-    job: Job, backend: Backend, method: str, path: str, payload: bytes, relay: Relay | None = None
+    job: Job, backend: Backend, method: str, path: str, payload: bytes, relay: Relay | Gatherer | None = None
 ) -> Exchange:
     """Raises unless the answer is a 200. With a `relay`, that is to be a stream."""
     headers = backend.headers(job.observation.record.id, job.request.sender)
@@ -38,6 +38,8 @@ async def exchange(
         raise
     if sent.status != 200:
         raise from_response(sent.status, sent.body)
+    if relay and not sent.streamed:
+        raise GatewayError(Code.BACKEND_FAILED, "the backend did not answer with a stream")
     return sent
 
 

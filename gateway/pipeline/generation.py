@@ -34,7 +34,7 @@ class Generation:
         try:
             self.ending = await failover.run(job, job.demand, self._attempt, ahead, self._count_prompt)
         except BaseException:
-            if self.transcript.size:
+            if self.transcript.begun:
                 job.observation.used(Usage(generated=self.transcript.tokens()))
             raise
 
@@ -62,14 +62,14 @@ class Generation:
         if action is Action.RESUME:
             ending = await Resume(attempt, self.transcript).run()
         else:
-            ending = await attempt.begin(self.transcript.deliver)
+            ending = await attempt.begin(self.transcript)
         job.observation.used(ending.usage, backend.capabilities.n_ctx)
         return ending
 
     async def _count_prompt(self, backend: Backend) -> None:
         """A backend reports usage only at the end, which an abandoned answer never reaches."""
         job, prompts = self.job, self.job.reading.prompts
-        if self.transcript.size:
+        if self.transcript.begun:
             with contextlib.suppress(GatewayError, TransportError):
                 counts = [
                     await self.dialect.count(job.body, each, partial(ask, job, backend)) for each in prompts

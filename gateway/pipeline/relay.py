@@ -14,6 +14,7 @@ from gateway.pipeline.splice import Splice
 from gateway.upstream.errors import translate
 from gateway.upstream.http import TransportError
 from gateway.wire import sse
+from gateway.wire.spool import Spool
 
 _STARTS = (b"data: {", b"event: ")
 
@@ -43,7 +44,7 @@ class Relay:
     def feed(self, data: bytes) -> None:
         self._left -= len(data)
         if self._left < 0:
-            raise GatewayError(Code.GENERATION_FAILED, "the answer is larger than `limits.answer`")
+            raise _too_large()
         whole = data.endswith(b"}\n\n") and data.startswith(_STARTS)
         if self._unread and whole and not self._notable(data):
             self.heard = monotonic()
@@ -96,6 +97,47 @@ class Relay:
         if not self._await_call:
             self._deliver(b"".join(self._withheld))
             self._withheld.clear()
+
+
+class Gatherer:
+    """Stands in for a relay when the client does not stream. The events are read together, at the end."""
+
+    __slots__ = ("_arrived", "_dialect", "_limit", "_spool", "closing", "first", "heard")
+
+    def __init__(self, dialect: Generative, arrived: Callable[[int], None], limit: int) -> None:
+        self._dialect, self._arrived, self._limit = dialect, arrived, limit
+        self._spool = Spool()
+        self.first: Json | None = None
+        self.closing: list[Json] = []
+        self.heard = 0.0
+
+    def feed(self, data: bytes) -> None:
+        self._spool.add(data)
+        if self._spool.size > self._limit:
+            raise _too_large()
+        if events := data.count(b"data: {"):  # a ping is no progress
+            self.heard = monotonic()
+            self._arrived(events)
+
+    def read(self) -> list[Json]:
+        """The events before the ending. Raises the error that the stream carries, if it carries one."""
+        raw = b"".join(self._spool.blocks()).replace(b"\r", b"")
+        try:
+            events = sse.decode_all(raw.removesuffix(sse.DONE))
+        except ValueError:
+            raise TransportError("the backend sent a broken event") from None
+        if not events:
+            return []
+        self.first, said = events[0], list[Json]()
+        for event in events:
+            if event.get("error"):
+                raise translate(event["error"])
+            (self.closing if self._dialect.is_closing(event) else said).append(event)
+        return said
+
+
+def _too_large() -> GatewayError:
+    return GatewayError(Code.GENERATION_FAILED, "the answer is larger than `limits.answer`")
 
 
 def _decode(raw: bytes) -> Json | None:

@@ -23,7 +23,7 @@ class Resume:
         choice = choices(attempt.dialect, self._sent)[0]
         plain = choice.is_plain and attempt.job.reading.slots == 1 and not attempt.job.reading.constraints
         if plain and choice.text and (continued := attempt.dialect.continued(attempt.job.body, choice.text)):
-            size, prefilled = transcript.size, await attempt.count(choice.text)
+            tokens, prefilled = transcript.tokens(), await attempt.count(choice.text)
             if prefilled < len(choice.fragments):
                 # As a prefill, the text would merge into tokens that the model never wrote.
                 with contextlib.suppress(Diverged):
@@ -32,7 +32,7 @@ class Resume:
                 return await self._prefill(continued, choice, prefilled)
             except GatewayError as error:
                 # Some templates take no prefill, and a prefill may fill the context.
-                if error.status != 400 or transcript.size != size:
+                if error.status != 400 or transcript.tokens() != tokens:
                     raise
         try:
             return await self._replay()

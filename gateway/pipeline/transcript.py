@@ -9,30 +9,43 @@ from gateway.wire import sse
 from gateway.wire.spool import Spool
 
 
-class Transcript(Spool):
-    __slots__ = ("_events", "_job", "_send")
+class Transcript:
+    __slots__ = ("_count", "_job", "_parsed", "_raw", "_send", "begun")
 
     def __init__(self, job: Job, dialect: Generative, send: Send | None) -> None:
-        super().__init__()
         self._job, self._send = job, send
-        self._events = -dialect.opening_events * job.reading.slots
+        self._parsed: list[Json] = []
+        self._raw = Spool()  # the events after those
+        self._count = -dialect.opening_events * job.reading.slots
+        self.begun = False
 
     def deliver(self, events: bytes) -> None:
         if self._send:
             self._send(events)
-        if not self.size:
-            self._job.output_began = self._send is not None
+        if not self.begun:
+            self.expect(0)
+        self._count += events.count(sse.END)
+        self._raw.add(events)
+
+    def expect(self, events: int) -> None:
+        """Counts events that have arrived, and that `adopt` will bring."""
+        self._count += events
+        if not self.begun:
+            self.begun, self._job.output_began = True, self._send is not None
             self._job.observation.generating(self.tokens)
-        self._events += events.count(sse.END)
-        self.add(events)
+
+    def adopt(self, events: list[Json]) -> None:
+        self._parsed, self._count = events, min(self._count, len(events))
 
     def tokens(self) -> int:
         """A lower bound: a token that adds no text has no event."""
-        return max(self._events, 0)
+        return max(self._count, 0)
 
     def events(self) -> list[Json]:
+        if not self._raw.size:
+            return self._parsed
         try:
-            return [event for block in self.blocks() for event in sse.decode_all(block)]
+            return self._parsed + [event for block in self._raw.blocks() for event in sse.decode_all(block)]
         except ValueError:
             raise GatewayError(Code.BACKEND_FAILED, "the backend sent a broken event") from None
 

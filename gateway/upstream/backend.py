@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import orjson
 
@@ -12,7 +12,15 @@ from gateway.core.model import Kind
 from gateway.core.sender import Sender
 from gateway.core.types import Json
 from gateway.upstream.errors import from_response
-from gateway.upstream.http import AlreadyHung, Endpoint, Exchange, Stalled, TransportError, Unreachable
+from gateway.upstream.http import (
+    AlreadyHung,
+    Endpoint,
+    Exchange,
+    HeaderReader,
+    Stalled,
+    TransportError,
+    Unreachable,
+)
 
 POLL_SECONDS = 0.025
 ANSWER_SECONDS = 10  # for a route that does not wait for the main loop
@@ -39,7 +47,7 @@ class Backend:
         """What it is told about a request, beside the body."""
         return {"X-Request-Id": request_id}
 
-    def header_reader(self, for_client: dict[str, str]) -> Callable[[Mapping[str, str]], None] | None:
+    def header_reader(self, for_client: dict[str, str]) -> HeaderReader | None:
         """What takes the headers of its response, if any of them concern the client."""
         return None
 

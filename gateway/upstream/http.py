@@ -6,7 +6,9 @@ that the gateway does with it.
 
 import asyncio
 import contextlib
+import ipaddress
 import math
+import socket
 import ssl
 import time
 from collections.abc import Callable, Mapping
@@ -19,9 +21,11 @@ import httptools
 from pydantic import SecretStr
 
 from gateway.upstream.idle import IdleConnections
+from gateway.upstream.local import MAX_REQUEST, Address, send_at_once
 
 CONNECT_SECONDS = 5
 MAX_BODY = 512 * 2**20
+HeaderReader = Callable[[Mapping[bytes, bytes]], None]
 
 
 class TransportError(Exception):
@@ -50,14 +54,14 @@ class Exchange(asyncio.Protocol):
     ) -> None:
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.status = 0
-        self.headers: dict[str, str] = {}
+        self.headers: dict[bytes, bytes] = {}
         self.body = b""
         self._chunks: list[bytes] = []
         self.on_body = self._chunks.append
         self._received = 0
         self._complete = False
         self.streamed = False
-        self.on_head: Callable[[Mapping[str, str]], None] | None = None
+        self.on_head: HeaderReader | None = None
         self._on_events, self._keep = on_events, keep
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._transport: asyncio.Transport | None = None
@@ -130,7 +134,7 @@ class Exchange(asyncio.Protocol):
                 self.close(TransportError("the backend's answer does not end"))
 
     def connection_lost(self, exc: Exception | None) -> None:
-        framed = "content-length" in self.headers or "transfer-encoding" in self.headers
+        framed = b"content-length" in self.headers or b"transfer-encoding" in self.headers
         ends_here = self.status and not framed and exc is None
         self.close(None if ends_here else TransportError("the connection was cut"))
 
@@ -139,12 +143,12 @@ class Exchange(asyncio.Protocol):
             self._keep = None  # a second response, which the next request would take for its own
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers[name.decode("latin-1").lower()] = value.decode("latin-1")
+        self.headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
         assert self._parser is not None
         self.status = self._parser.get_status_code()
-        is_stream = self.headers.get("content-type", "").startswith("text/event-stream")
+        is_stream = self.headers.get(b"content-type", b"").startswith(b"text/event-stream")
         self.streamed = self.status == 200 and is_stream and self._on_events is not None
         # llama-server closes after a stream without saying so.
         if is_stream or self.status != 200 or not self._parser.should_keep_alive():
@@ -167,6 +171,7 @@ class Endpoint:
         fixed = {"Host": self._url.netloc, "Content-Type": "application/json"}
         self._headers = _header_lines(fixed | dict(headers or {}))
         self._idle = IdleConnections()
+        self._local = None if self._tls else _local(address, self._peer)
 
     @classmethod
     def with_key(cls, url: str, key: SecretStr | None) -> Self:
@@ -186,17 +191,22 @@ class Endpoint:
         With `keep_idle`, it may use an idle connection, and leave its own as one of that many.
         """
         exchange = Exchange(on_events, partial(self._idle.keep, most=keep_idle) if keep_idle else None)
+        lines = self._headers + (_header_lines(headers) if headers else "")
+        lines += "" if keep_idle else "Connection: close\r\n"
+        head = (
+            f"{method} {self._url.path}{path} HTTP/1.1\r\n{lines}Content-Length: {len(body)}\r\n\r\n".encode()
+        )
         if keep_idle and (transport := self._idle.take()):
             transport.set_protocol(exchange)
             exchange.connection_made(transport)
         else:
             self._idle.make_room()
+            at_once = self._local if not keep_idle and len(body) < MAX_REQUEST else None
+            if at_once and send_at_once(*at_once, head + body, exchange):
+                return exchange
             transport = await self._connect(exchange)
         if not exchange.done.done():
-            lines = self._headers + (_header_lines(headers) if headers else "")
-            lines += "" if keep_idle else "Connection: close\r\n"
-            head = f"{method} {self._url.path}{path} HTTP/1.1\r\n{lines}Content-Length: {len(body)}\r\n\r\n"
-            transport.writelines((head.encode(), body))
+            transport.writelines((head, body))
         return exchange
 
     async def fetch(self, method: str, path: str, body: bytes = b"", seconds: float = math.inf) -> Exchange:
@@ -230,6 +240,16 @@ async def _wait_awake(done: asyncio.Future[None], seconds: float) -> None:
         began = time.monotonic()
         await asyncio.wait([done], timeout=seconds / 4)
         quarters -= time.monotonic() - began < seconds / 2
+
+
+def _local(address: Path | str, peer: tuple[str, int]) -> tuple[int, Address] | None:
+    """The socket family and address, if it is on this machine and needs no lookup."""
+    if isinstance(address, Path):
+        return socket.AF_UNIX, str(address)
+    with contextlib.suppress(ValueError):
+        if (host := ipaddress.ip_address(peer[0])).is_loopback:
+            return socket.AF_INET if host.version == 4 else socket.AF_INET6, peer
+    return None
 
 
 def _header_lines(headers: Mapping[str, str]) -> str:

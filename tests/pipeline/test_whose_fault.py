@@ -1,9 +1,10 @@
 """A failure of the gateway or of a backend is never called the request's fault, nor remembered as one."""
 
 import asyncio
-import os
+import contextlib
 import signal
 
+import aiohttp
 import psutil
 import pytest
 
@@ -20,12 +21,18 @@ def failure(status, message="passing trouble"):
 
 
 def workers():
-    children = psutil.Process().children()
-    return [
-        each
-        for each in children
-        if each.status() != "zombie" and "gateway.preflight.worker" in each.cmdline()
-    ]
+    found = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [child] * ("gateway.preflight.worker" in child.cmdline())
+    return found
+
+
+def signal_workers(others, number):
+    """Those that the test's own gateway has started."""
+    for worker in set(workers()) - set(others):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.send_signal(number)
 
 
 async def verdict(client):
@@ -71,16 +78,14 @@ async def test_a_killed_worker_neither_fails_nor_passes_an_answer(fronted, const
 
     async def kill_workers():
         while True:
-            for worker in set(workers()) - set(others):
-                os.kill(worker.pid, signal.SIGKILL)
+            signal_workers(others, signal.SIGKILL)
             if not again:
                 return
             await asyncio.sleep(0.002)
 
     async with fronted(backend) as client:
         response = await client.post(PATH, json=chat(stream=True, **constraint))
-        for worker in set(workers()) - set(others):
-            worker.suspend()  # so that the check is under way when it dies
+        signal_workers(others, signal.SIGSTOP)  # so that the check is under way when it dies
         go.set()
         await eventually(lambda: not backend.running)
         await asyncio.sleep(0.1)
@@ -91,21 +96,27 @@ async def test_a_killed_worker_neither_fails_nor_passes_an_answer(fronted, const
 
 
 async def test_checks_that_wait_for_the_sandbox_are_bounded(fronted):
-    others = workers()
-    async with fronted(Scripted()) as client:
-        client.session.connector._limit = 0
+    others, statuses = set(workers()), []
+    async with (
+        fronted(Scripted()) as client,
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as many,
+    ):
 
         async def check(number):
-            return (await client.post("/grammar", json={"json_schema": {"const": number}})).status
+            async with many.post(
+                client.make_url("/grammar"), json={"json_schema": {"const": number}}
+            ) as response:
+                statuses.append(response.status)
 
-        await asyncio.gather(*map(check, range(-8, 0)))
-        for worker in (stopped := set(workers()) - set(others)):
-            worker.suspend()
-        checks = [asyncio.create_task(check(number)) for number in range(400)]
-        first = await next(asyncio.as_completed(checks))
-        for worker in stopped & set(workers()):
-            worker.resume()
-        assert (first, set(await asyncio.gather(*checks))) == (429, {200, 429})
+        def refused():
+            signal_workers(others, signal.SIGSTOP)
+            return 429 in statuses
+
+        checks = asyncio.gather(*map(check, range(400)))
+        await eventually(refused)
+        signal_workers(others, signal.SIGCONT)
+        await checks
+    assert set(statuses) == {200, 429} and statuses.count(200) >= 256
 
 
 async def test_props_is_served_while_a_request_is_under_suspicion(fronted):
