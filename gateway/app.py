@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 import structlog
 from aiohttp import web
 
-from gateway.api import inference, ollama, openapi, ui
+from gateway.api import inference, ollama, openapi, requests, ui
 from gateway.api.call import Route
 from gateway.api.edge import Edge
 from gateway.api.operations import Operations
@@ -29,6 +29,7 @@ from gateway.store.store import Store
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.observer import Observer
+from gateway.telemetry.recent import Recent
 from gateway.telemetry.sinks import JournalSink, LogSink, MetricsSink
 
 log = structlog.get_logger()
@@ -42,11 +43,14 @@ class Gateway:
         self.settings, self._sources = settings, sources
         _withhold_keys(settings)
         self.metrics, self.journal = Metrics(), Journal()
-        self.observer = Observer([MetricsSink(self.metrics), JournalSink(self.journal), LogSink()])
+        self.recent = Recent()
+        sinks = [MetricsSink(self.metrics), JournalSink(self.journal), LogSink(), self.recent]
+        self.observer = Observer(sinks)
         self._sandbox = Sandbox()
         self.fleet, self.pipeline = self._front() if settings.is_front else self._node(store or Store())
         self.edge = Edge(settings, self.observer)
         self.metrics.in_flight.set_function(lambda: self.edge.in_flight)
+        self.metrics.recent_requests.set_function(lambda: len(self.recent))
         self.metrics.watch(self.fleet.status)
 
     def routes(self) -> list[Route]:
@@ -55,6 +59,7 @@ class Gateway:
             *inference.routes(self.pipeline),
             *ollama.routes(self.pipeline, self.fleet),
             *operations.routes(),
+            *requests.routes(self.recent),
             *ui.routes(),
         ]
         return [*routes, openapi.route(routes)]

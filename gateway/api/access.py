@@ -33,6 +33,9 @@ class Caller:
     keyed: bool = True
     front: bool = False
     tally: Tally = field(default_factory=Tally)
+    identity: str = (
+        ""  # under which its usage and its requests are kept; none for a front, which keeps its own
+    )
 
     def may_use(self, model: str) -> bool:
         return self.models is None or name_key(model) in self.models
@@ -132,7 +135,7 @@ class Access:
         models = None
         if grant.models is not None and "*" not in grant.models:
             models = frozenset(name_key(self._settings.model_named(label) or label) for label in grant.models)
-        return Caller(name, grant, models, admin, keyed, tally=tally)
+        return Caller(name, grant, models, admin, keyed, tally=tally, identity=name)
 
 
 def _digest(secret: str) -> bytes:

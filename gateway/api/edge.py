@@ -89,7 +89,9 @@ class Edge:
     async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
         offered = request.headers.get("X-Request-Id", "")
         request_id = offered if _REQUEST_ID.fullmatch(offered) else f"{random.getrandbits(64):016x}"
-        observation = self._observer.begin(request_id, route.api, route.path)
+        observation = self._observer.begin(request_id, route.api, route.path, request.remote)
+        if work := route.gate in (Gate.WORK, Gate.ADMIN):
+            observation.started(request.headers)
         headers = {"X-Request-Id": request_id}
         call = Call(request, self._settings, observation, route.framing, _NOBODY, _NO_SENDER, headers)
         if route.framing is ANTHROPIC:
@@ -114,7 +116,7 @@ class Edge:
         finally:
             if call.stream:
                 call.stream.abandon()
-            if route.gate in (Gate.WORK, Gate.ADMIN) or outcome != OK:
+            if work or outcome != OK:
                 observation.ended(outcome, error)
 
     async def _admit_and_run(self, route: Route, call: Call) -> web.StreamResponse:
@@ -124,7 +126,7 @@ class Edge:
         call.sender = Sender(caller.name, random.getrandbits(31))
         if caller.front:
             _speak_for_client(call)
-        call.observation.identified(call.sender.key, caller.name)
+        call.observation.identified(call.sender.key, caller.name, caller.identity)
         if route.gate is Gate.LOOK:
             return await route.handler(call)
         if route.gate is Gate.ADMIN and not caller.admin:

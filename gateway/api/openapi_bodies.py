@@ -73,6 +73,7 @@ QUERIES = {
     "/slots": ("model",),
     "/slots/{id}": ("model", "action"),
     "/lora-adapters": ("model",),
+    "/requests": ("id", "key", "model", "code", "status", "limit"),
 }
 BODIES = {
     "/v1/chat/completions": _body(

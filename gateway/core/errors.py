@@ -24,6 +24,7 @@ class Code(StrEnum):
     FORBIDDEN = "forbidden", 403
     MODEL_NOT_FOUND = "model_not_found", 404
     ROUTE_NOT_FOUND = "route_not_found", 404
+    REQUEST_NOT_FOUND = "request_not_found", 404
     METHOD_NOT_ALLOWED = "method_not_allowed", 405
     REQUEST_TOO_LARGE = "request_too_large", 413
     UNSAFE_GRAMMAR = "unsafe_grammar", 422

@@ -50,6 +50,7 @@ class Lease(Protocol):
     """A claim on a backend. Release it, however the request ends."""
 
     backend: Backend
+    name: str  # of the replica, or the URL of the node
 
     def release(self, usage: Usage | None = None) -> None: ...
 
@@ -68,6 +69,9 @@ class Fleet(Protocol):
 
     async def lease(self, model: str, demand: Demand, ahead: bool = False) -> Lease:
         """Waits for the model and for room. `ahead` is for a request that has waited once already."""
+
+    def up_since(self, model: str) -> float:
+        """Since when it has had a backend, or infinity. A wait before that was for a load."""
 
     async def unload(self, model: str) -> None: ...
 

@@ -32,6 +32,7 @@ _UNRESOLVED = ""  # the queue of requests whose model no node has named yet
 class NodeLease:
     def __init__(self, poller: Poller, offer: Offer, node: Node, slots: int) -> None:
         self._poller, self._offer, self._node = poller, offer, node
+        self.name = node.url
         self._slots: int | None = poller.roster.claim(offer, node, slots)
         self.backend: Backend = NodeBackend(node, poller.roster.capabilities(offer, node))
 
@@ -103,6 +104,9 @@ class Front:
 
         offer, node = await self._wait(model, place, ahead)
         return NodeLease(self._poller, offer, node, demand.slots)
+
+    def up_since(self, model: str) -> float:
+        return 0  # a load is waited for on the node
 
     async def unload(self, model: str) -> None:
         """Tells every node that offers it, since a report may be too old to show where it is loaded."""

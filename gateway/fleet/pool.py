@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Coroutine
 from dataclasses import replace
@@ -33,11 +34,11 @@ RESURVEY_SECONDS = 30
 
 
 class PoolLease:
-    __slots__ = ("_instance", "_pool", "_replica", "_ticket", "backend")
+    __slots__ = ("_instance", "_pool", "_replica", "_ticket", "backend", "name")
 
     def __init__(self, pool: "Pool", ticket: Ticket, replica: Replica, instance: Instance) -> None:
         self._pool, self._ticket, self._replica, self._instance = pool, ticket, replica, instance
-        self.backend = instance.backend
+        self.backend, self.name = instance.backend, replica.id
 
     def release(self, usage: Usage | None = None) -> None:
         marks, deployment = self._ticket.demand.marks, self._replica.deployment
@@ -122,6 +123,13 @@ class Pool:
             self._waiting.pop(ticket, None)
             self.scheduler.release(ticket)
             raise
+
+    def up_since(self, model: str) -> float:
+        deployment = self.scheduler.deployments.get(model)
+        for replica in deployment.replicas if deployment else ():
+            if deployment and replica.ready_at is not None:
+                return deployment.ready_at
+        return math.inf
 
     async def unload(self, model: str) -> None:
         """Returns once its idle replicas are gone. Busy ones follow when their requests end."""

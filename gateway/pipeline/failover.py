@@ -103,11 +103,14 @@ class Failover:
     async def _lease(self, job: Job, demand: Demand, ahead: bool) -> tuple[Lease, bool]:
         """And whether the job is a suspect, which runs alone so that the next failure convicts it."""
         alone = bool(self._suspects) and self._suspects.must_run_alone(job.fingerprint)
-        asked = time.monotonic()
-        lease = await self._fleet.lease(
-            job.model.name, demand._replace(alone=True) if alone else demand, ahead
-        )
-        job.observation.waited(time.monotonic() - asked)
+        job.observation.waiting()
+        try:
+            lease = await self._fleet.lease(
+                job.model.name, demand._replace(alone=True) if alone else demand, ahead
+            )
+        finally:
+            job.observation.waited(self._fleet.up_since(job.model.name))
+        job.observation.leased(lease.name)
         return lease, alone
 
     async def _clear_to_send(self, job: Job, backend: Backend, alone: bool) -> None:

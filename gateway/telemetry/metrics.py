@@ -61,6 +61,7 @@ class Metrics:
         self.checks_waiting = gauge("checks_waiting", "Checks of constraints that wait for the sandbox.")
         self.quarantined = gauge("quarantined_requests", "Requests in quarantine now.")
         self.in_flight = gauge("requests_in_flight", "Requests being served or queued.")
+        self.recent_requests = gauge("recent_requests", "Finished requests that /requests holds.")
         self.tasks = gauge("tasks", "Tasks on the event loop; a number that only grows is a leak.")
         self.config_valid.set(1)
         self._lookups = {True: self.verdicts.labels("hit"), False: self.verdicts.labels("miss")}

@@ -1,36 +1,16 @@
 """The one observer. Phases tell it what happens to a request, and it tells its sinks."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from gateway.core.errors import GatewayError
 from gateway.core.usage import Usage
 
-OK, CLIENT_CLOSED = "ok", "client_closed"  # the outcomes that are no error code
+OK, CLIENT_CLOSED, RUNNING = "ok", "client_closed", "running"  # the outcomes that are no error code
+MAX_INCIDENTS = 16  # that a record keeps
 _NOTHING = Usage()
-
-
-@dataclass(slots=True)
-class Record:
-    """What is known about a request so far. Only its observation writes to it."""
-
-    id: str
-    api: str
-    route: str
-    arrived: float
-    key: str = ""
-    account: str = ""  # whose tokens these are; for a request from a front, the front's
-    model: str = ""  # from the config, never from the request
-    usage: Usage | None = None
-    n_ctx: int = 0  # of the context that an answer had
-    queue_wait: float = 0
-    first_token: float | None = None
-    attempts: int = 0
-    outcome: str = CLIENT_CLOSED
-    error: GatewayError | None = None
-    seconds: float = 0
 
 
 class Incident(NamedTuple):
@@ -39,8 +19,60 @@ class Incident(NamedTuple):
     detail: str = ""
 
 
+class Cache(NamedTuple):
+    """How much of a prompt was not read again, and from where; or why not."""
+
+    source: Literal["memory", "disk", "none"]
+    tokens: int = 0
+    reason: str | None = None
+
+
+_NO_CACHE = Cache("none")
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    """What is known about a request so far. Only its observation writes to it."""
+
+    id: str
+    api: str
+    route: str
+    arrived: float
+    client: str | None = None  # the address that it came from
+    forwarded_for: str | None = None  # the one that a proxy, or anyone, says it came from
+    key: str = ""
+    account: str = ""  # whose tokens these are; for a request from a front, the front's
+    identity: str = ""  # of that account; unlike a key's position, it never passes to another
+    model: str = ""  # from the config, never from the request
+    usage: Usage | None = None
+    n_ctx: int = 0  # of the context that an answer had
+    cache_explained: Cache | None = None
+    waiting_since: float | None = None
+    queue_wait: float = 0  # for a slot or a load
+    load_wait: float = 0  # the part of that in which the model had no backend
+    preparation: float = 0  # before the first attempt, less the waits
+    before_output: float | None = None  # from the first attempt to the first token, less the waits
+    first_token: float | None = None
+    replica: str | None = None  # of the latest lease; on a front, the node
+    attempts: int = 0
+    incidents: tuple[Incident, ...] = ()
+    outcome: str = RUNNING
+    error: GatewayError | None = None
+    seconds: float = 0
+
+    @property
+    def cache(self) -> Cache:
+        usage = self.usage
+        return self.cache_explained or (
+            Cache("memory", usage.cached) if usage and usage.cached else _NO_CACHE
+        )
+
+
 class Sink:
     """Takes the events that concern it. None of these may wait or raise."""
+
+    def on_start(self, record: Record, headers: Mapping[str, str]) -> None:
+        """A request for work has arrived. Others are told of only if they fail, by `on_end`."""
 
     def on_tokens(self, record: Record, prompt: int, cached: int, generated: int) -> None:
         """More tokens were used. They may come while an answer runs, and a moment after its end."""
@@ -55,8 +87,8 @@ class Observer:
         self.sinks = sinks
         self.generating: dict[Observation, Callable[[], int]] = {}  # and how many tokens each has so far
 
-    def begin(self, request_id: str, api: str, route: str) -> "Observation":
-        return Observation(self, Record(request_id, api, route, time.monotonic()))
+    def begin(self, request_id: str, api: str, route: str, client: str | None = None) -> "Observation":
+        return Observation(self, Record(request_id, api, route, time.monotonic(), client))
 
     def catch_up(self) -> None:
         """Gives the sinks the tokens of the answers that are running. Call it before reading a count."""
@@ -73,22 +105,49 @@ class Observation:
         self._observer, self.record = observer, record
         self._counted = _NOTHING
 
-    def identified(self, key: str, account: str) -> None:
-        self.record.key, self.record.account = key, account
+    def started(self, headers: Mapping[str, str]) -> None:
+        if forwarded := headers.get("X-Forwarded-For"):  # each proxy adds to the end
+            self.record.forwarded_for = forwarded[-100:].encode("ascii", "replace").decode()
+        for sink in self._observer.sinks:
+            sink.on_start(self.record, headers)
+
+    def identified(self, key: str, account: str, identity: str) -> None:
+        record = self.record
+        record.key, record.account, record.identity = key, account, identity
 
     def resolved(self, model: str) -> None:
         self.record.model = model
 
-    def waited(self, seconds: float) -> None:
-        self.record.queue_wait += seconds
+    def waiting(self) -> None:
+        self.record.waiting_since = time.monotonic()
+
+    def waited(self, model_up_since: float) -> None:
+        """Follows `waiting`, whether or not the wait got it a backend."""
+        record, now = self.record, time.monotonic()
+        since, record.waiting_since = record.waiting_since or now, None
+        record.queue_wait += now - since
+        if model_up_since > since:
+            record.load_wait += min(model_up_since, now) - since
+
+    def leased(self, replica: str) -> None:
+        self.record.replica = replica
 
     def attempted(self) -> None:
-        self.record.attempts += 1
+        record = self.record
+        if not record.attempts:
+            record.preparation = time.monotonic() - record.arrived - record.queue_wait
+        record.attempts += 1
+
+    def cached(self, cache: Cache) -> None:
+        """Says more about the prompt cache than the usage can. The latest call stands."""
+        self.record.cache_explained = cache
 
     def generating(self, generated: Callable[[], int]) -> None:
         """Until `used` says how many tokens there were, `generated` gives a lower bound."""
-        if self.record.first_token is None:
-            self.record.first_token = time.monotonic() - self.record.arrived
+        record = self.record
+        if record.first_token is None:
+            record.first_token = time.monotonic() - record.arrived
+            record.before_output = record.first_token - record.queue_wait - record.preparation
         self._observer.generating[self] = generated
 
     def used(self, usage: Usage, n_ctx: int = 0) -> None:
@@ -107,6 +166,7 @@ class Observation:
             sink.on_tokens(self.record, prompt, cached, generated)
 
     def incident(self, incident: Incident) -> None:
+        self.record.incidents = (*self.record.incidents, incident)[-MAX_INCIDENTS:]
         for sink in self._observer.sinks:
             sink.on_incident(self.record, incident)
 

@@ -5,6 +5,7 @@ import structlog
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.observer import Incident, Record, Sink
+from gateway.telemetry.summary import message_of, stages, status_of
 
 
 class LogSink(Sink):
@@ -19,18 +20,33 @@ class LogSink(Sink):
             self._log.warning("request quarantined", **about, key=record.key)
 
     def on_end(self, record: Record) -> None:
-        usage = record.usage
+        """Every request pays for this, and `round` costs four times the arithmetic that stands for it."""
+        usage, error, cache = record.usage, record.error, record.cache
+        prepare, load, queue, prompt, generation = stages(record, record.seconds)
         self._log.info(
             "request",
             request_id=record.id,
             route=record.route,
             model=record.model,
             key=record.key,
+            client=record.client,
+            forwarded_for=record.forwarded_for,
+            status=status_of(record),
             code=record.outcome,
+            message=error and message_of(error),
             seconds=round(record.seconds, 4),
+            prepare_seconds=prepare * 1e4 // 1 / 1e4,
+            load_seconds=load * 1e4 // 1 / 1e4,
+            queue_seconds=queue * 1e4 // 1 / 1e4,
+            prompt_seconds=prompt * 1e4 // 1 / 1e4,
+            generation_seconds=generation * 1e4 // 1 / 1e4,
             attempts=record.attempts,
+            replica=record.replica,
             prompt_tokens=usage.prompt if usage else None,
             generated_tokens=usage.generated if usage else None,
+            cached_tokens=cache.tokens,
+            cache_source=cache.source,
+            cache_reason=cache.reason,
         )
 
 
