@@ -9,9 +9,10 @@ from collections.abc import AsyncIterator
 import structlog
 from aiohttp import web
 
-from gateway.api import inference, ollama, openapi, requests, ui
+from gateway.api import history, inference, ollama, openapi, requests, ui
 from gateway.api.call import Route
 from gateway.api.edge import Edge
+from gateway.api.loading import Loading
 from gateway.api.operations import Operations
 from gateway.config.load import ENV_KEYS, ConfigError, Sources, check_exposure
 from gateway.config.settings import Settings
@@ -26,6 +27,7 @@ from gateway.preflight.cache import VerdictCache
 from gateway.preflight.checker import Checker
 from gateway.preflight.sandbox import Sandbox
 from gateway.store.store import Store
+from gateway.telemetry.history import History
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.observer import Observer
@@ -42,10 +44,10 @@ class Gateway:
     ) -> None:
         self.settings, self._sources = settings, sources
         _withhold_keys(settings)
-        self.metrics, self.journal = Metrics(), Journal()
+        self.metrics, self.journal, self.history = Metrics(), Journal(), History()
         self.recent = Recent()
         sinks = [MetricsSink(self.metrics), JournalSink(self.journal), LogSink(), self.recent]
-        self.observer = Observer(sinks)
+        self.observer = Observer([*sinks, self.history])
         self._sandbox = Sandbox()
         self.fleet, self.pipeline = self._front() if settings.is_front else self._node(store or Store())
         self.edge = Edge(settings, self.observer)
@@ -60,6 +62,8 @@ class Gateway:
             *ollama.routes(self.pipeline, self.fleet),
             *operations.routes(),
             *requests.routes(self.recent),
+            *Loading(self.fleet, self.pipeline).routes(),
+            *history.routes(self.history, self.observer),
             *ui.routes(),
         ]
         return [*routes, openapi.route(routes)]
@@ -72,10 +76,12 @@ class Gateway:
         self.metrics.tasks.set_function(lambda: len(asyncio.all_tasks()))
         await self.fleet.start(on_progress)
         watcher = asyncio.create_task(self._follow_config())
+        sampler = asyncio.create_task(self.history.sample_forever(self.observer))
         try:
             yield
         finally:
             watcher.cancel()
+            sampler.cancel()
             await self.fleet.close()
             await self._sandbox.close()
 
@@ -87,6 +93,7 @@ class Gateway:
             self.metrics.reloads.labels("error").inc()
             self.metrics.config_valid.set(0)
             self.journal.note("config", "", "invalid_config", str(error))
+            self.journal.config_error = str(error)
             log.error("config ignored", reason=str(error))
             return str(error)
         self.settings = settings
@@ -95,6 +102,7 @@ class Gateway:
             part.configure(settings)
         self.metrics.reloads.labels("ok").inc()
         self.metrics.config_valid.set(1)
+        self.journal.config_error = None
         log.info("config reloaded", models=len(settings.models), keys=len(settings.api_keys))
         return None
 

@@ -69,6 +69,7 @@ _ONCE = {"model": "chat", "prompt": "Once upon a time"}
 _SHORT = {"stream": False, "options": {"num_predict": 8}}
 
 QUERIES = {
+    "/history": ("seconds",),
     "/props": ("model",),
     "/slots": ("model",),
     "/slots/{id}": ("model", "action"),
@@ -172,5 +173,6 @@ BODIES = {
     ),
     "/api/show": _body("model", {"model": "chat"}),
     "/api/pull": _body("model", {"model": "chat", "stream": False}, stream=_field("boolean", default=True)),
+    "/admin/load": _body("model", {"model": "chat"}),
     "/admin/unload": _body("model", {"model": "rerank"}),
 }

@@ -11,6 +11,7 @@ from prometheus_client.exposition import choose_encoder
 from gateway.api import listing
 from gateway.api.call import Call, Gate, Route
 from gateway.api.edge import Edge
+from gateway.api.history import sees_traffic
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.status import ModelStatus
 from gateway.core.types import Json
@@ -83,6 +84,9 @@ class Operations:
             or (event["topic"] in _SHARED and caller.may_use(event["model"]))
         ]
         fields = {name: getattr(status, name) for name in status.__slots__}
+        fields["caller"] = {"name": caller.name, "admin": caller.admin, "sees_traffic": sees_traffic(call)}
+        fault = self.journal.config_error
+        fields["config_error"] = fault if caller.admin or not fault else "an admin can see why"
         return call.json(fields | {"draining": self.edge.draining, "events": events})
 
     async def _models(self, call: Call) -> web.Response:

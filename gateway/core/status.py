@@ -1,7 +1,8 @@
-"""A snapshot of the fleet. `/status`, the metrics, the status page and fronts all read this."""
+"""A snapshot of the fleet. `/status`, the metrics, the console and fronts all read this."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Literal
 
 from gateway.core.model import Card, Kind
 
@@ -28,6 +29,16 @@ class ReplicaStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class LoadProgress:
+    """A download counts bytes. A load counts seconds, against those of the load before it, or against 0."""
+
+    stage: Literal["download", "load"]
+    label: str  # what is being fetched or converted
+    done: float
+    total: float
+
+
+@dataclass(frozen=True, slots=True)
 class ModelStatus:
     name: str
     aliases: tuple[str, ...] = ()
@@ -40,6 +51,7 @@ class ModelStatus:
     replicas: tuple[ReplicaStatus, ...] = ()
     expires_in: float | None = None  # seconds until an idle model is unloaded; None for never
     error: str | None = None  # why it does not load
+    progress: LoadProgress | None = None
     card: Card | None = None  # without its chat template
     vision: bool = False
     thinking: bool = False  # its template knows of reasoning

@@ -33,6 +33,8 @@ class Model:
     # What each replica could do at its latest load, by URL. Our own processes are all alike, and share "".
     replicas: dict[str, Capabilities] = field(default_factory=dict)
     loading: set[asyncio.Task[None]] = field(default_factory=set)  # each adds to `replicas` if it succeeds
+    load_began: float = 0
+    load_seconds: float = 0  # that the latest load to succeed took
 
     @property
     def widest(self) -> Capabilities | None:

@@ -42,6 +42,7 @@ class Entry:
     launch: Launch | None = None
     error: GatewayError | None = None
     preparing: asyncio.Task[None] | None = None
+    fetching: Progress | None = None  # the latest step of `preparing`
     watchers: list[OnProgress] = field(default_factory=list)
 
 
@@ -102,7 +103,7 @@ class Catalog:
             if entry.plan:
                 return entry
             if entry.preparing is None or entry.preparing.done():
-                entry.preparing = asyncio.create_task(self._prepare(entry))
+                entry.preparing, entry.fetching = asyncio.create_task(self._prepare(entry)), None
             preparing = entry.preparing
             await asyncio.wait([preparing])
             if not preparing.cancelled():
@@ -146,6 +147,7 @@ class Catalog:
         model, settings = entry.model, entry.model.settings
 
         def report(step: Progress) -> None:
+            entry.fetching = step
             for watcher in filter(None, (self.on_progress, *entry.watchers)):
                 watcher(step)
 

@@ -141,7 +141,7 @@ class LocalInstance(Instance):
     def _exit(self) -> tuple[Cause, str]:
         assert self._process is not None
         status = self._process.exited.result()
-        return cause_of_exit(status), f"llama-server {log.describe_exit(status)}"
+        return cause_of_exit(status), f"llama-server {log.describe_exit(status, was_up=True)}"
 
 
 class RemoteInstance(Instance):

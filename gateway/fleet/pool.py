@@ -241,6 +241,7 @@ class Pool:
 
         loading, stop = asyncio.create_task(load()), asyncio.create_task(instance.stopping.wait())
         model.loading.add(loading)
+        model.load_began = started
         try:
             await asyncio.wait([loading, stop], timeout=limit, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -260,7 +261,7 @@ class Pool:
         self._moves += 1
         self._changed.set()
         self._metrics.loads.labels(model.name, "ok").inc()
-        seconds = round(time.monotonic() - started, 2)
+        seconds = model.load_seconds = round(time.monotonic() - started, 2)
         log.info(
             "backend ready", replica=replica.id, pid=instance.pid, context=capabilities.n_ctx, seconds=seconds
         )

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Set
 from dataclasses import replace
 
-from gateway.core.status import DeviceStatus, FleetStatus, ModelStatus, ReplicaStatus, State
+from gateway.core.status import DeviceStatus, FleetStatus, LoadProgress, ModelStatus, ReplicaStatus, State
 from gateway.fleet.catalog import Catalog, Entry
 from gateway.policy.entities import Replica, reserved
 from gateway.policy.scheduler import Scheduler
@@ -52,11 +52,25 @@ def _model(entry: Entry, scheduler: Scheduler, pids: Mapping[Replica, int | None
         replicas=tuple(_replica(replica, pids.get(replica)) for replica in replicas),
         expires_in=expires_in,
         error=error.message if error else None,
+        progress=_progress(entry),
         card=replace(entry.card, chat_template="") if entry.card else None,
         vision=any(each.vision for each in model.replicas.values())
         if widest
         else bool(model.settings.mmproj),
         thinking=any(word in template for word in ("think", "reasoning")),
+    )
+
+
+def _progress(entry: Entry) -> LoadProgress | None:
+    model, step = entry.model, entry.fetching
+    if model.loading:
+        return LoadProgress("load", "", round(time.monotonic() - model.load_began, 1), model.load_seconds)
+    if entry.preparing is None or entry.preparing.done():
+        return None
+    return (
+        LoadProgress("download", step.label, step.done, step.total)
+        if step
+        else LoadProgress("load", "", 0, 0)
     )
 
 

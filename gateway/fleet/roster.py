@@ -35,7 +35,7 @@ class Offer:
         self.slots = np.zeros(rows, np.int64)
         self.ours = np.zeros(rows, np.int64)  # this front's load, which is always current
         self.theirs = np.zeros(rows, np.int64)  # everyone else's, as of the last report
-        self.active: dict[Node, ModelStatus] = {}  # where it has replicas, a queue or an error
+        self.active: dict[Node, ModelStatus] = {}  # where it has replicas, a queue, an error or a download
         self.summary: ModelStatus | None = None  # kept until a report changes it
 
     def grow(self, rows: int) -> None:
@@ -70,6 +70,7 @@ class Offer:
             replicas=tuple(replica for each in alive.values() for replica in each.replicas),
             expires_in=max(expiries, default=None) if len(expiries) == len(serving) else None,
             error=None if serving else next(errors, None),
+            progress=next((each.progress for each in alive.values() if each.progress), None),
         )
 
 
@@ -202,7 +203,7 @@ class Roster:
         if status.aliases != offer.described.aliases:
             self._aliases = None
         offer.describe(status)
-        if status.replicas or status.queued or status.error:
+        if status.replicas or status.queued or status.error or status.progress:
             replicas = tuple(replace(each, id=f"{node.url}/{each.id}") for each in status.replicas)
             offer.active[node] = replace(status, replicas=replicas)
         else:

@@ -27,7 +27,12 @@ def buffers(log: Iterable[str]) -> Counter[str]:
     return total
 
 
-def describe_exit(status: int) -> str:
-    if status >= 0:
+def describe_exit(status: int, was_up: bool = False) -> str:
+    """A server that is up handles SIGTERM and SIGINT, and a wrapper script turns signal N into 128 + N."""
+    if status == 0 and was_up:
+        return "was told to stop by another program (SIGTERM or SIGINT, as from a plain `kill`)"
+    number = -status if status < 0 else status - 128
+    if number not in signal.valid_signals():
         return f"exited with status {status}"
-    return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+    ended = f"was ended by signal {number} ({signal.strsignal(number)})"
+    return ended if status < 0 else f"{ended}, to judge by its exit status of {status}"

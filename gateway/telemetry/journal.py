@@ -1,4 +1,4 @@
-"""The latest refusals and crashes, for the status page."""
+"""The latest refusals and crashes, for the console."""
 
 import time
 from collections import deque
@@ -11,13 +11,16 @@ Topic = Literal["refusal", "crash", "load_failure", "config"]
 
 class Journal:
     def __init__(self, size: int = 50) -> None:
-        # Apart, so that a flood of refusals does not push the crashes out.
+        self.config_error: str | None = None  # while the config on disk is ignored as faulty
+        # Apart, so that a flood of refusals pushes out no crash, and a flood of wrong keys no refusal.
+        self._keyless: deque[Json] = deque(maxlen=size // 5)
         self._refusals: deque[Json] = deque(maxlen=size)
         self._others: deque[Json] = deque(maxlen=size)
 
     def note(self, topic: Topic, model: str, reason: str, message: str, key: str | None = None) -> None:
         entry = {"time": time.time(), "topic": topic, "model": model, "reason": reason, "key": key}
-        (self._refusals if topic == "refusal" else self._others).append(entry | {"message": message[:400]})
+        shelf = self._others if topic != "refusal" else self._refusals if key else self._keyless
+        shelf.append(entry | {"message": message[:400]})
 
     def recent(self) -> list[Json]:
-        return sorted([*self._refusals, *self._others], key=lambda entry: -entry["time"])
+        return sorted([*self._keyless, *self._refusals, *self._others], key=lambda entry: -entry["time"])

@@ -83,5 +83,13 @@ class JournalSink(Sink):
         self._journal = journal
 
     def on_end(self, record: Record) -> None:
-        if record.error and record.account:
-            self._journal.note("refusal", record.model, record.error.code, record.error.message, record.key)
+        if (error := record.error) is None:
+            return
+        if record.api == "grammar" and error.status in (400, 422):
+            return  # it is the verdict that a check asked for
+        if record.account:
+            self._journal.note("refusal", record.model, error.code, error.message, record.key)
+        elif error.status in (401, 403):
+            self._journal.note(
+                "refusal", "", error.code, f"{record.route} from {record.client}: {error.message}"
+            )

@@ -9,7 +9,7 @@ from gateway.checks.schema import formats
 from gateway.checks.schema.branches import ANNOTATIONS, ANYTHING, KEYWORDS, TYPES, Branch, Branches, Expander
 from gateway.checks.schema.constants import listed_names, values_form
 from gateway.checks.schema.drafts import compile_validator
-from gateway.checks.schema.limits import MAX_OPTIONAL, MAX_REPEAT
+from gateway.checks.schema.limits import MAX_OPTIONAL, MAX_REPEAT, excerpt
 from gateway.checks.schema.numbers import number_form
 from gateway.checks.schema.references import Place
 from gateway.checks.schema.shapes import Anything, Array, Conflict, Form, Object, Scalar, Schema, Shape, Tuple
@@ -50,7 +50,8 @@ class Reducer:
         return self._shapes[branches]
 
     def _all_of(self, places: list[Place], holder: Place) -> Shape:
-        return self._shape(self.expander.all_of(places), places[0] if places else holder)
+        blamed = min(places, key=lambda place: place.value is not False, default=holder)
+        return self._shape(self.expander.all_of(places), blamed)
 
     def _forms(self, shape: Shape, branch: Branch) -> list[Form]:
         forms: list[Form] = []
@@ -200,8 +201,11 @@ class Reducer:
         hinted = {name: hints for name, hints in self._conditional(branch).items() if name not in names}
         names |= dict.fromkeys(hinted)
         if (listed := listed_names(expander, branch)) is not None and len(listed) <= MAX_OPTIONAL:
-            if not required.keys() <= listed.keys():
-                raise Conflict("it requires a property that propertyNames rules out")
+            for name in required:
+                if name not in listed:
+                    raise Conflict(
+                        f"it requires the property '{excerpt(name)}', which propertyNames rules out"
+                    )
             names, closed = {name: None for name in names | listed if name in listed}, True
         else:
             expander.relax(branch, "propertyNames")

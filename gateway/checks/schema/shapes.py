@@ -1,13 +1,16 @@
 """The graph that a schema is reduced to: each shape is a choice among forms that the backend can compile."""
 
+import difflib
 from collections import defaultdict
 from dataclasses import dataclass, field
 from math import inf
 from typing import Any
 
+from gateway.checks.schema.limits import excerpt
 from gateway.checks.schema.references import Place
 
 Schema = dict[str, Any]
+_FOR_OTHER_NAMES = ("additionalProperties", "patternProperties")
 
 
 @dataclass(eq=False)
@@ -125,12 +128,35 @@ def prune(shapes: list[Shape], alive: set[Shape]) -> None:
 
 def blame(root: Shape, alive: set[Shape]) -> tuple[str, str]:
     """The reason that nothing fits `root`, and a pointer to where it lies."""
-    shape, seen = root, set()
+    shape, seen, name = root, set(), None
     while shape.forms and shape not in seen:
         seen.add(shape)
-        shape = next(child for child in needs(shape.forms[0]) if child not in alive)
+        form = shape.forms[0]
+        at, shape = next((at, child) for at, child in enumerate(needs(form)) if child not in alive)
+        name = list(form.required)[at] if isinstance(form, Object) else None
+    if name is not None and not shape.forms and (found := _undeclared(name, shape.place)):
+        return found
     reason = "it requires itself, without end" if shape.forms else shape.conflict or "it allows no value"
     return reason, shape.place.pointer
+
+
+def _undeclared(name: str, place: Place) -> tuple[str, str] | None:
+    """Where a keyword for all other names rules a required one out, the name is the likely mistake."""
+    member = place if place.step == "additionalProperties" else place.parent
+    if member is None or (holder := member.parent) is None:
+        return None
+    keyword = member.step
+    if keyword not in _FOR_OTHER_NAMES or (holder.step == "properties" and keyword == name):
+        return None
+    reason = f"it requires the property '{excerpt(name)}', which {keyword} rules out"
+    listed = holder.keywords.get("required")
+    required = listed if isinstance(listed, list) else []
+    spare = [
+        excerpt(each) for each in holder.keywords.get("properties", ()) if each not in (name, *required[:100])
+    ]
+    if near := difflib.get_close_matches(excerpt(name), spare[:100], n=1):
+        reason += f"; the nearest in properties is '{near[0]}'"
+    return reason, (holder / "required" / required.index(name) if name in required else holder).pointer
 
 
 class Conflict(Exception):

@@ -73,6 +73,34 @@ def test_a_tool_must_take_an_object(schema):
     assert refusal(schema, tool=True) == ("invalid_schema", "")
 
 
+COLOR = {"type": "object", "properties": {"color": {}}}
+CLOSED = COLOR | {"additionalProperties": False}
+
+
+@pytest.mark.parametrize(
+    ("schema", "pointer", "ending"),
+    [
+        (CLOSED, "/required/0", "additionalProperties rules out; the nearest in properties is 'color'."),
+        (CLOSED | {"properties": {"size": {}}}, "/required/0", "additionalProperties rules out."),
+        (COLOR | {"additionalProperties": {"not": {}}}, "/required/0", "is 'color'."),
+        (COLOR | {"patternProperties": {"r$": False}}, "/required/0", "is 'color'."),
+        ({"properties": {"colour": {}}, "allOf": [CLOSED]}, "/allOf/0", "is 'color'."),
+        (COLOR | {"propertyNames": {"enum": ["color"]}}, "", "propertyNames rules out."),
+    ],
+)
+def test_a_required_name_that_is_ruled_out_is_named(schema, pointer, ending):
+    with pytest.raises(GatewayError, match="requires the property 'colour'") as caught:
+        prepare(json.dumps(holding(schema | {"required": ["colour"]})).encode())
+    assert caught.value.details["pointer"] == f"/properties/a{pointer}"
+    assert caught.value.message.endswith(ending)
+
+
+@pytest.mark.parametrize("name", ["additionalProperties", "patternProperties"])
+def test_a_property_is_not_taken_for_the_keyword_of_its_name(name):
+    schema = {"type": "object", "properties": {name: False}, "required": [name]}
+    assert refusal(schema) == ("unsatisfiable_schema", f"/properties/{name}")
+
+
 def test_a_required_name_that_is_not_listed_is_unsatisfiable():
     schema = {"type": "object", "propertyNames": {"enum": ["a"]}, "required": ["b"]}
     assert refusal(holding(schema)) == ("unsatisfiable_schema", "/properties/a")
