@@ -24,7 +24,14 @@ async def fetch_files(
 ) -> tuple[Path, Path | None]:
     assert settings.source is not None
     file = await store.fetch(settings.source, on_progress)
-    return file, await store.fetch(settings.mmproj, on_progress, projector=True) if settings.mmproj else None
+    if settings.mmproj:
+        return file, await store.fetch(settings.mmproj, on_progress, projector=True)
+    return file, own_projector(store, settings)
+
+
+def own_projector(store: Store, settings: ModelSettings) -> Path | None:
+    wanted = not flags.has(settings.args, flags.NO_PROJECTOR)
+    return store.own_projector(settings.source) if wanted and settings.source else None
 
 
 async def card_of(file: Path, settings: ModelSettings) -> Card:

@@ -1,6 +1,7 @@
 """The worker's job for a model: download its GGUF, or download its safetensors and convert them."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from gateway.core.errors import GatewayError
@@ -17,17 +18,26 @@ from gateway.store.source import HubSource, is_gguf, pick_files
 def download(scratch: Path, report: OnProgress, *, models: str, source: str, projector: bool) -> None:
     shelf = Shelf(Path(models), HubSource.parse(source), projector)
     revision = Revision.latest(shelf.source.repository)
-    if projector or any(map(is_gguf, revision.sizes)):
-        first = _download_gguf(shelf, revision, scratch, report)
-    else:
-        from gateway.store.convert.checkpoint import convert  # only a conversion pays for numpy
-
-        first = convert(shelf, revision, scratch, report)
+    if not any(map(is_gguf, revision.sizes)):
+        _convert(shelf, revision, scratch, report)
+        return
+    first = _download_gguf(shelf, revision, scratch, report)
     if not projector:
         read_card(first)
     elif read_container(first).keys.get("general.architecture") != "clip":
         raise unavailable(f"{first.name} is not a projector. Write `mmproj: hf:{shelf.source.repository}`.")
     shelf.record(first, scratch)
+
+
+def _convert(shelf: Shelf, revision: Revision, scratch: Path, report: OnProgress) -> None:
+    """A model and its projector come from the same weights, so a fetch of either stores both."""
+    from gateway.store.convert.checkpoint import convert  # only a conversion pays for numpy
+
+    model, projector = convert(shelf, revision, scratch, report)
+    read_card(model)
+    if projector:
+        replace(shelf, projector=True).record(projector, scratch)
+    replace(shelf, projector=False).record(model, scratch, projector)
 
 
 def _download_gguf(shelf: Shelf, revision: Revision, scratch: Path, report: OnProgress) -> Path:

@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from gateway.core.types import Json
 from gateway.store.disk import publish
 from gateway.store.source import HubSource, shards_of
 
@@ -33,12 +34,23 @@ class Shelf:
         except (OSError, ValueError, LookupError, TypeError):
             return None
 
-    def record(self, first: Path, scratch: Path) -> None:
+    def own_projector(self) -> Path | None:
+        """The projector that was converted together with this model."""
+        try:
+            return self.folder / str(json.loads(self.ref.read_bytes())["projector"])
+        except (OSError, ValueError, LookupError, TypeError):
+            return None
+
+    def record(self, first: Path, scratch: Path, own_projector: Path | None = None) -> None:
         """The last step of a fetch: only a ref makes files count."""
-        shards = [first.with_name(name) for name in shards_of(first.name)]
-        files = [
-            {"path": str(path.relative_to(self.folder)), "bytes": path.stat().st_size} for path in shards
+        paths = [first.with_name(name) for name in shards_of(first.name)]
+        ref: Json = {"source": str(self.source)}
+        if own_projector:
+            paths.append(own_projector)
+            ref["projector"] = str(own_projector.relative_to(self.folder))
+        ref["files"] = [
+            {"path": str(path.relative_to(self.folder)), "bytes": path.stat().st_size} for path in paths
         ]
         draft = scratch / "ref.json"
-        draft.write_text(json.dumps({"source": str(self.source), "files": files}, indent=2))
+        draft.write_text(json.dumps(ref, indent=2))
         publish(draft, self.ref)

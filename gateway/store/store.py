@@ -70,6 +70,10 @@ class Store:
         except (GatewayError, OSError):
             return None
 
+    def own_projector(self, source: str) -> Path | None:
+        """Of a fetched model that was converted from a checkpoint with a vision encoder."""
+        return self._shelf(source, False).own_projector() if on_hub(source) else None
+
     def _shelf(self, source: str, projector: bool) -> Shelf:
         return Shelf(self._home / "models", HubSource.parse(source), projector)
 

@@ -57,6 +57,43 @@ def llama_checkpoint(config=None, tokenizer=None, layers=1, width=32):
     return _encoded(documents) | {"model.safetensors": safetensors(shapes)}
 
 
+def idefics_checkpoint(vision=None, images=None):
+    files = llama_checkpoint()
+    text, tokenizer = json.loads(files["config.json"]), json.loads(files["tokenizer.json"])
+    markers = ["<end>", "<fake_token_around_image>", "<global-img>", "<row_1_col_1>"]
+    tokenizer["added_tokens"] = [
+        {"id": at, "content": each, "special": True} for at, each in enumerate(markers, 3)
+    ]
+    documents = {
+        "config.json": {
+            "model_type": "idefics3",
+            "tie_word_embeddings": True,
+            "text_config": text | {"vocab_size": 7},
+            "vision_config": _shape(1, 32) | {"image_size": 8, "patch_size": 4} | (vision or {}),
+        },
+        "tokenizer.json": tokenizer,
+        "preprocessor_config.json": {
+            "size": {"longest_edge": 16},
+            "max_image_size": {"longest_edge": 8},
+            "image_mean": [0.5] * 3,
+            "image_std": [0.5] * 3,
+            **(images or {}),
+        },
+    }
+    shapes = {
+        "text_model.embed_tokens": [7, 32],
+        "text_model.norm": [32],
+        "text_model.layers.0.mlp.down_proj": [32, 32],
+        "vision_model.embeddings.patch_embedding": [32, 3, 4, 4],
+        "vision_model.embeddings.position_embedding": [4, 32],
+        "vision_model.encoder.layers.0.mlp.fc2": [32, 32],
+        "vision_model.post_layernorm": [32],
+        "connector.modality_projection.proj": [32, 128],
+    }
+    weights = safetensors({f"model.{name}.weight": shape for name, shape in shapes.items()})
+    return files | _encoded(documents) | {"model.safetensors": weights}
+
+
 def bert_checkpoint(config=None, lowercase=True, extra=None):
     vocab = {token: i for i, token in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"])}
     documents = {

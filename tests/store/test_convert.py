@@ -10,7 +10,7 @@ from gateway.store.container import read_container
 from gateway.store.convert.recipe import Unconvertible
 from gateway.store.convert.write import choose_recipe, write_gguf
 from gateway.store.hub import Revision
-from tests.store.samples import bert_checkpoint, llama_checkpoint
+from tests.store.samples import bert_checkpoint, idefics_checkpoint, llama_checkpoint
 
 CLASSIFIER = {"architectures": ["BertForSequenceClassification"]}
 
@@ -42,6 +42,9 @@ def convert(folder, files):
         (llama_checkpoint(tokenizer={"pre_tokenizer": {"type": "Metaspace"}}), "tokenizer is not"),
         (llama_checkpoint(tokenizer={"normalizer": {"type": "NFC"}}), "tokenizer is not"),
         (llama_checkpoint() | {"config.json": b"{"}, "config.json is not valid JSON"),
+        (idefics_checkpoint({"hidden_act": "relu"}), "hidden_act"),
+        (idefics_checkpoint({"num_hidden_layers": 10**9}), "512 layers"),
+        (idefics_checkpoint(images={"do_image_splitting": False}), "without do_image_splitting"),
         (bert_checkpoint(lowercase=False), "keeps case"),
         (bert_checkpoint(CLASSIFIER), "2 labels"),
         (bert_checkpoint({"architectures": ["BertForTokenClassification"]}), "neither embeds nor reranks"),
@@ -102,6 +105,27 @@ def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path):
         name: codecs.BOM_UTF8 + data + b"\r\n" for name, data in clean.items() if name.endswith(".json")
     }
     assert convert(tmp_path / "a", clean | marked).read_bytes() == convert(tmp_path / "b", clean).read_bytes()
+
+
+@pytest.mark.parametrize("projector_first", [False, True])
+async def test_one_download_gives_a_model_that_sees_and_its_projector(hub, store, projector_first):
+    hub.add("o/r", idefics_checkpoint())
+    files = {
+        each: await store.fetch("hf:o/r", projector=each) for each in (projector_first, not projector_first)
+    }
+    model, projector = (read_container(files[each]) for each in (False, True))
+    assert store.own_projector("hf:o/r") == files[True] and hub.downloads.count("model.safetensors") == 1
+    assert (len(model.tensors), len(projector.tensors)) == (3, 5)
+    assert projector.keys["clip.vision.preproc_image_size"] == 16
+    files[True].unlink()
+    assert store.cached("hf:o/r") is None
+
+
+async def test_a_model_that_does_not_see_gives_no_projector(hub, store):
+    hub.add("o/r", llama_checkpoint())
+    with pytest.raises(GatewayError, match="no vision encoder"):
+        await store.fetch("hf:o/r", projector=True)
+    assert "model.safetensors" not in hub.downloads
 
 
 async def test_a_refusal_asks_for_a_gguf_before_any_weights_are_downloaded(hub, store):

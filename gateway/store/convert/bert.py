@@ -2,7 +2,14 @@
 
 import gguf
 
-from gateway.store.convert.recipe import Recipe, Sidecars, Unconvertible, require, standard_name
+from gateway.store.convert.recipe import (
+    Recipe,
+    Sidecars,
+    Unconvertible,
+    require,
+    require_layers,
+    standard_name,
+)
 
 
 def recipe(settings: Sidecars) -> Recipe:
@@ -11,7 +18,7 @@ def recipe(settings: Sidecars) -> Recipe:
     pooling = _pooling(settings)
 
     writer = gguf.GGUFWriter(None, "bert")
-    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_block_count(require_layers(config))
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])

@@ -1,10 +1,10 @@
-"""Turns a hub repository of safetensors into a stored GGUF, refusing as early as it can."""
+"""Turns a hub repository of safetensors into stored GGUF files, refusing as early as it can."""
 
 import re
 from pathlib import Path
 
 from gateway.core.model import OnProgress, Progress
-from gateway.store.convert.recipe import SETTINGS_FILES, Unconvertible, require
+from gateway.store.convert.recipe import SETTINGS_FILES, Recipe, Unconvertible, require
 from gateway.store.convert.write import choose_recipe, write_gguf
 from gateway.store.disk import check_space, publish
 from gateway.store.failure import unavailable
@@ -16,7 +16,8 @@ MAX_SETTINGS_BYTES = 64 << 20
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 
 
-def convert(shelf: Shelf, revision: Revision, scratch: Path, report: OnProgress) -> Path:
+def convert(shelf: Shelf, revision: Revision, scratch: Path, report: OnProgress) -> tuple[Path, Path | None]:
+    """The model, and its projector if it has one."""
     try:
         return _convert(shelf, revision, scratch, report)
     except Unconvertible as reason:
@@ -27,7 +28,7 @@ def convert(shelf: Shelf, revision: Revision, scratch: Path, report: OnProgress)
         ) from reason
 
 
-def _convert(shelf: Shelf, revision: Revision, scratch: Path, report: OnProgress) -> Path:
+def _convert(shelf: Shelf, revision: Revision, scratch: Path, report: OnProgress) -> tuple[Path, Path | None]:
     weights = sorted(filter(_WEIGHTS.fullmatch, revision.sizes))
     if "model.safetensors" in weights:  # some repositories keep a sharded copy as well
         weights = ["model.safetensors"]
@@ -40,11 +41,19 @@ def _convert(shelf: Shelf, revision: Revision, scratch: Path, report: OnProgress
             require(revision.sizes[name] <= MAX_SETTINGS_BYTES, f"its {name} is larger than 64 MiB")
             revision.download(name, scratch)
     recipe = choose_recipe(scratch)
+    require(recipe.projector or not shelf.projector, "it has no vision encoder to make a projector of")
 
     check_space(shelf.source, scratch, size + size * 6 // 10)  # Q8_0 is a little over half of BF16
     files = [revision.download(name, scratch, report) for name in weights]
-    draft, label = scratch / "converting", f"{revision.repository} to GGUF"
-    write_gguf(recipe, files, draft, lambda done, total: report(Progress(label, done, total)))
-    target = shelf.folder / revision.commit / f"{revision.repository.partition('/')[2]}-Q8_0.gguf"
-    publish(draft, target)
-    return target
+
+    def write(part: Recipe, prefix: str, label: str) -> Path:
+        draft = scratch / "converting"
+        write_gguf(part, files, draft, lambda done, total: report(Progress(label, done, total)))
+        target = shelf.folder / revision.commit / f"{prefix}{revision.repository.partition('/')[2]}-Q8_0.gguf"
+        publish(draft, target)
+        return target
+
+    model = write(recipe, "", f"{revision.repository} to GGUF")
+    if recipe.projector is None:
+        return model, None
+    return model, write(recipe.projector, "mmproj-", f"{revision.repository} to a projector")

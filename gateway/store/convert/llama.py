@@ -3,7 +3,15 @@
 import gguf
 
 from gateway.core.types import Json
-from gateway.store.convert.recipe import Floats, Recipe, Sidecars, Unconvertible, require, standard_name
+from gateway.store.convert.recipe import (
+    Floats,
+    Recipe,
+    Sidecars,
+    Unconvertible,
+    require,
+    require_layers,
+    standard_name,
+)
 
 
 def recipe(settings: Sidecars) -> Recipe:
@@ -24,7 +32,7 @@ def recipe(settings: Sidecars) -> Recipe:
     head_size = config.get("head_dim") or config["hidden_size"] // heads
 
     writer = gguf.GGUFWriter(None, "llama")
-    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_block_count(require_layers(config))
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from gateway.core.types import Json
 
 Floats = NDArray[np.float32]
+MAX_LAYERS = 512  # llama.cpp's own limit
 
 # Settings and tokenizer: all that is needed to decide, so all that is downloaded before the weights.
 SETTINGS_FILES = (
@@ -20,6 +21,8 @@ SETTINGS_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
     "modules.json",
     "1_Pooling/config.json",
 )
@@ -34,6 +37,12 @@ def require(condition: object, otherwise: str) -> None:
         raise Unconvertible(otherwise)
 
 
+def require_layers(config: Json) -> int:
+    layers: int = config["num_hidden_layers"]
+    require(layers <= MAX_LAYERS, f"it has more than {MAX_LAYERS} layers")
+    return layers
+
+
 @dataclass(frozen=True, slots=True)
 class Sidecars:
     """The small files of a checkpoint. One that is absent reads as empty."""
@@ -44,6 +53,7 @@ class Sidecars:
     chat_template: str
     modules: list[Json]
     pooling: Json
+    preprocessor: Json
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -62,9 +72,11 @@ class Sidecars:
             config=document("config.json", dict),
             tokenizer=document("tokenizer.json", dict),
             tokenizer_config=document("tokenizer_config.json", dict),
-            chat_template=text("chat_template.jinja"),
+            chat_template=text("chat_template.jinja")
+            or document("chat_template.json", dict).get("chat_template", ""),
             modules=document("modules.json", list),
             pooling=document("1_Pooling/config.json", dict),
+            preprocessor=document("preprocessor_config.json", dict),
         )
 
     def expect(self, **values: object) -> None:
@@ -97,6 +109,7 @@ class Recipe:
     rename: Callable[[str], str | None]  # None drops the tensor
     required: list[str]  # weights, by GGUF name without the suffix
     rearrange: Callable[[str, Floats], Floats] = lambda name, tensor: tensor
+    projector: "Recipe | None" = None  # a second file from the same weights, for a model that sees
 
 
 def standard_name(names: gguf.TensorNameMap, name: str) -> str:

@@ -9,23 +9,24 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from gateway.store.convert import bert, llama
+from gateway.store.convert import bert, idefics, llama
 from gateway.store.convert.recipe import Recipe, Sidecars, Unconvertible, require
 from gateway.store.convert.safetensors import tensors_in
 
-MAX_LAYERS = 512  # llama.cpp's own limit
+_FAMILIES = {"llama": llama.recipe, "idefics3": idefics.recipe, "bert": bert.recipe}
+# llama.cpp adds positions and token types unquantized, and a score should not hang on a rounded head.
+_EXACT = ("position_embd.", "token_types.", "cls.", "v.position_embd.", "v.patch_embd.")
 
 
 def choose_recipe(folder: Path) -> Recipe:
     """Decide from the settings alone, so that a refusal costs no download of weights."""
     with _malformed_is_unconvertible():
         settings = Sidecars.read(folder)
-        family = settings.config.get("model_type")
-        require(family in ("llama", "bert"), f"its architecture is {family}, not llama or bert")
+        family = settings.config.get("model_type", "unknown")
+        require(family in _FAMILIES, f"its architecture is {family}, not one of {', '.join(_FAMILIES)}")
         require("quantization_config" not in settings.config, "its weights are already quantized")
         require(settings.tokenizer, "it has no tokenizer.json")
-        require(settings.config["num_hidden_layers"] <= MAX_LAYERS, f"it has more than {MAX_LAYERS} layers")
-        return llama.recipe(settings) if family == "llama" else bert.recipe(settings)
+        return _FAMILIES[family](settings)
 
 
 def write_gguf(recipe: Recipe, weights: list[Path], target: Path, report: Callable[[int, int], None]) -> None:
@@ -61,8 +62,7 @@ def write_gguf(recipe: Recipe, weights: list[Path], target: Path, report: Callab
 
 
 def _precision(name: str, shape: tuple[int, ...]) -> GGMLQuantizationType:
-    # llama.cpp adds positions and token types unquantized, and a score should not hang on a rounded head.
-    exact = len(shape) < 2 or name.startswith(("position_embd.", "token_types.", "cls."))
+    exact = len(shape) < 2 or name.startswith(_EXACT)
     block, _ = gguf.GGML_QUANT_SIZES[GGMLQuantizationType.Q8_0]
     return GGMLQuantizationType.F32 if exact or shape[-1] % block else GGMLQuantizationType.Q8_0
 
