@@ -1,9 +1,8 @@
 """A running llama-server, and whether it is getting anywhere."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import orjson
 
@@ -21,10 +20,12 @@ from gateway.upstream.http import (
     TransportError,
     Unreachable,
 )
+from gateway.upstream.slots import Slots, read_slots
 
 POLL_SECONDS = 0.025
 ANSWER_SECONDS = 10  # for a route that does not wait for the main loop
 WIND_DOWN_LOOKS = 3  # at most, since /slots does not say whose work a slot holds
+_STUCK = "its slots are busy, and get no further"
 _LEAST_WORK: dict[Kind, tuple[str, Json]] = {
     # With the prompt cache, this would abort an old build that reranks.
     Kind.CHAT: ("/completion", {"prompt": "a", "n_predict": 1, "cache_prompt": False}),
@@ -38,8 +39,8 @@ class Backend:
         self.endpoint = endpoint
         self.capabilities = capabilities
         self.kind = kind  # of a server that someone else runs, where it is known
-        self._busy, self._worked_at = False, 0.0
-        self._tasks: list[object] | None = None  # of its slots, at the latest look
+        self._worked_at = 0.0
+        self._slots: Slots | None = None  # at the latest look
         self.answered_at = 0.0  # when its main loop last turned, at work or not
         self._probe: asyncio.Task[TransportError | None] | None = None
 
@@ -54,8 +55,7 @@ class Backend:
     def last_worked(self, patience: float) -> float:
         """When it was last seen at work. Starts the next look, which takes at most `patience` seconds.
 
-        Only the main loop answers /slots, between batches. So an answer that shows a busy slot proves that
-        a prompt is being processed, where /health would answer even if the server hung.
+        /slots shows that a prompt is being processed, where /health would answer even if the server hung.
         """
         self._next_look(patience)
         return self._worked_at
@@ -76,7 +76,7 @@ class Backend:
     async def wind_down(self, patience: float) -> TransportError | None:
         """Waits out the tokens that follow a hang-up. Returns how it failed meanwhile, if it did."""
         for _ in range(WIND_DOWN_LOOKS):
-            if (failure := await self.catch_up(patience)) or not self._busy:
+            if (failure := await self.catch_up(patience)) or not (self._slots and self._slots.busy):
                 return failure
             await asyncio.sleep(POLL_SECONDS)
         return None
@@ -87,30 +87,41 @@ class Backend:
         return self._probe
 
     async def _look(self, patience: float) -> TransportError | None:
-        response = None
-        while response is None:
+        """Ends once its main loop has turned, or has not for `patience` seconds."""
+        pauses = _pauses(patience)
+        while True:
             asked = time.monotonic()
             try:
                 response = await self.endpoint.fetch("GET", "/slots", seconds=patience)
             except Stalled as failure:
                 if self._worked_at <= asked:
                     return failure
+                continue
             except TransportError as failure:
-                return TransportError(
-                    str(failure)
-                )  # `Unreachable` would clear the request that the look is about
-        if response.status == 200:
-            self._busy, self.answered_at = False, time.monotonic()
-            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):  # no sign of work
-                self._read_slots(orjson.loads(response.body))
-        return None
+                # `Unreachable` would clear the request that the look is about.
+                return TransportError(str(failure))
+            if response.status != 200 or self._has_turned(read_slots(response.body)):
+                return None
+            if (pause := next(pauses, None)) is None:
+                return Stalled(_STUCK)
+            await asyncio.sleep(pause)
 
-    def _read_slots(self, slots: list[Json]) -> None:
-        """Between two batches of a list of inputs, an old build has no busy slot. Only the task ids move."""
-        before, self._tasks = self._tasks, [slot.get("id_task") for slot in slots]
-        self._busy = any(slot["is_processing"] for slot in slots)
-        if self._busy or before not in (None, self._tasks):
+    def _has_turned(self, slots: Slots | None) -> bool:
+        before, self._slots = self._slots, slots
+        if slots and slots.stuck_since(before):
+            return False
+        self.answered_at = time.monotonic()
+        if slots and slots.worked_since(before):
             self._worked_at = self.answered_at
+        return True
+
+
+def _pauses(patience: float) -> Iterator[float]:
+    """They grow, and add up to `patience`. A clock would also count time in which we were suspended."""
+    waited = 0.0
+    while waited < patience:
+        yield (pause := min(POLL_SECONDS + waited / 4, 1))
+        waited += pause
 
 
 async def wait_until_up(endpoint: Endpoint, keep_knocking: Callable[[], bool]) -> None:
@@ -130,8 +141,17 @@ async def wait_until_up(endpoint: Endpoint, keep_knocking: Callable[[], bool]) -
 
 
 async def shows_slots(endpoint: Endpoint, patience: float) -> bool:
-    """Raises TransportError if it hangs, which only a route that waits for the main loop can show."""
-    return _succeeded(await endpoint.fetch("GET", "/slots", seconds=patience))
+    """Raises TransportError if it hangs, which no other route that costs no work can show."""
+    first = None
+    for pause in _pauses(patience):
+        if not _succeeded(response := await endpoint.fetch("GET", "/slots", seconds=patience)):
+            return False
+        slots = read_slots(response.body)
+        first = first or slots
+        if not (slots and slots.stuck_since(first)):
+            return True
+        await asyncio.sleep(pause)
+    raise Stalled(_STUCK)
 
 
 async def do_least_work(endpoint: Endpoint, kind: Kind | None, patience: float) -> bool:

@@ -11,7 +11,9 @@ from gateway.upstream.http import TransportError
 _OURS = {code.value for code in Code}
 _TOO_LARGE = re.compile(r"\((\d+) tokens\) is too large to process.*batch size: (\d+)")
 _OVERFLOW = re.compile(r"exceeds the available context|too large to process|larger than the max context")
-_WHILE_GENERATING = re.compile(r"Failed to parse input|grammar stack|Invalid diff|[Cc]ontext s(ize|hift)")
+_WHILE_GENERATING = re.compile(
+    r"Failed to parse input|does not match the expected|grammar stack|Invalid diff|[Cc]ontext s(ize|hift)"
+)
 _NOT_THE_REQUEST = re.compile(r"Compute error|bad_alloc|out of memory")
 
 

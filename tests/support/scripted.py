@@ -41,6 +41,7 @@ class Scripted:
         self.connections = []  # the transport of each generation request
         self.running = self.most_running = 0
         self.working, self.task = False, 0  # what /slots says
+        self.counters = dict  # gives more of it
         self.statuses = {}  # by path, in place of its answer
         self.gates = {}  # by path: an event that a request waits for, if it is there when the request arrives
         self.app = web.Application(client_max_size=2**27)
@@ -54,7 +55,7 @@ class Scripted:
             "/health": dict,
             "/props": lambda: props | {"chat_template_caps": {}} | self.props,
             "/v1/models": lambda: {"data": [{"meta": {"n_vocab": 1000, "n_ctx_train": 8192}}]},
-            "/slots": lambda: [{"is_processing": self.working, "id_task": self.task}],
+            "/slots": lambda: [self.counters() | {"is_processing": self.working, "id_task": self.task}],
             "/tokenize": lambda: {"tokens": [1] * len(body["content"].split())},
             "/apply-template": lambda: {"prompt": " ".join(each["content"] for each in body["messages"])},
         }
