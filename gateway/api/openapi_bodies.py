@@ -130,7 +130,8 @@ BODIES = {
         "query documents",
         {"model": "rerank", "query": "Who purrs?", "documents": ["A cat.", "A dog."]},
         query=_TEXT,
-        documents=_TEXTS,
+        documents=_field("array", items={"type": ["string", "object"], "properties": {"text": _TEXT}}),
+        return_documents=_FLAG,
         top_n=_INTEGER,
     ),
     "/completion": _body(

@@ -4,6 +4,7 @@ import base64
 import math
 from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import orjson
 
@@ -69,9 +70,14 @@ class Rerank(Dialect):
     def read(self, body: Json) -> Reading:
         query = required(body, "query", str)
         key = "texts" if "texts" in body and "documents" not in body else "documents"
-        documents = required(body, key, list)
+        documents: list[Any] = [
+            each.get("text") if isinstance(each, dict) else each for each in required(body, key, list)
+        ]
         if not 0 < len(documents) <= prompts.MAX_INPUTS or not all(type(each) is str for each in documents):
-            raise invalid(f"`{key}` must be a list of 1 to {prompts.MAX_INPUTS} strings", key)
+            what = "strings, or objects with a `text`"
+            raise invalid(f"`{key}` must be a list of 1 to {prompts.MAX_INPUTS} {what}", key)
+        optional(body, "return_documents", bool)
+        body = without(body, "texts", "documents") | {key: documents}
         if (optional(body, "top_n", int) or 0) < 0:
             raise invalid("`top_n` must not be negative", "top_n")
         if body.get("top_n"):
@@ -82,6 +88,15 @@ class Rerank(Dialect):
             for at, document in enumerate(documents)
         ]
         return Reading(body, prompts=found, slots=len(found))
+
+    def amended(self, response: bytes, body: Json) -> bytes:
+        """llama-server ignores `return_documents`. With `texts`, it reads `return_text` instead."""
+        if not (body.get("return_documents") and "documents" in body):
+            return response
+        answer = orjson.loads(response)
+        for result in answer["results"]:
+            result["document"] = {"text": body["documents"][result["index"]]}
+        return orjson.dumps(answer)
 
     async def count(self, body: Json, prompt: Prompt, ask: AskBackend) -> int:
         """No route shows what a build puts around a query and a document, so a tiny pair measures it."""

@@ -62,6 +62,17 @@ def test_a_request_finds_its_model_by_alias_or_by_kind(gateway):
 
 
 @BUILDS
+def test_rerank_takes_documents_as_objects_and_returns_them(request, build):
+    served = request.getfixturevalue(build)
+    body = {"query": "a pet", "documents": ["a tax form", {"text": "a small dog", "id": 7}]}
+    assert "document" not in served.post("/v1/rerank", body).json()["results"][0]
+    results = served.post("/v1/rerank", body | {"return_documents": True}).json()["results"]
+    ranked = [each["document"] for each in sorted(results, key=lambda each: -each["relevance_score"])]
+    assert ranked == [{"text": "a small dog"}, {"text": "a tax form"}]
+    assert read(served.post("/v1/rerank", body | {"documents": [{"id": 7}]})).error["param"] == "documents"
+
+
+@BUILDS
 @pytest.mark.parametrize(
     ("path", "make", "param"),
     [
