@@ -50,7 +50,7 @@ class Gateway:
         self.observer = Observer([*sinks, self.history])
         self._sandbox = Sandbox()
         self.fleet, self.pipeline = self._front() if settings.is_front else self._node(store or Store())
-        self.edge = Edge(settings, self.observer)
+        self.edge = Edge(settings, self.observer, self.fleet.names)
         self.metrics.in_flight.set_function(lambda: self.edge.in_flight)
         self.metrics.recent_requests.set_function(lambda: len(self.recent))
         self.metrics.watch(self.fleet.status)

@@ -4,12 +4,13 @@ import hashlib
 import ipaddress
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from gateway.config.settings import Grant, Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import name_key
+from gateway.core.names import Names
 from gateway.policy.bucket import Bucket
 
 ANONYMOUS = "anonymous"
@@ -36,9 +37,14 @@ class Caller:
     identity: str = (
         ""  # under which its usage and its requests are kept; none for a front, which keeps its own
     )
+    names: Callable[[], Names] = Names  # as they are now: a front learns them from its nodes
 
     def may_use(self, model: str) -> bool:
-        return self.models is None or name_key(model) in self.models
+        return (
+            self.models is None
+            or name_key(model) in self.models
+            or model in self.names().granted(self.models)
+        )
 
     def begin(self) -> None:
         """Counts a request against the key's limits; `end` must follow."""
@@ -56,7 +62,8 @@ class Caller:
 
 
 class Access:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, names: Callable[[], Names] = Names) -> None:
+        self._names = names
         self._tallies: dict[str, Tally] = {}
         self.configure(settings)
 
@@ -134,8 +141,8 @@ class Access:
             tally.bucket = Bucket(rate.requests, rate.requests / rate.seconds, spent, before.at)
         models = None
         if grant.models is not None and "*" not in grant.models:
-            models = frozenset(name_key(self._settings.model_named(label) or label) for label in grant.models)
-        return Caller(name, grant, models, admin, keyed, tally=tally, identity=name)
+            models = frozenset(map(name_key, grant.models))
+        return Caller(name, grant, models, admin, keyed, tally=tally, identity=name, names=self._names)
 
 
 def _digest(secret: str) -> bytes:

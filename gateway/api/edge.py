@@ -4,7 +4,7 @@ import asyncio
 import random
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from gateway.api.access import Access, Caller
 from gateway.api.call import Call, Gate, Route
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError, invalid
+from gateway.core.names import Names
 from gateway.core.sender import Sender
 from gateway.dialects.framing import ANTHROPIC, LLAMA, OLLAMA, OPENAI, Framing
 from gateway.telemetry.observer import CLIENT_CLOSED, OK, Observer
@@ -40,9 +41,9 @@ _NO_SENDER = Sender("", 0)
 
 
 class Edge:
-    def __init__(self, settings: Settings, observer: Observer) -> None:
+    def __init__(self, settings: Settings, observer: Observer, names: Callable[[], Names]) -> None:
         self._settings, self._observer = settings, observer
-        self.access = Access(settings)
+        self.access = Access(settings, names)
         self.draining = False
         self._in_flight: dict[asyncio.Task[Any], bool] = {}  # whether `abort` has cancelled it
         self._admitted = 0

@@ -16,6 +16,7 @@ from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.status import ModelStatus
 from gateway.core.types import Json
 from gateway.dialects.fields import required
+from gateway.dialects.ollama.listings import capabilities
 from gateway.fleet.base import Fleet, not_found
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
@@ -94,10 +95,10 @@ class Operations:
         return call.json({"object": "list", "data": [self._describe(model) for model in models]})
 
     async def _model(self, call: Call) -> web.Response:
-        name, offered = call.request.match_info["name"], listing.offered(self.fleet, call)
-        if model := listing.named(offered, name):
+        name = call.request.match_info["name"]
+        if model := listing.named(self.fleet, call, name):
             return call.json(self._describe(model))
-        raise not_found(name, (model.name for model in offered))
+        raise not_found(name, (model.name for model in listing.offered(self.fleet, call)))
 
     async def _reload(self, call: Call) -> web.Response:
         if problem := self.reload():
@@ -128,5 +129,6 @@ class Operations:
             "kind": model.kind,
             "loaded": model.loaded,
             "context_length": model.context,
-            "meta": meta,
+            "capabilities": capabilities(model),
+            "meta": {"n_ctx": model.context} | (meta or {}),
         }

@@ -24,8 +24,9 @@ def check_config(settings: Settings, file: Path) -> int:
         f"{key}: warning: there is no file {path} on this machine (a repository is written hf:owner/repo)"
         for key, path in settings.missing_files.items()
     ]
+    names = settings.names
     for grant in filter(None, (*settings.api_keys, settings.anonymous)) if settings.models else ():
-        unknown = [name for name in grant.models or () if name != "*" and not settings.model_named(name)]
+        unknown = [name for name in grant.models or () if not names.meant_by(name)]
         warnings += [f"warning: access is granted to `{name}`, which is no model here" for name in unknown]
     for warning in warnings:
         print(f"{file}: {warning}", file=sys.stderr)

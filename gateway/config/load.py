@@ -63,7 +63,7 @@ class Sources:
 
     def named(self, settings: Settings) -> list[str]:
         """The names of the models that were given on the command line."""
-        return [settings.model_named(given) or unlisted.default_name(given) for given in self.models]
+        return [settings.names.exact(given) or unlisted.default_name(given) for given in self.models]
 
     def _with_keys(self, settings: Settings) -> Settings:
         """Gives every key its secret and a name."""

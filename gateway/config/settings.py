@@ -24,6 +24,7 @@ from gateway.config.fields import (
 )
 from gateway.config.units import Count, Duration, Lifetime, RequestRate, Size
 from gateway.core.model import Kind, name_key
+from gateway.core.names import Names
 
 MIB = 2**20
 
@@ -207,11 +208,9 @@ class Settings(Section):
         # Path.is_file raises where a folder may not be entered.
         return {key: path for key, path in paths.items() if not os.path.isfile(path)}  # noqa: PTH113
 
-    def model_named(self, label: str) -> str | None:
-        key = name_key(label)
-        return next(
-            (name for name, m in self.models.items() if key in map(name_key, (name, *m.aliases))), None
-        )
+    @property
+    def names(self) -> Names:
+        return Names({name: model.aliases for name, model in self.models.items()})
 
     def with_models(self, models: dict[str, ModelSettings]) -> Self:
         """A copy with these models too. Raises ValueError if they do not go with the rest."""

@@ -42,7 +42,7 @@ def on_command_line(settings: Settings, arguments: Sequence[str]) -> dict[str, M
     configured: dict[str, ModelSettings] = {}
     new: Json = {}
     for given in arguments:
-        if name := settings.model_named(given):
+        if name := settings.names.exact(given):
             configured[name] = settings.models[name].model_copy(update={"preload": True})
             continue
         name, source = default_name(given), _source_of(given)

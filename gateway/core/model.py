@@ -25,7 +25,7 @@ class Card:
     quantization: str
     file_bytes: int  # of all shards
     kv_bytes_per_token: int  # at F16; 0 for a model without a KV cache
-    chat_template: str = ""
+    chat_template: str = ""  # followed by the one for requests with tools, if it has two
     infill: bool = False  # has fill-in-the-middle tokens
 
 

@@ -55,6 +55,7 @@ class ModelStatus:
     card: Card | None = None  # without its chat template
     vision: bool = False
     thinking: bool = False  # its template knows of reasoning
+    tools: bool = True  # its template takes them
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from gateway.config.settings import ModelSettings, Settings
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Kind, OnProgress, name_key
+from gateway.core.names import Names
 from gateway.core.status import FleetStatus
 from gateway.core.usage import Usage
 from gateway.policy.blame import Fault
@@ -65,6 +66,9 @@ class Fleet(Protocol):
         """Returns at once; preloading goes on in the background."""
 
     def configure(self, settings: Settings) -> None: ...
+
+    def names(self) -> Names:
+        """Of all the models that are on offer now."""
 
     async def resolve(self, name: str | None, kind: Kind | None, allowed: Allowed) -> Model:
         """The model of this name, or with no name the only allowed one of this kind."""

@@ -12,8 +12,10 @@ import structlog
 
 from gateway.config.settings import ModelSettings, Settings
 from gateway.core.errors import Code, GatewayError
-from gateway.core.model import Card, Kind, OnProgress, Progress, name_key
+from gateway.core.model import Card, Kind, OnProgress, Progress
+from gateway.core.names import Names
 from gateway.fleet import planning
+from gateway.fleet.abilities import given_template
 from gateway.fleet.base import (
     Allowed,
     Model,
@@ -38,6 +40,8 @@ _WITHOUT_RESTART = {"aliases", "overflow", "checked", "keep_alive", "preload"}
 class Entry:
     model: Model
     card: Card | None = None
+    template: str | None = None  # that its `args` give
+    own_projector: bool = False
     plan: Plan | None = None
     launch: Launch | None = None
     error: GatewayError | None = None
@@ -51,10 +55,10 @@ class Catalog:
         self._store = store
         self._settings = settings
         self._on_planned = on_planned
-        self._names: dict[str, str] = {}
         self._pulled: dict[str, ModelSettings] = {}
         self._survey: asyncio.Task[Hardware] | None = None
         self.entries: dict[str, Entry] = {}
+        self.names = Names()
         self.hardware: Hardware | None = None
         self.on_progress: OnProgress | None = None
 
@@ -73,6 +77,7 @@ class Catalog:
                 self.entries[name] = old.pop(name)
             else:
                 self.entries[name] = Entry(Model(name, model, model.kind))
+            self.entries[name].template = given_template(model, settings.folder)
         for entry in old.values():
             if entry.preparing:
                 entry.preparing.cancel()
@@ -81,7 +86,7 @@ class Catalog:
 
     async def resolve(self, name: str | None, kind: Kind | None, allowed: Allowed) -> Model:
         if name:
-            found = self._names.get(name_key(name)) or self._pulled_before(name)
+            found = self.names.exact(name) or self._pulled_before(name) or self.names.find(name)
             if found is None:
                 raise not_found(name, filter(allowed, self.entries))
             if not allowed(found):
@@ -113,7 +118,7 @@ class Catalog:
         raise removed(name)
 
     async def pull(self, name: str, on_progress: OnProgress) -> None:
-        found = self._names.get(name_key(name))
+        found = self.names.exact(name) if _HUB_NAME.match(name) else self.names.find(name)
         if found is None:
             if (source := self._hub_source(name)) is None:
                 if _HUB_NAME.fullmatch(name):
@@ -137,6 +142,7 @@ class Catalog:
                 with contextlib.suppress(GatewayError):
                     entry.card = await planning.card_of(file, settings)
                     entry.model.kind = entry.card.kind
+                    entry.own_projector = bool(planning.own_projector(self._store, settings))
 
     def close(self) -> None:
         for task in (self._survey, *(entry.preparing for entry in self.entries.values())):
@@ -194,7 +200,7 @@ class Catalog:
         return self._add_pulled(name, source) if source and self._store.cached(source) else None
 
     def _add_pulled(self, name: str, source: str) -> str:
-        name = self._names.get(name_key(name), name.removesuffix(":latest"))
+        name = self.names.exact(name) or name.removesuffix(":latest")
         if name not in self.entries:
             self._pulled[name] = ModelSettings(source=source)
             self.entries[name] = Entry(Model(name, self._pulled[name]))
@@ -202,11 +208,7 @@ class Catalog:
         return name
 
     def _index(self) -> None:
-        self._names = {
-            name_key(label): name
-            for name, entry in self.entries.items()
-            for label in (name, *entry.model.settings.aliases)
-        }
+        self.names = Names({name: entry.model.settings.aliases for name, entry in self.entries.items()})
 
 
 def _engine(settings: Settings) -> Path | int:

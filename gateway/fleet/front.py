@@ -10,6 +10,7 @@ from typing import TypeVar
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Kind, OnProgress, Progress
+from gateway.core.names import Names
 from gateway.core.status import FleetStatus, State
 from gateway.core.types import Json
 from gateway.core.usage import Usage
@@ -74,11 +75,14 @@ class Front:
         if not self._discovery:
             self._poller.enlist(dict.fromkeys(settings.nodes, State.READY))
 
+    def names(self) -> Names:
+        return self._roster.names
+
     async def resolve(self, name: str | None, kind: Kind | None, allowed: Allowed) -> Model:
         self._forget_orphans()
         offers = self._roster.offers
         if name:
-            await self._wait(_UNRESOLVED, lambda: self._roster.find(name) or self._poller.settled)
+            await self._wait(_UNRESOLVED, lambda: self._is_placed(name) or self._poller.settled)
             label = name
         else:
             await self._wait(_UNRESOLVED, lambda: self._poller.settled or (self._been_up and offers))
@@ -139,6 +143,11 @@ class Front:
             self._discovery.cancel()
             await asyncio.gather(self._discovery, return_exceptions=True)
         await self._poller.close()
+
+    def _is_placed(self, name: str) -> bool:
+        """At the start, a node that has yet to report may have a better claim to a name than a pattern."""
+        names = self._roster.names
+        return bool(names.find(name) if self._been_up else names.exact(name))
 
     def _forget_orphans(self) -> None:
         self._roster.forget_orphans(time.monotonic() - self._settings.timeouts.queue)

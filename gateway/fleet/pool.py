@@ -14,6 +14,7 @@ import structlog
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Kind, OnProgress
+from gateway.core.names import Names
 from gateway.core.status import FleetStatus, State
 from gateway.core.usage import Usage
 from gateway.fleet.base import Allowed, Model, removed
@@ -105,6 +106,9 @@ class Pool:
                 self._spawn(self._prepare(entry))
         self._spawn(self.catalog.read_cards())
         self._update_usable()
+
+    def names(self) -> Names:
+        return self.catalog.names
 
     async def resolve(self, name: str | None, kind: Kind | None, allowed: Allowed) -> Model:
         return await self.catalog.resolve(name, kind, allowed)

@@ -5,7 +5,9 @@ import time
 from collections.abc import Mapping, Set
 from dataclasses import replace
 
+from gateway.config import flags
 from gateway.core.status import DeviceStatus, FleetStatus, LoadProgress, ModelStatus, ReplicaStatus, State
+from gateway.fleet.abilities import Abilities, abilities
 from gateway.fleet.catalog import Catalog, Entry
 from gateway.policy.entities import Replica, reserved
 from gateway.policy.scheduler import Scheduler
@@ -35,7 +37,6 @@ def _model(entry: Entry, scheduler: Scheduler, pids: Mapping[Replica, int | None
     replicas = [*(deployment.replicas if deployment else ()), *(each for each in leaving if each in pids)]
     serving = [replica for replica in replicas if replica.state is State.READY]
     error = entry.error or (deployment.error if deployment else None)
-    template = entry.card.chat_template if entry.card else ""
     widest, expires_in = model.widest, None
     if deployment and serving and math.isfinite(deployment.keep_alive):
         idle_for = time.monotonic() - deployment.used_at if deployment.idle else 0
@@ -45,7 +46,7 @@ def _model(entry: Entry, scheduler: Scheduler, pids: Mapping[Replica, int | None
         aliases=model.settings.aliases,
         kind=model.kind,
         loaded=bool(serving),
-        context=widest.n_ctx if widest else entry.launch.context if entry.launch else None,
+        context=widest.n_ctx if widest else _context(entry),
         slots=sum(replica.capacity.slots for replica in serving),
         busy=sum(replica.busy for replica in replicas),
         queued=len(scheduler.queues.get(model.name, ())),
@@ -54,10 +55,7 @@ def _model(entry: Entry, scheduler: Scheduler, pids: Mapping[Replica, int | None
         error=error.message if error else None,
         progress=_progress(entry),
         card=replace(entry.card, chat_template="") if entry.card else None,
-        vision=any(each.vision for each in model.replicas.values())
-        if widest
-        else bool(model.settings.mmproj),
-        thinking=any(word in template for word in ("think", "reasoning")),
+        **_abilities(entry)._asdict(),
     )
 
 
@@ -72,6 +70,20 @@ def _progress(entry: Entry) -> LoadProgress | None:
         if step
         else LoadProgress("load", "", 0, 0)
     )
+
+
+def _context(entry: Entry) -> int | None:
+    """Before a load. llama-server gives a request no more than the model was trained for."""
+    context = entry.launch.context if entry.launch else entry.model.settings.context
+    return min(context, entry.card.trained_context) if context and entry.card else context
+
+
+def _abilities(entry: Entry) -> Abilities:
+    settings = entry.model.settings
+    template = entry.card.chat_template if entry.card and entry.template is None else entry.template
+    projector = entry.launch.projector if entry.launch else settings.mmproj or entry.own_projector
+    sees = bool(projector) or flags.has(settings.args, flags.PROJECTOR)
+    return abilities(template, sees, entry.model.replicas.values())
 
 
 def _replica(replica: Replica, pid: int | None) -> ReplicaStatus:

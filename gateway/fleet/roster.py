@@ -12,6 +12,7 @@ import numpy as np
 from gateway.config.settings import ModelSettings
 from gateway.core.capabilities import Capabilities
 from gateway.core.model import name_key
+from gateway.core.names import Names
 from gateway.core.status import ModelStatus, NodeStatus, State
 from gateway.fleet.base import Model
 from gateway.fleet.node import Node, Report
@@ -53,6 +54,10 @@ class Offer:
                 card=status.card or old.card,
                 context=status.context or old.context,
             )
+            if old.card and not status.card:
+                self.described = replace(
+                    self.described, tools=old.tools, thinking=old.thinking, vision=old.vision
+                )
 
     def summarize(self) -> ModelStatus:
         alive = {node: each for node, each in self.active.items() if not node.failure}
@@ -85,12 +90,18 @@ class Roster:
         self._free = list(range(FIRST_ROWS))
         self._seeds = np.zeros(FIRST_ROWS, np.uint64)
         self._ready = np.zeros(FIRST_ROWS, np.bool_)
-        self._aliases: dict[str, Offer] | None = None
+        self._names: Names | None = None
         self._orphaned: dict[str, float] = {}  # when the last node that offered a model left
 
     @property
     def any_ready(self) -> bool:
         return bool(self._ready.any())
+
+    @property
+    def names(self) -> Names:
+        if self._names is None:
+            self._names = Names({each.model.name: each.described.aliases for each in self.offers.values()})
+        return self._names
 
     def add(self, node: Node) -> None:
         if not self._free:
@@ -126,7 +137,7 @@ class Roster:
             if status is before.get(key) and not status.queued + status.busy:
                 continue
             if key not in self.offers:
-                self.offers[key], self._aliases = Offer(status, len(self._seeds)), None
+                self.offers[key], self._names = Offer(status, len(self._seeds)), None
                 new.append(self.offers[key])
             self._enter(self.offers[key], node, status, held.get(key, 0))
         self.restate(node)
@@ -147,11 +158,8 @@ class Roster:
                     self.offers[key].summary = None
 
     def find(self, name: str) -> Offer | None:
-        """A name wins over another node's alias."""
-        if self._aliases is None:
-            offers = self.offers.values()
-            self._aliases = {name_key(alias): each for each in offers for alias in each.described.aliases}
-        return self.offers.get(name_key(name)) or self._aliases.get(name_key(name))
+        found = self.names.find(name)
+        return self.offers[name_key(found)] if found else None
 
     def pick(self, offer: Offer, demand: Demand) -> Node | None:
         conversation = int.from_bytes(demand.marks[0].digest[:8]) if demand.marks else random.getrandbits(64)
@@ -201,7 +209,7 @@ class Roster:
         offer.summary = None
         self._orphaned.pop(offer.key, None)
         if status.aliases != offer.described.aliases:
-            self._aliases = None
+            self._names = None
         offer.describe(status)
         if status.replicas or status.queued or status.error or status.progress:
             replicas = tuple(replace(each, id=f"{node.url}/{each.id}") for each in status.replicas)
@@ -219,7 +227,7 @@ class Roster:
 
     def _forget(self, offer: Offer) -> None:
         del self.offers[offer.key]
-        self._aliases = None
+        self._names = None
 
     def _grow(self) -> None:
         rows = len(self._seeds)

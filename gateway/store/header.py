@@ -9,6 +9,7 @@ from gateway.store.ggml import FILE_TYPES
 from gateway.store.source import shards_of
 
 _POOLING_NONE, _POOLING_RANK = 0, 4
+_TEMPLATES = ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
 
 # llama.cpp takes each fill-in-the-middle token from a key or, failing that, finds it by its spelling.
 _INFILL_ROLES = (
@@ -65,7 +66,7 @@ def _card(path: Path, model: Container) -> Card:
         quantization=FILE_TYPES.get(file_type, "unknown") if isinstance(file_type, int) else "unknown",
         file_bytes=model.file_bytes,
         kv_bytes_per_token=_kv_bytes_per_token(shape) if _causal(architecture, shape) else 0,
-        chat_template=_text(model.keys.get("tokenizer.chat_template")),
+        chat_template="".join(_text(model.keys.get(key)) for key in _TEMPLATES),
         infill=_has_infill_tokens(model.keys, vocabulary),
     )
 

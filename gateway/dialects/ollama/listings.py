@@ -11,12 +11,12 @@ from gateway.core.types import Json
 
 FOR_EVER = 200 * 365 * 86400  # the `ollama` command shows anything past 20 years as "Forever"
 # Clients older than `capabilities`, LiteLLM among them, look in the template for the word "tools".
-_TEMPLATE = "{{/* llama-server renders .Messages and .Tools with the model's own template */}}"
+_TEMPLATE = "{{/* llama-server renders %s with the model's own template */}}"
 
 
 def tag(model: ModelStatus, modified: datetime) -> Json:
     size = model.card.file_bytes if model.card else 0
-    return _identity(model) | {"modified_at": modified, "size": size, "capabilities": _capabilities(model)}
+    return _identity(model) | {"modified_at": modified, "size": size, "capabilities": capabilities(model)}
 
 
 def process(model: ModelStatus, now: datetime, host: str) -> Json:
@@ -43,13 +43,14 @@ def show(model: ModelStatus, modified: datetime) -> Json:
         info["general.parameter_count"] = card.parameters
         info[f"{family}.embedding_length"] = card.embedding_length
         info[f"{family}.vocab_size"] = card.n_vocab
+    rendered = ".Messages and .Tools" if model.tools else ".Messages"
     return {
         "modelfile": "",
         "parameters": f"num_ctx {model.context}" if model.context else "",
-        "template": _TEMPLATE if model.kind in (Kind.CHAT, None) else "",
+        "template": _TEMPLATE % rendered if model.kind in (Kind.CHAT, None) else "",
         "details": _details(model),
         "model_info": info,
-        "capabilities": _capabilities(model),
+        "capabilities": capabilities(model),
         "modified_at": modified,
     }
 
@@ -88,10 +89,15 @@ def _rounded(parameters: int) -> str:
     return f"{parameters / 1e9:.1f}B" if parameters >= 10**9 else f"{parameters / 1e6:.2f}M"
 
 
-def _capabilities(model: ModelStatus) -> list[str]:
+def capabilities(model: ModelStatus) -> list[str]:
     if model.kind is Kind.EMBEDDING:
         return ["embedding"]
     if model.kind is Kind.RERANK:
         return ["rerank"]
-    extras = {"insert": model.card and model.card.infill, "vision": model.vision, "thinking": model.thinking}
-    return ["completion", "tools", *(name for name, present in extras.items() if present)]
+    extras = {
+        "tools": model.tools,
+        "insert": model.card and model.card.infill,
+        "vision": model.vision,
+        "thinking": model.thinking,
+    }
+    return ["completion", *(name for name, present in extras.items() if present)]
