@@ -10,7 +10,8 @@ from pathlib import Path
 
 import uvloop
 
-from gateway.cli import check, pull, serve, status
+from gateway.cli import check, connect, pull, serve, status
+from gateway.cli.agents import AGENTS
 from gateway.config.load import ENV_PREFIX, ConfigError, Sources, check_exposure, check_guarded
 from gateway.core.errors import GatewayError
 from gateway.telemetry.logs import configure_logs
@@ -54,6 +55,11 @@ def build_parser() -> argparse.ArgumentParser:
     sub = command("status", f"Show a running gateway. A key is read from {ENV_PREFIX}KEY or the config.")
     sub.add_argument("--url", help="where it listens (default: from the config, or http://127.0.0.1:8080)")
     sub.add_argument("--json", action="store_true", help="print the answer of /status as it is")
+
+    sub = command("connect", "Print the settings that point a coding agent at the gateway. Changes no file.")
+    sub.add_argument("agent", choices=AGENTS, type=str.lower)
+    sub.add_argument("--model", dest="served", metavar="NAME", help="the model to use, if several take tools")
+    sub.add_argument("--url", help="where the gateway listens, as for `status`")
     return parser
 
 
@@ -78,6 +84,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return uvloop.run(
                     check.check_constraint(settings, args.file, sources.named(settings), args.sample)
                 )
+            case "connect":
+                return uvloop.run(connect.connect(settings, args.agent, args.url, args.served))
             case "pull":
                 return uvloop.run(pull.pull(settings, sources.named(settings)))
             case _:

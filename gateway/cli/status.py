@@ -1,42 +1,18 @@
 """`llama-gateway status`: a running gateway as tables."""
 
-import os
 import time
 from collections.abc import Sequence
 
-import aiohttp
 import orjson
 
-from gateway.cli.serve import url_of
-from gateway.config.load import ENV_PREFIX, ConfigError
+from gateway.cli.remote import Remote
 from gateway.config.settings import Settings
 from gateway.config.units import format_size
 from gateway.core.types import Json
 
 
 async def show(settings: Settings, url: str | None, as_json: bool) -> int:
-    # A key from the config goes only to the gateway that the config describes.
-    keys = [] if url else sorted(settings.api_keys, key=lambda each: not each.admin)
-    secrets = [
-        each.get_secret_value()
-        for each in (*(key.key for key in keys), None if url else settings.cluster_secret)
-        if each
-    ]
-    key = os.environ.get(ENV_PREFIX + "KEY") or next(iter(secrets), None)
-    url = (url or url_of(settings.host, settings.port)).rstrip("/")
-    try:
-        async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=10)) as session,
-            session.get(
-                f"{url}/status", headers={"Authorization": f"Bearer {key}"} if key else {}
-            ) as response,
-        ):
-            if response.status == 401:
-                raise ConfigError(f"{url} needs a valid key; set {ENV_PREFIX}KEY or pass --config")
-            response.raise_for_status()
-            status = await response.json()
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise ConfigError(f"no gateway answers at {url} ({error}); pass --url or --config") from None
+    status = await Remote.of(settings, url).ask("/status")
     print(orjson.dumps(status, option=orjson.OPT_INDENT_2).decode() if as_json else render(status))
     return 0
 

@@ -1,0 +1,52 @@
+"""A running gateway, as a command asks it."""
+
+import os
+from dataclasses import dataclass
+from typing import Self
+
+import aiohttp
+
+from gateway.cli.serve import url_of
+from gateway.config.load import ENV_PREFIX, ConfigError
+from gateway.config.settings import Settings
+from gateway.core.types import Json
+
+KEY_VARIABLE = ENV_PREFIX + "KEY"
+
+
+class NoGateway(ConfigError):
+    pass
+
+
+@dataclass(frozen=True)
+class Remote:
+    url: str
+    key: str | None
+
+    @classmethod
+    def of(cls, settings: Settings, url: str | None) -> Self:
+        """A key from the config goes only to the gateway that the config describes."""
+        keys = [key.key for key in sorted(settings.api_keys, key=lambda each: not each.admin)]
+        secret = None if url else next(filter(None, (*keys, settings.cluster_secret)), None)
+        key = os.environ.get(KEY_VARIABLE) or (secret.get_secret_value() if secret else None)
+        return cls((url or url_of(settings.host, settings.port)).rstrip("/").removesuffix("/v1"), key)
+
+    async def ask(self, path: str, body: Json | None = None, seconds: float | None = 10) -> Json:
+        """With a body, it is a POST."""
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        try:
+            async with aiohttp.request(
+                "POST" if body else "GET",
+                self.url + path,
+                json=body,
+                headers=headers,
+                timeout=aiohttp.ClientTimeout(total=seconds),
+            ) as response:
+                if response.status == 401:
+                    raise ConfigError(f"{self.url} needs a valid key; set {KEY_VARIABLE} or pass --config")
+                answer: Json = await response.json()
+                if not response.ok:
+                    raise ConfigError(f"{self.url}: {answer['error']['message']}")
+                return answer
+        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+            raise NoGateway(f"no gateway answers at {self.url} ({error}); pass --url or --config") from None
