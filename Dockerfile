@@ -19,7 +19,7 @@ RUN apt-get update \
 WORKDIR /src
 # Dependencies first, so that a change of the code leaves their layer cached.
 COPY pyproject.toml .
-RUN python3 -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
+RUN python3 -c 'import sys, tomllib; p = tomllib.load(sys.stdin.buffer)["project"]; print(*p["dependencies"], *p["optional-dependencies"]["traces"], sep="\n")' \
         <pyproject.toml >requirements.txt \
     && /opt/gateway/bin/pip install --no-cache-dir -r requirements.txt
 COPY . .
@@ -37,6 +37,7 @@ COPY --from=build /opt/gateway /opt/gateway
 ENV PATH=/opt/gateway/bin:${PATH} \
     HOME=/tmp \
     XDG_CACHE_HOME=/cache \
+    XDG_STATE_HOME=/cache/state \
     LLAMA_GATEWAY_HOST=0.0.0.0 \
     LLAMA_GATEWAY_LLAMA_SERVER=/app/llama-server
 USER 10001:10001

@@ -13,10 +13,20 @@ import uvloop
 from benchmarks import chart, report
 from benchmarks.client import Broken
 from benchmarks.figures import Scale, against_targets
-from benchmarks.sections import constraints, conversation, growth, model, overhead, replicas, streams
+from benchmarks.sections import (
+    accounting,
+    constraints,
+    conversation,
+    growth,
+    model,
+    overhead,
+    replicas,
+    streams,
+)
 
 SECTIONS = {
     "overhead": overhead.measure,
+    "accounting": accounting.measure,
     "model": model.measure,
     "conversation": conversation.measure,
     "streams": streams.measure,

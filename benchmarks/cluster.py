@@ -134,7 +134,7 @@ async def simulated(statuses: list[bytes]) -> AsyncIterator[str]:
 async def front_over(api_server: str) -> AsyncIterator[tuple[str, psutil.Process]]:
     with tempfile.TemporaryDirectory() as name:
         config, kubeconfig, log = (Path(name) / file for file in ("gateway.yaml", "kubeconfig", "log"))
-        config.write_text("{port: 0, kubernetes: {service: nodes}, cluster_secret: simulated}")
+        config.write_text("{port: 0, kubernetes: {service: nodes}, cluster_secret: simulated, state: .}")
         kubeconfig.write_text(
             "{current-context: it, contexts: [{name: it, context: {cluster: it}}], users: [], "
             f"clusters: [{{name: it, cluster: {{server: '{api_server}'}}}}]}}"

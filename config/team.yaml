@@ -11,7 +11,7 @@ api_keys:
   - name: app
     key_env: APP_KEY
     models: [coder, remote]
-    limits: {concurrent: 8, rate: 120/m}
+    limits: {concurrent: 8, rate: 120/m, tokens: 20M/day}
 
 anonymous:                    # the `ollama` command sends no key
   models: [small]

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 import structlog
 from aiohttp import web
 
-from gateway.api import history, inference, ollama, openapi, requests, ui
+from gateway.api import backend_logs, history, inference, ollama, openapi, requests, ui, usage
 from gateway.api.call import Route
 from gateway.api.edge import Edge
 from gateway.api.loading import Loading
@@ -20,6 +20,8 @@ from gateway.config.watch import changes
 from gateway.core.model import OnProgress
 from gateway.fleet.base import Fleet
 from gateway.fleet.pool import Pool
+from gateway.ledger.ledger import Ledger
+from gateway.ledger.opening import book_at
 from gateway.pipeline.pipeline import Pipeline
 from gateway.pipeline.roles import front_pipeline, node_pipeline
 from gateway.policy.blame import Suspects
@@ -33,9 +35,10 @@ from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.observer import Observer
 from gateway.telemetry.recent import Recent
 from gateway.telemetry.sinks import JournalSink, LogSink, MetricsSink
+from gateway.telemetry.tracing import trace_sinks
 
 log = structlog.get_logger()
-_NEED_RESTART = ("host", "port", "log_level", "kubernetes")
+_NEED_RESTART = ("host", "port", "log_level", "kubernetes", "state")
 
 
 class Gateway:
@@ -45,14 +48,16 @@ class Gateway:
         self.settings, self._sources = settings, sources
         _withhold_keys(settings)
         self.metrics, self.journal, self.history = Metrics(), Journal(), History()
-        self.recent = Recent()
-        sinks = [MetricsSink(self.metrics), JournalSink(self.journal), LogSink(), self.recent]
-        self.observer = Observer([*sinks, self.history])
+        self.recent, self.ledger = Recent(), Ledger(book_at(settings.state), self.journal)
+        sinks = [MetricsSink(self.metrics), JournalSink(self.journal), LogSink(), self.recent, self.ledger]
+        self.observer = Observer([*sinks, self.history, *trace_sinks(os.environ)])
         self._sandbox = Sandbox()
         self.fleet, self.pipeline = self._front() if settings.is_front else self._node(store or Store())
-        self.edge = Edge(settings, self.observer, self.fleet.names)
+        self.edge = Edge(settings, self.observer, self.ledger, self.fleet.names)
         self.metrics.in_flight.set_function(lambda: self.edge.in_flight)
         self.metrics.recent_requests.set_function(lambda: len(self.recent))
+        self.metrics.state_up.set_function(lambda: not self.ledger.problem)
+        self.metrics.usage_unsaved.set_function(lambda: self.ledger.unsaved_rows)
         self.metrics.watch(self.fleet.status)
 
     def routes(self) -> list[Route]:
@@ -64,6 +69,8 @@ class Gateway:
             *requests.routes(self.recent),
             *Loading(self.fleet, self.pipeline).routes(),
             *history.routes(self.history, self.observer),
+            *usage.routes(self.ledger, self.edge.access),
+            *backend_logs.routes(self.fleet),
             *ui.routes(),
         ]
         return [*routes, openapi.route(routes)]
@@ -78,12 +85,14 @@ class Gateway:
         watcher = asyncio.create_task(self._follow_config())
         sampler = asyncio.create_task(self.history.sample_forever(self.observer))
         try:
-            yield
+            async with self.ledger.running(self.observer.catch_up):
+                yield
         finally:
             watcher.cancel()
             sampler.cancel()
             await self.fleet.close()
             await self._sandbox.close()
+            await asyncio.to_thread(self.observer.close)
 
     def reload(self) -> str | None:
         """Applies the config as it now is. A faulty one changes nothing, and its faults are returned."""

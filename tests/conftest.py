@@ -35,6 +35,18 @@ def pytest_configure():
     gc.set_threshold(20_000)  # at the default, importing the SDKs is largely collecting
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _state_folder(tmp_path_factory):
+    """No gateway that a test starts counts its tokens as the user's."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(autouse=True)
+def _logs_stay_as_they_are(monkeypatch):
+    """A command that runs in this process would tie every later log to one test's captured output."""
+    monkeypatch.setattr("gateway.cli.main.configure_logs", lambda level: None)
+
+
 def pytest_collection_modifyitems(items):
     def rank(item):
         path = item.nodeid.removeprefix("tests/")

@@ -116,6 +116,13 @@ def _alerts() -> tuple[Alert, ...]:
             "5m",
             "{{ $labels.instance }} ignores a faulty config, and would not start with it.",
         ),
+        Alert(
+            "StateDown",
+            "warning",
+            _ENTRY.series("state_up") + " == 0",
+            "5m",
+            "{{ $labels.instance }} cannot write usage, and enforces budgets and rates alone.",
+        ),
     )
 
 

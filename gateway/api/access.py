@@ -2,12 +2,11 @@
 
 import hashlib
 import ipaddress
-import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from gateway.config.settings import Grant, Settings
+from gateway.config.settings import ApiKey, Grant, Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import name_key
 from gateway.core.names import Names
@@ -34,9 +33,8 @@ class Caller:
     keyed: bool = True
     front: bool = False
     tally: Tally = field(default_factory=Tally)
-    identity: str = (
-        ""  # under which its usage and its requests are kept; none for a front, which keeps its own
-    )
+    identity: str = ""  # under which its usage is kept; a front has none, as it keeps its own
+    expires: float | None = None  # in Unix time
     names: Callable[[], Names] = Names  # as they are now: a front learns them from its nodes
 
     def may_use(self, model: str) -> bool:
@@ -47,14 +45,11 @@ class Caller:
         )
 
     def begin(self) -> None:
-        """Counts a request against the key's limits; `end` must follow."""
+        """Counts a request as in flight; `end` must follow."""
         limits, tally = self.grant.limits, self.tally
         if limits.concurrent and tally.running >= limits.concurrent:
             message = f"this key may have {limits.concurrent} requests in flight"
             raise GatewayError(Code.RATE_LIMITED, message, retry_after=1)
-        if limits.rate and tally.bucket and (wait := tally.bucket.take(time.monotonic())):
-            message = f"this key may send {limits.rate.requests} requests in {limits.rate.seconds:g} s"
-            raise GatewayError(Code.RATE_LIMITED, message, retry_after=math.ceil(wait))
         tally.running += 1
 
     def end(self) -> None:
@@ -66,6 +61,10 @@ class Access:
         self._names = names
         self._tallies: dict[str, Tally] = {}
         self.configure(settings)
+
+    @property
+    def callers(self) -> list[Caller]:
+        return [*self._keys.values(), *filter(None, [self._stranger])]
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
@@ -90,6 +89,11 @@ class Access:
         offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", "").strip()]
         for secret in offered if self._keys else ():
             if secret and (caller := self._keys.get(_digest(secret))):
+                if caller.expires and time.time() > caller.expires:
+                    ended = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(caller.expires))
+                    raise GatewayError(
+                        Code.INVALID_API_KEY, f"the API key `{caller.name}` expired at {ended}"
+                    )
                 return caller
         # SDKs insist on some key, so a gateway with none ignores it. Otherwise a wrong key is an error.
         if self._stranger is None or (self._keys and any(offered)):
@@ -134,7 +138,8 @@ class Access:
         return True
 
     def _caller(self, name: str, grant: Grant, admin: bool = False, keyed: bool = True) -> Caller:
-        tally, rate = self._tallies.setdefault(name, Tally()), grant.limits.rate
+        identity, expires = (grant.identity, grant.expires) if isinstance(grant, ApiKey) else (name, None)
+        tally, rate = self._tallies.setdefault(identity, Tally()), grant.limits.rate
         if rate:
             before = tally.bucket or Bucket(0, 0)
             spent = min(before.spent, rate.requests)
@@ -142,7 +147,10 @@ class Access:
         models = None
         if grant.models is not None and "*" not in grant.models:
             models = frozenset(map(name_key, grant.models))
-        return Caller(name, grant, models, admin, keyed, tally=tally, identity=name, names=self._names)
+        ends = expires.timestamp() if expires else None
+        return Caller(
+            name, grant, models, admin, keyed, tally=tally, identity=identity, expires=ends, names=self._names
+        )
 
 
 def _digest(secret: str) -> bytes:

@@ -11,6 +11,7 @@ from typing import Any
 import structlog
 from aiohttp import web
 
+from gateway.api import limits
 from gateway.api.access import Access, Caller
 from gateway.api.call import Call, Gate, Route
 from gateway.config.settings import Settings
@@ -18,12 +19,13 @@ from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.names import Names
 from gateway.core.sender import Sender
 from gateway.dialects.framing import ANTHROPIC, LLAMA, OLLAMA, OPENAI, Framing
+from gateway.ledger.ledger import Ledger
 from gateway.telemetry.observer import CLIENT_CLOSED, OK, Observer
 
 log = structlog.get_logger()
 _REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 _EXPOSED = (
-    "X-Request-Id, X-Should-Retry, Retry-After, "
+    f"X-Request-Id, X-Should-Retry, Retry-After, {', '.join(limits.HEADERS)}, "
     "X-Gateway-Relaxed, X-Gateway-Truncated-Turns, X-Gateway-Dropped-Tools"
 )
 # llama-server's other spellings of the same routes.
@@ -41,8 +43,10 @@ _NO_SENDER = Sender("", 0)
 
 
 class Edge:
-    def __init__(self, settings: Settings, observer: Observer, names: Callable[[], Names]) -> None:
-        self._settings, self._observer = settings, observer
+    def __init__(
+        self, settings: Settings, observer: Observer, ledger: Ledger, names: Callable[[], Names]
+    ) -> None:
+        self._settings, self._observer, self._ledger = settings, observer, ledger
         self.access = Access(settings, names)
         self.draining = False
         self._in_flight: dict[asyncio.Task[Any], bool] = {}  # whether `abort` has cancelled it
@@ -140,6 +144,10 @@ class Edge:
         self._in_flight[task] = False
         self._admitted += 1
         try:
+            if (budget := caller.grant.limits.tokens) and route.gate is Gate.WORK:
+                await limits.hold_to_budget(self._ledger, caller, budget, call.headers)
+            if rate := caller.grant.limits.rate:
+                await limits.hold_to_rate(self._ledger, caller, rate, call.headers)
             return await route.handler(call)
         except asyncio.CancelledError:
             if self._in_flight[task] and not task.uncancel():  # and the client has not left as well

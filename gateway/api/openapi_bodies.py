@@ -75,6 +75,8 @@ QUERIES = {
     "/slots/{id}": ("model", "action"),
     "/lora-adapters": ("model",),
     "/requests": ("id", "key", "model", "code", "status", "limit"),
+    "/usage": ("since", "key", "model", "format"),
+    "/admin/logs": ("model", "lines"),
 }
 BODIES = {
     "/v1/chat/completions": _body(

@@ -25,6 +25,14 @@ from gateway.telemetry.observer import Observer
 _SHARED = ("crash", "load_failure")  # events that concern everyone who uses the model
 
 
+def _as_seen_by(key: str, model: ModelStatus) -> ModelStatus:
+    replicas = (
+        replace(each, holders={name: slots for name, slots in each.holders.items() if name == key})
+        for each in model.replicas
+    )
+    return replace(model, replicas=tuple(replicas)) if model.busy else model
+
+
 @dataclass(frozen=True)
 class Operations:
     fleet: Fleet
@@ -74,9 +82,12 @@ class Operations:
         return web.Response(body=body, headers={"Content-Type": content_type})
 
     async def _status(self, call: Call) -> web.Response:
-        """A key that is no admin sees its own models and its own refusals."""
+        """A key that is no admin sees its own models, slots and refusals."""
         status, caller = self.fleet.status(), call.caller
-        status = replace(status, models=tuple(model for model in status.models if caller.may_use(model.name)))
+        models = (model for model in status.models if caller.may_use(model.name))
+        status = replace(
+            status, models=tuple(each if caller.admin else _as_seen_by(caller.name, each) for each in models)
+        )
         events = [
             event
             for event in (() if call.request.query.get("events") == "0" else self.journal.recent())

@@ -1,11 +1,16 @@
 """`llama-gateway check` and `check-config`."""
 
+import os
+import re
 import sys
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import orjson
 
 from gateway.app import Gateway
+from gateway.config import unlisted
 from gateway.config.load import ConfigError, read_text
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
@@ -17,22 +22,63 @@ from gateway.pipeline.request import Request
 from gateway.store.bars import progress_bars
 from gateway.telemetry.observer import Observer
 
+_LIBRARY_NAME = re.compile(r"(?!.*(?i:\.gguf)$)(?!.*sha256-)\w[\w./-]*(:[\w.-]+)?")
+
 
 def check_config(settings: Settings, file: Path) -> int:
-    """A missing file is only a warning: a config is often checked away from the machine that runs it."""
-    warnings = [
-        f"{key}: warning: there is no file {path} on this machine (a repository is written hf:owner/repo)"
-        for key, path in settings.missing_files.items()
-    ]
+    """A config is often checked away from the machine that runs it, so a file that may be there warns."""
+    faults, warnings = [], [*_unsearched(settings.models_dir)]
+    for key, path in settings.missing_files.items():
+        if fault := _fault(key, path, settings.folder):
+            faults.append(f"{file}: {key}: {fault}")
+        else:
+            advice = "" if ".args: " in key else " (a repository is written hf:owner/repo)"
+            warnings.append(f"{key}: warning: there is no file {path} on this machine{advice}")
+    for each in settings.api_keys:
+        if each.expires and each.expires.timestamp() < time.time():
+            warnings.append(f"warning: the key `{each.name}` has expired")
     names = settings.names
     for grant in filter(None, (*settings.api_keys, settings.anonymous)) if settings.models else ():
         unknown = [name for name in grant.models or () if not names.meant_by(name)]
         warnings += [f"warning: access is granted to `{name}`, which is no model here" for name in unknown]
     for warning in warnings:
         print(f"{file}: {warning}", file=sys.stderr)
+    if faults:
+        raise ConfigError("\n".join(faults))
     role = "a front" if settings.is_front else f"models: {', '.join(settings.models) or 'none'}"
     print(f"{file}: ok ({role}; keys: {len(settings.api_keys)})")
     return 0
+
+
+def _fault(key: str, missing: Path, folder: Path) -> str | None:
+    """Why a file that is missing here is unlikely to be on any machine."""
+    beside = missing.is_relative_to(folder)
+    if (
+        ".args: " in key
+        and missing.suffix.lower() != ".gguf"
+        and (beside or os.access(missing.parent, os.X_OK))
+    ):
+        return f"there is no file {missing}"
+    if (
+        key.endswith(".source")
+        and beside
+        and _LIBRARY_NAME.fullmatch(name := str(missing.relative_to(folder)))
+    ):
+        repository = name.removeprefix("hf.co/").removeprefix("huggingface.co/")
+        return (
+            f"`{name}` is no file, and Ollama's library is not available; write a GGUF path, or "
+            f"a Hugging Face repository as hf:{repository if '/' in repository else 'owner/repo:Q4_K_M'}"
+        )
+    return None
+
+
+def _unsearched(models_dir: Path | None) -> Iterator[str]:
+    listing = unlisted.search(models_dir) if models_dir else {}
+    if len(listing) == unlisted.MAX_FOLDERS:
+        yield f"models_dir: warning: only the first {unlisted.MAX_FOLDERS} folders are searched"
+    for folder in listing:
+        if not os.access(folder, os.R_OK):
+            yield f"models_dir: warning: {folder} cannot be read"
 
 
 async def check_constraint(settings: Settings, file: Path, models: list[str], samples: list[str]) -> int:
@@ -42,7 +88,7 @@ async def check_constraint(settings: Settings, file: Path, models: list[str], sa
         name: each.model_copy(update={"preload": False, "checked": True})
         for name, each in settings.models.items()
     }
-    gateway = Gateway(settings.model_copy(update={"models": idle}))
+    gateway = Gateway(settings.model_copy(update={"models": idle, "state": "off"}))
     unobserved = Observer(()).begin("check", GrammarCheck.api, GrammarCheck.path)
     job = Job(Request(GrammarCheck(), body, Sender("", 0)), settings, lambda model: True, unobserved, {})
     with progress_bars() as on_progress:

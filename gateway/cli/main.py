@@ -10,7 +10,7 @@ from pathlib import Path
 
 import uvloop
 
-from gateway.cli import check, connect, pull, serve, status
+from gateway.cli import check, connect, logs, pull, serve, status, usage
 from gateway.cli.agents import AGENTS
 from gateway.config.load import ENV_PREFIX, ConfigError, Sources, check_exposure, check_guarded
 from gateway.core.errors import GatewayError
@@ -52,6 +52,20 @@ def build_parser() -> argparse.ArgumentParser:
     sub = command("pull", "Fetch llama.cpp and models ahead of time; by default all that are configured.")
     sub.add_argument("models", nargs="*", metavar="MODEL", help=models)
 
+    sub = command("usage", "Show tokens by key, model and day. A key is found as for `status`.")
+    sub.add_argument("--since", metavar="7d", help="a duration or a date (default: all that is kept)")
+    sub.add_argument("--url", help="where the gateway listens, as for `status`")
+    forms = sub.add_mutually_exclusive_group()
+    for form in ("json", "csv"):
+        forms.add_argument(
+            f"--{form}", dest="form", action="store_const", const=form, help=f"print {form.upper()}"
+        )
+
+    sub = command("logs", "Show the log of a model's running and failed backends. Needs an admin's key.")
+    sub.add_argument("name", metavar="MODEL")
+    sub.add_argument("--lines", type=int, default=100, metavar="N", help="of each backend (default 100)")
+    sub.add_argument("--url", help="where the gateway listens, as for `status`")
+
     sub = command("status", f"Show a running gateway. A key is read from {ENV_PREFIX}KEY or the config.")
     sub.add_argument("--url", help="where it listens (default: from the config, or http://127.0.0.1:8080)")
     sub.add_argument("--json", action="store_true", help="print the answer of /status as it is")
@@ -88,6 +102,10 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return uvloop.run(connect.connect(settings, args.agent, args.url, args.served))
             case "pull":
                 return uvloop.run(pull.pull(settings, sources.named(settings)))
+            case "usage":
+                return uvloop.run(usage.show(settings, args.url, args.since, args.form))
+            case "logs":
+                return uvloop.run(logs.show(settings, args.url, args.name, args.lines))
             case _:
                 return uvloop.run(status.show(settings, args.url, args.json))
     except (ConfigError, GatewayError) as error:

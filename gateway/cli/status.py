@@ -1,11 +1,11 @@
 """`llama-gateway status`: a running gateway as tables."""
 
 import time
-from collections.abc import Sequence
 
 import orjson
 
 from gateway.cli.remote import Remote
+from gateway.cli.tables import table
 from gateway.config.settings import Settings
 from gateway.config.units import format_size
 from gateway.core.types import Json
@@ -22,27 +22,27 @@ def render(status: Json) -> str:
     state = "draining" if status["draining"] else "ready" if status["ready"] else "not ready"
     parts = [
         f"{status['role']}, {state}",
-        _table(
+        table(
             ("MODEL", "KIND", "STATE", "CONTEXT", "SLOTS", "QUEUED"),
             [(m["name"], m["kind"], _state(m), m["context"], _slots(m), m["queued"]) for m in models],
         ),
-        _table(
-            ("REPLICA", "STATE", "PID", "SLOTS", "RESTARTS", "DEVICES"),
+        table(
+            ("REPLICA", "STATE", "PID", "SLOTS", "RESTARTS", "DEVICES", "HELD BY"),
             [
-                (r["id"], r["state"], r["pid"], _slots(r), r["restarts"], _memory(r["memory"]))
+                (r["id"], r["state"], r["pid"], _slots(r), r["restarts"], _memory(r["memory"]), _holders(r))
                 for model in models
                 for r in model["replicas"]
             ],
         ),
-        _table(
+        table(
             ("DEVICE", "RESERVED", "USABLE", "DESCRIPTION"),
             [
                 (d["name"], format_size(d["reserved"]), format_size(d["usable"]), d["description"])
                 for d in status["devices"]
             ],
         ),
-        _table(("NODE", "STATE", "BUSY"), [(n["url"], n["state"], n["busy"]) for n in status["nodes"]]),
-        _table(
+        table(("NODE", "STATE", "BUSY"), [(n["url"], n["state"], n["busy"]) for n in status["nodes"]]),
+        table(
             ("WHEN", "EVENT", "MODEL", "REASON", "MESSAGE"),
             [
                 (
@@ -50,7 +50,7 @@ def render(status: Json) -> str:
                     e["topic"],
                     e["model"],
                     e["reason"],
-                    _line(e["message"]),
+                    e["message"][:100],
                 )
                 for e in status["events"][:10]
             ],
@@ -67,9 +67,9 @@ def _state(model: Json) -> str:
     )
 
 
-def _line(message: str) -> str:
-    """It may quote a client, who must not write control characters to this terminal."""
-    return "".join(char if char.isprintable() else " " for char in message[:100])
+def _holders(replica: Json) -> str:
+    held = replica.get("holders", {})  # a gateway of the first release does not say
+    return ", ".join(f"{key} ({held[key]})" for key in sorted(held, key=lambda key: -held[key]))
 
 
 def _slots(holder: Json) -> str:
@@ -78,10 +78,3 @@ def _slots(holder: Json) -> str:
 
 def _memory(shares: dict[str, int]) -> str:
     return ", ".join(f"{device} {format_size(size)}" for device, size in shares.items())
-
-
-def _table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    cells = [heads, *(["-" if cell in (None, "") else str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-    return "\n".join(lines) if rows else ""

@@ -2,8 +2,9 @@
 
 import difflib
 import re
+from datetime import UTC, date, datetime, time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -12,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainValidator,
     SecretStr,
     ValidationInfo,
     model_validator,
@@ -81,6 +83,36 @@ def _origin(origin: str) -> str:
     return origin.lower().rstrip("/")
 
 
+StatePlace = Path | SecretStr | Literal["off"]  # a folder, or a URL that may hold a password
+
+
+def _state(value: object, info: ValidationInfo) -> StatePlace:
+    text = value.strip() if isinstance(value, str) else ""
+    if value is False or text.lower() == "off":  # YAML reads `off` as false
+        return "off"
+    if text and not re.search(r"://|:\d+$", text):
+        return _located(Path(text), info)
+    if re.fullmatch(
+        r"(?i:redis|valkey)(?i:s)?://([^/?#@\[\]]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/\d*)?(\?[^@]*)?", text
+    ):
+        return SecretStr(text)
+    raise ValueError(
+        "write a folder, `off`, or a URL like redis://valkey:6379 with any password percent-encoded"
+    )
+
+
+def _expiry(value: object) -> datetime:
+    """A date lasts to its end. With no zone, it is UTC."""
+    try:
+        text = str(value).strip().upper()
+        moment = datetime.fromisoformat(text)
+        if len(text) <= len("2030-01-31"):
+            moment = datetime.combine(date.fromisoformat(text), time.max)
+    except ValueError:
+        raise ValueError("write a date like 2030-01-31, or a time like 2030-01-31T18:00+01:00") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
 def _lower(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
@@ -92,6 +124,8 @@ Url = Annotated[str, AfterValidator(_url)]
 Origin = Annotated[str, AfterValidator(_origin)]
 Secret = Annotated[SecretStr, BeforeValidator(_not_a_number), AfterValidator(_secret)]
 Name = Annotated[str, Field(pattern=r"^[^\s\x00-\x1f]{1,200}$")]
+State = Annotated[StatePlace, PlainValidator(_state)]
+Expiry = Annotated[datetime, BeforeValidator(_expiry)]
 AnyCase = BeforeValidator(_lower)
 
 

@@ -1,6 +1,7 @@
 """What the gateway needs to know about llama-server's own flags, as given in a model's `args`."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 # Flags that the gateway sets itself, with the config key to use instead.
 OWNED = {
@@ -25,6 +26,10 @@ TEMPLATE_FILE = ("--chat-template-file",)
 NO_PROJECTOR = ("--no-mmproj", "--no-mmproj-auto")
 SEED = ("-s", "--seed")
 SHARED_KV = ("-kvu", "--kv-unified")
+FILES = (
+    *("--chat-template-file", "--grammar-file", "-jf", "--json-schema-file", "--lora", "--control-vector"),
+    *("-mm", "--mmproj", "-md", "--model-draft"),
+)
 GPU_LAYERS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
 # With any of these the user decides how much of the model goes to a GPU.
 PARTIAL_OFFLOAD = (
@@ -41,6 +46,16 @@ def name_of(arg: str) -> str:
 
 def has(args: Sequence[str], names: Sequence[str]) -> bool:
     return any(name_of(arg) in names for arg in args)
+
+
+def files(args: Sequence[str]) -> list[tuple[str, str]]:
+    """Each flag that names a file, with the file. Adapters come several to a flag."""
+    return [
+        (flag, file)
+        for arg, word in pairwise(args)
+        if (flag := name_of(arg)) in FILES
+        for file in (word.split(",") if flag in ("--lora", "--control-vector") else [word])
+    ]
 
 
 def value(args: Sequence[str], names: Sequence[str]) -> str | None:

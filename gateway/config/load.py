@@ -1,6 +1,7 @@
 """Reads the settings: flags win over the environment, which wins over the file."""
 
 import re
+import unicodedata
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,13 +11,22 @@ import yaml
 from pydantic import SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 
-from gateway.config import unlisted
+from gateway.config import key_file, unlisted
 from gateway.config.settings import ApiKey, Settings
 from gateway.core.types import Json
 
 STARTER = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 ENV_PREFIX = "LLAMA_GATEWAY_"
-ENV_KEYS = ("host", "port", "log_level", "llama_server", "allow_keyless", "cluster_secret", "api_keys")
+ENV_KEYS = (
+    "host",
+    "port",
+    "log_level",
+    "llama_server",
+    "allow_keyless",
+    "cluster_secret",
+    "api_keys",
+    "state",
+)
 _PLAIN_WORDS = {
     "tuple_type": "write a list, like [a, b]",
     "dict_type": "write `key: value` entries here",
@@ -41,7 +51,13 @@ class Sources:
     models: tuple[str, ...] = ()
 
     def load(self) -> Settings:
-        data = _read_yaml(self.file) if self.file else {}
+        text = read_text(self.file) if self.file else ""
+        try:
+            return self._settings(_parse_yaml(text, self.file) if self.file else {})
+        except ConfigError as error:
+            raise ConfigError(f"{error}{_odd_space(text)}") from None
+
+    def _settings(self, data: Json) -> Settings:
         origins = {}
         for key in ENV_KEYS:
             if value := self.environ.get(ENV_PREFIX + key.upper()):
@@ -52,7 +68,7 @@ class Sources:
         try:
             folder = self.file.absolute().parent if self.file else Path.cwd()
             settings = Settings.model_validate(data, context={"folder": folder})
-            settings = settings.with_models(unlisted.in_models_dir(settings))
+            settings = unlisted.with_models_dir(settings)
             arguments = self.models or (() if self.file else (STARTER,))
             return self._with_keys(settings.with_models(unlisted.on_command_line(settings, arguments)))
         except ValidationError as error:
@@ -74,22 +90,24 @@ class Sources:
                 raise ValueError(
                     f"api_keys_file: {settings.api_keys_file} holds no key, and there is no other"
                 )
-        resolved = [
-            key.model_copy(update={"key": self._secret_of(key), "name": key.name or f"key-{number}"})
-            for number, key in enumerate(keys, start=1)
-        ]
+        resolved = [key.completed(self._secret_of(key), number) for number, key in enumerate(keys, start=1)]
         if len({key.key for key in resolved}) < len(resolved):
             raise ValueError("api_keys: one key is listed twice")
         if len({key.name for key in resolved} | {"anonymous"}) <= len(resolved):
             raise ValueError("api_keys: each key needs a name of its own, and `anonymous` is taken")
         return settings.model_copy(update={"api_keys": tuple(resolved)})
 
-    def _secret_of(self, key: ApiKey) -> SecretStr | None:
+    def _secret_of(self, key: ApiKey) -> SecretStr:
         if key.key_env and not self.environ.get(key.key_env):
             raise ValueError(f"api_keys: the environment variable {key.key_env} is not set")
         if key.key_env:
-            return _key(self.environ[key.key_env], f"api_keys: the environment variable {key.key_env}").key
-        return _key(read_text(key.key_file), f"api_keys: {key.key_file}").key if key.key_file else key.key
+            key = _key(
+                {"key": self.environ[key.key_env]}, f"api_keys: the environment variable {key.key_env}"
+            )
+        elif key.key_file:
+            key = _key({"key": read_text(key.key_file)}, f"api_keys: {key.key_file}")
+        assert key.key is not None
+        return key.key
 
 
 def check_exposure(settings: Settings) -> None:
@@ -111,15 +129,20 @@ def check_guarded(settings: Settings) -> None:
 
 
 def _read_keys(file: Path) -> list[ApiKey]:
-    lines = (re.sub(r"(^|\s)#.*", "", line).strip() for line in read_text(file).splitlines())
-    return [
-        _key(line, f"api_keys_file: {file}:{number}") for number, line in enumerate(lines, start=1) if line
-    ]
+    keys = []
+    for number, line in enumerate(read_text(file).splitlines(), start=1):
+        origin = f"api_keys_file: {file}:{number}"
+        try:
+            entry = key_file.entry_of(line)
+        except ValueError as error:
+            raise ValueError(f"{origin}: {error}") from None
+        keys += [_key(entry, origin)] if entry else []
+    return keys
 
 
-def _key(secret: str, origin: str) -> ApiKey:
+def _key(entry: Json, origin: str) -> ApiKey:
     try:
-        return ApiKey(key=SecretStr(secret))
+        return ApiKey.model_validate(entry)
     except ValidationError as error:
         raise ValueError(f"{origin}: {_message(error.errors()[0])}") from None
 
@@ -154,14 +177,14 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"{path}: not UTF-8 text; save it as UTF-8") from None
 
 
-def _read_yaml(path: Path) -> Json:
-    text = read_text(path)
+def _parse_yaml(text: str, path: Path) -> Json:
     try:
         data = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         # The line itself is left out: it may hold a key.
         where = f"{path}:{error.problem_mark.line + 1}" if error.problem_mark else str(path)
-        raise ConfigError(f"{where}: {error.problem}{_unseen_cause(text, str(error.problem))}") from None
+        advice = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
+        raise ConfigError(f"{where}: {error.problem}{advice}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise ConfigError(f"{path}: not YAML: {str(error).splitlines()[0]}") from None
     if not isinstance(data, dict | None):
@@ -172,12 +195,14 @@ def _read_yaml(path: Path) -> Json:
     return dict(zip(keys, (data or {}).values(), strict=True))
 
 
-def _unseen_cause(text: str, problem: str) -> str:
-    if "\\t" in problem:
-        return "; indent with spaces, not tabs"
-    before, found, _ = text.partition("\xa0")  # as in text that was copied from a web page
-    line = before.count("\n") + 1
-    return f"; line {line} has a no-break space, which YAML does not take for a space" if found else ""
+def _odd_space(text: str) -> str:
+    """Text from a web page often has them. It may still be YAML, with other keys than it seems to have."""
+    for number, line in enumerate(text.split("\n"), start=1):
+        if found := re.search(r"[^\S \t\r]|\u200b", line.partition("#")[0]):
+            name = unicodedata.name(found[0], "control character").lower()
+            article = "an" if name[0] in "aeiou" else "a"
+            return f"\nline {number} has {article} {name}, which YAML does not take for a space; retype it"
+    return ""
 
 
 def _describe(fault: ErrorDetails, origins: Mapping[str, str], file: Path | None) -> str:

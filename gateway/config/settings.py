@@ -1,17 +1,20 @@
 """The configuration model. docs/configuration.md describes every key."""
 
+import hashlib
 import ipaddress
 import math
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, SecretStr, ValidationInfo, field_validator, model_validator
 
 from gateway.config import flags
 from gateway.config.fields import (
     AnyCase,
+    Expiry,
     Located,
     Name,
     Origin,
@@ -19,10 +22,11 @@ from gateway.config.fields import (
     Secret,
     Section,
     Source,
+    State,
     Url,
     folder_of,
 )
-from gateway.config.units import Count, Duration, Lifetime, RequestRate, Size
+from gateway.config.units import Count, Duration, Lifetime, RequestRate, Size, TokenBudget
 from gateway.core.model import Kind, name_key
 from gateway.core.names import Names
 
@@ -50,6 +54,7 @@ class Limits(Section):
 class KeyLimits(Section):
     concurrent: Count | None = None
     rate: RequestRate | None = None
+    tokens: TokenBudget | None = None
 
 
 class Grant(Section):
@@ -76,6 +81,20 @@ class ApiKey(Grant):
     key_file: Located | None = None
     key_env: str | None = None
     admin: bool = False
+    expires: Expiry | None = None
+
+    _fingerprint: str = ""  # of a key that was given no name, and is named by its position
+
+    @property
+    def identity(self) -> str:
+        """What its usage is kept under. It never passes to another key."""
+        return self._fingerprint or self.name or ""
+
+    def completed(self, secret: SecretStr, position: int) -> Self:
+        key = self.model_copy(update={"key": secret, "name": self.name or f"key-{position}"})
+        if not self.name:
+            key._fingerprint = f"key-{hashlib.sha256(secret.get_secret_value().encode()).hexdigest()[:12]}"
+        return key
 
     @model_validator(mode="after")
     def _one_key(self) -> Self:
@@ -161,6 +180,7 @@ class Settings(Section):
     allowed_hosts: tuple[Annotated[str, AnyCase], ...] = ()
     cors_origins: tuple[Origin, ...] = ()
     open: tuple[Opening, ...] = ()
+    state: State | None = None
 
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
@@ -171,6 +191,7 @@ class Settings(Section):
 
     # Where llama-server runs, so that relative paths in `args` start at the config file too.
     _folder: Path = Path()
+    _searched: tuple[Path, ...] = ()  # `models_dir` and the folders in it
 
     @property
     def folder(self) -> Path:
@@ -190,9 +211,8 @@ class Settings(Section):
     @property
     def watched_paths(self) -> list[Path]:
         """What a reload would read, besides the config file."""
-        return list(
-            filter(None, (self.api_keys_file, self.models_dir, *(key.key_file for key in self.api_keys)))
-        )
+        files = (self.api_keys_file, *(key.key_file for key in self.api_keys))
+        return [*filter(None, files), *self._searched]
 
     @property
     def missing_files(self) -> dict[str, Path]:
@@ -203,6 +223,9 @@ class Settings(Section):
             for key, source in (("source", model.source), ("mmproj", model.mmproj))
             if source and not source.startswith("hf:")
         }
+        for name, model in self.models.items():
+            for flag, file in flags.files(model.args):
+                paths[f"models.{name}.args: {flag} {file}"] = self.folder / file
         if self.llama_server and self.llama_server.is_absolute():
             paths["llama_server"] = self.llama_server
         # Path.is_file raises where a folder may not be entered.
@@ -211,6 +234,11 @@ class Settings(Section):
     @property
     def names(self) -> Names:
         return Names({name: model.aliases for name, model in self.models.items()})
+
+    def having_searched(self, folders: Sequence[Path]) -> Self:
+        copy = self.model_copy()
+        copy._searched = tuple(folders)
+        return copy
 
     def with_models(self, models: dict[str, ModelSettings]) -> Self:
         """A copy with these models too. Raises ValueError if they do not go with the rest."""

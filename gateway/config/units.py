@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple, get_args
 
 from pydantic import BeforeValidator, Field
 
@@ -59,8 +59,28 @@ def parse_rate(value: object) -> Rate:
     return Rate(int(match[1]), _SECONDS[match[2]])
 
 
+Period = Literal["minute", "hour", "day", "month"]
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+
+
+class Budget(NamedTuple):
+    tokens: int
+    period: Period
+
+
+def parse_budget(value: object) -> Budget:
+    """A period may be shortened for as long as it is the only one that begins so: `m` is two."""
+    match = re.fullmatch(rf"{_NUMBER}\s*([kmb]?)\s*/\s*([a-z]+)", str(value).strip().lower().replace("_", ""))
+    if match and len(match[1]) < 16 and (match[2] or match[1].isdigit()):  # 2.000 is not two
+        periods = [each for each in get_args(Period) if each.startswith(match[3])]
+        if len(periods) == 1 and (tokens := round(float(match[1]) * _MULTIPLES[match[2]])):
+            return Budget(tokens, periods[0])
+    raise ValueError("write a budget as tokens per minute, hour, day or month, like 2000000/day or 2M/day")
+
+
 Duration = Annotated[float, BeforeValidator(parse_duration), Field(gt=0, allow_inf_nan=False)]
 Lifetime = Annotated[float, BeforeValidator(parse_lifetime)]
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
+TokenBudget = Annotated[Budget, BeforeValidator(parse_budget)]
 RequestRate = Annotated[Rate, BeforeValidator(parse_rate)]

@@ -1,6 +1,8 @@
 """The models that the file does not list: those in `models_dir`, and those on the command line."""
 
+import os
 import re
+from collections import Counter, deque
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,8 +11,10 @@ from gateway.config.settings import ModelSettings, Settings
 from gateway.core.model import name_key
 from gateway.core.types import Json
 
-# Hidden files, projectors and the later shards of a split model are not models of their own.
-_NO_MODEL = re.compile(r"^\.|mmproj|-(?!00001)\d{5}-of-\d{5}", re.IGNORECASE)
+MAX_FOLDERS = 1000
+LONGEST_NAME = 200
+# Projectors and the later shards of a split model are not models of their own.
+_NO_MODEL = re.compile(r"mmproj|-(?!00001)\d{5}-of-\d{5}", re.IGNORECASE)
 
 
 def default_name(source: str) -> str:
@@ -19,22 +23,61 @@ def default_name(source: str) -> str:
     return re.sub(r"\s+", "-", name)
 
 
-def in_models_dir(settings: Settings) -> dict[str, ModelSettings]:
-    """A name or an alias in the config wins over a file of that name."""
-    if settings.models_dir is None:
-        return {}
-    try:
-        paths = sorted(settings.models_dir.iterdir())
-    except OSError as error:
-        raise ValueError(f"models_dir: cannot list {settings.models_dir}: {error.strerror}") from None
-    found: Json = {}
+def with_models_dir(settings: Settings) -> Settings:
+    """A name or an alias in the config wins over a file's, and a file at the top over a deeper one."""
+    if (top := settings.models_dir) is None:
+        return settings
+    listing = search(top)
     taken = {name_key(label) for name, model in settings.models.items() for label in (name, *model.aliases)}
-    for path in paths:
+    models = [path for paths in listing.values() for path in paths if not _NO_MODEL.search(path.stem)]
+    first_links = {
+        os.path.realpath(path): path for path in reversed(models)
+    }  # as in Hugging Face's snapshots
+    models = [path for path in models if path.parent == top or first_links[os.path.realpath(path)] == path]
+    namesakes = Counter(name_key(default_name(path.name)) for path in models)
+    found: Json = {}
+    for path in models:
         name = default_name(path.name)
-        if path.suffix.lower() == ".gguf" and not _NO_MODEL.search(path.stem) and name_key(name) not in taken:
-            found[name] = {"source": str(path)}
+        if path.parent != top and namesakes[name_key(name)] > 1:
+            name = re.sub(r"\s+", "-", f"{path.parent.relative_to(top)}/{name}")[-LONGEST_NAME:]
+        if name_key(name) not in taken:
+            found[name] = {
+                "source": str(path),
+                "mmproj": None if path.parent == top else _projector(listing[path.parent]),
+            }
             taken.add(name_key(name))
-    return _validated(found)
+    return settings.having_searched(list(listing)).with_models(_validated(found))
+
+
+def search(top: Path) -> dict[Path, list[Path]]:
+    """The GGUF files of each folder, nearest the top first. Each folder is watched, so there is a limit."""
+    listing: dict[Path, list[Path]] = {}
+    folders, seen = deque([top]), {os.path.realpath(top)}
+    while folders and len(listing) < MAX_FOLDERS:
+        files = listing[folder := folders.popleft()] = []
+        try:
+            with os.scandir(folder) as scanned:
+                entries = sorted(
+                    (each for each in scanned if each.name[0] != "."), key=lambda each: each.name
+                )
+        except OSError as error:
+            if folder == top:
+                raise ValueError(f"models_dir: cannot list {top}: {error.strerror}") from None
+            continue  # as lost+found; `check-config` names it
+        for entry in entries:
+            if not os.path.isdir(entry):  # noqa: PTH112  # the others raise for a link to itself
+                files += [Path(entry)] if entry.name.lower().endswith(".gguf") else []
+            elif (real := os.path.realpath(entry)) not in seen:
+                seen.add(real)
+                folders.append(Path(entry))
+    return listing
+
+
+def _projector(files: list[Path]) -> str | None:
+    """A folder with one model and one projector is one download."""
+    projectors = [path for path in files if "mmproj" in path.name.lower()]
+    models = [path for path in files if not _NO_MODEL.search(path.stem)]
+    return str(projectors[0]) if len(projectors) == len(models) == 1 else None
 
 
 def on_command_line(settings: Settings, arguments: Sequence[str]) -> dict[str, ModelSettings]:

@@ -34,11 +34,13 @@ class Code(StrEnum):
     GENERATION_FAILED = "generation_failed", 422
     REQUEST_QUARANTINED = "request_quarantined", 422
     RATE_LIMITED = "rate_limited", 429
+    BUDGET_EXCEEDED = "budget_exceeded", 429
     QUEUE_FULL = "queue_full", 429
     INTERNAL_ERROR = "internal_error", 500
     UNSUPPORTED_BY_BACKEND = "unsupported_by_backend", 501
     BACKEND_FAILED = "backend_failed", 502
     MODEL_UNAVAILABLE = "model_unavailable", 503
+    USAGE_UNAVAILABLE = "usage_unavailable", 503
     BACKEND_STALLED = "backend_stalled", 504
 
 

@@ -26,6 +26,15 @@ class ReplicaStatus:
     pid: int | None = None
     memory: dict[str, int] = field(default_factory=dict)  # bytes, by device
     restarts: int = 0
+    holders: dict[str, int] = field(default_factory=dict)  # busy slots, by key
+
+
+@dataclass(frozen=True, slots=True)
+class BackendLog:
+    replica: str
+    pid: int | None
+    running: bool  # or else it is the replica's last process that failed
+    lines: list[str]
 
 
 @dataclass(frozen=True, slots=True)

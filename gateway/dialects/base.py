@@ -80,7 +80,13 @@ class Dialect:
     def reported_usage(self, response: bytes) -> Usage | None:
         """What a whole response says that it used. Vectors are large, so it is searched and not parsed."""
         prompt, generated = _PROMPT_TOKENS.findall(response), _GENERATED_TOKENS.findall(response)
-        return Usage(int(prompt[-1]), 0, int(generated[-1]) if generated else 0) if prompt else None
+        if not prompt:
+            return None
+        if not generated:
+            return Usage(int(prompt[-1]))
+        evaluated = re.findall(rb'"prompt_n": ?(\d{1,9})', response) or prompt
+        made = generated if response.startswith(b"[") else generated[-1:]  # a list has one for each choice
+        return Usage(int(prompt[-1]), max(int(prompt[-1]) - int(evaluated[0]), 0), sum(map(int, made)))
 
 
 class Generative(Dialect):

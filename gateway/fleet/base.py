@@ -12,7 +12,7 @@ from gateway.core.capabilities import Capabilities
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Kind, OnProgress, name_key
 from gateway.core.names import Names
-from gateway.core.status import FleetStatus
+from gateway.core.status import BackendLog, FleetStatus
 from gateway.core.usage import Usage
 from gateway.policy.blame import Fault
 from gateway.policy.entities import Demand
@@ -83,6 +83,9 @@ class Fleet(Protocol):
 
     async def pull(self, name: str, on_progress: OnProgress) -> None:
         """Fetches a model's files without loading it."""
+
+    def logs(self, model: str) -> list[BackendLog]:
+        """Of its processes on this machine."""
 
     def status(self) -> FleetStatus: ...
 

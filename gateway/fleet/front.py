@@ -11,7 +11,7 @@ from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Kind, OnProgress, Progress
 from gateway.core.names import Names
-from gateway.core.status import FleetStatus, State
+from gateway.core.status import BackendLog, FleetStatus, State
 from gateway.core.types import Json
 from gateway.core.usage import Usage
 from gateway.fleet.base import Allowed, Model, check_kind, forbidden, not_found, only_of_kind
@@ -128,6 +128,9 @@ class Front:
             lambda done, total: on_progress(Progress(f"{name} on nodes", done, total)),
         ):
             raise not_found(name, (offer.model.name for offer in self._roster.offers.values()))
+
+    def logs(self, model: str) -> list[BackendLog]:
+        return []
 
     def status(self) -> FleetStatus:
         self._forget_orphans()

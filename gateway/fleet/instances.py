@@ -55,6 +55,9 @@ class Instance(ABC):
     async def end(self) -> None:
         self.ended.set()
 
+    def log_lines(self) -> list[str]:
+        return []
+
     def taken(self, planned: Shares) -> Shares:
         """The memory that loading really took; empty if unknown."""
         return {}
@@ -111,6 +114,9 @@ class LocalInstance(Instance):
             self._process.kill()
             await asyncio.wait([self._process.exited])
         await super().end()
+
+    def log_lines(self) -> list[str]:
+        return list(self._process.log) if self._process else []
 
     def taken(self, planned: Shares) -> Shares:
         assert self._process is not None

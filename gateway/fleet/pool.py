@@ -15,7 +15,7 @@ from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Kind, OnProgress
 from gateway.core.names import Names
-from gateway.core.status import FleetStatus, State
+from gateway.core.status import BackendLog, FleetStatus, State
 from gateway.core.usage import Usage
 from gateway.fleet.base import Allowed, Model, removed
 from gateway.fleet.catalog import Catalog, Entry
@@ -79,6 +79,7 @@ class Pool:
         self._tasks: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
         self._been_up: set[str] = set()
+        self._failed: dict[str, dict[str, BackendLog]] = {}  # by model and replica
         self._moves = 0  # starts, loads and exits so far
 
     # The fleet, as the pipeline sees it.
@@ -96,6 +97,7 @@ class Pool:
         for name in replaced.keys() - self.catalog.entries.keys():
             self.scheduler.remove(name, removed(name))
             self._been_up.discard(name)
+            self._failed.pop(name, None)
         for name, entry in self.catalog.entries.items():
             self._metrics.declare(name)
             given = entry.model.settings
@@ -144,6 +146,14 @@ class Pool:
 
     async def pull(self, name: str, on_progress: OnProgress) -> None:
         await self.catalog.pull(name, on_progress)
+
+    def logs(self, model: str) -> list[BackendLog]:
+        running = [
+            BackendLog(replica.id, instance.pid, True, instance.log_lines())
+            for replica, instance in self._instances.items()
+            if replica.deployment.plan.name == model and instance.pid
+        ]
+        return [*self._failed.get(model, {}).values(), *running]
 
     def status(self) -> FleetStatus:
         pids = {replica: instance.pid for replica, instance in self._instances.items()}
@@ -230,6 +240,9 @@ class Pool:
                     detail=instance.failure[1],
                 )
             await instance.end()
+            if (error or instance.failure) and instance.pid:
+                last_words = BackendLog(replica.id, instance.pid, False, instance.log_lines())
+                self._failed.setdefault(model.name, {})[replica.id] = last_words
             del self._instances[replica]
             self.scheduler.gone(replica, error, by_chance)
             self._moves += 1

@@ -88,6 +88,10 @@ def _abilities(entry: Entry) -> Abilities:
 
 def _replica(replica: Replica, pid: int | None) -> ReplicaStatus:
     slots = replica.capacity.slots if replica.state in (State.READY, State.DRAINING) else 0
+    holders: dict[str, int] = {}
+    for ticket in replica.tickets:
+        if ticket.slots:
+            holders[ticket.demand.key] = holders.get(ticket.demand.key, 0) + ticket.slots
     return ReplicaStatus(
-        replica.id, replica.state, slots, replica.busy, pid, replica.shares, replica.restarts
+        replica.id, replica.state, slots, replica.busy, pid, replica.shares, replica.restarts, holders
     )

@@ -20,6 +20,8 @@ async def exchange(
 ) -> Exchange:
     """Raises unless the answer is a 200. With a `relay`, that is to be a stream."""
     headers = backend.headers(job.observation.record.id, job.request.sender)
+    if trace := job.observation.record.trace_headers:
+        headers = headers | trace
     # On a used TCP connection, a response that is written in pieces waits 40 ms for an acknowledgement.
     keep_idle = backend.capabilities.slots if backend.capabilities.writes_whole_responses and not relay else 0
     sent = job.exchange = await backend.endpoint.send(

@@ -24,7 +24,7 @@ _GUARD = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$1"; kill -s KILL 0'
 
 def child_environment() -> dict[str, str]:
     """llama-server reads flags from LLAMA_ARG_*, and no reader of requests has a use for our secrets."""
-    hidden = ("LLAMA_ARG_", "LLAMA_API_KEY", "LLAMA_GATEWAY_", "HF_TOKEN")
+    hidden = ("LLAMA_ARG_", "LLAMA_API_KEY", "LLAMA_GATEWAY_", "HF_TOKEN", "OTEL_")
     return {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
 
 

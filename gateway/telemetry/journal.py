@@ -6,7 +6,7 @@ from typing import Literal
 
 from gateway.core.types import Json
 
-Topic = Literal["refusal", "crash", "load_failure", "config"]
+Topic = Literal["refusal", "crash", "load_failure", "config", "state"]
 
 
 class Journal:

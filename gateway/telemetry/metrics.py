@@ -62,6 +62,8 @@ class Metrics:
         self.quarantined = gauge("quarantined_requests", "Requests in quarantine now.")
         self.in_flight = gauge("requests_in_flight", "Requests being served or queued.")
         self.recent_requests = gauge("recent_requests", "Finished requests that /requests holds.")
+        self.state_up = gauge("state_up", "0 while usage cannot be written, and each gateway counts alone.")
+        self.usage_unsaved = gauge("usage_rows_unsaved", "Rows of usage that wait to be written.")
         self.tasks = gauge("tasks", "Tasks on the event loop; a number that only grows is a leak.")
         self.config_valid.set(1)
         self._lookups = {True: self.verdicts.labels("hit"), False: self.verdicts.labels("miss")}

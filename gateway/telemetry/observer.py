@@ -44,6 +44,7 @@ class Record:
     account: str = ""  # whose tokens these are; for a request from a front, the front's
     identity: str = ""  # of that account; unlike a key's position, it never passes to another
     model: str = ""  # from the config, never from the request
+    first_model: str = ""  # the one that it asked for, where another answered
     usage: Usage | None = None
     n_ctx: int = 0  # of the context that an answer had
     cache_explained: Cache | None = None
@@ -56,6 +57,7 @@ class Record:
     replica: str | None = None  # of the latest lease; on a front, the node
     attempts: int = 0
     incidents: tuple[Incident, ...] = ()
+    trace_headers: dict[str, str] | None = None  # for its backends
     outcome: str = RUNNING
     error: GatewayError | None = None
     seconds: float = 0
@@ -81,6 +83,9 @@ class Sink:
 
     def on_end(self, record: Record) -> None: ...
 
+    def close(self) -> None:
+        """Sends what it still holds. This one runs in a thread, and may wait."""
+
 
 class Observer:
     def __init__(self, sinks: Sequence[Sink]) -> None:
@@ -89,6 +94,10 @@ class Observer:
 
     def begin(self, request_id: str, api: str, route: str, client: str | None = None) -> "Observation":
         return Observation(self, Record(request_id, api, route, time.monotonic(), client))
+
+    def close(self) -> None:
+        for sink in self.sinks:
+            sink.close()
 
     def catch_up(self) -> None:
         """Gives the sinks the tokens of the answers that are running. Call it before reading a count."""
@@ -116,7 +125,8 @@ class Observation:
         record.key, record.account, record.identity = key, account, identity
 
     def resolved(self, model: str) -> None:
-        self.record.model = model
+        record = self.record
+        record.model, record.first_model = model, record.first_model or model
 
     def waiting(self) -> None:
         self.record.waiting_since = time.monotonic()

@@ -29,7 +29,7 @@ def cluster(tmp_path_factory):
         plane.run("kubectl", "create", "namespace", NAMESPACE)
         level = "pod-security.kubernetes.io/enforce=restricted"
         plane.run("kubectl", "label", "namespace", NAMESPACE, level)
-        plane.run("helm", "install", "llama-gateway", CHART, "-n", NAMESPACE)
+        plane.run("helm", "install", "llama-gateway", CHART, "-n", NAMESPACE, "--set", "valkey.enabled=true")
         yield plane
 
 
@@ -46,6 +46,9 @@ def test_the_restricted_level_admits_the_pods_of_the_chart(cluster):
 
     specs = [each["spec"]["template"]["spec"] for each in cluster.get(NAMESPACE, "deployments")["items"]]
     assert [(done.returncode, done.stderr) for done in map(try_pod, specs)] == [(0, ""), (0, "")]
+    [valkey] = cluster.get(NAMESPACE, "statefulsets")["items"]
+    admitted = try_pod(valkey["spec"]["template"]["spec"] | {"volumes": [{"name": "data", "emptyDir": {}}]})
+    assert (admitted.returncode, admitted.stderr) == (0, "")
     assert "violates PodSecurity" in try_pod(specs[0] | {"securityContext": {}}).stderr
 
 

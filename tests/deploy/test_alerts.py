@@ -78,6 +78,7 @@ CASES = {
         [series("evictions_total", "0+0.5", NODE, CHAT)],
     ),
     "ConfigInvalid": ([series("config_valid", 0, FRONT)], [series("config_valid", "0x27 1", FRONT)]),
+    "StateDown": ([series("state_up", 0, FRONT)], [series("state_up", "1x27 0", FRONT)]),
 }
 
 

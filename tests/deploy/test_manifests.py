@@ -1,7 +1,9 @@
 """The chart as helm renders it, the plain manifest, and the compose file."""
 
 import base64
+import configparser
 import os
+import re
 import subprocess
 import tomllib
 from pathlib import Path
@@ -10,15 +12,23 @@ import pytest
 import yaml
 
 from gateway.api.access import Access
-from gateway.cli.main import main
+from gateway.cli.main import build_parser, main
 from gateway.config.load import ENV_PREFIX, Sources
 from gateway.config.settings import Timeouts
+from gateway.ledger.book import default_folder
+from gateway.store.store import default_root
+from tests.support.served import Served
+from tests.support.valkey import Valkey
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy/helm/llama-gateway"
 COMPOSE = ROOT / "deploy/compose"
 GPU = yaml.safe_load((ROOT / "deploy/helm/gpu-values.yaml").read_text())
 FRONT, NODE = "llama-gateway-front", "llama-gateway-node-default"
+
+
+def expanded(text, environ):
+    return re.sub(r"\$\((\w+)\)", lambda found: environ[found[1]], text)
 
 
 class Objects(list):
@@ -56,12 +66,12 @@ class Objects(list):
         for path, text in files.items():
             (folder / path).write_text(text)
         container = pod["containers"][0]
-        references = {each["name"]: each["valueFrom"]["secretKeyRef"] for each in container.get("env", ())}
-        environ = {
-            name: secrets[each["name"]][each["key"]]
-            for name, each in references.items()
-            if not each.get("optional")
-        }
+        environ = {}
+        for each in container.get("env", ()):
+            if "value" in each:
+                environ[each["name"]] = expanded(each["value"], environ)
+            elif not (reference := each["valueFrom"]["secretKeyRef"]).get("optional"):
+                environ[each["name"]] = secrets[reference["name"]][reference["key"]]
         inside = Path(container["args"][-1]).relative_to(container["volumeMounts"][0]["mountPath"])
         return Sources(folder / inside, environ)
 
@@ -276,6 +286,41 @@ def test_only_fronts_and_monitoring_reach_nodes(default, render):
     policies = render({"networkPolicy": {"clients": [client], "nodeEgress": []}}).of("NetworkPolicy")
     assert policies[FRONT]["spec"]["ingress"][0]["from"] == [client, monitoring]
     assert policies["llama-gateway-nodes"]["spec"]["policyTypes"] == ["Ingress", "Egress"]
+
+
+def test_the_charts_valkey_keeps_the_usage_of_its_fronts_alone(render, default, tmp_path):
+    objects, name = render({"valkey": {"enabled": True}}), "llama-gateway-valkey"
+    template = objects.of("StatefulSet")[name]["spec"]["template"]
+    [server], environ = template["spec"]["containers"], objects.mount(FRONT, tmp_path / FRONT).environ
+    assert objects.of("Service")[name]["spec"]["selector"] == template["metadata"]["labels"]
+    [allowed] = objects.of("NetworkPolicy")[name]["spec"]["ingress"][0]["from"]
+    assert objects.selected(allowed["podSelector"]["matchLabels"]) == {FRONT}
+    assert server["env"][0] in objects.pod(FRONT)["containers"][0]["env"]
+    assert objects.mount(NODE, tmp_path / NODE).load().state == Path("/tmp/state")
+    assert not default.of("StatefulSet")
+    with Valkey(tmp_path, [expanded(arg, environ) for arg in server["args"]]) as valkey:
+        url = environ["LLAMA_GATEWAY_STATE"].replace(f"{name}:6379", valkey.address)
+        with Served({}, env={"LLAMA_GATEWAY_STATE": url}) as front:
+            assert front.http.get("/usage").json()["usage"] == []
+        with Served({"state": valkey.url}) as stranger:
+            assert stranger.http.get("/usage").status_code == 503
+
+
+def test_a_key_in_the_values_may_have_a_name(render, tmp_path):
+    settings = render({"auth": {"apiKeys": ["one name=ann tokens=1M/day"]}}).mount(FRONT, tmp_path).load()
+    assert (settings.api_keys[1].name, settings.api_keys[1].limits.tokens) == ("ann", (10**6, "day"))
+
+
+def test_the_systemd_unit_outlasts_the_drain_and_may_write_where_the_gateway_does(monkeypatch):
+    unit = configparser.ConfigParser(interpolation=None)
+    unit.read(ROOT / "deploy/systemd/llama-gateway.service")
+    service = unit["Service"]
+    for variable in service["Environment"].split():
+        monkeypatch.setenv(*variable.split("="))
+    assert default_root() == Path("/var/cache", service["CacheDirectory"])
+    assert default_folder() == Path("/var/lib", service["StateDirectory"])
+    assert service.getint("TimeoutStopSec") > Timeouts().drain
+    assert build_parser().parse_args(service["ExecStart"].split()[1:]).command == "serve"
 
 
 def test_a_releases_alerts_watch_its_own_targets(gpu):

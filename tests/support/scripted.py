@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import re
+import tempfile
 
 from aiohttp import web
 
@@ -101,12 +102,13 @@ async def fronting(aiohttp_server, aiohttp_client, backend, model=None, **config
     """A client of a gateway, in this process, whose model `chat` is `backend`."""
     server = await aiohttp_server(backend.app)
     models = {"chat": {"urls": [str(server.make_url(""))]} | (model or {})} | config.pop("models", {})
-    gateway = Gateway(Settings.model_validate({"models": models} | config))
-    async with gateway.running():
-        client = await aiohttp_client(gateway.application())
-        client.gateway = gateway
-        yield client
-        await client.close()
+    with tempfile.TemporaryDirectory() as state:
+        gateway = Gateway(Settings.model_validate({"models": models, "state": state} | config))
+        async with gateway.running():
+            client = await aiohttp_client(gateway.application())
+            client.gateway = gateway
+            yield client
+            await client.close()
 
 
 async def metric(client, name):

@@ -68,7 +68,7 @@ class Served:
                 [sys.executable, *self.program, "serve", "--config", str(self.config_file)],
                 stdout=log,
                 stderr=log,
-                env=os.environ | self._env,
+                env=os.environ | {"XDG_STATE_HOME": str(self.folder / "state")} | self._env,
             )
         try:
             if sys.platform == "linux":

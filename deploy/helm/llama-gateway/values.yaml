@@ -3,11 +3,12 @@
 imagePullSecrets: []
 
 auth:
-  # A Secret of yours with the entries api-keys (one key a line), cluster-secret and metrics-key.
+  # A Secret of yours with the entries api-keys (one key a line), cluster-secret, metrics-key and,
+  # with `valkey`, valkey-password (letters and digits).
   # Without one the chart makes them up and keeps them across upgrades. That needs `helm install`:
   # `helm template` and Argo CD cannot read the cluster, and would make new ones each time.
   existingSecret: ""
-  # Clients' keys, in place of a made-up one.
+  # Clients' keys, in place of a made-up one. Each is a line of a file of keys, such as "SECRET name=ann".
   apiKeys: []
 
 # In a rollout a pod serves on for `delaySeconds`, until everyone has seen that it is leaving.
@@ -84,6 +85,19 @@ node:
 
 # By name, what each pool changes in `node`. With none there is one pool, `default`.
 pools: {}
+
+# A Valkey in which the fronts share usage, budgets and rates. Without one, each front counts alone, and forgets
+# with its pod. For a server of your own, set LLAMA_GATEWAY_STATE in `front.env`.
+valkey:
+  enabled: false
+  image: docker.io/valkey/valkey:8.1
+  storage: 1Gi
+  storageClassName: ""
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+    limits: {memory: 512Mi}
+  nodeSelector: {}
+  tolerations: []
 
 networkPolicy:
   enabled: true

@@ -27,7 +27,7 @@ groups:
       summary: The front {{ $labels.instance }} has no ready node.
       runbook: docs/monitoring.md#llamagatewaynonodes
   - alert: LlamaGatewayRequestsFailing
-    expr: sum by (namespace, job, model) (rate(llama_gateway_requests_total{job="llama-gateway",role!="node",code=~"internal_error|backend_failed|model_unavailable|backend_stalled"}[5m])) / sum by (namespace, job, model) (rate(llama_gateway_requests_total{job="llama-gateway",role!="node"}[5m])) > 0.05
+    expr: sum by (namespace, job, model) (rate(llama_gateway_requests_total{job="llama-gateway",role!="node",code=~"internal_error|backend_failed|model_unavailable|usage_unavailable|backend_stalled"}[5m])) / sum by (namespace, job, model) (rate(llama_gateway_requests_total{job="llama-gateway",role!="node"}[5m])) > 0.05
     for: 5m
     labels:
       severity: critical
@@ -98,3 +98,11 @@ groups:
     annotations:
       summary: '{{ $labels.instance }} ignores a faulty config, and would not start with it.'
       runbook: docs/monitoring.md#llamagatewayconfiginvalid
+  - alert: LlamaGatewayStateDown
+    expr: llama_gateway_state_up{job="llama-gateway",role!="node"} == 0
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.instance }} cannot write usage, and enforces budgets and rates alone.'
+      runbook: docs/monitoring.md#llamagatewaystatedown

@@ -20,6 +20,10 @@
 {{- $_ := set $config "api_keys" (append ($config.api_keys | default list) $scraper) -}}
 {{- $_ := set $config "timeouts" (merge (dict "drain" .root.Values.drain.seconds) ($config.timeouts | default dict)) -}}
 {{- $_ := merge $config (dict "host" "0.0.0.0" "port" 8080) -}}
+{{/* Not /cache: fronts have none, and SQLite must not lie on a volume that machines share. */}}
+{{- if not (regexMatch "(?im)^state:" (toYaml $config)) -}}
+{{- $_ := set $config "state" "/tmp/state" -}}
+{{- end -}}
 {{- if eq .workload.role "front" -}}
 {{- if or $config.models $config.models_dir -}}
 {{- fail "a front runs no models; put them under `node.config` or `pools.<name>.config`" -}}

@@ -16,6 +16,14 @@
 {{- .Values.auth.existingSecret | default (include "gateway.name" .) -}}
 {{- end }}
 
+{{- define "gateway.valkeyPassword" -}}
+- name: VALKEY_PASSWORD
+  valueFrom:
+    secretKeyRef:
+      name: {{ include "gateway.secretName" . }}
+      key: valkey-password
+{{- end }}
+
 {{/* Prometheus's `job` for both roles, which keeps one release's alerts and graphs from another's. */}}
 {{- define "gateway.job" -}}
 {{ .Release.Namespace }}/{{ include "gateway.name" . }}

@@ -76,6 +76,11 @@ spec:
                 secretKeyRef:
                   name: {{ $secret }}
                   key: cluster-secret
+            {{- if and $front ($.Values.valkey).enabled }}
+            {{- include "gateway.valkeyPassword" $ | nindent 12 }}
+            - name: LLAMA_GATEWAY_STATE
+              value: redis://:$(VALKEY_PASSWORD)@{{ include "gateway.name" $ }}-valkey:6379
+            {{- end }}
             {{- with .env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}

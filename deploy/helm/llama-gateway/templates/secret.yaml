@@ -15,7 +15,7 @@ metadata:
   labels:
     {{- include "gateway.labels" . | nindent 4 }}
 data:
-  {{- range list "api-keys" "cluster-secret" "metrics-key" }}
+  {{- range compact (list "api-keys" "cluster-secret" "metrics-key" (and (.Values.valkey).enabled "valkey-password")) }}
   {{ . }}: {{ get $data . | default (randAlphaNum 40 | b64enc) | quote }}
   {{- end }}
 {{- end }}

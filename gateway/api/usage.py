@@ -1,0 +1,53 @@
+"""`/usage`: tokens by key, model and day, and what is left of each budget."""
+
+import time
+from functools import partial
+
+from aiohttp import web
+
+from gateway.api.access import Access
+from gateway.api.call import Call, Gate, Route
+from gateway.core.errors import Code, GatewayError, invalid
+from gateway.core.model import name_key
+from gateway.ledger import report
+from gateway.ledger.book import Unavailable
+from gateway.ledger.ledger import Ledger
+
+
+def routes(ledger: Ledger, access: Access) -> list[Route]:
+    summary = "Tokens by key, model and day, and budgets"
+    return [Route("GET", "/usage", partial(_usage, ledger, access), summary, gate=Gate.LOOK)]
+
+
+async def _usage(ledger: Ledger, access: Access, call: Call) -> web.Response:
+    caller, query = call.caller, call.request.query
+    try:
+        since = report.first_day(query.get("since"), time.time())
+    except ValueError as error:
+        raise invalid(f"`since` is not valid; {error}", "since") from None
+    if (form := query.get("format", "json").lower()) not in ("json", "csv"):
+        raise invalid("`format` is `json` or `csv`", "format")
+    key, model = query.get("key") or None, query.get("model")
+    if not caller.admin:
+        if key not in (None, caller.identity):
+            raise GatewayError(Code.FORBIDDEN, "another key's usage needs a key with `admin: true`")
+        key = caller.identity
+    allowances = {
+        each.identity: ledger.allowance(each.identity, budget)
+        for each in access.callers
+        if (budget := each.grant.limits.tokens) and key in (None, each.identity)
+    }
+    try:
+        rows = await ledger.rows(since, key)
+    except Unavailable as error:
+        why = str(error) if caller.admin else "an admin can see why"
+        raise GatewayError(Code.USAGE_UNAVAILABLE, f"usage cannot be read: {why}") from None
+    usage = report.listed(row for row in rows if not model or name_key(row.model) == name_key(model))
+    if form == "csv":
+        return web.Response(text=report.as_csv(usage), content_type="text/csv", headers=call.headers)
+    budgets = [
+        {"key": owner, "limit": each.limit, "used": each.used}
+        | {"period": each.window.period, "resets_at": each.window.ends}
+        for owner, each in allowances.items()
+    ]
+    return call.json({"usage": usage, "budgets": budgets})

@@ -1,0 +1,65 @@
+"""`llama-gateway usage`: tokens by key, model and day."""
+
+import sys
+import time
+from urllib.parse import urlencode
+
+import orjson
+
+from gateway.cli.remote import NoGateway, Remote
+from gateway.cli.tables import table
+from gateway.config.load import ConfigError
+from gateway.config.settings import Settings
+from gateway.core.types import Json
+from gateway.ledger import report
+from gateway.ledger.book import COUNTS, Unavailable
+from gateway.ledger.opening import book_at
+from gateway.ledger.sqlite import SqliteBook
+
+
+async def show(settings: Settings, url: str | None, since: str | None, form: str | None) -> int:
+    try:
+        day = report.first_day(since, time.time())
+    except ValueError as error:
+        raise ConfigError(f"--since: {error}") from None
+    try:
+        answer = await Remote.of(settings, url).ask(f"/usage?{urlencode({'since': day})}", seconds=60)
+    except NoGateway:
+        if url or (answer := await _stored(settings, day)) == {}:
+            raise
+    if form == "csv":
+        print(report.as_csv(answer["usage"]), end="")
+    else:
+        print(orjson.dumps(answer, option=orjson.OPT_INDENT_2).decode() if form else render(answer))
+    return 0
+
+
+async def _stored(settings: Settings, day: str) -> Json:
+    """What a gateway that is not running has left, or nothing."""
+    book = book_at(settings.state)
+    if book is None or (isinstance(book, SqliteBook) and not book.exists):
+        return {}
+    print(f"No gateway answers, so this is read from {book.name}", file=sys.stderr)
+    try:
+        return {"usage": report.listed(await book.rows(day, None))}
+    except Unavailable as error:
+        raise ConfigError(f"{book.name}: {error}") from None
+    finally:
+        await book.close()
+
+
+def render(answer: Json) -> str:
+    usage = answer["usage"]
+    rows = [(each["day"], each["key"], each["model"], *(each[name] for name in COUNTS)) for each in usage]
+    total = ("total", " ", " ", *(sum(each[name] for each in usage) for name in COUNTS))
+    budgets = [
+        (each["key"], each["used"], f"{each['limit']}/{each['period']}", _when(each["resets_at"]))
+        for each in answer.get("budgets", ())
+    ]
+    heads = ("DAY", "KEY", "MODEL", "REQUESTS", "PROMPT", "CACHED", "GENERATED")
+    parts = table(heads, [*rows, total]), table(("KEY", "USED", "BUDGET", "RESETS"), budgets)
+    return "\n\n".join(filter(None, parts))
+
+
+def _when(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(moment))

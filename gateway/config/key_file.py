@@ -1,0 +1,28 @@
+"""A line of `api_keys_file`: a secret, then keys of its entry, as in `name=ann expires=2030-01-31`."""
+
+import re
+
+from gateway.config.settings import ApiKey, KeyLimits
+from gateway.core.types import Json
+
+_LIMITS = tuple(KeyLimits.model_fields)
+_FIELDS = (*(name for name in ApiKey.model_fields if not name.startswith(("key", "limits"))), *_LIMITS)
+
+
+def entry_of(line: str) -> Json | None:
+    """None for a blank line or a comment. Raises ValueError, which never quotes the line."""
+    if not (words := re.sub(r"(^|\s)#.*", "", line).split()):
+        return None
+    given: Json = {}
+    for word in words[1:]:
+        name, _, value = word.partition("=")
+        if (name := name.lower()) not in _FIELDS or not value:
+            fields = ", ".join(f"{each}=" for each in _FIELDS)
+            raise ValueError(f"a key is one word, and after it may come only {fields} with no spaces in them")
+        if name in given:
+            raise ValueError(f"`{name}` is given twice")
+        given[name] = value.split(",") if name == "models" else value
+    if words[0].lower().startswith(tuple(f"{name}=" for name in _FIELDS)):
+        raise ValueError("the key itself comes first on its line")
+    limits = {name: given.pop(name) for name in _LIMITS if name in given}
+    return given | {"key": words[0], "limits": limits}

@@ -1,0 +1,1 @@
+"""Usage, budgets and shared rates, and where they are kept."""

@@ -1,0 +1,200 @@
+"""Counts tokens in memory as they are used, and settles with the book about once a second.
+
+A request is held against the count in memory, so an ordinary one never waits for the book. While the book is
+down, requests are served, each gateway counts alone, and what was used is written once it is back.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+import structlog
+
+from gateway.config.units import Budget
+from gateway.ledger.book import Batch, Book, Row, Unavailable
+from gateway.ledger.windows import Window, window_at
+from gateway.policy.bucket import Bucket
+from gateway.telemetry.journal import Journal
+from gateway.telemetry.observer import Record, Sink
+
+log = structlog.get_logger()
+TICK = 1
+PATIENCE = 0.5  # of a request, with a book that is slow and not yet known to be down
+LAST_WRITE_SECONDS = 5
+WATCH_SECONDS = 60  # after its last request, for which a key's meter is read at every tick
+# With fewer tokens left, one second of other fronts' traffic matters, so each request settles first.
+NEARLY_SPENT = 100_000
+
+
+@dataclass(slots=True)
+class Allowance:
+    """A key's budget in the present window."""
+
+    window: Window
+    limit: int = 0
+    used: int = 0
+    current: bool = False  # whether `used` holds what the book had at the last tick
+    asked_at: float = 0
+
+    @property
+    def left(self) -> int:
+        return max(self.limit - self.used, 0)
+
+    def turn(self, now: float) -> None:
+        if now >= self.window.ends:
+            self.window, self.used = window_at(self.window.period, now), 0
+
+
+class Ledger(Sink):
+    """With no book, it keeps no usage, and budgets count from the start of the process."""
+
+    def __init__(self, book: Book | None, journal: Journal) -> None:
+        self.book, self._journal = book, journal
+        self.problem: str | None = None  # why the book is down
+        self._remote = bool(book and book.remote)
+        self._allowances: dict[str, Allowance] = {}
+        self._fresh: dict[tuple[str, str, int], list[int]] = defaultdict(lambda: [0, 0, 0, 0])  # by minute
+        self._waiting = Batch(1)
+        self._sent: Batch | None = None  # it may have arrived, so it is sent again unchanged
+        self._due, self._settled = asyncio.Event(), asyncio.Event()
+
+    @property
+    def unsaved_rows(self) -> int:
+        return len(self._waiting.rows) + len(self._sent.rows if self._sent else ())
+
+    def on_tokens(self, record: Record, prompt: int, cached: int, generated: int) -> None:
+        key, now = record.identity, time.time()
+        if key and self.book:
+            counts = self._fresh[key, record.model, int(now) // 60]
+            counts[1] += prompt
+            counts[2] += cached
+            counts[3] += generated
+        if allowance := self._allowances.get(key):
+            allowance.turn(now)
+            allowance.used += prompt + generated
+            if self._remote and record.usage and not self.problem and allowance.left < NEARLY_SPENT:
+                self._due.set()
+
+    def on_end(self, record: Record) -> None:
+        if record.usage and record.identity and self.book:
+            self._fresh[record.identity, record.model, int(time.time()) // 60][0] += 1
+
+    def allowance(self, key: str, budget: Budget) -> Allowance:
+        """As far as this gateway knows. If `is_doubtful`, `settle` brings it up to date."""
+        allowance, now = self._allowances.get(key), time.time()
+        if allowance is None or allowance.window.period != budget.period:
+            allowance = self._allowances[key] = Allowance(window_at(budget.period, now))
+        allowance.limit, allowance.asked_at = budget.tokens, now
+        allowance.turn(now)
+        return allowance
+
+    def is_doubtful(self, allowance: Allowance) -> bool:
+        return not allowance.current or (self._remote and 0 < allowance.left < NEARLY_SPENT)
+
+    async def settle(self, patience: float = PATIENCE) -> None:
+        """Waits until the book has all that was counted, and its meters have been read."""
+        if self.book and not self.problem:
+            settled = self._settled
+            self._due.set()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await settled.wait()
+
+    async def take_request(self, key: str, bucket: Bucket) -> float:
+        """As `Bucket.take`. The bucket follows the shared one, and so can refuse a flood without asking."""
+        wait = bucket.take(time.monotonic())
+        if wait or not self._remote or self.problem or not self.book:
+            return wait
+        with contextlib.suppress(Unavailable, TimeoutError):  # the next tick reports it
+            async with asyncio.timeout(PATIENCE):
+                if shared := await self.book.take_request(key, int(bucket.size), bucket.per_second):
+                    (wait, bucket.spent), bucket.at = shared, time.monotonic()
+        return wait
+
+    async def rows(self, since: str, key: str | None) -> list[Row]:
+        """Raises Unavailable rather than leave out what has not been written."""
+        if self.book is None:
+            raise Unavailable("the config has `state: off`")
+        await self.settle(LAST_WRITE_SECONDS)
+        if self.problem:
+            raise Unavailable(self.problem)
+        return await self.book.rows(since, key)
+
+    @contextlib.asynccontextmanager
+    async def running(self, catch_up: Callable[[], None]) -> AsyncIterator[None]:
+        """`catch_up` brings in the tokens of the answers that are running."""
+        stop = asyncio.Event()
+        task = asyncio.create_task(self._keep_settling(catch_up, stop))
+        try:
+            yield
+        finally:
+            stop.set()
+            self._due.set()
+            await asyncio.wait([task], timeout=LAST_WRITE_SECONDS)
+            task.cancel()
+            if self.unsaved_rows:
+                log.error("usage lost", rows=self.unsaved_rows, reason=self.problem)
+            if self.book:
+                await self.book.close()
+
+    async def _keep_settling(self, catch_up: Callable[[], None], stop: asyncio.Event) -> None:
+        tick_at = 0.0
+        while True:
+            last = stop.is_set()
+            if last or time.monotonic() >= tick_at:
+                tick_at = time.monotonic() + TICK
+                catch_up()
+            self._due.clear()
+            settled, self._settled = self._settled, asyncio.Event()
+            if self.book:
+                await self._try_to_settle(self.book)
+            settled.set()
+            if last:
+                return
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(tick_at - time.monotonic()):
+                    await self._due.wait()
+
+    async def _try_to_settle(self, book: Book) -> None:
+        try:
+            await self._write_and_read(book)
+        except Exception as error:  # whatever it is, the next tick must come
+            if not self.problem:
+                message = f"usage cannot be kept in {book.name} (`state`): {error}"
+                self._journal.note("state", "", "usage_unavailable", message)
+                log.error("state unavailable", state=book.name, reason=str(error))
+            self.problem = f"{book.name}: {error}"
+        else:
+            if self.problem:
+                log.info("state available", state=book.name)
+            self.problem = None
+
+    async def _write_and_read(self, book: Book) -> None:
+        now = self._gather()
+        if self._sent:
+            await book.settle(self._sent, ())
+        self._sent, self._waiting = self._waiting, Batch(self._waiting.serial + 1)
+        watched: dict[tuple[str, Window], Allowance] = {}
+        for key, allowance in self._allowances.items():
+            if now - allowance.asked_at < WATCH_SECONDS:
+                allowance.turn(now)
+                watched[key, allowance.window] = allowance
+            else:
+                allowance.current = False
+        stored = await book.settle(self._sent, list(watched))
+        self._sent = None
+        self._gather()  # what was used meanwhile
+        for (meter, allowance), tokens in zip(watched.items(), stored, strict=True):
+            if allowance.window == meter[1]:
+                allowance.used, allowance.current = tokens + self._waiting.tokens[meter], True
+
+    def _gather(self) -> float:
+        for (key, model, minute), counts in self._fresh.items():
+            if any(counts):
+                self._waiting.add(key, model, minute * 60, counts)
+        self._fresh.clear()
+        self._waiting.trim(now := time.time())
+        return now
