@@ -52,6 +52,8 @@ def translate(error: Any, status: int = 500, generating: bool = True) -> Excepti
         return GatewayError(Code.QUEUE_FULL, message, retry_after=1)
     if status == 413:
         return GatewayError(Code.REQUEST_TOO_LARGE, message)
+    if "logits computation" in message:
+        return GatewayError(Code.INVALID_REQUEST, "this model does not generate; it embeds or reranks")
     if _NOT_THE_REQUEST.search(message) or status < 400:
         return GatewayError(Code.BACKEND_FAILED, message)
     if status >= 500 and (generating or _WHILE_GENERATING.search(message)):

@@ -243,7 +243,7 @@ def test_embeddings_can_be_shortened(gateway):
     [{}, {"logprobs": True, "top_logprobs": 2}, {"stop": "Hello there"}, {"logit_bias": [[10813, 100]]}],
     ids=["text", "logprobs", "start of a stop string", "half a character"],
 )
-def test_a_brief_answer_in_one_piece_is_what_a_stream_gives(gateway, fields):
+def test_a_short_answer_in_one_piece_is_what_a_stream_gives(gateway, fields):
     body = chat(max_tokens=1, **fields)
     plain, streamed = gateway.post(CHAT, body), read(gateway.post(CHAT, body | {"stream": True}))
     assert (read(plain).text, read(plain).finish) == (streamed.text, "length")
