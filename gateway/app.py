@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 import structlog
 from aiohttp import web
 
-from gateway.api import backend_logs, history, inference, ollama, openapi, requests, ui, usage
+from gateway.api import backend_logs, history, inference, ollama, openapi, requests, translated, ui, usage
 from gateway.api.call import Route
 from gateway.api.edge import Edge
 from gateway.api.loading import Loading
@@ -52,18 +52,23 @@ class Gateway:
         sinks = [MetricsSink(self.metrics), JournalSink(self.journal), LogSink(), self.recent, self.ledger]
         self.observer = Observer([*sinks, self.history, *trace_sinks(os.environ)])
         self._sandbox = Sandbox()
+        verdicts = VerdictCache(settings.limits.verdict_cache, self.metrics.count_verdict)
+        self._checker = Checker(self._sandbox, verdicts)
         self.fleet, self.pipeline = self._front() if settings.is_front else self._node(store or Store())
         self.edge = Edge(settings, self.observer, self.ledger, self.fleet.names)
         self.metrics.in_flight.set_function(lambda: self.edge.in_flight)
         self.metrics.recent_requests.set_function(lambda: len(self.recent))
         self.metrics.state_up.set_function(lambda: not self.ledger.problem)
         self.metrics.usage_unsaved.set_function(lambda: self.ledger.unsaved_rows)
+        self.metrics.verdict_bytes.set_function(lambda: verdicts.bytes)
+        self.metrics.checks_waiting.set_function(lambda: self._sandbox.waiting)
         self.metrics.watch(self.fleet.status)
 
     def routes(self) -> list[Route]:
         operations = Operations(self.fleet, self.edge, self.metrics, self.journal, self.observer, self.reload)
         routes = [
             *inference.routes(self.pipeline),
+            *translated.routes(self.pipeline),
             *ollama.routes(self.pipeline, self.fleet),
             *operations.routes(),
             *requests.routes(self.recent),
@@ -117,18 +122,15 @@ class Gateway:
 
     def _node(self, store: Store) -> tuple[Fleet, Pipeline]:
         pool = Pool(self.settings, store, self.metrics, self.journal)
-        verdicts = VerdictCache(self.settings.limits.verdict_cache, self.metrics.count_verdict)
         suspects = Suspects(lambda: self.settings.timeouts.quarantine, time.monotonic)
-        self.metrics.verdict_bytes.set_function(lambda: verdicts.bytes)
-        self.metrics.checks_waiting.set_function(lambda: self._sandbox.waiting)
         self.metrics.quarantined.set_function(lambda: suspects.quarantined)
-        return pool, node_pipeline(pool, Checker(self._sandbox, verdicts), suspects)
+        return pool, node_pipeline(pool, self._checker, suspects)
 
     def _front(self) -> tuple[Fleet, Pipeline]:
         from gateway.fleet.front import Front  # it brings numpy, which a node does without
 
         front = Front(self.settings, self.metrics, self.journal)
-        return front, front_pipeline(front)
+        return front, front_pipeline(front, self._checker)
 
     def _reread(self) -> Settings:
         if self._sources is None:

@@ -16,6 +16,7 @@ LONGEST = (
     "e2e/test_pool.py",
     "e2e/test_ui.py",
     "e2e/test_cases.py",
+    "e2e/test_histories.py",
     "cluster/",
     "chaos/",
     "deploy/test_prometheus.py",

@@ -6,24 +6,25 @@ from aiohttp import web
 
 from gateway.api.call import Call, Gate, Route
 from gateway.core.errors import Code, GatewayError
-from gateway.dialects.anthropic import CountTokens, Messages
 from gateway.dialects.base import Dialect, Generative
 from gateway.dialects.chat import Chat
 from gateway.dialects.completions import Completions, Infill, Native
 from gateway.dialects.framing import LLAMA
-from gateway.dialects.lookups import ApplyTemplate, Detokenize, GrammarCheck, Passthrough, Tokenize
-from gateway.dialects.responses import Responses
-from gateway.dialects.typed import TypedStream
+from gateway.dialects.lookups import (
+    ApplyTemplate,
+    Detokenize,
+    GrammarCheck,
+    InputTokens,
+    Passthrough,
+    Tokenize,
+)
 from gateway.dialects.vectors import Embeddings, NativeEmbeddings, Rerank
 from gateway.pipeline.pipeline import Pipeline
-from gateway.wire.headers import header_list
 
 DIALECTS: dict[Dialect, str] = {
     Chat(): "OpenAI chat completions",
     Completions(): "OpenAI text completions",
-    Responses(): "OpenAI responses",
-    Messages(): "Anthropic messages",
-    CountTokens(): "Count the tokens of an Anthropic request",
+    InputTokens(): "Count the tokens of a chat request, images included",
     Embeddings(): "OpenAI embeddings",
     Rerank(): "Rank documents against a query",
     Native(): "llama.cpp's completion",
@@ -67,8 +68,6 @@ def routes(pipeline: Pipeline) -> list[Route]:
 async def _forward(pipeline: Pipeline, dialect: Dialect, call: Call) -> web.StreamResponse:
     body = await call.read_json()
     job = call.job(dialect, body)
-    if isinstance(dialect, TypedStream) and (dropped := dialect.unoffered(body)):
-        call.headers["X-Gateway-Dropped-Tools"] = header_list(dropped)
     if isinstance(dialect, Generative) and body.get("stream") is True:
         stream = call.open_stream()
         job.send = stream.send

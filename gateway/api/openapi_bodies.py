@@ -36,6 +36,8 @@ _INPUT = _field("string array", "One input, or a list of them")
 _SAMPLING = {"stream": _FLAG, "temperature": _NUMBER, "top_p": _NUMBER, "top_k": _INTEGER}
 _DECODING = _SAMPLING | {"seed": _INTEGER, "stop": _field("string array"), "grammar": _GRAMMAR}
 _FORMATS = _field("string", enum=["text", "json_object", "json_schema"])
+_FORMAT = _field("object", properties={"type": _FORMATS, "schema": _SCHEMA})
+_EFFORT = _field("string", enum=["none", "minimal", "low", "medium", "high", "xhigh", "max"])
 _RESPONSE_FORMAT = _field(
     "object", properties={"type": _FORMATS, "json_schema": _field("object", properties={"schema": _SCHEMA})}
 )
@@ -43,7 +45,7 @@ _FUNCTION = {"name": _TEXT, "description": _TEXT, "parameters": _SCHEMA}
 _STRICT = _field("boolean", "Whether a call's arguments are verified against the whole schema")
 _CHAT_TOOLS = _list(type=_TEXT, function=_field("object", properties=_FUNCTION | {"strict": _STRICT}))
 _MESSAGES = _list(role=_TEXT, content=_field("string array null"))
-_DROPPED = "Tools that are not functions are dropped, and named in the header X-Gateway-Dropped-Tools."
+_DROPPED = "Tools that the vendor would run are dropped, and named in the header X-Gateway-Dropped-Tools."
 _ANTHROPIC = {
     "messages": _MESSAGES,
     "system": _field("string array"),
@@ -85,11 +87,13 @@ BODIES = {
         messages=_MESSAGES,
         max_tokens=_LIMIT,
         n=_INTEGER,
+        reasoning_effort=_EFFORT,
         response_format=_RESPONSE_FORMAT,
         tools=_CHAT_TOOLS,
         tool_choice=_field("string object", "auto, none, required, or one function"),
         **_DECODING,
     ),
+    "/v1/chat/completions/input_tokens": _body("messages", _HELLO, messages=_MESSAGES, tools=_CHAT_TOOLS),
     "/v1/completions": _body(
         "prompt",
         _ONCE | {"max_tokens": 8},
@@ -103,11 +107,9 @@ BODIES = {
         {"model": "chat", "input": "Say hello.", "max_output_tokens": 8},
         input=_field("string array", "The whole conversation: no response is stored."),
         instructions=_TEXT,
+        reasoning=_field("object", properties={"effort": _EFFORT}),
         max_output_tokens=_LIMIT,
-        text=_field(
-            "object",
-            properties={"format": _field("object", properties={"type": _FORMATS, "schema": _SCHEMA})},
-        ),
+        text=_field("object", properties={"format": _FORMAT}),
         tools=_list(_DROPPED, type=_TEXT, strict=_STRICT | {"default": True}, **_FUNCTION),
         tool_choice=_field("string object", "auto, none, required, one function, or allowed_tools"),
         **_DECODING,
@@ -117,6 +119,8 @@ BODIES = {
         _HELLO | {"max_tokens": 8},
         max_tokens=_LIMIT,
         stop_sequences=_TEXTS,
+        thinking=_field("object", properties={"type": _TEXT, "budget_tokens": _INTEGER}),
+        output_config=_field("object", properties={"effort": _EFFORT, "format": _FORMAT}),
         **_ANTHROPIC,
         **_SAMPLING,
     ),

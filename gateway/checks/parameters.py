@@ -165,9 +165,7 @@ def _setting(body: Json, name: str) -> float:
 
 
 def _is_constrained(body: Json) -> bool:
-    text = body.get("text")  # where the Responses API keeps its format
-    formats = (body.get("response_format"), isinstance(text, dict) and text.get("format"))
-    has_format = any(each and each != {"type": "text"} for each in formats)
+    has_format = body.get("response_format") not in (None, {}, {"type": "text"})
     return bool(has_format or body.get("grammar") or body.get("tools") or body.get("json_schema") is not None)
 
 

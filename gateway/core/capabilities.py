@@ -1,16 +1,10 @@
 """What one replica can do, as learned from it when it loads. docs/builds.md says which build has what."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 
+from gateway.core.habits import Habits
 
-class Feature(StrEnum):
-    """Something that a request may need. The value completes "it runs without ..."."""
-
-    MESSAGES = "the Anthropic Messages API"
-    RESPONSES = "the Responses API"
-    SEVERAL_CHOICES = "several choices"
-    TEXT_PARTS = "text as a list of parts"
+_NO_HABITS = Habits()
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +18,9 @@ class Capabilities:
     seed: int | None = None  # that it uses for a request without one, unless that is random
     vision: bool = False
     shared_kv: bool = False
-    features: frozenset[Feature] = frozenset(Feature)
+    several_choices: bool = True
+    habits: Habits = _NO_HABITS
+    overflows_at: int | None = None  # where it refuses a prompt with its count; None if it cuts it
 
     # Faults that the gateway works around where one of these is false.
     streams_tool_calls: bool = True  # else it aborts when text that it has sent turns out to open a call

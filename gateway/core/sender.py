@@ -6,9 +6,7 @@ from typing import NamedTuple, Self
 
 class Sender(NamedTuple):
     key: str  # the name of its API key, under which it queues
-    seed: (
-        int  # used if neither request nor model has one, and the same in every attempt so that replays agree
-    )
+    seed: int  # for want of the request's or the model's; the same in every attempt, so that replays agree
     keep_alive: float | None = None
 
     def as_headers(self) -> dict[str, str]:

@@ -18,13 +18,11 @@ class Piece(NamedTuple):
     channel: Channel
     text: str
     choice: int = 0
-    id: str = ""  # of a call
 
 
 @dataclass(slots=True)
 class ToolCall:
     name: str
-    id: str = ""
     fragments: list[str] = field(default_factory=list)
 
     @property
@@ -36,15 +34,19 @@ class ToolCall:
 class Choice:
     fragments: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
-    reasoned: bool = False
+    thoughts: list[str] = field(default_factory=list)  # fragments of its reasoning
 
     @property
     def text(self) -> str:
         return "".join(self.fragments)
 
     @property
+    def reasoning(self) -> str:
+        return "".join(self.thoughts)
+
+    @property
     def is_plain(self) -> bool:
-        return not self.calls and not self.reasoned
+        return not self.calls and not self.thoughts
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,15 +60,14 @@ class Carried:
 
 def gather(pieces: Iterable[Piece]) -> defaultdict[int, Choice]:
     choices: defaultdict[int, Choice] = defaultdict(Choice)
-    for channel, text, index, call_id in pieces:
+    for channel, text, index in pieces:
         choice = choices[index]
         if channel is Channel.TEXT:
             choice.fragments.append(text)
         elif channel is Channel.REASONING:
-            choice.reasoned = True
+            choice.thoughts.append(text)
         elif channel is Channel.CALL:
-            if not (call_id and choice.calls and choice.calls[-1].id == call_id):  # a last chunk repeats it
-                choice.calls.append(ToolCall(text, call_id))
+            choice.calls.append(ToolCall(text))
         elif choice.calls:
             choice.calls[-1].fragments.append(text)
     return choices

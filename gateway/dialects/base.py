@@ -6,20 +6,18 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from gateway.core.capabilities import Feature
 from gateway.core.model import Kind
 from gateway.core.types import Json
 from gateway.core.usage import Usage
 from gateway.dialects.answer import Carried, Piece
 from gateway.dialects.constraints import NONE, Constraints
 from gateway.dialects.framing import OPENAI, Framing
-from gateway.wire import sse
 
 AskBackend = Callable[[str, Json], Awaitable[Json]]
 Send = Callable[[bytes], None]  # takes whole events
 SPECIAL_TOKENS = 8  # at most this many are put around a text
-_PROMPT_TOKENS = re.compile(rb'"(?:prompt_tokens|input_tokens|tokens_evaluated)": ?(\d{1,9})')
-_GENERATED_TOKENS = re.compile(rb'"(?:completion_tokens|output_tokens|tokens_predicted)": ?(\d{1,9})')
+_PROMPT_TOKENS = re.compile(rb'"(?:prompt_tokens|tokens_evaluated)": ?(\d{1,9})')
+_GENERATED_TOKENS = re.compile(rb'"(?:completion_tokens|tokens_predicted)": ?(\d{1,9})')
 
 
 class Prompt(NamedTuple):
@@ -55,7 +53,7 @@ class Dialect:
     method = "POST"
     kind: Kind | None = None
     framing: Framing = OPENAI
-    needs: frozenset[Feature] = frozenset()
+    templated = False  # whether its body is a chat, which the model's template renders
 
     def read(self, body: Json) -> Reading:
         """Checks the body's types. Reading the result's body again changes nothing."""
@@ -98,11 +96,8 @@ class Generative(Dialect):
     kind = Kind.CHAT
     # Matches every event that may close the stream or be an error. Others are relayed unread.
     notable: re.Pattern[bytes]
-    opening_events = 1  # at most this many events of a stream's start carry no token
     terminator = b""
     limit_keys: tuple[str, ...] = ("n_predict", "max_completion_tokens", "max_tokens")
-    default_limit: int | None = None  # that llama-server applies to a request without one
-    stop_key = "stop"
 
     # The request.
 
@@ -120,8 +115,8 @@ class Generative(Dialect):
         return None
 
     @abstractmethod
-    def continued(self, body: Json, text: str) -> Json | None:
-        """A copy that continues from `text`, or None if this request cannot be prefilled."""
+    def continued(self, body: Json, text: str, reasoning: str = "") -> Json | None:
+        """A copy that continues from what has been said, or None if this request cannot be prefilled."""
 
     # The events.
 
@@ -134,12 +129,12 @@ class Generative(Dialect):
         """Whether an event belongs to the ending, which is held back until the answer is verified."""
 
     @abstractmethod
-    def finishes(self, closing: list[Json], body: Json, n_ctx: int) -> dict[int, bool]:
+    def finishes(self, closing: list[Json]) -> dict[int, bool]:
         """For each choice that has ended, whether it was cut."""
 
     @abstractmethod
-    def usage(self, first: Json, closing: list[Json]) -> Usage:
-        """From this backend's first event and its ending."""
+    def usage(self, closing: list[Json]) -> Usage:
+        """From this backend's ending."""
 
     @abstractmethod
     def ending(self, closing: list[Json], body: Json, carried: Carried, cut: Iterable[int]) -> list[Json]:
@@ -149,16 +144,9 @@ class Generative(Dialect):
     def assemble(self, events: list[Json], closing: list[Json], body: Json) -> Any:
         """The response to a request that does not stream, from its events and its `ending`."""
 
+    @abstractmethod
     def generated(self, closing: list[Json]) -> dict[int, int]:
         """The tokens of each choice, from a stream's ending."""
-        return {0: self.usage({}, closing).generated}
-
-    def mending(self, body: Json, send: Send) -> Send:
-        """What takes a stream's events on their way to the client."""
-        return send
-
-    def encode(self, event: Json) -> bytes:
-        return sse.encode(event)
 
     def is_droppable_prose(self, event: Json) -> bool:
         """Whether an event is only text, and the stream stays well-formed without it."""

@@ -7,7 +7,7 @@ from typing import Any
 from gateway.core.edits import without
 from gateway.core.errors import invalid
 from gateway.core.types import Json
-from gateway.dialects import constraints, conversation
+from gateway.dialects import constraints, conversation, thinking
 from gateway.dialects.answer import Channel, Piece
 from gateway.dialects.base import AskBackend, Prompt, Reading
 from gateway.dialects.choices import ChoiceStream, count_choices
@@ -21,6 +21,7 @@ class Chat(ChoiceStream):
     api = "chat"
     path = "/v1/chat/completions"
     object = "chat.completion"
+    templated = True
 
     def read(self, body: Json) -> Reading:
         given = objects(body, "messages")
@@ -30,30 +31,38 @@ class Chat(ChoiceStream):
         history = _History()
         messages = [each if _is_simple(each) else history.read(each, at) for at, each in enumerate(given)]
         body, found = _read_constraints(body | {"messages": messages})
-        prefill = _text(messages[-1].get("content")) if messages[-1]["role"] == "assistant" else ""
+        prefill, slots = conversation.prefill(messages), count_choices(body)
+        if slots > 1 and found.output and found.may_call:
+            raise constraints.conflict("`n` above 1", "tools and a schema together", "n")
+        thinking.check_effort(body)
         constraints.check_prefill(prefill, found)
         head = [body.get("tools"), body.get("response_format"), optional(body, "chat_template_kwargs", dict)]
-        prompt, parts = conversation.read_history("messages", head, messages)
-        slots = count_choices(body)
+        head += [body["reasoning_effort"]] if "reasoning_effort" in body else []
+        prompt, parts = conversation.read_history(head, messages)
         return Reading(body, found, [prompt], parts, media=history.media, prefill=prefill, slots=slots)
 
     async def count(self, body: Json, prompt: Prompt, ask: AskBackend) -> int:
         return await conversation.count_chat(body, ask)
 
     def shortened(self, body: Json, turns: int) -> Json | None:
-        messages = conversation.without_oldest(body["messages"], turns, lambda each: each["role"] == "user")
+        messages = conversation.without_oldest(body["messages"], turns)
         return body | {"messages": messages} if messages else None
 
     def needs_plain(self, body: Json) -> bool:
         return bool(body.get("logprobs") and body.get("tools"))
 
-    def continued(self, body: Json, text: str) -> Json | None:
+    def continued(self, body: Json, text: str, reasoning: str = "") -> Json | None:
         *earlier, last = body["messages"]
         if last["role"] != "assistant":
             earlier, last = body["messages"], {"role": "assistant"}
-        elif last.get("tool_calls"):
+        elif last.get("tool_calls") or not isinstance(last.get("content"), str | None):
             return None
-        return body | {"messages": [*earlier, last | {"content": _text(last.get("content")) + text}]}
+        last = last | {"content": (last.get("content") or "") + text}
+        if reasoning:
+            last["reasoning_content"] = (last.get("reasoning_content") or "") + reasoning
+        # Said outright, it holds under --no-prefill-assistant too.
+        how = {"continue_final_message": "content" if text else body.get("continue_final_message") or True}
+        return body | {"messages": [*earlier, last], "add_generation_prompt": False} | how
 
     def pieces(self, event: Json) -> list[Piece]:
         found = []
@@ -96,7 +105,7 @@ class Chat(ChoiceStream):
         message: Json = {"role": "assistant"}
         for key, values in parts.items():
             if key == "tool_calls":
-                message[key] = _whole_calls(call for calls in values for call in calls)
+                message[key] = whole_calls(call for calls in values for call in calls)
             elif key != "role":
                 message[key] = "".join(values)
         return {"message": message}
@@ -190,13 +199,7 @@ def _chosen(choice: Json) -> tuple[str, list[str]]:
     return required(allowed, "mode", str, "tool_choice.allowed_tools.mode") if allowed else "required", names
 
 
-def _text(content: Any) -> str:
-    if isinstance(content, list):
-        return "".join(part["text"] for part in content if part.get("type") == "text")
-    return content or ""
-
-
-def _whole_calls(deltas: Iterable[Json]) -> list[Json]:
+def whole_calls(deltas: Iterable[Json]) -> list[Json]:
     by_index: defaultdict[int, list[Json]] = defaultdict(list)
     for delta in deltas:
         by_index[delta.get("index", 0)].append(delta)

@@ -16,7 +16,9 @@ _NO_TIMINGS: Json = {}
 
 class ChoiceStream(Generative):
     # It starts at the colon, because a search for one literal first byte takes half the time.
-    notable = re.compile(rb':(?:(?<=reason":) ?"|(?<="usage":) ?\{|(?<=error:)|(?<=error":)| ?\[DONE\])')
+    notable = re.compile(
+        rb':(?:(?<=reason":) ?"|(?<="usage":) ?\{|(?<=_calls":)|(?<=error:)|(?<=error":)| ?\[DONE\])'
+    )
     terminator = sse.DONE
     object: str
 
@@ -28,7 +30,7 @@ class ChoiceStream(Generative):
             return "usage" in event
         return bool(choices[0].get("finish_reason"))  # a chunk is about one choice
 
-    def finishes(self, closing: list[Json], body: Json, n_ctx: int) -> dict[int, bool]:
+    def finishes(self, closing: list[Json]) -> dict[int, bool]:
         return {
             choice.get("index", 0): choice["finish_reason"] == "length"
             for event in closing
@@ -36,7 +38,7 @@ class ChoiceStream(Generative):
             if choice.get("finish_reason")
         }
 
-    def usage(self, first: Json, closing: list[Json]) -> Usage:
+    def usage(self, closing: list[Json]) -> Usage:
         prompt, generated, timings = 0, 0, _NO_TIMINGS
         for event in reversed(closing):  # each choice has a report, and the first has read the prompt
             if usage := event.get("usage"):

@@ -51,7 +51,7 @@ class Completions(ChoiceStream):
                 raise invalid(f"llama-server does not support `{unsupported}` on this route", unsupported)
         return _read(without(body, "echo", "suffix"), body.get("prompt"), body.get("prompt"))
 
-    def continued(self, body: Json, text: str) -> Json | None:
+    def continued(self, body: Json, text: str, reasoning: str = "") -> Json | None:
         return _continued(body, text)
 
     def pieces(self, event: Json) -> list[Piece]:
@@ -77,7 +77,7 @@ class Native(Generative):
         # `response_fields` could remove the very field that marks the end, so `ending` applies it.
         return without(body, "response_fields") | {"stream": True}
 
-    def continued(self, body: Json, text: str) -> Json | None:
+    def continued(self, body: Json, text: str, reasoning: str = "") -> Json | None:
         return _continued(body, text)
 
     def pieces(self, event: Json) -> list[Piece]:
@@ -86,10 +86,10 @@ class Native(Generative):
     def is_closing(self, event: Json) -> bool:
         return event.get("stop") is True
 
-    def finishes(self, closing: list[Json], body: Json, n_ctx: int) -> dict[int, bool]:
+    def finishes(self, closing: list[Json]) -> dict[int, bool]:
         return {event.get("index", 0): event.get("stop_type") == "limit" for event in closing}
 
-    def usage(self, first: Json, closing: list[Json]) -> Usage:
+    def usage(self, closing: list[Json]) -> Usage:
         prompt, timings = closing[0].get("tokens_evaluated", 0), closing[0].get("timings") or {}
         generated = sum(event.get("tokens_predicted", 0) for event in closing)
         cached = max(prompt - timings.get("prompt_n", prompt), 0)
@@ -139,7 +139,7 @@ class Infill(Native):
             token_ids={key: side for key, side in sides.items() if isinstance(side, list)}
         )
 
-    def continued(self, body: Json, text: str) -> Json | None:
+    def continued(self, body: Json, text: str, reasoning: str = "") -> Json | None:
         return None  # the prompt lies before the suffix, so the model would not see its own text last
 
 

@@ -111,6 +111,24 @@ def with_chat_schema(body: Json, found: tuple[Any, str] | None) -> tuple[Json, S
     return _unspelt(body) | {"response_format": spelling}, site
 
 
+def with_format(body: Json, spellings: dict[str, Any]) -> tuple[Json, dict[str, str]]:
+    """A chat request with the output format of another API, and what that API calls the schema."""
+    for param, spelling in spellings.items():
+        kind = (optional({param: spelling}, param, dict) or {"type": "text"}).get("type")
+        if kind not in ("text", "json_object", "json_schema"):
+            raise invalid(f"`{param}.type` must be text, json_object or json_schema", f"{param}.type")
+        if kind == "text":
+            continue
+        if other := find_schema(body):
+            raise conflict(f"`{param}`", f"`{other[1]}`", other[1])
+        if (schema := spelling.get("schema")) is None and kind == "json_schema":
+            raise invalid(f"`{param}.schema` is required", f"{param}.schema")
+        formatted = {"type": "json_object"} if schema is None else {"type": "json_object", "schema": schema}
+        names = {"response_format": param, "response_format.schema": f"{param}.schema"}
+        return body | {"response_format": formatted}, names
+    return body, {}
+
+
 def _unspelt(body: Json) -> Json:
     """An empty grammar goes too: its mere presence makes llama-server ignore a schema."""
     return without(body, "json_schema", "response_format", *(() if body.get("grammar") else ("grammar",)))

@@ -1,7 +1,7 @@
-"""What the APIs with a list of messages have in common."""
+"""A chat's list of messages: its parts, its turns, its prefill and its media."""
 
 import contextlib
-from collections.abc import Callable
+from itertools import takewhile
 from typing import Any
 
 import orjson
@@ -12,11 +12,12 @@ from gateway.wire.outline import outline
 from gateway.wire.structure import Allowance, punctuation
 
 SYSTEM_ROLES = ("system", "developer")
+PARAGRAPH = "\n\n"  # between the texts of messages that are joined
 ARGUMENT_KEYS = 1024  # in one object; llama-server parses them, in quadratic time
 SINGLE_PARTS = 64  # messages at either end of a history are parts of their own; those between make one
 
 
-def read_history(param: str, head: list[Any], history: list[Any]) -> tuple[Prompt, list[bytes]]:
+def read_history(head: list[Any], history: list[Any]) -> tuple[Prompt, list[bytes]]:
     """The prompt and its parts. `head` is whatever else the template renders, such as the tools.
 
     The first part ends with the first user message, so that it is the same in every turn.
@@ -32,7 +33,7 @@ def read_history(param: str, head: list[Any], history: list[Any]) -> tuple[Promp
     parts += [_encode([item]) for item in later]
     # Templates print tools with indentation.
     size = sum(map(len, parts)) + 2 * len(opening) + SPECIAL_TOKENS
-    return Prompt(param, size), parts
+    return Prompt("messages", size), parts
 
 
 def _encode(items: list[Any]) -> bytes:
@@ -45,13 +46,41 @@ async def count_chat(body: Json, ask: AskBackend) -> int:
     return await count_tokens(rendered["prompt"], ask)
 
 
-def without_oldest(history: list[Json], turns: int, starts_turn: Callable[[Json], bool]) -> list[Json] | None:
+def without_oldest(history: list[Json], turns: int) -> list[Json] | None:
     """Drops whole turns, so a tool call never loses its result. System messages stay."""
-    starts = [at for at, item in enumerate(history) if starts_turn(item)]
+    starts = [at for at, item in enumerate(history) if item["role"] == "user"]
     if turns >= len(starts):
         return None
     older, newer = history[: starts[turns]], history[starts[turns] :]
     return [item for item in older if item.get("role") in SYSTEM_ROLES] + newer
+
+
+def text_of(message: Json) -> str:
+    content = message.get("content") or ""
+    return (
+        content if isinstance(content, str) else "".join(part["text"] for part in content if _is_text(part))
+    )
+
+
+def prefill(messages: list[Json]) -> str:
+    """The assistant's words at the end, which the model is to continue."""
+    if messages[-1]["role"] != "assistant":
+        return ""
+    last = list(takewhile(lambda message: message["role"] == "assistant", reversed(messages)))
+    return PARAGRAPH.join(filter(None, map(text_of, reversed(last))))
+
+
+def media_of(message: Json) -> list[Json]:
+    content = message.get("content")
+    return [part for part in content if not _is_text(part)] if isinstance(content, list) else []
+
+
+def without_media(messages: list[Json]) -> list[Json]:
+    return [each | {"content": text_of(each)} if media_of(each) else each for each in messages]
+
+
+def _is_text(part: Json) -> bool:
+    return part.get("type") == "text"
 
 
 def allowance_for_arguments() -> Allowance:

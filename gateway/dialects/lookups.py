@@ -10,8 +10,9 @@ from gateway.core.types import Json
 from gateway.dialects.base import Dialect, Reading
 from gateway.dialects.chat import Chat
 from gateway.dialects.constraints import read_raw_constraints
+from gateway.dialects.conversation import without_media
 from gateway.dialects.fields import optional, required
-from gateway.dialects.framing import LLAMA
+from gateway.dialects.framing import LLAMA, OPENAI, Framing
 
 MAX_TEXT_BYTES = 8 * 2**20  # the backend shows no progress while it tokenizes
 MAX_SAMPLES = 256
@@ -54,11 +55,21 @@ class ApplyTemplate(Dialect):
     api = "apply_template"
     path = "/apply-template"
     kind = Kind.CHAT
-    framing = LLAMA
+    framing: Framing = LLAMA
+    templated = True
 
     def read(self, body: Json) -> Reading:
-        check_size(body.get("messages"), "messages")
-        return Chat().read(body)._replace(prompts=(), parts=(), slots=0)
+        reading = Chat().read(body)
+        check_size(without_media(reading.body["messages"]), "messages")
+        return reading._replace(prompts=(), parts=(), slots=0)
+
+
+class InputTokens(ApplyTemplate):
+    """The gateway's own count of a chat's prompt, under the name that newer builds give that route."""
+
+    api = "count_tokens"
+    path = "/v1/chat/completions/input_tokens"
+    framing = OPENAI
 
 
 class GrammarCheck(Dialect):

@@ -11,6 +11,7 @@ import structlog
 
 from gateway.config import flags
 from gateway.config.settings import ModelSettings
+from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError
 from gateway.core.model import Kind
 from gateway.policy.blame import Cause, cause_of_exit
@@ -45,8 +46,8 @@ class Instance(ABC):
         self.stopping = asyncio.Event()
 
     @abstractmethod
-    async def load(self) -> None:
-        """Sets `backend`, or raises LoadFailed."""
+    async def load(self, before: Capabilities | None) -> None:
+        """Sets `backend`, or raises LoadFailed. `before` is from the last load of such a replica."""
 
     async def serve(self) -> None:
         """Returns when it has died or is told to stop."""
@@ -73,7 +74,7 @@ class LocalInstance(Instance):
         self._launch, self._shares, self._folder = launch, shares, folder
         self._process: Process | None = None
 
-    async def load(self) -> None:
+    async def load(self, before: Capabilities | None) -> None:
         try:
             process = Process(self._launch.command(self._shares), self._folder, child_environment())
         except OSError as error:
@@ -87,7 +88,7 @@ class LocalInstance(Instance):
 
         try:
             await wait_until_up(endpoint, alive)
-            capabilities = await read_capabilities(endpoint)
+            capabilities = await read_capabilities(endpoint, before)
         except (TransportError, GatewayError, ValueError) as error:
             await asyncio.wait([process.exited], timeout=EXIT_GRACE)
             if not process.exited.done():
@@ -156,11 +157,11 @@ class RemoteInstance(Instance):
         self.address, self._settings, self._stall = url, settings, stall
         self._endpoint = Endpoint.with_key(url, settings.api_key)
 
-    async def load(self) -> None:
+    async def load(self, before: Capabilities | None) -> None:
         give_up = time.monotonic() + KNOCK_SECONDS
         try:
             await wait_until_up(self._endpoint, lambda: time.monotonic() < give_up)
-            capabilities = await read_capabilities(self._endpoint)
+            capabilities = await read_capabilities(self._endpoint, before)
             kind = self._settings.kind
             if not (capabilities.refuses_wrong_kind or kind) and await do_least_work(
                 self._endpoint, Kind.RERANK, self._stall

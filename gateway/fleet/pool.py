@@ -253,7 +253,7 @@ class Pool:
         started, limit = time.monotonic(), self._settings.timeouts.load
 
         async def load() -> None:
-            await instance.load()
+            await instance.load(model.replicas.get(instance.address))
             model.learn(instance.address, instance.backend.capabilities)
 
         loading, stop = asyncio.create_task(load()), asyncio.create_task(instance.stopping.wait())

@@ -11,6 +11,7 @@ import numpy as np
 
 from gateway.config.settings import ModelSettings
 from gateway.core.capabilities import Capabilities
+from gateway.core.habits import Habits
 from gateway.core.model import name_key
 from gateway.core.names import Names
 from gateway.core.status import ModelStatus, NodeStatus, State
@@ -20,6 +21,7 @@ from gateway.policy.entities import Demand
 from gateway.policy.route import Candidates, route, seed
 
 FIRST_ROWS = 16
+_KNOWN_TO_NODE = Habits(continues_reasoning=True)  # it refuses what its template cannot continue
 _CHECKED_BY_NODE = ModelSettings.model_construct(checked=False)
 
 
@@ -192,7 +194,7 @@ class Roster:
 
     def capabilities(self, offer: Offer, node: Node) -> Capabilities:
         status = offer.active.get(node, offer.described)
-        return Capabilities(status.context or 0, status.slots, vision=status.vision)
+        return Capabilities(status.context or 0, status.slots, vision=status.vision, habits=_KNOWN_TO_NODE)
 
     def summaries(self) -> Iterator[ModelStatus]:
         for offer in self.offers.values():

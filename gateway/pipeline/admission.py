@@ -10,7 +10,7 @@ from gateway.dialects.fields import optional
 from gateway.fleet.base import Fleet
 from gateway.pipeline.failover import Failover
 from gateway.pipeline.job import Job
-from gateway.pipeline.prepare import Given, prepare
+from gateway.pipeline.prepare import Given, adaptations, prepare
 from gateway.policy.prefix import marks
 from gateway.preflight.checker import Checker
 from gateway.preflight.grammars import Target
@@ -73,11 +73,19 @@ async def admit_constraints(checker: Checker, job: Job, target: Target) -> None:
 
 
 def prepare_body(job: Job) -> None:
-    job.body = prepared(job, job.reading)
+    given = _given(job, job.reading)
+    job.body = prepare(given)
+    edited = job.body.get("messages") is not job.reading.body.get("messages")
+    if edited and (changes := adaptations(given)):
+        job.headers["X-Gateway-Adapted"] = header_list(changes)
 
 
 def prepared(job: Job, reading: Reading) -> Json:
-    return prepare(Given(job.request, reading, job.model.settings, job.capabilities, job.contract))
+    return prepare(_given(job, reading))
+
+
+def _given(job: Job, reading: Reading) -> Given:
+    return Given(job.request, reading, job.model.settings, job.capabilities, job.contract)
 
 
 def keep_body(job: Job) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable, Sequence
 import orjson
 
 from gateway.core.errors import Code, GatewayError
-from gateway.dialects.base import Generative
 from gateway.dialects.constraints import conflict
 from gateway.pipeline.admission import prepared
 from gateway.pipeline.exchange import exchange
@@ -13,6 +12,7 @@ from gateway.pipeline.failover import Failover
 from gateway.pipeline.generation import Generation
 from gateway.pipeline.job import Job
 from gateway.policy.retry import Action, Failure
+from gateway.preflight.grammars import Grammars
 from gateway.telemetry.observer import Incident
 from gateway.upstream.backend import Backend
 
@@ -20,18 +20,12 @@ from gateway.upstream.backend import Backend
 Finisher = Callable[[Generation], Awaitable[None] | None]
 
 
-def answer(failover: Failover, finishers: Sequence[Finisher], job: Job) -> Awaitable[None]:
-    if isinstance(job.request.dialect, Generative):
-        return generate(failover, finishers, job)
-    return forward(failover, job)
-
-
-async def generate(failover: Failover, finishers: Sequence[Finisher], job: Job) -> None:
+async def generate(failover: Failover, grammars: Grammars, finishers: Sequence[Finisher], job: Job) -> None:
     failures: list[Failure] = []
     while True:
-        generation = Generation(job)
+        generation = Generation(job, failover, grammars)
         try:
-            await generation.run(failover, ahead=bool(failures))
+            await generation.run(ahead=bool(failures))
             for finisher in finishers:
                 if waiting := finisher(generation):
                     await waiting

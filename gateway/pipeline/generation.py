@@ -7,62 +7,72 @@ import orjson
 
 from gateway.core.errors import GatewayError
 from gateway.core.usage import Usage
+from gateway.dialects.answer import Choice
 from gateway.dialects.base import Generative
 from gateway.pipeline.attempt import Attempt, Ending
 from gateway.pipeline.exchange import ask
 from gateway.pipeline.failover import Failover
 from gateway.pipeline.job import Job
 from gateway.pipeline.resume import Resume
-from gateway.pipeline.transcript import Transcript
+from gateway.pipeline.transcript import Transcript, choices
 from gateway.policy.retry import Action
+from gateway.preflight.grammars import Grammars
 from gateway.telemetry.observer import Incident
 from gateway.upstream.backend import Backend
 from gateway.upstream.http import TransportError
+from gateway.wire import sse
 
 
 class Generation:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, failover: Failover, grammars: Grammars) -> None:
         assert isinstance(job.request.dialect, Generative)
-        self.job, self.dialect = job, job.request.dialect
-        self._send = job.send and self.dialect.mending(job.reading.body, job.send)
-        self.transcript = Transcript(job, self.dialect, self._send)
+        self.job, self.dialect, self.failover, self._grammars = job, job.request.dialect, failover, grammars
+        self.transcript = Transcript(job)
         self.ending: Ending | None = None
         self.cut: set[int] = set()  # the choices that the backend calls finished, and are not
 
-    async def run(self, failover: Failover, ahead: bool) -> None:
+    async def run(self, ahead: bool) -> None:
+        """A second run drops what was held back, and goes on from the rest with the job's present body."""
         job = self.job
         try:
-            self.ending = await failover.run(job, job.demand, self._attempt, ahead, self._count_prompt)
+            self.ending = await self.failover.run(job, job.demand, self._attempt, ahead, self._count_prompt)
         except BaseException:
             if self.transcript.begun:
                 job.observation.used(Usage(generated=self.transcript.tokens()))
             raise
 
+    def said(self) -> dict[int, Choice]:
+        assert self.ending is not None
+        return choices(self.dialect, [*self.transcript.events(), *self.ending.held, *self.ending.closing])
+
     def end(self) -> bytes:
         """The response, or nothing once the stream has been sent to its end."""
-        body, dialect, ending = self.job.body, self.dialect, self.ending
+        job, dialect, ending = self.job, self.dialect, self.ending
         assert ending is not None
         if ending.plain is not None and not self.cut:
             return ending.plain
-        closing = dialect.ending(ending.closing, body, ending.carried, self.cut)
+        closing = dialect.ending(ending.closing, job.body, ending.carried, self.cut)
         if ending.plain is not None:
             return orjson.dumps(closing if len(closing) > 1 else closing[0])
-        if self._send is None:
-            return orjson.dumps(dialect.assemble(self.transcript.events(), closing, self.job.reading.body))
-        self._send(b"".join(map(dialect.encode, closing)) + dialect.terminator)
+        if job.send is None:
+            return orjson.dumps(
+                dialect.assemble([*self.transcript.events(), *ending.held], closing, job.body)
+            )
+        job.send(b"".join(map(sse.encode, (*ending.held, *closing))) + dialect.terminator)
         return b""
 
     async def _attempt(self, backend: Backend, action: Action) -> Ending:
-        job, attempt = self.job, Attempt(self.job, self.dialect, backend)
+        job = self.job
         job.observation.attempted()
         if action is Action.RETRY:
             job.observation.incident(Incident("retry", "backend"))
             job.observation.used(Usage(generated=self.transcript.tokens()))
-            self.transcript = Transcript(job, self.dialect, self._send)
-        if action is Action.RESUME:
-            ending = await Resume(attempt, self.transcript).run()
+            self.transcript = Transcript(job)
+        attempt = Attempt(job, self.dialect, backend, self.transcript)
+        if action is Action.RESUME or self.transcript.begun:
+            ending = await Resume(attempt, self._grammars, action is Action.RESUME).run()
         else:
-            ending = await attempt.begin(self.transcript)
+            ending = await attempt.begin()
         job.observation.used(ending.usage, backend.capabilities.n_ctx)
         return ending
 

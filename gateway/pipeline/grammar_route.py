@@ -2,15 +2,13 @@
 
 import orjson
 
-from gateway.core.errors import invalid
 from gateway.core.model import Kind
-from gateway.core.types import Json
 from gateway.fleet.base import Fleet
 from gateway.pipeline import admission
 from gateway.pipeline.failover import Failover
 from gateway.pipeline.job import Job
 from gateway.preflight.checker import Checker
-from gateway.preflight.grammars import Target
+from gateway.preflight.grammars import NO_BACKEND
 
 
 def name_a_model(fleet: Fleet, job: Job) -> None:
@@ -31,7 +29,7 @@ async def report(fleet: Fleet, failover: Failover, checker: Checker, job: Job) -
         if admission.is_constrained(job):
             await admission.check_constraints(failover, checker, job)
     else:
-        await admission.admit_constraints(checker, job, Target("", None, None, _no_backend))
+        await admission.admit_constraints(checker, job, NO_BACKEND)
     verdict = {"valid": True, "kind": "grammar" if grammar else "schema", "model": model}
     if (contract := job.contract) is None:
         job.response = orjson.dumps(verdict | {"checked": False})
@@ -39,8 +37,3 @@ async def report(fleet: Fleet, failover: Failover, checker: Checker, job: Job) -
     samples = await checker.test_samples(contract, grammar, reading.body["samples"])
     schema = contract.output and orjson.Fragment(contract.output.rewrite.schema)
     job.response = orjson.dumps(verdict | {"relaxed": contract.relaxed, "schema": schema, "samples": samples})
-
-
-async def _no_backend(path: str, body: Json) -> Json:
-    """A schema alone needs no model, but triggers beside it would."""
-    raise invalid("`model` is required to check triggers", "model")

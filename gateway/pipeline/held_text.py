@@ -10,23 +10,22 @@ from gateway.core.edits import without
 from gateway.core.types import Json
 from gateway.dialects.base import Generative
 from gateway.pipeline.attempt import Attempt, Ending
-from gateway.pipeline.failover import Failover
 from gateway.pipeline.generation import Generation
 from gateway.pipeline.splice import Diverged, Splice
-from gateway.pipeline.transcript import choices
+from gateway.pipeline.transcript import Transcript, choices
 from gateway.policy.retry import Action
 from gateway.upstream.backend import Backend
 from gateway.wire import sse
 
 
-def recover_held_text(failover: Failover, generation: Generation) -> Awaitable[None] | None:
+def recover_held_text(generation: Generation) -> Awaitable[None] | None:
     ending = generation.ending
-    if ending and ending.unflushed and not generation.job.reading.constraints.must_call:
-        return _recover(failover, generation, ending)
+    if ending and ending.unflushed and not ending.held and not generation.job.reading.constraints.must_call:
+        return _recover(generation, ending)
     return None
 
 
-async def _recover(failover: Failover, generation: Generation, ending: Ending) -> None:
+async def _recover(generation: Generation, ending: Ending) -> None:
     job, dialect, sent = generation.job, generation.dialect, generation.transcript.events()
     said, counts = choices(dialect, sent), dialect.generated(ending.closing)
     generated = {index: counts.get(index, 0) + ending.carried.generated for index in ending.unflushed}
@@ -34,16 +33,16 @@ async def _recover(failover: Failover, generation: Generation, ending: Ending) -
     doubtful = [at for at in with_text if said[at].is_plain and with_text[at] > len(said[at].fragments)]
 
     async def replay(backend: Backend, action: Action) -> list[bytes]:
-        attempt, replayed = Attempt(job, dialect, backend), list[bytes]()
+        attempt = Attempt(job, dialect, backend, Transcript.apart(job))
         if not (short := [at for at in doubtful if with_text[at] > await attempt.count(said[at].text)]):
             return []
         limit = max(generated[index] for index in short)
-        unstopped = without(job.body, dialect.stop_key) | dict.fromkeys(dialect.limit_keys, limit)
-        await attempt.stream(unstopped, replayed.append)
-        events = sse.decode_all(b"".join(replayed))
-        return [_missing(dialect, index, sent, events, job.body[dialect.stop_key]) for index in short]
+        unstopped = without(job.body, "stop") | dict.fromkeys(dialect.limit_keys, limit)
+        await attempt.stream(unstopped)
+        events = attempt.transcript.events()
+        return [_missing(dialect, index, sent, events, job.body["stop"]) for index in short]
 
-    if doubtful and (events := b"".join(await failover.run(job, job.demand, replay, ahead=True))):
+    if doubtful and (events := b"".join(await generation.failover.run(job, job.demand, replay, ahead=True))):
         generation.transcript.deliver(events)
 
 
@@ -62,4 +61,4 @@ def _missing(
     text = choices(dialect, [*sent, *tail])[index].text
     if any(stop in text for stop in stops):
         return b""
-    return splice.rename(b"".join(map(dialect.encode, tail)))
+    return splice.rename(b"".join(map(sse.encode, tail)))

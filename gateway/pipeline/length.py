@@ -1,14 +1,20 @@
 """Whether a prompt fits the context. It is counted only when a bound from its bytes cannot tell."""
 
 import math
+import sys
 from dataclasses import replace
 from functools import partial
 
+import orjson
+
 from gateway.checks.context import overflow
 from gateway.core.errors import Code, GatewayError
-from gateway.dialects.base import Generative, Prompt
+from gateway.dialects.base import Dialect, Generative, Prompt
+from gateway.dialects.chat import Chat
+from gateway.dialects.conversation import media_of
 from gateway.pipeline.admission import prepare_body, prepared
 from gateway.pipeline.failover import Failover
+from gateway.pipeline.images import ImageCounts
 from gateway.pipeline.job import Job
 from gateway.pipeline.pipeline import Phase
 from gateway.policy.prefix import marks
@@ -18,14 +24,14 @@ from gateway.preflight.context import Measure, PromptCounts
 class Length:
     def __init__(self, failover: Failover) -> None:
         self._failover = failover
-        self._counts = PromptCounts()
+        self._counts, self._images = PromptCounts(), ImageCounts()
 
     async def count(self, job: Job) -> None:
         """Finds the replicas that the request fits. Raises `context_length_exceeded` if there is none."""
         dialect, reading = job.request.dialect, job.reading
         reserve = _reserve(job)
-        if reading.media:  # only the backend can count it
-            sizes = [job.capabilities.n_ctx - reserve]
+        if reading.media and _has_media(job) and not _must_count_media(job):
+            sizes = [job.capabilities.n_ctx - reserve]  # the backend will refuse it if need be
         else:
             sizes = await self._sizes(job)
         needed = max(sizes, default=0) + reserve
@@ -34,6 +40,11 @@ class Length:
         job.tokens = sum(sizes)
         if isinstance(dialect, Generative):
             job.tokens = (job.tokens + (dialect.max_tokens(job.body) or math.inf)) * reading.slots
+
+    async def report(self, job: Job) -> None:
+        """Answers a request for a count, which may exceed the context."""
+        tokens, _ = await self._measure(job, Chat(), sys.maxsize).count(job.body, Prompt("messages", 0))
+        job.response = orjson.dumps({"input_tokens": tokens})
 
     def learning(self, answer: Phase) -> Phase:
         """Learns from an answer what its prompt really took, or from a refusal a limit that was hidden."""
@@ -50,10 +61,17 @@ class Length:
 
         return run
 
+    def _measure(self, job: Job, dialect: Dialect, most: int) -> Measure:
+        ask, overflows_at = partial(self._failover.ask, job), job.capabilities.overflows_at
+        if not (job.reading.media and overflows_at and dialect.templated):
+            return Measure(dialect, most, ask)
+        count = partial(self._images.count, identity=job.model.identity, overflows_at=overflows_at, ask=ask)
+        return Measure(dialect, most, ask, count)
+
     async def _sizes(self, job: Job) -> list[int]:
         """An upper bound of each prompt's tokens."""
         most = job.capabilities.n_ctx - _reserve(job)
-        measure = Measure(job.request.dialect, most, partial(self._failover.ask, job))
+        measure = self._measure(job, job.request.dialect, most)
         try:
             return [await self._size(job, measure, prompt) for prompt in job.reading.prompts]
         except GatewayError as error:
@@ -71,7 +89,9 @@ class Length:
         bound = min(prompt.size, self._counts.bound(job.model.identity, job.prefix) or prompt.size)
         bound += widest.template_bytes if prompt.templated else 0
         # Where slots share a cache, a loose bound would keep other requests waiting.
-        if all(bound + reserve <= each.n_ctx and not each.shared_kv for each in job.replicas.values()):
+        if not job.reading.media and all(
+            bound + reserve <= each.n_ctx and not each.shared_kv for each in job.replicas.values()
+        ):
             return bound
         tokens, estimated = await measure.count(job.body, prompt)
         if tokens + reserve > widest.n_ctx:
@@ -82,6 +102,20 @@ class Length:
 def _reserve(job: Job) -> int:
     """A prompt for generation must leave room for one token."""
     return isinstance(job.request.dialect, Generative)
+
+
+def _has_media(job: Job) -> bool:
+    """After the history was repaired."""
+    return not job.request.dialect.templated or any(map(media_of, job.body["messages"]))
+
+
+def _must_count_media(job: Job) -> bool:
+    """That takes a slot for a moment, so it is done only where more than a refusal depends on it."""
+    widest = job.capabilities
+    if not (job.request.dialect.templated and widest.vision and widest.overflows_at):
+        return False
+    unequal = any(each.n_ctx < widest.n_ctx for each in job.replicas.values())
+    return unequal or widest.shared_kv or job.model.settings.overflow == "truncate"
 
 
 async def _truncate(job: Job, measure: Measure, most: int) -> bool:

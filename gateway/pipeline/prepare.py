@@ -9,8 +9,9 @@ from gateway.checks.parameters import with_banned
 from gateway.config import flags
 from gateway.config.settings import ModelSettings
 from gateway.core.capabilities import Capabilities
-from gateway.core.edits import replaced
+from gateway.core.edits import replaced, without
 from gateway.core.types import Json
+from gateway.dialects import repairs, thinking, tool_schemas
 from gateway.dialects.base import Generative, Reading
 from gateway.pipeline.request import Request
 from gateway.preflight.contract import Contract
@@ -35,7 +36,7 @@ def limit(body: Json, given: Given) -> Json:
         return body
     if (most := dialect.max_tokens(body)) is None:
         flag = flags.value(given.settings.args, flags.MAX_TOKENS) or ""
-        most = int(flag) if flag.isdecimal() else None if "max_tokens" in body else dialect.default_limit
+        most = int(flag) if flag.isdecimal() else None
     if most is None:
         return body
     return body | {key: most for key in dialect.limit_keys if key in body} | {"max_tokens": most}
@@ -54,17 +55,53 @@ def seed(body: Json, given: Given) -> Json:
     return body | {"seed": given.request.sender.seed}
 
 
+def history(body: Json, given: Given) -> Json:
+    """Changes what the template would refuse or lose."""
+    if not given.request.dialect.templated:
+        return body
+    messages, changes = repairs.repaired(body["messages"], _repairs(given))
+    return body | {"messages": messages} if changes else body
+
+
+def reasoning(body: Json, given: Given) -> Json:
+    """Under a grammar the model does not reason, or the grammar would hold for the thought instead."""
+    if not given.request.dialect.templated:
+        return body
+    habits, found = given.capabilities.habits, given.reading.constraints
+    body = thinking.with_arguments(body, habits)
+    if not habits.continues_reasoning or body.get("add_generation_prompt") is False:
+        return body
+    if found.grammar and not body.get("grammar_lazy") and not thinking.is_in_grammar(found.grammar, habits):
+        return thinking.skipped(body)
+    # Where a template has no switch, this is the only way. But a call may have to come before the content.
+    return thinking.skipped(body) if not (habits.switch or found.may_call) and thinking.is_off(body) else body
+
+
 def constraint(body: Json, given: Given) -> Json:
     """Puts what passed the checks in the place of each grammar and schema."""
     if (contract := given.contract) is None:
         return body
-    body = replaced(body, {each.site.path: orjson.Fragment(each.rewrite.schema) for each in contract.schemas})
+    schemas = {each.site.path: each.rewrite.schema for each in contract.schemas}
+    if not given.capabilities.habits.takes_type_lists:
+        for path in (each.site.path for each in contract.tools.values()):
+            schemas[path] = tool_schemas.without_type_lists(schemas[path])
+    body = replaced(body, {path: orjson.Fragment(schema) for path, schema in schemas.items()})
     if contract.backend_grammar:
         body = body | {"grammar": contract.backend_grammar}
     return with_banned(body, contract.banned) if contract.banned else body
 
 
-EDITS: tuple[Callable[[Json, Given], Json], ...] = (limit, seed, constraint)
+def tools_first(body: Json, given: Given) -> Json:
+    """Under a schema llama-server lets no tool be called, so the schema waits until none has been."""
+    found = given.reading.constraints
+    return (
+        without(body, "response_format")
+        if found.output and found.may_call and not given.reading.prefill
+        else body
+    )
+
+
+EDITS: tuple[Callable[[Json, Given], Json], ...] = (limit, seed, history, reasoning, constraint, tools_first)
 
 
 def prepare(given: Given) -> Json:
@@ -72,3 +109,16 @@ def prepare(given: Given) -> Json:
     for edit in EDITS:
         body = edit(body, given)
     return body
+
+
+def adaptations(given: Given) -> list[str]:
+    """The names of the repairs that `history` makes."""
+    return repairs.repaired(given.reading.body["messages"], _repairs(given))[1]
+
+
+def _repairs(given: Given) -> frozenset[str]:
+    habits, body = given.capabilities.habits, given.reading.body
+    needed = habits.repairs_with_tools if body.get("tools") else habits.repairs
+    if given.reading.media and not given.capabilities.vision:
+        needed |= {"tool-images-as-notes"}
+    return needed | {"one-prefill"} if body["messages"][-1]["role"] == "assistant" else needed

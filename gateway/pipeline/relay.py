@@ -8,15 +8,16 @@ from time import monotonic
 
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
-from gateway.dialects.answer import Channel
 from gateway.dialects.base import Generative
+from gateway.pipeline.holding import Hold, Holding
 from gateway.pipeline.splice import Splice
+from gateway.pipeline.stopper import Stopper
 from gateway.upstream.errors import translate
 from gateway.upstream.http import TransportError
 from gateway.wire import sse
 from gateway.wire.spool import Spool
 
-_STARTS = (b"data: {", b"event: ")
+_STARTS = b"data: {"
 
 
 class Relay:
@@ -28,18 +29,27 @@ class Relay:
         deliver: Callable[[bytes], None],
         limit: int,
         splice: Splice | None = None,
-        await_call: bool = False,
+        holding: Holding = Holding.NOTHING,
+        stopper: Stopper | None = None,
+        on_held: Callable[[int], None] = lambda events: None,
     ) -> None:
         self._dialect, self._deliver, self._splice = dialect, deliver, splice
         self._notable = dialect.notable.search
         self._framer = sse.Framer()
         self._left = limit
-        self._await_call = await_call
-        self._withheld: list[bytes] = []  # until the demanded call begins, so that prose is never sent
+        self._hold, self._stopper, self._on_held = Hold(dialect, holding), stopper, on_held
+        self._held = Spool()
         self._unread = False  # whether events may go through unparsed
-        self.first: Json | None = None
         self.closing: list[Json] = []
         self.heard = 0.0
+
+    @property
+    def held(self) -> list[Json]:
+        return (
+            [event for block in self._held.blocks() for event in sse.decode_all(block)]
+            if self._held.size
+            else []
+        )
 
     def feed(self, data: bytes) -> None:
         self._left -= len(data)
@@ -70,7 +80,9 @@ class Relay:
         return last + 3 if last >= 0 else 0
 
     def _passes(self) -> bool:
-        return bool(self.first) and not (self.closing or self._splice or self._await_call)
+        return bool(self.heard) and not (
+            self.closing or self._splice or self._stopper or self._hold.must_read
+        )
 
     def _read(self, raw: bytes) -> None:
         event = _decode(raw)
@@ -79,12 +91,12 @@ class Relay:
         if error := event.get("error"):
             raise translate(error)
         self.heard = monotonic()
-        self.first = self.first or event
-        if self._await_call:
-            if self._dialect.is_droppable_prose(event):
-                return  # before the splice, which knows only what the client got
-            if any(piece.channel is Channel.CALL for piece in self._dialect.pieces(event)):
-                self._await_call = False
+        for each in self._stopper.take(event) if self._stopper else (event,):
+            self._route(each, raw if each is event else sse.encode(each))
+
+    def _route(self, event: Json, raw: bytes) -> None:
+        if self._hold.drops(event):
+            return  # before the splice, which knows only what the client got
         if self._splice:
             if not self._splice.admit(event):
                 return
@@ -92,22 +104,22 @@ class Relay:
             event = _decode(raw) or event
         if self._dialect.is_closing(event):
             self.closing.append(event)
-            return
-        self._withheld.append(raw)
-        if not self._await_call:
-            self._deliver(b"".join(self._withheld))
-            self._withheld.clear()
+        elif self._hold.takes(event):
+            self._held.add(raw)
+            self._on_held(1)
+        else:
+            self._deliver(raw)
 
 
 class Gatherer:
     """Stands in for a relay when the client does not stream. The events are read together, at the end."""
 
-    __slots__ = ("_arrived", "_dialect", "_limit", "_spool", "closing", "first", "heard")
+    __slots__ = ("_arrived", "_dialect", "_limit", "_spool", "closing", "heard", "held")
 
     def __init__(self, dialect: Generative, arrived: Callable[[int], None], limit: int) -> None:
         self._dialect, self._arrived, self._limit = dialect, arrived, limit
         self._spool = Spool()
-        self.first: Json | None = None
+        self.held: list[Json] = []
         self.closing: list[Json] = []
         self.heard = 0.0
 
@@ -119,21 +131,25 @@ class Gatherer:
             self.heard = monotonic()
             self._arrived(events)
 
-    def read(self) -> list[Json]:
+    def read(self, holding: Holding) -> list[Json]:
         """The events before the ending. Raises the error that the stream carries, if it carries one."""
         raw = b"".join(self._spool.blocks()).replace(b"\r", b"")
         try:
             events = sse.decode_all(raw.removesuffix(sse.DONE))
         except ValueError:
             raise TransportError("the backend sent a broken event") from None
-        if not events:
-            return []
-        self.first, said = events[0], list[Json]()
+        said: list[Json] = []
         for event in events:
             if event.get("error"):
                 raise translate(event["error"])
             (self.closing if self._dialect.is_closing(event) else said).append(event)
-        return said
+        if holding is Holding.NOTHING:
+            return said
+        hold, passed = Hold(self._dialect, holding), list[Json]()
+        for event in said:
+            if not hold.drops(event):
+                (self.held if hold.takes(event) else passed).append(event)
+        return passed
 
 
 def _too_large() -> GatewayError:

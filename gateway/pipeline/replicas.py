@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable
 
 from gateway.checks.parameters import biased_tokens, check_token_ids
-from gateway.core.capabilities import Capabilities, Feature
+from gateway.core.capabilities import Capabilities
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.dialects.base import Generative
 from gateway.pipeline.failover import Failover
@@ -60,16 +60,16 @@ def _lack(job: Job, replica: Capabilities) -> GatewayError | None:
     """Why this replica cannot serve the request, whatever its length."""
     dialect, reading, name = job.request.dialect, job.reading, job.model.name
     generates = isinstance(dialect, Generative)
-    needs = dialect.needs | {Feature.SEVERAL_CHOICES} if generates and reading.slots > 1 else dialect.needs
-    if missing := needs - replica.features:
-        if builds := missing - {Feature.TEXT_PARTS}:
-            message = (
-                f"model '{name}' runs on a llama.cpp build without {min(builds)}; use build 9222 or later"
-            )
-        else:
-            advice = "use /v1/chat/completions, or mend the template as docs/clients.md says"
-            message = f"the chat template of model '{name}' would lose this API's input; {advice}"
+    if generates and reading.slots > 1 and not replica.several_choices:
+        message = f"model '{name}' runs on a llama.cpp build without several choices; use build 9222 or later"
         return GatewayError(Code.UNSUPPORTED_BY_BACKEND, message)
+    if generates and reading.constraints.may_call and not replica.habits.takes_tools:
+        advice = "send none, or give the model a template with tools (`args: [--chat-template-file, FILE]`)"
+        return invalid(f"the chat template of model '{name}' would drop the `tools`; {advice}", "tools")
+    if dialect.templated and reading.body.get("continue_final_message"):
+        reasons = bool(reading.body["messages"][-1].get("reasoning_content"))
+        if not replica.habits.continues(reasons):
+            return invalid(f"model '{name}' cannot continue this message", "continue_final_message")
     if reading.media and not replica.vision and any(each.vision for each in job.model.replicas.values()):
         return invalid("this replica takes no images", "messages")
     if not (generates and job.model.settings.checked):

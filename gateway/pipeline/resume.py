@@ -1,61 +1,111 @@
-"""Goes on with an answer that a backend left unfinished."""
+"""Goes on with an answer that a backend left unfinished.
+
+What the client has had becomes a prefill, and a constraint becomes the grammar of what may still follow.
+Where that cannot be done, the request is replayed and compared with what was sent.
+"""
 
 import contextlib
 
+from gateway.core.edits import without
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.dialects.answer import Carried, Choice
 from gateway.pipeline.attempt import Attempt, Ending
+from gateway.pipeline.exchange import ask
 from gateway.pipeline.splice import Diverged, Splice
-from gateway.pipeline.transcript import Transcript, choices
+from gateway.pipeline.transcript import choices
+from gateway.preflight.grammars import Grammars
 from gateway.telemetry.observer import Incident
+
+# A budget forces the end of a thought, which a grammar for the text would forbid.
+_REPLACED_BY_GRAMMAR = ("response_format", "json_schema", "thinking_budget_tokens", "reasoning_budget_tokens")
 
 
 class Resume:
-    """Plain text continues from a prefill. The rest is replayed, and checked against what was sent."""
-
-    def __init__(self, attempt: Attempt, transcript: Transcript) -> None:
-        self._attempt, self._transcript = attempt, transcript
-        self._sent = transcript.events()
+    def __init__(self, attempt: Attempt, grammars: Grammars, after_failure: bool) -> None:
+        self._attempt, self._job, self._grammars = attempt, attempt.job, grammars
+        self._after_failure = after_failure  # else the request has changed, and a replay would differ
+        self._sent = attempt.transcript.events()
 
     async def run(self) -> Ending:
-        attempt, transcript = self._attempt, self._transcript
-        choice = choices(attempt.dialect, self._sent)[0]
-        plain = choice.is_plain and attempt.job.reading.slots == 1 and not attempt.job.reading.constraints
-        if plain and choice.text and (continued := attempt.dialect.continued(attempt.job.body, choice.text)):
-            tokens, prefilled = transcript.tokens(), await attempt.count(choice.text)
-            if prefilled < len(choice.fragments):
+        attempt = self._attempt
+        said = choices(attempt.dialect, self._sent)[0]
+        if body := await self._continued(said):
+            prefilled = await attempt.count(said.reasoning) + await attempt.count(said.text)
+            if self._after_failure and prefilled < len(said.thoughts) + len(said.fragments):
                 # As a prefill, the text would merge into tokens that the model never wrote.
                 with contextlib.suppress(Diverged):
                     return await self._replay()
             try:
-                return await self._prefill(continued, choice, prefilled)
+                return await self._prefill(body, said, prefilled)
             except GatewayError as error:
-                # Some templates take no prefill, and a prefill may fill the context.
-                if error.status != 400 or transcript.tokens() != tokens:
+                # Some templates take no prefill, a prefill may fill the context, and a node checks grammars.
+                refused = error.status == 400 or error.code is Code.UNSAFE_GRAMMAR
+                if not refused or len(attempt.transcript.events()) != len(self._sent):
                     raise
+        if not (self._after_failure or said.text or said.calls):
+            # A changed request would not repeat its reasoning, so the client gets both.
+            return await attempt.stream(self._job.body, Splice(attempt.dialect, self._sent, replay=False))
         try:
             return await self._replay()
         except Diverged:
             message = "the backend failed in mid-answer, and a replay did not repeat what had been sent"
             raise GatewayError(Code.BACKEND_FAILED, message) from None
 
-    async def _replay(self) -> Ending:
-        attempt = self._attempt
-        attempt.job.observation.incident(Incident("resume", "replay"))
-        splice = Splice(attempt.dialect, self._sent, replay=True)
-        return await attempt.stream(attempt.job.body, self._transcript.deliver, splice)
+    async def _continued(self, said: Choice) -> Json | None:
+        """The request for the rest of the answer, if there can be one."""
+        job, dialect = self._job, self._attempt.dialect
+        if (
+            job.reading.slots > 1
+            or said.calls
+            or not (said.text or said.thoughts)
+            or job.body.get("grammar_lazy")
+        ):
+            return None
+        if dialect.templated and not self._attempt.backend.capabilities.habits.continues(bool(said.thoughts)):
+            return None
+        body, found = dialect.continued(job.body, said.text, said.reasoning), job.reading.constraints
+        if body is None or not (found.grammar or (found.output and said.text)):
+            return body
+        if found.grammar:
+            rest = None if said.thoughts else await self._grammars.remainder(job.body["grammar"], said.text)
+        else:
+            rest = await self._rest_of_schema((job.reading.prefill + said.text).lstrip())
+        if rest is None:
+            return None
+        body = without(body, *_REPLACED_BY_GRAMMAR) | {"grammar": rest}
+        return body | {"tool_choice": "none"} if body.get("tools") else body
 
-    async def _prefill(self, body: Json, choice: Choice, prefilled: int) -> Ending:
-        attempt, dialect = self._attempt, self._attempt.dialect
-        carried = Carried(choice.text, max(prefilled, len(choice.fragments)), prefilled)
-        limit = dialect.max_tokens(body)
-        spent = limit is not None and carried.generated >= limit
+    async def _rest_of_schema(self, text: str) -> str | None:
+        """The backend says what grammar it makes of a schema."""
+        body = self._job.body
+        schema = (
+            body["json_schema"] if "json_schema" in body else body["response_format"]["json_schema"]["schema"]
+        )
+        probe = {"prompt": "Hi", "n_predict": 1, "json_schema": schema, "cache_prompt": False}
+        answer = await ask(self._job, self._attempt.backend, "/completion", probe)
+        grammar = (answer.get("generation_settings") or {}).get("grammar")
+        return await self._grammars.remainder(grammar, text) if grammar else None
+
+    async def _replay(self) -> Ending:
+        self._note("replay")
+        return await self._attempt.stream(
+            self._job.body, Splice(self._attempt.dialect, self._sent, replay=True)
+        )
+
+    async def _prefill(self, body: Json, said: Choice, prefilled: int) -> Ending:
+        dialect = self._attempt.dialect
+        generated, limit = max(prefilled, len(said.thoughts) + len(said.fragments)), dialect.max_tokens(body)
+        spent = limit is not None and generated >= limit
         if limit is not None:
-            body = body | {
-                key: max(limit - carried.generated, 1) for key in dialect.limit_keys if key in body
-            }
-            carried = Carried(choice.text, min(carried.generated, limit - 1), prefilled)
-        attempt.job.observation.incident(Incident("resume", "prefill"))
+            body = body | {key: max(limit - generated, 1) for key in dialect.limit_keys if key in body}
+            generated = min(generated, limit - 1)
+        self._note("prefill")
         splice = Splice(dialect, self._sent, replay=False, mute=spent)
-        return await attempt.stream(body, self._transcript.deliver, splice, carried)
+        return await self._attempt.stream(
+            body, splice, Carried(said.reasoning + said.text, generated, prefilled)
+        )
+
+    def _note(self, method: str) -> None:
+        if self._after_failure:
+            self._job.observation.incident(Incident("resume", method))

@@ -3,15 +3,16 @@
 from functools import partial
 
 from gateway.dialects.base import Generative
-from gateway.dialects.lookups import GrammarCheck
+from gateway.dialects.lookups import GrammarCheck, InputTokens
 from gateway.fleet.base import Fleet
 from gateway.pipeline import admission, answering, grammar_route, replicas
 from gateway.pipeline.failover import Failover
+from gateway.pipeline.final_answer import answer_in_schema
 from gateway.pipeline.held_text import recover_held_text
 from gateway.pipeline.job import Job
 from gateway.pipeline.length import Length
 from gateway.pipeline.pipeline import Pipeline, when
-from gateway.pipeline.verification import verify
+from gateway.pipeline.verification import verify, verify_joined
 from gateway.policy import retry
 from gateway.policy.blame import NoSuspects, Suspects
 from gateway.preflight.checker import Checker
@@ -20,8 +21,12 @@ from gateway.preflight.checker import Checker
 def node_pipeline(fleet: Fleet, checker: Checker, suspects: Suspects) -> Pipeline:
     failover = Failover(fleet, retry.NODE, suspects)
     length = Length(failover)
-    finishers = [partial(recover_held_text, failover), partial(verify, checker)]
-    answer = partial(answering.answer, failover, finishers)
+    finishers: list[answering.Finisher] = [
+        partial(answer_in_schema, checker),
+        recover_held_text,
+        partial(verify, checker),
+    ]
+    generate = partial(answering.generate, failover, checker.grammars, finishers)
     return Pipeline(
         [
             when(_checks_grammar, partial(grammar_route.report, fleet, failover, checker)),
@@ -31,21 +36,24 @@ def node_pipeline(fleet: Fleet, checker: Checker, suspects: Suspects) -> Pipelin
             when(admission.is_constrained, partial(admission.check_constraints, failover, checker)),
             partial(replicas.wait_for_model, failover),
             replicas.patiently(replicas.choose, admission.prepare_body, length.count),
-            length.learning(answer),
+            when(_generates, length.learning(generate)),
+            when(_counts, length.report),
+            length.learning(partial(answering.forward, failover)),
         ]
     )
 
 
-def front_pipeline(fleet: Fleet) -> Pipeline:
+def front_pipeline(fleet: Fleet, checker: Checker) -> Pipeline:
     """Only a stream is followed here, so that it can be resumed on another node."""
     failover = Failover(fleet, retry.FRONT, NoSuspects())
+    finishers = [partial(verify_joined, checker)]
     return Pipeline(
         [
             when(_checks_grammar, partial(grammar_route.name_a_model, fleet)),
             partial(admission.resolve, fleet, failover),
             admission.read,
             admission.keep_body,
-            when(_streams, partial(answering.generate, failover, [])),
+            when(_streams, partial(answering.generate, failover, checker.grammars, finishers)),
             partial(answering.forward, failover),
         ]
     )
@@ -55,5 +63,13 @@ def _checks_grammar(job: Job) -> bool:
     return isinstance(job.request.dialect, GrammarCheck)
 
 
+def _counts(job: Job) -> bool:
+    return isinstance(job.request.dialect, InputTokens)
+
+
+def _generates(job: Job) -> bool:
+    return isinstance(job.request.dialect, Generative)
+
+
 def _streams(job: Job) -> bool:
-    return job.send is not None and isinstance(job.request.dialect, Generative)
+    return job.send is not None

@@ -8,8 +8,6 @@ from gateway.core.types import Json
 from gateway.dialects.answer import Channel
 from gateway.dialects.base import Generative
 
-_ID_KEYS = ("id", "call_id", "item_id")
-
 
 class Diverged(Exception):
     """The replay does not say what was sent, so the stream cannot be continued truthfully."""
@@ -27,8 +25,7 @@ class Splice:
         self._mute = mute  # every token that was asked for has been sent, and only the ending is missing
         self._first = sent[0] if sent else None
         self._ids: dict[bytes, bytes] = {}
-        self._frames: deque[Json] = deque()  # sent events that say nothing, such as a role or a block's start
-        self._with_calls: deque[Json] = deque()
+        self._frames: deque[Json] = deque()  # sent events that say nothing, such as the role
         said: dict[tuple[int, Channel], list[str]] = {}
         for event in sent:
             pieces = dialect.pieces(event)
@@ -36,8 +33,6 @@ class Splice:
                 self._frames.append(event)
             for piece in pieces if replay else ():
                 said.setdefault((piece.choice, piece.channel), []).append(piece.text)
-                if piece.channel is Channel.CALL:
-                    self._with_calls.append(event)
         self._said = {key: "".join(texts) for key, texts in said.items()}
         self._repeated = dict.fromkeys(self._said, 0)
 
@@ -54,7 +49,7 @@ class Splice:
             return True
         pieces = self._dialect.pieces(event)
         if not pieces:
-            if self._frames and self._frames[0].get("type") == event.get("type"):
+            if self._frames:
                 self.learn_ids(event, self._frames.popleft())
                 return False
             return self.caught_up
@@ -68,8 +63,6 @@ class Splice:
             self._repeated[key] += len(piece.text)
             if self._repeated[key] == len(self._said[key]):
                 del self._said[key]
-            if piece.channel is Channel.CALL and self._with_calls:
-                self.learn_ids(event, self._with_calls.popleft())
         return False
 
     def rename(self, raw: bytes) -> bytes:
@@ -87,6 +80,6 @@ class Splice:
 def _ids(value: Any) -> Iterator[str]:
     """The ids in an event, outermost first."""
     if isinstance(value, dict):
-        yield from (value[key] for key in _ID_KEYS if isinstance(value.get(key), str))
+        yield from [value["id"]] if isinstance(value.get("id"), str) else ()
     for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         yield from _ids(inner)

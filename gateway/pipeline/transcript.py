@@ -1,9 +1,12 @@
 """What has been relayed of an answer: raw events, parsed only if something needs them."""
 
+from copy import copy
+from typing import Self
+
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.dialects.answer import Choice, gather
-from gateway.dialects.base import Generative, Send
+from gateway.dialects.base import Generative
 from gateway.pipeline.job import Job
 from gateway.wire import sse
 from gateway.wire.spool import Spool
@@ -12,30 +15,38 @@ from gateway.wire.spool import Spool
 class Transcript:
     __slots__ = ("_count", "_job", "_parsed", "_raw", "_send", "begun")
 
-    def __init__(self, job: Job, dialect: Generative, send: Send | None) -> None:
-        self._job, self._send = job, send
+    def __init__(self, job: Job) -> None:
+        self._job, self._send = job, job.send
         self._parsed: list[Json] = []
         self._raw = Spool()  # the events after those
-        self._count = -dialect.opening_events * job.reading.slots
+        self._count = -job.reading.slots  # the event that names the role has no token
         self.begun = False
+
+    @classmethod
+    def apart(cls, job: Job) -> Self:
+        """For an answer that is not the client's."""
+        other = copy(job)
+        other.send, other.observation = None, job.observation.aside()
+        return cls(other)
 
     def deliver(self, events: bytes) -> None:
         if self._send:
             self._send(events)
-        if not self.begun:
+        if not self._raw.size:
+            self._job.output_began = self._send is not None
             self.expect(0)
         self._count += events.count(sse.END)
         self._raw.add(events)
 
     def expect(self, events: int) -> None:
-        """Counts events that have arrived, and that `adopt` will bring."""
+        """Counts events that have arrived, and are not delivered yet."""
         self._count += events
         if not self.begun:
-            self.begun, self._job.output_began = True, self._send is not None
+            self.begun = True
             self._job.observation.generating(self.tokens)
 
     def adopt(self, events: list[Json]) -> None:
-        self._parsed, self._count = events, min(self._count, len(events))
+        self._parsed = events
 
     def tokens(self) -> int:
         """A lower bound: a token that adds no text has no event."""

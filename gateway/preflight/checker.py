@@ -80,8 +80,7 @@ class Checker:
             await self._any_conforms(
                 contract.output, [prefill + choice.text, choice.text] if prefill else [choice.text]
             )
-        # A reasoning model's thoughts are under the grammar too, but are taken out of the text.
-        elif contract.grammar and not choice.reasoned:
+        elif contract.grammar:
             return await self._was_cut_short(contract, choice.text, stops)
         return False
 

@@ -1,18 +1,20 @@
 """Whether a prompt fits, by the backend's own count, which is asked for only when a bound cannot tell."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import orjson
 from cachetools import LRUCache
 
 from gateway.core.types import Json
 from gateway.dialects.base import AskBackend, Dialect, Prompt, Reading, count_tokens
+from gateway.dialects.conversation import media_of, without_media
 from gateway.policy.prefix import Mark
 
 # No tokenizer averages this many bytes a token on real text. Past it, only a sample is tokenized.
 HOPELESS_BYTES_PER_TOKEN = 64
 SAMPLE_BYTES = 256 * 1024
 CONVERSATIONS = 20_000
+CountMedia = Callable[[Json], Awaitable[int]]
 
 
 class PromptCounts:
@@ -35,12 +37,18 @@ class PromptCounts:
 class Measure:
     """Counts the tokens of one request's prompts."""
 
-    def __init__(self, dialect: Dialect, most: int, ask: AskBackend) -> None:
-        self._dialect, self._most, self._ask = dialect, most, ask
+    def __init__(
+        self, dialect: Dialect, most: int, ask: AskBackend, count_media: CountMedia | None = None
+    ) -> None:
+        self._dialect, self._most, self._ask, self._count_media = dialect, most, ask, count_media
         self._small_answers: dict[str, Json] = {}
 
     async def count(self, body: Json, prompt: Prompt) -> tuple[int, bool]:
         """Its tokens, and whether that is an estimate: tokenizing megabytes would look like a stall."""
+        if self._count_media and (media := [part for each in body["messages"] for part in media_of(each)]):
+            body = body | {"messages": without_media(body["messages"])}
+            tokens, estimated = await self.count(body, prompt._replace(size=len(orjson.dumps(body))))
+            return tokens + sum([await self._count_media(part) for part in media]), estimated
         hopeless = prompt.size > max(self._most * HOPELESS_BYTES_PER_TOKEN, 4 * SAMPLE_BYTES)
         if hopeless and not _is_tokens(prompt):
             text = orjson.dumps(body if prompt.templated else prompt.value)

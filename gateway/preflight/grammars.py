@@ -12,6 +12,7 @@ from gateway.checks.gbnf import lexer
 from gateway.checks.gbnf.hazards import Questions, Vocabulary
 from gateway.checks.gbnf.model import invalid, unsafe
 from gateway.checks.gbnf.parser import NO_TOKEN_TERMINALS
+from gateway.checks.gbnf.remainder import remainder
 from gateway.checks.gbnf.samples import alphabet, has_tokens, match_samples, spell_tokens, token_ids
 from gateway.checks.gbnf.seams import check_seams
 from gateway.core.errors import Code, GatewayError, Unexplained
@@ -19,7 +20,7 @@ from gateway.core.types import Json
 from gateway.dialects.base import AskBackend
 from gateway.preflight import libllama
 from gateway.preflight.cache import Unanswered, VerdictCache
-from gateway.preflight.sandbox import Sandbox
+from gateway.preflight.sandbox import Sandbox, SandboxExceeded
 from gateway.preflight.vocabulary import read_hidden, read_pieces, split_pieces
 
 T = TypeVar("T")
@@ -41,6 +42,13 @@ class Target:
             return await self.ask(path, body)
         except GatewayError as error:
             raise _unanswered(error) from None
+
+
+async def _ask_nobody(path: str, body: Json) -> Json:
+    raise GatewayError(Code.INVALID_REQUEST, "`model` is required to check triggers", param="model")
+
+
+NO_BACKEND = Target("", None, None, _ask_nobody)  # a schema needs none
 
 
 class Grammars:
@@ -107,6 +115,13 @@ class Grammars:
         """For each sample, whether the grammar takes it, and if not, where it stops and why."""
         spelled = await self._spell_grammar(text, target)
         return await self._sandbox.check(match_samples, spelled, samples, overrun=_too_costly, ahead=ahead)
+
+    async def remainder(self, grammar: str, text: str) -> str | None:
+        """The grammar of what may follow `text`, if that can be worked out."""
+        try:
+            return await self._sandbox.run(remainder, grammar, text, ahead=True)
+        except (SandboxExceeded, GatewayError):
+            return None
 
     async def has_tokens(self, text: str) -> bool:
         return "<" in text and await self._run(has_tokens, text)

@@ -1,21 +1,23 @@
 """Learns what a llama-server can do, by asking it. Its version is no guide: many builds say b1."""
 
 import hashlib
+from functools import partial
 
 import orjson
 
-from gateway.core.capabilities import Capabilities, Feature
+from gateway.core.capabilities import Capabilities
+from gateway.core.habits import Habits
 from gateway.core.types import Json
 from gateway.upstream.backend import ANSWER_SECONDS
 from gateway.upstream.errors import from_response
-from gateway.upstream.http import Endpoint, Exchange
+from gateway.upstream.habits import learn_habits
+from gateway.upstream.http import Endpoint
 
-MARKER = "vicuna-7f3a"  # a text that no template holds
 _RANDOM_SEED = 2**32 - 1
-_ROUTES = {Feature.MESSAGES: "/v1/messages", Feature.RESPONSES: "/v1/responses"}
+_TWO_CHOICES: Json = {"messages": [{"role": "user", "content": "Hello"}], "n": 2}
 
 
-async def read_capabilities(endpoint: Endpoint) -> Capabilities:
+async def read_capabilities(endpoint: Endpoint, before: Capabilities | None = None) -> Capabilities:
     """Raises ValueError if the answers are not llama-server's."""
     response = await endpoint.fetch("GET", "/props", seconds=ANSWER_SECONDS)
     if response.status != 200:
@@ -27,16 +29,19 @@ async def read_capabilities(endpoint: Endpoint) -> Capabilities:
         # Trying for these faults would abort or stall a server that has them. All were mended by the time
         # that /props began to describe the template.
         mended = "chat_template_caps" in props
+        identity = hashlib.sha256(orjson.dumps([props.get("build_info"), meta])).hexdigest()[:16]
         return Capabilities(
             n_ctx=int(defaults["n_ctx"]),
             slots=max(int(props["total_slots"]), 1),
             n_vocab=meta.get("n_vocab"),
             trained_context=meta.get("n_ctx_train"),
             template_bytes=len(props.get("chat_template") or ""),
-            identity=hashlib.sha256(orjson.dumps([props.get("build_info"), meta])).hexdigest()[:16],
+            identity=identity,
             seed=None if seed == _RANDOM_SEED else seed,
             vision=bool((props.get("modalities") or {}).get("vision")),
-            features=frozenset(Feature) - await _missing(endpoint, props.get("chat_template_caps")),
+            several_choices=mended or bool(await _render(endpoint, _TWO_CHOICES)),
+            habits=await _habits(endpoint, props, identity, before.habits if before else None),
+            overflows_at=int(defaults["n_ctx"]) if mended else None,
             streams_tool_calls=mended,
             flushes_at_end=mended,
             notices_early_hang_up=mended,
@@ -56,24 +61,23 @@ async def _read_meta(endpoint: Endpoint) -> Json:
         return {}
 
 
-async def _missing(endpoint: Endpoint, template: Json | None) -> set[Feature]:
-    """`template` is how /props describes the chat template. A build that does so has every route."""
-    if template is not None:
-        return {Feature.TEXT_PARTS} if await _loses_parts(endpoint, template) else set()
-    missing = {each for each, path in _ROUTES.items() if (await _post(endpoint, path, {})).status == 404}
-    two = {"messages": [{"role": "user", "content": MARKER}], "n": 2}
-    if (await _post(endpoint, "/apply-template", two)).status != 200:
-        missing.add(Feature.SEVERAL_CHOICES)
-    return missing
+async def _habits(endpoint: Endpoint, props: Json, identity: str, known: Habits | None) -> Habits:
+    """The probes take up to a few seconds, so a template that was probed before is not probed again."""
+    if not props.get("chat_template"):
+        return Habits()
+    templates = [identity, props["chat_template"], props.get("chat_template_tool_use")]
+    digest = hashlib.sha256(orjson.dumps(templates)).hexdigest()
+    return (
+        known
+        if known and known.template == digest
+        else await learn_habits(partial(_render, endpoint), digest)
+    )
 
 
-async def _loses_parts(endpoint: Endpoint, template: Json) -> bool:
-    """A template that fails llama-server's own probe has both of these off, and gets lists as they are."""
-    if template.get("supports_string_content", True) or template.get("supports_typed_content", True):
-        return False
-    messages = [{"role": "user", "content": [{"type": "text", "text": MARKER}]}]
-    return MARKER.encode() not in (await _post(endpoint, "/apply-template", {"messages": messages})).body
-
-
-async def _post(endpoint: Endpoint, path: str, body: Json) -> Exchange:
-    return await endpoint.fetch("POST", path, orjson.dumps(body), ANSWER_SECONDS)
+async def _render(endpoint: Endpoint, body: Json) -> str:
+    response = await endpoint.fetch("POST", "/apply-template", orjson.dumps(body), ANSWER_SECONDS)
+    if response.status in (400, 500):
+        return ""
+    if response.status != 200:
+        raise from_response(response.status, response.body)
+    return str(orjson.loads(response.body)["prompt"])

@@ -12,6 +12,7 @@ from gateway.checks.parameters import (
     with_banned,
 )
 from gateway.core.errors import Code, GatewayError
+from gateway.dialects.responses import request as responses
 
 GRAMMAR = {"grammar": 'root ::= "yes"'}
 EDITOR = {"samplers": ["top_k", "top_p", "infill"]}  # what llama.vim sends
@@ -49,7 +50,10 @@ def checked(**body):
         (EDITOR | GRAMMAR, "samplers"),
         (EDITOR | {"json_schema": {}}, "samplers"),
         (EDITOR | {"response_format": {"type": "json_object"}}, "samplers"),
-        (EDITOR | {"text": {"format": {"type": "json_object"}}}, "samplers"),
+        (
+            responses.translate(EDITOR | {"input": "a", "text": {"format": {"type": "json_object"}}}).body,
+            "samplers",
+        ),
     ],
     ids=lambda value: str(value)[:50],
 )

@@ -10,7 +10,7 @@ from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Progress
 from gateway.core.usage import Usage
 from gateway.dialects.ollama import listings
-from gateway.dialects.ollama.replies import Reply
+from gateway.dialects.ollama.replies import OllamaReply
 from gateway.wire import sse
 
 
@@ -38,7 +38,7 @@ def ending(reply):
 def test_each_token_is_one_line_however_events_are_grouped(groups):
     reads = [b"".join(chunk(content=text) for text in group) for group in groups]
     lines = relayed(
-        Reply("m", chat=False), chunk(role="assistant"), *reads, sse.PING, chunk("stop") + sse.DONE
+        OllamaReply("m", chat=False), chunk(role="assistant"), *reads, sse.PING, chunk("stop") + sse.DONE
     )
     assert [line["response"] for line in lines] == [text for group in groups for text in group]
     assert not any(line["done"] for line in lines)
@@ -47,20 +47,20 @@ def test_each_token_is_one_line_however_events_are_grouped(groups):
 @settings(derandomize=True, deadline=None, max_examples=100)
 @given(st.text('a"\\}]\n\0é😀'), st.sampled_from(["content", "reasoning_content"]), st.booleans())
 def test_a_token_that_is_copied_gives_the_line_of_one_that_is_parsed(text, channel, chat):
-    reply, event = Reply('m"\0', chat), chunk(**{channel: text})
+    reply, event = OllamaReply('m"\0', chat), chunk(**{channel: text})
     assert relayed(reply, event) == relayed(reply, sse.PING + event)
 
 
 def test_a_stray_byte_is_replaced_and_a_broken_event_is_an_error():
-    (line,) = relayed(Reply("m", chat=True), chunk(content="a?").replace(b"?", b"\xff"))
+    (line,) = relayed(OllamaReply("m", chat=True), chunk(content="a?").replace(b"?", b"\xff"))
     assert line["message"] == {"role": "assistant", "content": "a\ufffd"}
     with pytest.raises(GatewayError) as raised:
-        relayed(Reply("m", chat=True), b'data: {"choices": }\n\n')
+        relayed(OllamaReply("m", chat=True), b'data: {"choices": }\n\n')
     assert raised.value.code is Code.BACKEND_FAILED
 
 
 def test_calls_wait_for_the_end_and_come_before_the_last_line():
-    reply = Reply("m", chat=True)
+    reply = OllamaReply("m", chat=True)
     assert not relayed(
         reply, calling(0, '{"a":', "f"), calling(0, "\n1}"), calling(1, "", "g"), chunk("tool_calls")
     )
@@ -73,7 +73,7 @@ def test_calls_wait_for_the_end_and_come_before_the_last_line():
 
 
 def test_a_call_that_was_cut_is_never_sent():
-    reply = Reply("m", chat=True)
+    reply = OllamaReply("m", chat=True)
     relayed(reply, calling(0, "{}", "f"), calling(1, "", "g"), chunk("length"))
     calls, last = ending(reply)
     assert [call["function"]["name"] for call in calls["message"]["tool_calls"]] == ["f"]
@@ -82,7 +82,7 @@ def test_a_call_that_was_cut_is_never_sent():
 
 @pytest.mark.parametrize("arguments", ["[1]", '{"a":'])
 def test_arguments_that_are_no_object_are_an_error(arguments):
-    reply = Reply("m", chat=True)
+    reply = OllamaReply("m", chat=True)
     relayed(reply, calling(0, arguments, "f"), chunk("tool_calls"))
     with pytest.raises(GatewayError, match="not a JSON object"):
         ending(reply)
@@ -93,7 +93,7 @@ def test_arguments_that_are_no_object_are_an_error(arguments):
     [("eos", True, "stop"), ("limit", False, "length"), ("word", False, "stop"), ("word", True, "length")],
 )
 def test_an_infill_ends_with_its_reason_and_its_times(stop, grammar, reason):
-    reply = Reply("m", chat=False, grammar=grammar)
+    reply = OllamaReply("m", chat=False, grammar=grammar)
     relayed(reply, sse.encode({"stop_type": stop, "timings": {"prompt_ms": 1.5, "predicted_ms": 20}}))
     (last,) = ending(reply)
     assert (last["done_reason"], last["prompt_eval_count"], last["eval_count"]) == (reason, 7, 2)

@@ -121,8 +121,9 @@ def test_a_killed_backend_goes_unnoticed(served):
     assert (prompt_tokens(message), message.usage.output_tokens) == (prompt_tokens(undisturbed), 40)
 
 
-@pytest.mark.parametrize("path", ["/v1/messages", "/v1/messages/count_tokens"])
-def test_an_old_build_names_what_it_lacks(old_gateway, path):
-    response = old_gateway.post(path, {"model": "chat", "messages": ask("Hello")["messages"]})
-    assert (response.status_code, response.json()["type"]) == (501, "error")
-    assert "Anthropic Messages API" in response.json()["error"]["message"]
+def test_an_old_build_serves_it_too(old_puppet_gateway):
+    request = ask("Hello")
+    counted = messages(old_puppet_gateway).count_tokens(model="chat", messages=request["messages"])
+    message = streamed(old_puppet_gateway, request)
+    assert message.content[0].text.startswith("Hello there")
+    assert prompt_tokens(message) == counted.input_tokens

@@ -9,9 +9,9 @@ import pytest
 from openai.types.responses import Response
 
 from tests.support.agents import CITY, FILLER, bare_server, own_gateway
-from tests.support.answers import RECITAL, chat
-from tests.support.puppet import puppet_model
-from tests.support.served import ONE_THREAD, TOOLS_TEMPLATE, Served
+from tests.support.answers import RECITAL
+from tests.support.served import TOOLS_TEMPLATE, Served
+from tests.support.templates import SHOW_PROMPTS, last_prompt, model_with
 
 TOOLS = [
     {"type": "web_search"},
@@ -138,9 +138,8 @@ def test_truncation_drops_whole_turns_and_says_so(served):
     assert raw.parse().usage.input_tokens == kept.usage.input_tokens
 
 
-@pytest.mark.parametrize("resumed_by", ["prefill", "replay"])
-def test_a_killed_backend_goes_unnoticed(served, resumed_by):
-    grammar = {"grammar": "root ::= [a-zA-Z ,.:]+"} if resumed_by == "replay" else {}
+@pytest.mark.parametrize("grammar", [{}, {"grammar": "root ::= [a-zA-Z ,.:]+"}], ids=["free", "constrained"])
+def test_a_killed_backend_goes_unnoticed(served, grammar):
     request = ask(RECITAL, max_output_tokens=32, extra_body=grammar)
     undisturbed, seen = responses(served).create(**request), []
     resumes = served.metric("resumes_total")
@@ -161,17 +160,13 @@ def test_a_killed_backend_goes_unnoticed(served, resumed_by):
     assert response.status == "incomplete"
 
 
-def test_an_old_build_names_what_it_lacks(old_gateway):
-    with pytest.raises(openai.APIStatusError, match="without the Responses API") as caught:
-        responses(old_gateway).create(**ask("Hello"))
-    assert caught.value.status_code == 501
+def test_an_old_build_serves_it_too(old_puppet_gateway):
+    assert responses(old_puppet_gateway).create(**ask("Hello")).output_text.startswith("Hello there")
 
 
-def test_a_template_that_would_lose_the_input_is_refused(tmp_path, fetched):
+def test_parts_reach_a_template_that_fails_llama_servers_own_probe(tmp_path, fetched):
     template = tmp_path / "fragile.jinja"
     template.write_text(TOOLS_TEMPLATE.read_text().replace(" if tool %}", " %}"))
-    model = puppet_model(args=[*ONE_THREAD, "--chat-template-file", str(template)])
-    with Served({"models": {"chat": model}}) as served:
-        refused = served.post("/v1/responses", {"input": "Hi", "max_output_tokens": 2})
-        assert (refused.status_code, "template" in refused.text) == (501, True)
-        assert served.post("/v1/chat/completions", chat(max_tokens=2)).status_code == 200
+    with Served({"models": {"chat": model_with(template)}, "open": ["slots"]}, env=SHOW_PROMPTS) as served:
+        responses(served).create(**ask([said("user", [{"type": "input_text", "text": "An alpaca."}])]))
+        assert "An alpaca." in last_prompt(served, "chat")

@@ -26,6 +26,8 @@ def pool(fetched):
         "pair": chat_model(replicas=2),
         "trusting": chat_model(validate=False),
     }
+    for model in models.values():
+        model["args"] += ["--batch-size", "32"]  # on a busy machine, a whole prompt may outlast the stall
     with Served({"models": models}) as served:
         yield served
 
@@ -80,17 +82,27 @@ def test_a_raw_completion_continues(pool, path):
     disturbed(pool, path, RAW)
 
 
-def test_constrained_output_is_replayed(pool):
+def test_constrained_output_goes_on_under_the_rest_of_its_schema(pool):
     _, answer = disturbed(pool, CHAT, chat(json_schema=NUMBERS, max_tokens=80, cache_prompt=False))
     assert json.loads(answer.text) == ["alpha beta"] * 6
 
 
-def test_a_tool_call_is_replayed(pool):
+def test_a_tool_call_is_held_until_it_is_whole(pool):
     parameters = {"type": "object", "properties": {"words": NUMBERS}, "required": ["words"]}
     tools = [{"type": "function", "function": {"name": "say", "parameters": parameters}}]
     body = chat("Call the say tool.", tools=tools, tool_choice="required", parallel_tool_calls=False)
-    _, answer = disturbed(pool, CHAT, body | {"max_tokens": 120, "cache_prompt": False})
-    assert answer.finish == "tool_calls"
+    generated, retries = pool.metric("generated_tokens_total"), pool.metric("retries_total")
+    with ThreadPoolExecutor() as threads:
+        pending = threads.submit(stream, pool, CHAT, body | {"max_tokens": 120})
+        until(lambda: pool.metric("generated_tokens_total") > generated + 2)
+        pool.signal_busy("chat")
+    ((name, arguments),) = (answer := pending.result()).calls.values()
+    assert (answer.finish, name, json.loads(arguments)) == (
+        "tool_calls",
+        "say",
+        {"words": ["alpha beta"] * 6},
+    )
+    assert pool.metric("retries_total") == retries + 1
 
 
 def test_a_plain_request_is_retried(pool):

@@ -9,8 +9,8 @@ import pytest
 from gateway.api import call
 from gateway.config.settings import ModelSettings
 from gateway.core.capabilities import Capabilities
+from gateway.core.habits import Habits
 from gateway.core.sender import Sender
-from gateway.dialects.anthropic import Messages
 from gateway.dialects.chat import Chat
 from gateway.dialects.completions import Completions
 from gateway.pipeline import prepare
@@ -60,7 +60,6 @@ def edited(edit, body, dialect=Chat, args=(), **capabilities):
         ({}, {"args": ["-n", "5"]}, {"max_tokens": 5}),
         ({"n_predict": -1}, {"args": ["-n", "5"]}, {"n_predict": 5, "max_tokens": 5}),
         ({"max_tokens": 9}, {"args": ["-n", "5"]}, {}),
-        ({}, {"dialect": Messages}, {"max_tokens": 4096}),
     ],
 )
 def test_the_limit_that_holds_is_stated(fields, options, changed):
@@ -78,6 +77,35 @@ def test_the_seed_is_the_requests_or_the_backends_or_drawn(asked, own, used):
 def test_copies_of_a_prompt_do_not_share_a_seed():
     assert edited(prepare.seed, {"prompt": ["a", "a"]}, Completions) == {}
     assert edited(prepare.seed, {"prompt": ["a", "b"]}, Completions) == {"seed": DRAWN}
+
+
+SWITCHED, GRADED = Habits(switch="thinking"), Habits(switch=None)
+
+
+@pytest.mark.parametrize(
+    ("fields", "habits", "arguments"),
+    [
+        ({}, SWITCHED, None),
+        ({"reasoning_effort": "none"}, SWITCHED, {"enable_thinking": False, "thinking": False}),
+        ({"reasoning_effort": "none"}, GRADED, {"enable_thinking": False, "reasoning_effort": "low"}),
+        ({"reasoning_effort": "xhigh"}, GRADED, {"enable_thinking": True, "reasoning_effort": "high"}),
+        ({"reasoning_effort": "low"}, Habits(efforts=()), {"enable_thinking": True}),
+        (
+            {"reasoning_effort": "low", "chat_template_kwargs": {"reasoning_effort": "own"}},
+            GRADED,
+            {"enable_thinking": True, "reasoning_effort": "own"},
+        ),
+    ],
+)
+def test_an_effort_becomes_the_arguments_that_the_template_reads(fields, habits, arguments):
+    assert edited(prepare.reasoning, chat(**fields), habits=habits).get("chat_template_kwargs") == arguments
+
+
+@pytest.mark.parametrize(("grammar", "skipped"), [('root ::= "a"', True), ('root ::= "</think>a"', False)])
+def test_a_grammar_starts_after_the_thought_unless_it_ends_the_thought_itself(grammar, skipped):
+    habits = Habits(continues_reasoning=True, thought_end="</think>")
+    changed = edited(prepare.reasoning, chat(grammar=grammar), habits=habits)
+    assert (changed.get("continue_final_message") == "content") == skipped
 
 
 async def test_no_body_is_changed_in_place(fronted, monkeypatch):

@@ -6,6 +6,7 @@ import json
 import openai
 import pytest
 
+from gateway.checks.gbnf import matches
 from tests.support.answers import chat
 from tests.support.scripted import CUT, DONE, HANG, Scripted, chunk, eventually, text, whole
 
@@ -120,7 +121,7 @@ async def test_a_template_that_takes_no_prefill_is_replayed(fronted):
         assert (await streamed(client))[0] == "one two"
 
 
-async def test_reasoning_is_replayed_with_the_same_seed(fronted):
+async def test_reasoning_that_a_template_cannot_continue_is_replayed_with_the_same_seed(fronted):
     def thought(id):
         return [chunk({"reasoning_content": "hm"}, id=id)]
 
@@ -132,9 +133,19 @@ async def test_reasoning_is_replayed_with_the_same_seed(fronted):
     assert backend.bodies[0] == backend.bodies[1] and backend.bodies[0]["seed"] >= 0
 
 
+async def test_constrained_text_goes_on_under_the_rest_of_the_backends_grammar(fronted):
+    made = 200, {"generation_settings": {"grammar": 'root ::= "{\\"n\\": " [0-9] "}"'}}
+    backend = Scripted([*text('{"n"'), CUT], made, whole(": 1}"))
+    async with fronted(backend) as client:
+        assert (await streamed(client, extra_body={"json_schema": OBJECT}))[0] == '{"n": 1}'
+    last = backend.bodies[-1]
+    assert matches(last["grammar"], ": 1}") and "response_format" not in last
+
+
 @pytest.mark.parametrize("replay", [('{"m"', ": 1}"), ("{",)], ids=["other text", "shorter"])
 async def test_a_replay_that_differs_ends_in_an_error(fronted, replay):
-    async with fronted(Scripted([*text('{"n"'), CUT], whole(*replay))) as client:
+    shows_no_grammar = 200, {}
+    async with fronted(Scripted([*text('{"n"'), CUT], shows_no_grammar, whole(*replay))) as client:
         with pytest.raises(openai.APIError, match="did not repeat"):
             await streamed(client, extra_body={"json_schema": OBJECT})
 

@@ -1,8 +1,8 @@
 """A tiny model that answers every prompt with one given text, so a real llama-server can say anything.
 
 It loads at once and reads thousands of tokens a second. It borrows the starter chat model's tokenizer and
-template, so prompts count the same. It cannot continue a prefill, and where a grammar or a bias turns it
-from its text it takes a short way out: it closes what is open, and avoids white space.
+template, so prompts count the same. It continues a prefill only if it `resumes`. Where a grammar or a bias
+turns it from its text it takes a short way out: it closes what is open, and avoids white space.
 """
 
 import asyncio
@@ -34,14 +34,14 @@ _SPELLING = {byte: chr(byte) for byte in _PLAIN} | {
 }
 
 
-def puppet(text: str | list[str], trained_context: int = 131072) -> Path:
+def puppet(text: str | list[str], trained_context: int = 131072, resumes: bool = False) -> Path:
     """The GGUF file, for a model's `source`. It says `text` in at most 62 tokens, and stops.
 
-    A list names the tokens, which must all differ.
+    A list names the tokens, which must all differ. If it `resumes`, they are read as such in a prompt too.
     """
-    recipe = Path(__file__).read_bytes() + json.dumps([text, trained_context]).encode()
+    recipe = Path(__file__).read_bytes() + json.dumps([text, trained_context, resumes]).encode()
     name = f"puppet-{hashlib.sha256(recipe).hexdigest()[:16]}.gguf"
-    return _cached(name, partial(_write, text, trained_context))
+    return _cached(name, partial(_write, text, trained_context, resumes))
 
 
 def puppet_model(text: str | list[str] = SMALL_TALK, **changes):
@@ -101,15 +101,16 @@ def _pieces(text, vocabulary):
     return [*pieces, piece] if piece else pieces
 
 
-def _write(text, trained_context, path):
+def _write(text, trained_context, resumes, path):
     values = {key: value for key, (value, _) in _tokenizer().items()}
     ids = {token: at for at, token in enumerate(values["tokenizer.ggml.tokens"])}
     pieces = _pieces(text, ids) if isinstance(text, str) else text
     assert len({*pieces}) == len(pieces) <= WIDTH - 2
-    chain = [ids.setdefault(_spelled(piece), len(ids)) for piece in pieces]
+    chain = [ids.setdefault(piece if resumes else _spelled(piece), len(ids)) for piece in pieces]
     kinds = values["tokenizer.ggml.token_type"]
     values["tokenizer.ggml.tokens"] = list(ids)
-    values["tokenizer.ggml.token_type"] = kinds + [int(gguf.TokenType.NORMAL)] * (len(ids) - len(kinds))
+    kind = gguf.TokenType.USER_DEFINED if resumes else gguf.TokenType.NORMAL
+    values["tokenizer.ggml.token_type"] = kinds + [int(kind)] * (len(ids) - len(kinds))
 
     # The one layer adds nothing, so the next token depends on the last alone: any other starts the chain.
     embedding, output = np.zeros((2, len(ids), WIDTH), np.float16)

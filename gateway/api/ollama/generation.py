@@ -10,7 +10,7 @@ from gateway.core.model import Kind
 from gateway.core.usage import Usage
 from gateway.dialects.fields import objects, optional
 from gateway.dialects.ollama import requests
-from gateway.dialects.ollama.replies import Reply, line
+from gateway.dialects.ollama.replies import OllamaReply, line
 from gateway.fleet.base import Fleet
 from gateway.pipeline.pipeline import Pipeline
 
@@ -32,13 +32,13 @@ async def generate(pipeline: Pipeline, fleet: Fleet, call: Call) -> web.StreamRe
 
 async def _load_or_unload(ollama: OllamaCall, chat: bool) -> web.Response:
     """For a model of any kind: `ollama stop` sends this for an embedding model too."""
-    reply = Reply(await ollama.resolve(None, empty=True), chat)
+    reply = OllamaReply(await ollama.resolve(None, empty=True), chat)
     return ollama.call.json(line(reply.done(await ollama.load_or_unload())))
 
 
-async def _answer(ollama: OllamaCall, translation: requests.Translation, chat: bool) -> web.StreamResponse:
+async def _answer(ollama: OllamaCall, translation: requests.Restated, chat: bool) -> web.StreamResponse:
     call, body = ollama.call, translation.body
-    reply = Reply(await ollama.resolve(Kind.CHAT), chat, translation.top_logprobs, "grammar" in body)
+    reply = OllamaReply(await ollama.resolve(Kind.CHAT), chat, translation.top_logprobs, "grammar" in body)
     job = ollama.job(translation.dialect, body)
     if not body["stream"]:
         response = await ollama.run(job, translation.names)

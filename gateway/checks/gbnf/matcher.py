@@ -18,13 +18,13 @@ class Mismatch:
 
 
 @dataclass(eq=False, slots=True)
-class _Call:
+class Entry:
     """One rule entered at one place in the sample, and everyone who waits for it to finish."""
 
-    callers: list["_Thread"] = field(default_factory=list)
+    callers: list["Thread"] = field(default_factory=list)
 
 
-_Thread = tuple[int, int, _Call]  # position, count of rounds, and the call to return from
+Thread = tuple[int, int, Entry]  # position, count of rounds, and the call to return from
 
 
 def matches(grammar_text: str, sample: str) -> bool:
@@ -36,13 +36,23 @@ class Matcher:
     """Token terminals match no text here: the caller, who knows the vocabulary, spells them out first."""
 
     def __init__(self, grammar: Grammar) -> None:
-        self._automaton = Automaton(grammar)
+        self.automaton = Automaton(grammar)
         self._root = grammar.root
 
     def mismatch(self, sample: str) -> Mismatch | None:
-        start = _Call()
-        threads = [(position, count, start) for position, count in self._automaton.rounds(self._root, 0)]
-        for index, char in enumerate(sample):
+        start = Entry()
+        threads = self.after(sample, start)
+        if isinstance(threads, Mismatch):
+            return threads
+        waiting, finished = self._advance(threads)
+        if start in finished:
+            return None
+        return Mismatch(len(sample), f"expected {_expected(waiting)}, found the end of the text")
+
+    def after(self, text: str, start: Entry) -> list[Thread] | Mismatch:
+        """Every way to go on once `text` has matched. `start` stands for the root."""
+        threads = [(position, count, start) for position, count in self.automaton.rounds(self._root, 0)]
+        for index, char in enumerate(text):
             waiting, _ = self._advance(threads)
             code = ord(char)
             threads = [
@@ -52,20 +62,17 @@ class Matcher:
             ]
             if not threads:
                 return Mismatch(index, f"expected {_expected(waiting)}, found {char!r}")
-        waiting, finished = self._advance(threads)
-        if start in finished:
-            return None
-        return Mismatch(len(sample), f"expected {_expected(waiting)}, found the end of the text")
+        return threads
 
-    def _advance(self, todo: list[_Thread]) -> tuple[list[tuple[Ranges, _Thread]], set[_Call]]:
+    def _advance(self, todo: list[Thread]) -> tuple[list[tuple[Ranges, Thread]], set[Entry]]:
         """Runs every thread up to its next character."""
-        automaton = self._automaton
-        waiting: list[tuple[Ranges, _Thread]] = []
-        seen: set[_Thread] = set()
-        calls: dict[int, _Call] = {}
-        finished: set[_Call] = set()
+        automaton = self.automaton
+        waiting: list[tuple[Ranges, Thread]] = []
+        seen: set[Thread] = set()
+        calls: dict[int, Entry] = {}
+        finished: set[Entry] = set()
 
-        def go_round(rule: int, done: int, call: _Call) -> Iterator[_Thread]:
+        def go_round(rule: int, done: int, call: Entry) -> Iterator[Thread]:
             yield from ((position, count, call) for position, count in automaton.rounds(rule, done))
             if done >= automaton.rules[rule].least and call not in finished:
                 finished.add(call)
@@ -87,7 +94,7 @@ class Matcher:
                 todo += go_round(step, 0, call)
             else:
                 if step not in calls:
-                    calls[step] = _Call()
+                    calls[step] = Entry()
                     todo += go_round(step, 0, calls[step])
                 calls[step].callers.append((position + 1, count, call))
                 if calls[step] in finished:
@@ -95,7 +102,7 @@ class Matcher:
         return waiting, finished
 
 
-def _expected(waiting: list[tuple[Ranges, _Thread]]) -> str:
+def _expected(waiting: list[tuple[Ranges, Thread]]) -> str:
     ranges = lexer.merge(span for spans, _ in waiting for span in spans)
     names = [repr(chr(low)) if low == high else f"{chr(low)!r} to {chr(high)!r}" for low, high in ranges]
     return " or ".join(names[:_SHOWN] + ["others"] * (len(names) > _SHOWN)) or "the end of the text"

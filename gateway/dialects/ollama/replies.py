@@ -33,7 +33,7 @@ def durations(seconds: float, waited: float) -> Json:
     return {"total_duration": nanoseconds(seconds), "load_duration": nanoseconds(waited)}
 
 
-class Reply:
+class OllamaReply:
     """One answer of /api/chat or /api/generate. Tool calls wait for the end, where they are verified."""
 
     def __init__(self, model: str, chat: bool, top_logprobs: int = 0, grammar: bool = False) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from gateway.core.errors import GatewayError, invalid
 from gateway.core.types import Json
+from gateway.dialects import translation
 from gateway.dialects.base import Generative
 from gateway.dialects.chat import Chat
 from gateway.dialects.completions import Completions, Infill
@@ -29,21 +30,21 @@ _NO_TEMPLATE = "{{.Prompt}}"  # how editors ask for raw mode
 
 
 @dataclass(frozen=True, slots=True)
-class Translation:
+class Restated:
     dialect: Generative
     body: Json
     names: Mapping[str, str]  # what the client calls the fields of `body`
     top_logprobs: int
 
 
-def chat(request: Json) -> Translation:
+def chat(request: Json) -> Restated:
     body = {"messages": history.messages(request)} | _thinking(request)
     if tools := history.tools(request):
         body["tools"] = tools
     return _translation(Chat(), body, request, {})
 
 
-def generate(request: Json) -> Translation:
+def generate(request: Json) -> Restated:
     prompt, suffix, system, template = (
         optional(request, key, str) or "" for key in ("prompt", "suffix", "system", "template")
     )
@@ -73,17 +74,18 @@ def streams(request: Json) -> bool:
 
 
 def renamed(error: GatewayError, names: Mapping[str, str]) -> GatewayError:
-    """The error, about the field that the client sent and not the one that it became."""
-    param = error.details.get("param") or ""
-    if param not in names:
+    """Ollama's clients show nothing but the message, so that must name the field too."""
+    if (name := names.get(error.details.get("param") or "")) is None:
         return error
-    message = error.message.replace(f"`{param}`", f"`{names[param]}`")
-    if f"`{names[param]}`" not in message:
-        message = f"`{names[param]}`: {message}"  # Ollama's clients show nothing but the message
-    return GatewayError(error.code, message, **(error.details | {"param": names[param]}))
+    error = translation.renamed(error, names)
+    return (
+        error
+        if f"`{name}`" in error.message
+        else GatewayError(error.code, f"`{name}`: {error}", **error.details)
+    )
 
 
-def _translation(dialect: Generative, body: Json, request: Json, names: Mapping[str, str]) -> Translation:
+def _translation(dialect: Generative, body: Json, request: Json, names: Mapping[str, str]) -> Restated:
     fields = {"model": request.get("model"), "stream": streams(request)}
     fields |= _sampling(optional(request, "options", dict) or {}) | _constraint(request)
     top = optional(request, "top_logprobs", int) or 0
@@ -94,7 +96,7 @@ def _translation(dialect: Generative, body: Json, request: Json, names: Mapping[
         fields |= (
             {"logprobs": True, "top_logprobs": asked} if isinstance(dialect, Chat) else {"n_probs": asked}
         )
-    return Translation(dialect, body | fields, {**_NAMES, **names}, top)
+    return Restated(dialect, body | fields, {**_NAMES, **names}, top)
 
 
 def _sampling(options: Json) -> Json:

@@ -1,0 +1,85 @@
+"""The grammar of what may follow a text, so that an answer that broke off can go on under its constraint."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from gateway.checks.gbnf import lexer
+from gateway.checks.gbnf.automaton import Automaton
+from gateway.checks.gbnf.matcher import Entry, Matcher, Mismatch, Thread
+from gateway.checks.gbnf.model import Token
+from gateway.checks.gbnf.parser import parse
+from gateway.checks.gbnf.samples import has_tokens
+
+
+def remainder(grammar: str, text: str) -> str | None:
+    """None if no sentence begins with `text`, or if the grammar names tokens, which a text does not show."""
+    grammar = lexer.clean(grammar)
+    if has_tokens(grammar):
+        return None
+    matcher, start = Matcher(parse(grammar)), Entry()
+    threads = matcher.after(text, start)
+    return None if isinstance(threads, Mismatch) else _Writer(matcher.automaton, start).write(threads)
+
+
+class _Writer:
+    """Writes a rule for one round of each old rule, and for what follows each entry that is open."""
+
+    def __init__(self, automaton: Automaton, start: Entry) -> None:
+        self._automaton, self._start = automaton, start
+        self._names: dict[int | Entry, str] = {}
+        self._todo: list[int | Entry] = []
+
+    def write(self, threads: list[Thread]) -> str:
+        lines = [f"root ::= {self._choice(threads)}"]
+        for source in self._todo:  # which grows meanwhile
+            if isinstance(source, Entry):
+                body = self._choice(source.callers)
+            else:
+                body = " | ".join(
+                    " ".join(self._items(each[0])) or '""' for each in self._automaton.positions(source)
+                )
+            lines.append(f"{self._names[source]} ::= {body}")
+        return "\n".join(lines) + "\n"
+
+    def _choice(self, threads: list[Thread]) -> str:
+        return " | ".join(dict.fromkeys(" ".join(self._rest(thread)) or '""' for thread in threads))
+
+    def _rest(self, thread: Thread) -> Iterator[str]:
+        position, done, entry = thread
+        yield from self._items(position)
+        yield from self._rounds(self._automaton.owners[position], done + 1)
+        if entry is not self._start:
+            yield self._name(entry)
+
+    def _items(self, position: int) -> Iterator[str]:
+        """From a position to the end of its alternative."""
+        steps = self._automaton.steps
+        for is_text, run in groupby(steps[position : steps.index(None, position)], _is_one_character):
+            spelt = []
+            for step in run:
+                assert step is not None and not isinstance(step, Token)
+                if isinstance(step, int):
+                    yield from self._rounds(step, 0)
+                elif is_text:
+                    spelt.append(chr(step[0][0]))
+                else:
+                    yield lexer.write_class(step)
+            if spelt:
+                yield lexer.write_string("".join(spelt))
+
+    def _rounds(self, index: int, done: int) -> Iterator[str]:
+        """What is left of a rule after `done` rounds."""
+        rule = self._automaton.rules[index]
+        least, most = max(rule.least - done, 0), "" if rule.most is None else rule.most - done
+        if most != 0:
+            yield self._name(index) + ("" if least == most == 1 else f"{{{least},{most}}}")
+
+    def _name(self, source: int | Entry) -> str:
+        if source not in self._names:
+            self._names[source] = f"r{len(self._names)}"
+            self._todo.append(source)
+        return self._names[source]
+
+
+def _is_one_character(step: object) -> bool:
+    return type(step) is tuple and len(step) == 1 and step[0][0] == step[0][1]

@@ -1,0 +1,22 @@
+"""How a replica's chat template treats a request, as learned by rendering probes through it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Habits:
+    """The defaults are for a server that shows no template: it is taken to need no help."""
+
+    template: str = ""  # a digest of the template that these are about
+    repairs: frozenset[str] = frozenset()  # that a history needs, by their names in dialects/repairs.py
+    repairs_with_tools: frozenset[str] = frozenset()
+    takes_tools: bool = True
+    takes_type_lists: bool = True  # in a tool's schema
+    continues_text: bool = True  # from a prefill
+    continues_reasoning: bool = False
+    thought_end: str = ""  # what it writes between reasoning and content; empty if it knows no reasoning
+    switch: str | None = "enable_thinking"  # the argument that turns its reasoning on and off
+    efforts: tuple[str, ...] = ("low", "medium", "high")  # the values of `reasoning_effort` that it takes
+
+    def continues(self, reasoning: bool) -> bool:
+        return self.continues_reasoning if reasoning else self.continues_text

@@ -1,0 +1,110 @@
+"""The system prompt and the messages of an Anthropic request, as chat messages."""
+
+import re
+from itertools import dropwhile
+from typing import Any
+
+import orjson
+
+from gateway.core.errors import invalid
+from gateway.core.types import Json
+from gateway.dialects.fields import objects, optional, required
+from gateway.dialects.translation import image_part, text_part, tool_call
+
+# Claude Code opens its system prompt with a line that is new in each conversation and means nothing to a
+# model. Left in, it would keep conversations from sharing a cached prompt.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: ?[\w-]+=[^;\s]*;?)*\s*")
+
+
+def messages(request: Json) -> list[Json]:
+    given = objects(request, "messages")
+    if not given:
+        raise invalid("`messages` must hold at least one message", "messages")
+    found = [{"role": "system", "content": system}] if (system := _system(request)) else []
+    for at, message in enumerate(given):
+        found += _message(message, f"messages[{at}]")
+    return found
+
+
+def _system(request: Json) -> str:
+    system = request.get("system", "")
+    if isinstance(system, str):
+        texts = [system]
+    else:
+        texts = [required(block, "text", str, "system[].text") for block in objects(request, "system")]
+    return "".join(_BILLING_LINE.sub("", text) for text in texts)
+
+
+def _message(message: Json, param: str) -> list[Json]:
+    """Results of tools come in a user's message. In a chat they are messages of their own, and come first."""
+    role = required(message, "role", str, f"{param}.role")
+    if isinstance(message.get("content"), str):
+        return [{"role": role, "content": message["content"]}]
+    required(message, "content", list, f"{param}.content")
+    results, parts, calls, thoughts = [], [], [], []
+    for at, block in enumerate(objects(message, "content", f"{param}.content")):
+        where, kind = f"{param}.content[{at}]", block.get("type")
+        if kind == "tool_result":
+            results.append(_result(block, where))
+        elif kind == "tool_use":
+            call_id, name = (optional(block, key, str, f"{where}.{key}") or "" for key in ("id", "name"))
+            calls.append(tool_call(call_id, name, _arguments(block.get("input"))))
+        elif kind == "thinking":
+            thoughts.append(optional(block, "thinking", str, f"{where}.thinking") or "")
+        else:
+            parts += _parts(block, where)
+    said: Json = {"role": role, "content": list(dropwhile(text_part("").__eq__, parts))}
+    said |= {"tool_calls": calls} if calls else {}
+    said |= {"reasoning_content": "".join(thoughts)} if any(thoughts) else {}
+    return [*results, said] if said["content"] or calls or any(thoughts) or not results else results
+
+
+def _result(block: Json, param: str) -> Json:
+    content = block.get("content")
+    if not isinstance(content, str):
+        inner = objects(block, "content", f"{param}.content")
+        content = [part for each in inner for part in _parts(each, f"{param}.content[]")]
+    call_id = optional(block, "tool_use_id", str, f"{param}.tool_use_id") or ""
+    return {"role": "tool", "tool_call_id": call_id, "content": content}
+
+
+def _parts(block: Json, param: str) -> list[Json]:
+    """Nothing for a block that only Anthropic's own models can read, such as redacted thinking."""
+    kind = block.get("type")
+    if kind == "text":
+        return [text_part(required(block, "text", str, f"{param}.text"))]
+    if kind == "tool_reference":
+        name = required(block, "tool_name", str, f"{param}.tool_name")
+        return [text_part(f"The tool {name} can now be called.")]
+    if kind == "search_result":
+        about = [str(block[key]) for key in ("title", "source") if block.get(key)]
+        inner = objects(block, "content", f"{param}.content")
+        return [
+            *map(text_part, about),
+            *(part for each in inner for part in _parts(each, f"{param}.content[]")),
+        ]
+    if kind not in ("image", "document"):
+        return []
+    source = optional(block, "source", dict, f"{param}.source") or {}
+
+    def field(key: str) -> str:
+        return required(source, key, str, f"{param}.source.{key}")
+
+    if kind == "document":
+        if source.get("type") != "text":
+            raise invalid("llama.cpp reads only documents of plain text; send this one's text", param)
+        return [text_part(field("data"))]
+    if source.get("type") == "url":
+        return [image_part(field("url"))]
+    if source.get("type") == "base64":
+        return [image_part(f"data:{source.get('media_type') or 'image/jpeg'};base64,{field('data')}")]
+    raise invalid(f"`{param}.source.type` must be base64 or url", f"{param}.source.type")
+
+
+def _arguments(value: Any) -> str:
+    """A client may keep the arguments of a call that was cut as the text that it got."""
+    if isinstance(value, str):
+        return value
+    return orjson.dumps(
+        value if isinstance(value, dict) else {} if value is None else {"unparsed_arguments": value}
+    ).decode()

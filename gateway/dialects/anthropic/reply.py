@@ -1,0 +1,104 @@
+"""An answer as an Anthropic message, or as the events of one."""
+
+import secrets
+from collections.abc import Iterator
+
+import orjson
+
+from gateway.core.types import Json
+from gateway.dialects.answer import Channel
+from gateway.dialects.translation import Reply
+
+_BLOCKS = {Channel.REASONING: "thinking", Channel.TEXT: "text"}
+
+
+class MessageReply(Reply):
+    def __init__(self, one_call: bool = False) -> None:
+        super().__init__()
+        self._one_call = one_call  # which llama-server does not enforce in every format
+        self._id = f"msg_{secrets.token_hex(16)}"
+        self._index = -1  # of the latest block
+        self._open: str | None = None  # its type, until it stops
+
+    def _add(self, channel: Channel, text: str) -> Iterator[Json]:
+        kind = _BLOCKS[channel]
+        if kind != self._open:
+            yield from self._start({"type": kind, kind: ""})
+        yield self._delta({"type": f"{kind}_delta", kind: text})
+
+    def _close(self) -> Iterator[Json]:
+        for call in self._offered_calls():
+            yield from self._start(_tool_use(call, {}))
+            yield self._delta({"type": "input_json_delta", "partial_json": call["function"]["arguments"]})
+        yield from self._stop()
+        yield {"type": "message_delta", "delta": self._why(), "usage": self._counts()}
+        yield {"type": "message_stop"}
+
+    def _whole(self) -> Json:
+        blocks: list[Json] = []
+        if thinking := "".join(self._texts[Channel.REASONING]):
+            blocks.append({"type": "thinking", "thinking": thinking, "signature": ""})
+        if text := "".join(self._texts[Channel.TEXT]):
+            blocks.append({"type": "text", "text": text})
+        blocks += [_tool_use(call, _input(call)) for call in self._offered_calls()]
+        return self._message() | {"content": blocks} | self._why()
+
+    def _start(self, block: Json) -> Iterator[Json]:
+        yield from self._stop()
+        self._index, self._open = self._index + 1, block["type"]
+        yield {"type": "content_block_start", "index": self._index, "content_block": block}
+
+    def _stop(self) -> Iterator[Json]:
+        """What must come before the next block, or before the end."""
+        if self._index < 0:
+            message = self._message()
+            yield {
+                "type": "message_start",
+                "message": message | {"usage": message["usage"] | {"output_tokens": 0}},
+            }
+            return
+        if self._open == "thinking":
+            yield self._delta({"type": "signature_delta", "signature": ""})
+        yield {"type": "content_block_stop", "index": self._index}
+
+    def _delta(self, delta: Json) -> Json:
+        return {"type": "content_block_delta", "index": self._index, "delta": delta}
+
+    def _offered_calls(self) -> list[Json]:
+        return self._calls()[: 1 if self._one_call else None]
+
+    def _message(self) -> Json:
+        return {
+            "id": self._id,
+            "type": "message",
+            "role": "assistant",
+            "content": [],
+            "model": self._head.get("model"),
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._counts(),
+        }
+
+    def _why(self) -> Json:
+        sequence = None if self._cut else self._finish.get("stop_sequence")
+        natural = "tool_use" if self._call_deltas else "stop_sequence" if sequence else "end_turn"
+        return {"stop_reason": "max_tokens" if self._cut else natural, "stop_sequence": sequence}
+
+    def _counts(self) -> Json:
+        prompt, cached, generated, _ = self._usage
+        return {
+            "input_tokens": prompt - cached,
+            "cache_read_input_tokens": cached,
+            "output_tokens": generated,
+        }
+
+
+def _tool_use(call: Json, arguments: object) -> Json:
+    return {"type": "tool_use", "id": call["id"], "name": call["function"]["name"], "input": arguments}
+
+
+def _input(call: Json) -> object:
+    try:
+        return orjson.loads(call["function"]["arguments"])
+    except orjson.JSONDecodeError:
+        return {}  # it was cut, and `stop_reason` says so

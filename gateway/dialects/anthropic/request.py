@@ -1,0 +1,79 @@
+"""Restates a Messages request as a chat request."""
+
+from gateway.core.edits import without, without_nulls
+from gateway.core.errors import invalid
+from gateway.core.types import Json
+from gateway.dialects import constraints
+from gateway.dialects.anthropic import history
+from gateway.dialects.anthropic.reply import MessageReply
+from gateway.dialects.fields import objects, optional, required
+from gateway.dialects.translation import Offer, Translation
+
+DEFAULT_LIMIT = 4096  # as llama-server has it; Anthropic demands one
+# Any other field is passed on, so llama-server's samplers and `grammar` work here too.
+_TRANSLATED = ("system", "tools", "tool_choice", "thinking", "output_config", "output_format")
+_NOT_IN_A_MESSAGE = ("n", "n_cmpl", "logprobs", "top_logprobs")
+# A template may know efforts and no budget. These are the least budgets that stand for each.
+_BUDGETS = ((16_384, "high"), (4096, "medium"), (0, "low"))
+
+
+def translate(request: Json) -> Translation:
+    request = without_nulls(request)
+    config = optional(request, "output_config", dict) or {}
+    offer, choice = _offer(request), _tool_choice(request)
+    body = without(request, *_TRANSLATED, *_NOT_IN_A_MESSAGE) | {"messages": history.messages(request)}
+    body = {"max_tokens": DEFAULT_LIMIT} | body
+    body |= {"tools": offer.functions} if offer.functions else {}
+    body |= choice | _reasoning(request, config)
+    # `message_start` gives the prompt's tokens, which chat gives that early only among the timings.
+    body |= {"stream_options": {"include_usage": True}, "timings_per_token": request.get("stream") is True}
+    formats = {"output_config.format": config.get("format"), "output_format": request.get("output_format")}
+    body, names = constraints.with_format(body, formats)
+    reply = MessageReply(one_call=choice.get("parallel_tool_calls") is False)
+    return Translation(
+        body, offer.names | names | {"reasoning_effort": "output_config.effort"}, offer.dropped, reply
+    )
+
+
+def _offer(request: Json) -> Offer:
+    """A tool with `defer_loading` is offered at once, since adding it later would change the prefix."""
+    offer = Offer()
+    for at, tool in enumerate(objects(request, "tools")):
+        if tool.get("type") in (None, "custom"):
+            name = required(tool, "name", str, f"tools[{at}].name")
+            offer.add(
+                name, tool, tool.get("input_schema"), f"tools[{at}].input_schema", tool.get("strict") is True
+            )
+        else:
+            offer.drop(tool)
+    return offer
+
+
+def _tool_choice(request: Json) -> Json:
+    if not (choice := optional(request, "tool_choice", dict)):
+        return {}
+    fields: Json = {"parallel_tool_calls": False} if choice.get("disable_parallel_tool_use") else {}
+    match choice.get("type"):
+        case "auto" | "none" as mode:
+            return fields | {"tool_choice": mode}
+        case "any":
+            return fields | {"tool_choice": "required"}
+        case "tool":
+            function = {"name": required(choice, "name", str, "tool_choice.name")}
+            return fields | {"tool_choice": {"type": "function", "function": function}}
+    raise invalid("`tool_choice.type` must be auto, any, tool or none", "tool_choice.type")
+
+
+def _reasoning(request: Json, config: Json) -> Json:
+    thinking = optional(request, "thinking", dict) or {}
+    budget = optional(thinking, "budget_tokens", int, "thinking.budget_tokens")
+    if thinking.get("type") == "disabled":
+        return {"reasoning_effort": "none"}
+    fields: Json = {}
+    if thinking.get("type"):
+        given = optional(request, "chat_template_kwargs", dict) or {}
+        fields["chat_template_kwargs"] = {"enable_thinking": True} | given
+    if budget is not None and budget >= 0:
+        fields["thinking_budget_tokens"] = budget
+        fields["reasoning_effort"] = next(effort for least, effort in _BUDGETS if budget >= least)
+    return fields | ({"reasoning_effort": config["effort"]} if config.get("effort") else {})

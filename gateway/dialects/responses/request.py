@@ -1,0 +1,60 @@
+"""Restates a Responses request as a chat request."""
+
+from gateway.core.edits import without, without_nulls
+from gateway.core.errors import invalid
+from gateway.core.types import Json
+from gateway.dialects import constraints
+from gateway.dialects.fields import optional
+from gateway.dialects.responses import history
+from gateway.dialects.responses.reply import ResponseReply
+from gateway.dialects.responses.tools import Toolbox
+from gateway.dialects.translation import Translation
+
+_STATELESS = "the gateway stores nothing; send the whole conversation in `input`"
+_REFUSED = {
+    "previous_response_id": _STATELESS,
+    "conversation": _STATELESS,
+    "prompt": _STATELESS,
+    "background": "the gateway stores nothing; wait for the response or stream it",
+}
+# Any other field is passed on, so llama-server's samplers and `grammar` work here too.
+_TRANSLATED = ("input", "instructions", "tools", "tool_choice", "text", "reasoning", "max_output_tokens")
+_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "reasoning_effort": "reasoning.effort"}
+
+
+def translate(request: Json) -> Translation:
+    request = without_nulls(request)
+    for param, reason in _REFUSED.items():
+        if request.get(param):
+            raise invalid(f"`{param}` cannot be used: {reason}", param)
+    if request.get("n", 1) != 1 or request.get("n_cmpl", 1) != 1:
+        raise invalid("a response has one answer; for `n`, use /v1/chat/completions", "n")
+    toolbox = Toolbox(request)
+    body = without(request, *_TRANSLATED, "logprobs", "top_logprobs") | {
+        "messages": history.messages(request)
+    }
+    body |= {"stream_options": {"include_usage": True}}
+    body |= {"tools": toolbox.offer.functions} if toolbox.offer.functions else {}
+    body |= {"tool_choice": toolbox.choice(request["tool_choice"])} if request.get("tool_choice") else {}
+    body |= {"max_tokens": request["max_output_tokens"]} if "max_output_tokens" in request else {}
+    if effort := (optional(request, "reasoning", dict) or {}).get("effort"):
+        body |= {"reasoning_effort": effort}
+    body, names = constraints.with_format(
+        body, {"text.format": (optional(request, "text", dict) or {}).get("format")}
+    )
+    reply = ResponseReply(toolbox.by_function, _echo(request, body, toolbox))
+    return Translation(body, _NAMES | toolbox.offer.names | names, toolbox.offer.dropped, reply)
+
+
+def _echo(request: Json, body: Json, toolbox: Toolbox) -> Json:
+    """What a response repeats of its request: the tools that the model may call, and how."""
+    choice, tools = body.get("tool_choice", "auto"), toolbox.by_function
+    if isinstance(choice, dict):
+        allowed = choice.get("allowed_tools") or {"mode": "required", "tools": [choice]}
+        names = {each["function"]["name"] for each in allowed["tools"]}
+        choice, tools = allowed["mode"], {name: tool for name, tool in tools.items() if name in names}
+    return {
+        "parallel_tool_calls": request.get("parallel_tool_calls") is not False,
+        "tool_choice": choice,
+        "tools": [tool.given for tool in tools.values()],
+    }
