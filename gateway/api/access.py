@@ -48,8 +48,7 @@ class Caller:
         """Counts a request as in flight; `end` must follow."""
         limits, tally = self.grant.limits, self.tally
         if limits.concurrent and tally.running >= limits.concurrent:
-            message = f"this key may have {limits.concurrent} requests in flight"
-            raise GatewayError(Code.RATE_LIMITED, message, retry_after=1)
+            raise too_many_in_flight(limits.concurrent)
         tally.running += 1
 
     def end(self) -> None:
@@ -151,6 +150,10 @@ class Access:
         return Caller(
             name, grant, models, admin, keyed, tally=tally, identity=identity, expires=ends, names=self._names
         )
+
+
+def too_many_in_flight(most: int) -> GatewayError:
+    return GatewayError(Code.RATE_LIMITED, f"this key may have {most} requests in flight", retry_after=1)
 
 
 def _digest(secret: str) -> bytes:

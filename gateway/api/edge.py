@@ -143,10 +143,14 @@ class Edge:
         caller.begin()
         self._in_flight[task] = False
         self._admitted += 1
+        own, ended = caller.grant.limits, None
         try:
-            if (budget := caller.grant.limits.tokens) and route.gate is Gate.WORK:
+            if (budget := own.tokens) and route.gate is Gate.WORK:
                 await limits.hold_to_budget(self._ledger, caller, budget, call.headers)
-            if rate := caller.grant.limits.rate:
+            if own.concurrent and self._ledger.shared:
+                ended = asyncio.Event()
+                await limits.hold_to_shared_concurrency(self._ledger, caller, own.concurrent, ended)
+            if rate := own.rate:
                 await limits.hold_to_rate(self._ledger, caller, rate, call.headers)
             return await route.handler(call)
         except asyncio.CancelledError:
@@ -156,6 +160,8 @@ class Edge:
         finally:
             del self._in_flight[task]
             caller.end()
+            if ended:
+                ended.set()
 
     async def _render(self, error: GatewayError, call: Call) -> web.StreamResponse:
         if call.stream and call.stream.begun:

@@ -1,9 +1,10 @@
-"""Holds a request to its key's budget and rate, and says in OpenAI's headers what is left of them."""
+"""Holds a request to its key's limits, and says in OpenAI's headers what is left of them."""
 
+import asyncio
 import math
 import time
 
-from gateway.api.access import Caller
+from gateway.api.access import Caller, too_many_in_flight
 from gateway.config.units import Budget, Rate
 from gateway.core.errors import Code, GatewayError
 from gateway.ledger.ledger import Ledger
@@ -35,10 +36,15 @@ async def hold_to_budget(ledger: Ledger, caller: Caller, budget: Budget, headers
         raise GatewayError(Code.BUDGET_EXCEEDED, message, retry_after=wait)
 
 
+async def hold_to_shared_concurrency(ledger: Ledger, caller: Caller, most: int, ended: asyncio.Event) -> None:
+    if not await ledger.sharing.take_seat(caller.identity, most, ended):
+        raise too_many_in_flight(most)
+
+
 async def hold_to_rate(ledger: Ledger, caller: Caller, rate: Rate, headers: dict[str, str]) -> None:
     bucket = caller.tally.bucket
     assert bucket is not None
-    wait = await ledger.take_request(caller.identity, bucket)
+    wait = await ledger.sharing.take_request(caller.identity, bucket)
     headers["X-RateLimit-Limit-Requests"] = str(rate.requests)
     headers["X-RateLimit-Remaining-Requests"] = str(max(int(bucket.size - bucket.spent), 0))
     headers["X-RateLimit-Reset-Requests"] = f"{math.ceil(bucket.spent / bucket.per_second)}s"

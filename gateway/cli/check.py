@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,9 +33,7 @@ def check_config(settings: Settings, file: Path) -> int:
         else:
             advice = "" if ".args: " in key else " (a repository is written hf:owner/repo)"
             warnings.append(f"{key}: warning: there is no file {path} on this machine{advice}")
-    for each in settings.api_keys:
-        if each.expires and each.expires.timestamp() < time.time():
-            warnings.append(f"warning: the key `{each.name}` has expired")
+    warnings += [f"warning: the key `{each.name}` has expired" for each in settings.api_keys if each.expired]
     names = settings.names
     for grant in filter(None, (*settings.api_keys, settings.anonymous)) if settings.models else ():
         unknown = [name for name in grant.models or () if not names.meant_by(name)]

@@ -26,7 +26,7 @@ class Remote:
     @classmethod
     def of(cls, settings: Settings, url: str | None) -> Self:
         """A key from the config goes only to the gateway that the config describes."""
-        keys = [key.key for key in sorted(settings.api_keys, key=lambda each: not each.admin)]
+        keys = [key.key for key in sorted(settings.api_keys, key=lambda each: (each.expired, not each.admin))]
         secret = None if url else next(filter(None, (*keys, settings.cluster_secret)), None)
         key = os.environ.get(KEY_VARIABLE) or (secret.get_secret_value() if secret else None)
         return cls((url or url_of(settings.host, settings.port)).rstrip("/").removesuffix("/v1"), key)

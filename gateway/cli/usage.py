@@ -1,12 +1,13 @@
 """`llama-gateway usage`: tokens by key, model and day."""
 
+import os
 import sys
 import time
 from urllib.parse import urlencode
 
 import orjson
 
-from gateway.cli.remote import NoGateway, Remote
+from gateway.cli.remote import KEY_VARIABLE, NoGateway, Remote
 from gateway.cli.tables import table
 from gateway.config.load import ConfigError
 from gateway.config.settings import Settings
@@ -22,11 +23,7 @@ async def show(settings: Settings, url: str | None, since: str | None, form: str
         day = report.first_day(since, time.time())
     except ValueError as error:
         raise ConfigError(f"--since: {error}") from None
-    try:
-        answer = await Remote.of(settings, url).ask(f"/usage?{urlencode({'since': day})}", seconds=60)
-    except NoGateway:
-        if url or (answer := await _stored(settings, day)) == {}:
-            raise
+    answer = await _read(settings, url, day)
     if form == "csv":
         print(report.as_csv(answer["usage"]), end="")
     else:
@@ -34,12 +31,26 @@ async def show(settings: Settings, url: str | None, since: str | None, form: str
     return 0
 
 
-async def _stored(settings: Settings, day: str) -> Json:
-    """What a gateway that is not running has left, or nothing."""
+async def _read(settings: Settings, url: str | None, day: str) -> Json:
+    """With a key from the config that is no admin's, the gateway would show one key's usage as the whole."""
+    keys, chosen = settings.api_keys, url or os.environ.get(KEY_VARIABLE)
+    no_admin = (keys or settings.anonymous) and not any(key.admin and not key.expired for key in keys)
+    if no_admin and not chosen and (stored := await _stored(settings, day, "The config has no admin's key")):
+        return stored
+    try:
+        return await Remote.of(settings, url).ask(f"/usage?{urlencode({'since': day})}", seconds=60)
+    except NoGateway:
+        if url or not (stored := await _stored(settings, day, "No gateway answers")):
+            raise
+        return stored
+
+
+async def _stored(settings: Settings, day: str, why: str) -> Json:
+    """Empty if there is no state here."""
     book = book_at(settings.state)
     if book is None or (isinstance(book, SqliteBook) and not book.exists):
         return {}
-    print(f"No gateway answers, so this is read from {book.name}", file=sys.stderr)
+    print(f"{why}, so this is read from {book.name}", file=sys.stderr)
     try:
         return {"usage": report.listed(await book.rows(day, None))}
     except Unavailable as error:

@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -89,6 +90,10 @@ class ApiKey(Grant):
     def identity(self) -> str:
         """What its usage is kept under. It never passes to another key."""
         return self._fingerprint or self.name or ""
+
+    @property
+    def expired(self) -> bool:
+        return bool(self.expires and self.expires < datetime.now(UTC))
 
     def completed(self, secret: SecretStr, position: int) -> Self:
         key = self.model_copy(update={"key": secret, "name": self.name or f"key-{position}"})

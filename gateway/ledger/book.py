@@ -56,16 +56,12 @@ class Book(Protocol):
     """Every method but `close` may raise Unavailable."""
 
     name: str  # for people
-    remote: bool  # whether gateways on other machines share it
 
     async def settle(self, batch: Batch, meters: Sequence[Meter]) -> list[int]:
         """Adds the batch, and then reads the meters. After a failure, the same batch may be given again."""
 
     async def rows(self, since: str, key: str | None) -> list[Row]:
         """From that day on, in any order."""
-
-    async def take_request(self, key: str, size: int, per_second: float) -> tuple[float, float] | None:
-        """As `Bucket.take`, and how much of the bucket is spent then. None if each gateway counts alone."""
 
     async def close(self) -> None: ...
 

@@ -15,14 +15,13 @@ import structlog
 
 from gateway.config.units import Budget
 from gateway.ledger.book import Batch, Book, Row, Unavailable
+from gateway.ledger.sharing import PATIENCE, Shared, Sharing
 from gateway.ledger.windows import Window, window_at
-from gateway.policy.bucket import Bucket
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.observer import Record, Sink
 
 log = structlog.get_logger()
 TICK = 1
-PATIENCE = 0.5  # of a request, with a book that is slow and not yet known to be down
 LAST_WRITE_SECONDS = 5
 WATCH_SECONDS = 60  # after its last request, for which a key's meter is read at every tick
 # With fewer tokens left, one second of other fronts' traffic matters, so each request settles first.
@@ -54,7 +53,8 @@ class Ledger(Sink):
     def __init__(self, book: Book | None, journal: Journal) -> None:
         self.book, self._journal = book, journal
         self.problem: str | None = None  # why the book is down
-        self._remote = bool(book and book.remote)
+        self.shared = book if isinstance(book, Shared) else None
+        self.sharing = Sharing(lambda: None if self.problem else self.shared)
         self._allowances: dict[str, Allowance] = {}
         self._fresh: dict[tuple[str, str, int], list[int]] = defaultdict(lambda: [0, 0, 0, 0])  # by minute
         self._waiting = Batch(1)
@@ -75,7 +75,7 @@ class Ledger(Sink):
         if allowance := self._allowances.get(key):
             allowance.turn(now)
             allowance.used += prompt + generated
-            if self._remote and record.usage and not self.problem and allowance.left < NEARLY_SPENT:
+            if self.shared and record.usage and not self.problem and allowance.left < NEARLY_SPENT:
                 self._due.set()
 
     def on_end(self, record: Record) -> None:
@@ -92,7 +92,7 @@ class Ledger(Sink):
         return allowance
 
     def is_doubtful(self, allowance: Allowance) -> bool:
-        return not allowance.current or (self._remote and 0 < allowance.left < NEARLY_SPENT)
+        return not allowance.current or (bool(self.shared) and 0 < allowance.left < NEARLY_SPENT)
 
     async def settle(self, patience: float = PATIENCE) -> None:
         """Waits until the book has all that was counted, and its meters have been read."""
@@ -102,17 +102,6 @@ class Ledger(Sink):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(patience):
                     await settled.wait()
-
-    async def take_request(self, key: str, bucket: Bucket) -> float:
-        """As `Bucket.take`. The bucket follows the shared one, and so can refuse a flood without asking."""
-        wait = bucket.take(time.monotonic())
-        if wait or not self._remote or self.problem or not self.book:
-            return wait
-        with contextlib.suppress(Unavailable, TimeoutError):  # the next tick reports it
-            async with asyncio.timeout(PATIENCE):
-                if shared := await self.book.take_request(key, int(bucket.size), bucket.per_second):
-                    (wait, bucket.spent), bucket.at = shared, time.monotonic()
-        return wait
 
     async def rows(self, since: str, key: str | None) -> list[Row]:
         """Raises Unavailable rather than leave out what has not been written."""
@@ -137,6 +126,7 @@ class Ledger(Sink):
             task.cancel()
             if self.unsaved_rows:
                 log.error("usage lost", rows=self.unsaved_rows, reason=self.problem)
+            await self.sharing.close()
             if self.book:
                 await self.book.close()
 

@@ -44,8 +44,6 @@ _READ_ROWS = "SELECT * FROM usage WHERE day >= :since AND key = coalesce(:key, k
 
 
 class SqliteBook:
-    remote = False
-
     def __init__(self, folder: Path) -> None:
         self.file = folder / "usage.sqlite"
         self.name = str(self.file)
@@ -70,9 +68,6 @@ class SqliteBook:
     async def rows(self, since: str, key: str | None) -> list[Row]:
         wanted = {"since": since, "key": key}
         return await self._run(lambda db: [Row(*each) for each in db.execute(_READ_ROWS, wanted)])
-
-    async def take_request(self, key: str, size: int, per_second: float) -> None:
-        return None
 
     async def close(self) -> None:
         self._thread.submit(self._disconnect)

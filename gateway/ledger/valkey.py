@@ -41,11 +41,18 @@ if wait == 0 then
 end
 return {tostring(wait), tostring(spent)}
 """
+_SEAT = """
+local now = redis.call('TIME')[1]
+redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now)
+if not redis.call('ZSCORE', KEYS[1], ARGV[1]) and redis.call('ZCARD', KEYS[1]) >= tonumber(ARGV[2]) then
+    return 0
+end
+redis.call('ZADD', KEYS[1], now + ARGV[3], ARGV[1])
+return redis.call('EXPIRE', KEYS[1], ARGV[3])
+"""
 
 
 class ValkeyBook:
-    remote = True
-
     def __init__(self, url: str) -> None:
         parts = urlsplit(url)
         self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
@@ -58,7 +65,7 @@ class ValkeyBook:
             retry=Retry(NoBackoff(), 1),
         )
         self._client: Any = Redis.from_pool(pool)
-        self._settle, self._take = map(self._client.register_script, (_SETTLE, _TAKE))
+        self._settle, self._take, self._seat = map(self._client.register_script, (_SETTLE, _TAKE, _SEAT))
         self._receipt = f"{PREFIX}:writer:{secrets.token_hex(8)}"
 
     async def settle(self, batch: Batch, meters: Sequence[Meter]) -> list[int]:
@@ -87,6 +94,14 @@ class ValkeyBook:
         async with _reachable():
             wait, spent = await self._take([f"{PREFIX}:rate:{key}"], [size, per_second])
         return float(wait), float(spent)
+
+    async def take_seat(self, key: str, seat: str, most: int, seconds: int) -> bool:
+        async with _reachable():
+            return bool(await self._seat([f"{PREFIX}:seats:{key}"], [seat, most, seconds]))
+
+    async def leave_seat(self, key: str, seat: str) -> None:
+        async with _reachable():
+            await self._client.zrem(f"{PREFIX}:seats:{key}", seat)
 
     async def close(self) -> None:
         with contextlib.suppress(Unavailable):

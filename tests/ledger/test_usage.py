@@ -1,5 +1,6 @@
 """Usage and budgets on real backends, in SQLite and in Valkey."""
 
+import asyncio
 import contextlib
 import csv
 import json
@@ -8,11 +9,15 @@ import sqlite3
 
 import pytest
 
+from gateway.cli import usage as usage_command
 from gateway.cli.main import main
+from gateway.config.settings import Settings
+from gateway.ledger import sharing
 from gateway.ledger.book import COUNTS
 from tests.support.answers import chat
 from tests.support.cluster import SECRET, front_config
 from tests.support.puppet import puppet_model
+from tests.support.scripted import Scripted, text, whole
 from tests.support.served import EMBED, ONE_THREAD, Served, chat_model, until
 from tests.support.valkey import Valkey
 
@@ -39,7 +44,7 @@ def from_chat(usage):
     return usage["prompt_tokens"], cached, usage.get("completion_tokens", 0)
 
 
-def ask_every_api(served, modes=(False, True)):
+def ask_every_api(served):
     """Prompt, cached and generated tokens, as each answer reports them."""
 
     def events(path, body):
@@ -47,7 +52,7 @@ def ask_every_api(served, modes=(False, True)):
         return [json.loads(line.removeprefix("data: ")) for line in lines if line.endswith("}")]
 
     reports = []
-    for stream in modes:
+    for stream in (False, True):
         body = chat(model="chat", stream=stream, max_tokens=20)
         options = {"stream_options": {"include_usage": True}} if stream else {}
         reports.append(from_chat(events(PATH, body | options)[-1]["usage"]))
@@ -104,8 +109,7 @@ def test_stored_usage_is_what_the_answers_reported_across_a_restart(tmp_path, ca
 
 def test_a_front_stores_what_it_passed_on_and_its_node_nothing(node, tmp_path, capsys, monkeypatch):
     with Valkey(tmp_path) as valkey, front_of(node, valkey.url) as front:
-        reports = ask_every_api(front, modes=[True])
-        reports.append(from_chat(front.post(PATH, chat()).json()["usage"]))
+        reports = ask_every_api(front)
         assert stored(front) == summed(reports)
         monkeypatch.setenv("LLAMA_GATEWAY_KEY", "boss-key")
         assert main(["usage", "--url", front.url]) == 0
@@ -172,6 +176,42 @@ def test_two_fronts_on_one_valkey_enforce_one_budget_and_one_rate(node, tmp_path
     assert [each.headers["x-ratelimit-remaining-requests"] for each in responses] == list("21000")
 
 
+async def test_two_gateways_on_one_valkey_share_a_keys_requests_in_flight(fronted, tmp_path, monkeypatch):
+    monkeypatch.setattr(sharing, "PATIENCE", 30)
+    go, ann = asyncio.Event(), sent_by("ann")
+    with Valkey(tmp_path) as valkey:
+        config = {
+            "state": valkey.url,
+            "api_keys": [{"name": "ann", "key": "ann-key", "limits": {"concurrent": 1}}],
+        }
+        async with (
+            fronted(Scripted([*text("a"), go, *whole()]), **config) as one,
+            fronted(Scripted(whole("b")), **config) as two,
+        ):
+            running = await one.post(PATH, json=chat(stream=True), headers=ann)
+            assert (await two.post(PATH, json=chat(), headers=ann)).status == 429
+            go.set()
+            await running.read()
+            await one.gateway.ledger.sharing.close()
+            assert (await two.post(PATH, json=chat(), headers=ann)).status == 200
+            book = one.gateway.ledger.shared
+            assert await book.take_seat("bob", "of a front that dies", 1, 1)
+            assert await book.take_seat("bob", "of a front that dies", 1, 1)
+            while not await book.take_seat("bob", "next", 1, 1):
+                await asyncio.sleep(0.1)
+
+
+async def test_the_command_shows_all_keys_though_the_config_has_no_admin(fronted, tmp_path, capsys):
+    config = {"state": str(tmp_path), "api_keys": [{"name": name, "key": f"{name}-key"} for name in "ab"]}
+    async with fronted(Scripted(whole("a")), **config) as client:
+        for name in "ab":
+            await client.post(PATH, json=chat(), headers=sent_by(name))
+        await client.gateway.ledger.settle(30)
+        capsys.readouterr()
+        await usage_command.show(Settings.model_validate(config | {"port": client.port}), None, None, "json")
+        assert [row["key"] for row in json.loads(capsys.readouterr().out)["usage"]] == ["a", "b"]
+
+
 def test_while_valkey_is_away_requests_are_served_and_then_counted_once(node, tmp_path):
     valkey, spent = Valkey(tmp_path, ["--requirepass", "hush"]), []
 
@@ -187,7 +227,9 @@ def test_while_valkey_is_away_requests_are_served_and_then_counted_once(node, tm
         requests, prompt, _, generated = stored(front)
         assert (requests, prompt + generated) == (len(spent), sum(spent))
 
-    with front_of(node, f"valkey://default:hush@{valkey.address}", tokens="1M/month", rate="100/m") as front:
+    with front_of(
+        node, f"valkey://default:hush@{valkey.address}", tokens="1M/month", rate="100/m", concurrent=4
+    ) as front:
         serve_through_outage(front)
         with valkey:
             check_recovery(front)

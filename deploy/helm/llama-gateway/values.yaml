@@ -86,7 +86,7 @@ node:
 # By name, what each pool changes in `node`. With none there is one pool, `default`.
 pools: {}
 
-# A Valkey in which the fronts share usage, budgets and rates. Without one, each front counts alone, and forgets
+# A Valkey in which the fronts share usage and keys' limits. Without one, each front counts alone, and forgets
 # with its pod. For a server of your own, set LLAMA_GATEWAY_STATE in `front.env`.
 valkey:
   enabled: false

@@ -29,6 +29,7 @@ spec:
       labels:
         {{- toYaml $selector | nindent 8 }}
     spec:
+      serviceAccountName: {{ include "gateway.name" $ }}-node  # which may do nothing
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:

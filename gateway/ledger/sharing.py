@@ -1,0 +1,81 @@
+"""The limits on requests that fronts enforce together. Each asks only after its own count has said yes."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Protocol, runtime_checkable
+
+from gateway.ledger.book import Unavailable
+from gateway.policy.bucket import Bucket
+
+PATIENCE = 0.5  # of a request, with a book that is slow and not yet known to be down
+SEAT_SECONDS = 15  # unless renewed, so that the seats of a front that has died come free
+SECOND_TRY = 0.05  # a client's next request can overtake the word that its last has ended on another front
+
+
+@runtime_checkable
+class Shared(Protocol):
+    """A book that gateways on several machines use. Every method may raise Unavailable."""
+
+    async def take_request(self, key: str, size: int, per_second: float) -> tuple[float, float]:
+        """As `Bucket.take`, and how much of the bucket is spent then."""
+
+    async def take_seat(self, key: str, seat: str, most: int, seconds: int) -> bool:
+        """Takes or renews a place among the key's requests in flight, unless `most` others have one."""
+
+    async def leave_seat(self, key: str, seat: str) -> None: ...
+
+
+class Sharing:
+    """`reachable` gives the shared book, or None while there is none or it is down."""
+
+    def __init__(self, reachable: Callable[[], Shared | None]) -> None:
+        self._reachable = reachable
+        self._keepers: set[asyncio.Task[None]] = set()
+
+    async def take_request(self, key: str, bucket: Bucket) -> float:
+        """As `Bucket.take`. The bucket follows the shared one, and so can refuse a flood without asking."""
+        wait = bucket.take(time.monotonic())
+        if not wait and (book := self._reachable()):
+            async with _or_alone():
+                wait, bucket.spent = await book.take_request(key, int(bucket.size), bucket.per_second)
+                bucket.at = time.monotonic()
+        return wait
+
+    async def take_seat(self, key: str, most: int, ended: asyncio.Event) -> bool:
+        """The seat is kept until `ended` is set, which must follow whatever this returns or raises."""
+        if not (book := self._reachable()):
+            return True
+        seat = secrets.token_hex(8)
+        keeper = asyncio.create_task(self._keep(book, key, seat, most, ended))
+        self._keepers.add(keeper)
+        keeper.add_done_callback(self._keepers.discard)
+        async with _or_alone():
+            if not await book.take_seat(key, seat, most, SEAT_SECONDS):
+                await asyncio.sleep(SECOND_TRY)
+                return await book.take_seat(key, seat, most, SEAT_SECONDS)
+        return True
+
+    async def close(self) -> None:
+        if self._keepers:
+            await asyncio.wait(self._keepers, timeout=PATIENCE)
+
+    async def _keep(self, book: Shared, key: str, seat: str, most: int, ended: asyncio.Event) -> None:
+        while not ended.is_set():
+            try:
+                await asyncio.wait_for(ended.wait(), SEAT_SECONDS / 3)
+            except TimeoutError:
+                async with _or_alone():
+                    await book.take_seat(key, seat, most, SEAT_SECONDS)
+        with contextlib.suppress(Unavailable):
+            await book.leave_seat(key, seat)
+
+
+@contextlib.asynccontextmanager
+async def _or_alone() -> AsyncIterator[None]:
+    """Without an answer, this front's own count stands. The ledger's next tick reports it."""
+    with contextlib.suppress(Unavailable, TimeoutError):
+        async with asyncio.timeout(PATIENCE):
+            yield
