@@ -12,6 +12,7 @@ from tests.support.served import CHAT, EMBED, RERANK, Served, starters
 
 # The files that take longest, in that order. They start first, so that the workers end together.
 LONGEST = (
+    "gpu/",
     "e2e/test_resume.py",
     "e2e/test_pool.py",
     "e2e/test_ui.py",

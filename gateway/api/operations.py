@@ -102,10 +102,12 @@ class Operations:
         return call.json(fields | {"draining": self.edge.draining, "events": events})
 
     async def _models(self, call: Call) -> web.Response:
+        await self.fleet.described()
         models = listing.offered(self.fleet, call)
         return call.json({"object": "list", "data": [self._describe(model) for model in models]})
 
     async def _model(self, call: Call) -> web.Response:
+        await self.fleet.described()
         name = call.request.match_info["name"]
         if model := listing.named(self.fleet, call, name):
             return call.json(self._describe(model))

@@ -82,7 +82,7 @@ async def check_constraint(settings: Settings, file: Path, models: list[str], sa
     """Runs the very check of POST /grammar. A model is loaded only if the grammar needs its tokens."""
     body = _read_constraint(file) | {"model": models[0] if models else None, "samples": samples}
     idle = {
-        name: each.model_copy(update={"preload": False, "checked": True})
+        name: each.model_copy(update={"preload": False, "pinned": False, "checked": True})
         for name, each in settings.models.items()
     }
     gateway = Gateway(settings.model_copy(update={"models": idle, "state": "off"}))

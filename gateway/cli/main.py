@@ -10,7 +10,7 @@ from pathlib import Path
 
 import uvloop
 
-from gateway.cli import check, connect, logs, pull, serve, status, usage
+from gateway.cli import check, check_gpu, connect, logs, plan, pull, serve, status, usage
 from gateway.cli.agents import AGENTS
 from gateway.config.load import ENV_PREFIX, ConfigError, Sources, check_exposure, check_guarded
 from gateway.core.errors import GatewayError
@@ -66,6 +66,15 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--lines", type=int, default=100, metavar="N", help="of each backend (default 100)")
     sub.add_argument("--url", help="where the gateway listens, as for `status`")
 
+    sub = command("plan", "Show where each model would go, and with what context. Loads nothing.")
+    sub.add_argument("--json", action="store_true", help="print it as JSON")
+    sub.add_argument("models", nargs="*", metavar="MODEL", help=models)
+
+    sub = command(
+        "check-gpu", "Load, swap, split and kill a model on this machine's GPUs, and check the sums."
+    )
+    sub.add_argument("model", nargs="?", metavar="MODEL", help=f"by default the starter model: {models}")
+
     sub = command("status", f"Show a running gateway. A key is read from {ENV_PREFIX}KEY or the config.")
     sub.add_argument("--url", help="where it listens (default: from the config, or http://127.0.0.1:8080)")
     sub.add_argument("--json", action="store_true", help="print the answer of /status as it is")
@@ -106,6 +115,10 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return uvloop.run(usage.show(settings, args.url, args.since, args.form))
             case "logs":
                 return uvloop.run(logs.show(settings, args.url, args.name, args.lines))
+            case "plan":
+                return uvloop.run(plan.show(settings, sources.named(settings), args.json))
+            case "check-gpu":
+                return uvloop.run(check_gpu.check(settings, sources.named(settings)))
             case _:
                 return uvloop.run(status.show(settings, args.url, args.json))
     except (ConfigError, GatewayError) as error:

@@ -1,8 +1,9 @@
 """`llama-gateway pull`: fetch now what `serve` would fetch at first use."""
 
 from gateway.config.settings import Settings
-from gateway.fleet.planning import card_of, fetch_files
+from gateway.fleet.planning import fetch_files
 from gateway.store.bars import progress_bars
+from gateway.store.header import read_card
 from gateway.store.store import Store
 
 
@@ -10,10 +11,10 @@ async def pull(settings: Settings, names: list[str]) -> int:
     store = Store()
     local = {name: model for name in names or settings.models if (model := settings.models[name]).source}
     with progress_bars() as on_progress:
-        if local:
-            engine = await store.engine(settings.llama_server or settings.llama_build, on_progress)
+        for choice in dict.fromkeys(map(settings.engine_of, local.values())):
+            engine = await store.engine(choice, on_progress)
             print(f"llama-server: {engine.server}")
         for name, model in local.items():
             file, _ = await fetch_files(store, model, on_progress)
-            print(f"{name} ({(await card_of(file, model)).kind}): {file}")
+            print(f"{name} ({model.kind or read_card(file).kind}): {file}")
     return 0

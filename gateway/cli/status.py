@@ -29,7 +29,7 @@ def render(status: Json) -> str:
         table(
             ("REPLICA", "STATE", "PID", "SLOTS", "RESTARTS", "DEVICES", "HELD BY"),
             [
-                (r["id"], r["state"], r["pid"], _slots(r), r["restarts"], _memory(r["memory"]), _holders(r))
+                (r["id"], r["state"], r["pid"], _slots(r), r["restarts"], _memory(r), _holders(r))
                 for model in models
                 for r in model["replicas"]
             ],
@@ -76,5 +76,10 @@ def _slots(holder: Json) -> str:
     return f"{holder['busy']}/{holder['slots']}"
 
 
-def _memory(shares: dict[str, int]) -> str:
-    return ", ".join(f"{device} {format_size(size)}" for device, size in shares.items())
+def _memory(replica: Json) -> str:
+    return memory(replica["memory"], replica.get("spilled"))
+
+
+def memory(shares: dict[str, int], spilled: str | None) -> str:
+    sizes = ", ".join(f"{device} {format_size(size)}" for device, size in shares.items())
+    return f"{sizes} (spilled to the CPU: {spilled})" if spilled else sizes

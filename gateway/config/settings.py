@@ -120,17 +120,24 @@ class ModelSettings(Section):
     replicas: Annotated[int, Field(gt=0, le=64)] = 1
     shared_kv: bool | None = None
     preload: bool = False
+    pinned: bool = False
     keep_alive: Lifetime | None = None
     overflow: Annotated[Literal["refuse", "truncate"], AnyCase] = "refuse"
     checked: bool = Field(default=True, alias="validate")
     args: tuple[str, ...] = ()
+    llama_server: Program | None = None
+    env: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def loads_at_start(self) -> bool:
+        return self.preload or self.pinned
 
     @property
     def lifetime(self) -> float:
         """Seconds that the model stays loaded once it is idle."""
         if self.keep_alive is not None:
             return self.keep_alive
-        return math.inf if self.preload or self.urls else 300
+        return math.inf if self.loads_at_start or self.urls else 300
 
     @field_validator("args")
     @classmethod
@@ -146,13 +153,31 @@ class ModelSettings(Section):
                 )
         return args
 
+    @field_validator("env", mode="before")
+    @classmethod
+    def _variables(cls, env: Any) -> Any:
+        for name, value in env.items() if isinstance(env, dict) else ():
+            if not re.fullmatch(r"[A-Za-z_]\w*", str(name), re.ASCII) or "\0" in str(value):
+                raise ValueError(f"`{name}` cannot be set as a variable")
+            if name.startswith(("LLAMA_ARG_", "LLAMA_API_KEY")):
+                raise ValueError(f"the gateway cannot plan for {name}; put its flag in `args`")
+            if value is None or isinstance(value, bool):
+                raise ValueError(f"YAML does not read the value of {name} as text; put it in quotes")
+        return env
+
     @model_validator(mode="after")
     def _local_or_remote(self) -> Self:
         if bool(self.source) == bool(self.urls):
             raise ValueError("give either `source` (a GGUF path or hf:owner/repo) or `urls`")
-        other = {"mmproj", "replicas", "args"} if self.urls else {"api_key", "shared_kv"}
+        other = {"mmproj", "replicas", "args", "llama_server", "env"} if self.urls else {"api_key"}
         if misplaced := sorted(other & self.model_fields_set):
             raise ValueError(f"`{misplaced[0]}` has no effect with `{'urls' if self.urls else 'source'}`")
+        if self.pinned and self.lifetime != math.inf:
+            raise ValueError("a `pinned` model stays for ever; leave out `keep_alive`")
+        if self.shared_kv is not None and flags.has(
+            self.args, flags.SEPARATE_KV if self.shared_kv else flags.SHARED_KV
+        ):
+            raise ValueError("`shared_kv` and a flag in `args` contradict each other; leave out the flag")
         return self
 
 
@@ -231,8 +256,9 @@ class Settings(Section):
         for name, model in self.models.items():
             for flag, file in flags.files(model.args):
                 paths[f"models.{name}.args: {flag} {file}"] = self.folder / file
-        if self.llama_server and self.llama_server.is_absolute():
-            paths["llama_server"] = self.llama_server
+        servers = {f"models.{name}.llama_server": model.llama_server for name, model in self.models.items()}
+        servers["llama_server"] = self.llama_server
+        paths |= {key: server for key, server in servers.items() if server and server.is_absolute()}
         # Path.is_file raises where a folder may not be entered.
         return {key: path for key, path in paths.items() if not os.path.isfile(path)}  # noqa: PTH113
 
@@ -244,6 +270,9 @@ class Settings(Section):
         copy = self.model_copy()
         copy._searched = tuple(folders)
         return copy
+
+    def engine_of(self, model: ModelSettings) -> Path | int:
+        return model.llama_server or self.llama_server or self.llama_build
 
     def with_models(self, models: dict[str, ModelSettings]) -> Self:
         """A copy with these models too. Raises ValueError if they do not go with the rest."""
@@ -278,9 +307,11 @@ class Settings(Section):
                 if owners.setdefault(name_key(label), name) != name:
                     other = owners[name_key(label)]
                     raise ValueError(f"`{label}` names both `{other}` and `{name}`; names ignore case")
-        preloaded = sum(bool(model.preload and model.source) for model in self.models.values())
+        preloaded = sum(bool(model.loads_at_start and model.source) for model in self.models.values())
         if preloaded > (self.max_loaded or preloaded):
-            raise ValueError(f"{preloaded} models have `preload`, but `max_loaded` is {self.max_loaded}")
+            raise ValueError(
+                f"{preloaded} models have `preload` or `pinned`, but `max_loaded` is {self.max_loaded}"
+            )
         if self.is_front and (self.models or self.models_dir):
             raise ValueError("a front (`nodes` or `kubernetes`) runs no models; configure them on the nodes")
         if self.nodes and self.kubernetes:

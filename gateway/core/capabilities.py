@@ -18,6 +18,7 @@ class Capabilities:
     seed: int | None = None  # that it uses for a request without one, unless that is random
     vision: bool = False
     shared_kv: bool = False
+    kv_tokens: int | None = None  # of a shared cache, if known. It may hold more than one request can use
     several_choices: bool = True
     habits: Habits = _NO_HABITS
     overflows_at: int | None = None  # where it refuses a prompt with its count; None if it cuts it

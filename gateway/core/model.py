@@ -30,6 +30,34 @@ class Card:
 
 
 @dataclass(frozen=True, slots=True)
+class Layer:
+    weights: int  # bytes, with its experts
+    experts: int
+    key_width: int  # numbers that it caches for each token
+    value_width: int
+    windowed: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """Where a model's bytes lie."""
+
+    layers: tuple[Layer, ...]
+    input: int  # which llama.cpp always keeps in system memory
+    output: int
+    heads: int
+    window: int  # of sliding-window attention, or 0
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFile:
+    path: Path
+    identity: str  # changes when the file is replaced
+    card: Card
+    shape: Shape
+
+
+@dataclass(frozen=True, slots=True)
 class Engine:
     """A build of llama.cpp on this machine."""
 

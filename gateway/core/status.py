@@ -27,6 +27,7 @@ class ReplicaStatus:
     memory: dict[str, int] = field(default_factory=dict)  # bytes, by device
     restarts: int = 0
     holders: dict[str, int] = field(default_factory=dict)  # busy slots, by key
+    spilled: str | None = None  # what runs on the CPU because the GPUs have no room for it
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +66,7 @@ class ModelStatus:
     vision: bool = False
     thinking: bool = False  # its template knows of reasoning
     tools: bool = True  # its template takes them
+    pinned: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,6 +28,7 @@ class Model:
     name: str
     settings: ModelSettings
     kind: Kind | None = None
+    pinned: bool = False
     n_vocab: int | None = None
     identity: str = ""  # of build and vocabulary; empty until known
     library: Path | None = None  # the build's libllama
@@ -88,6 +89,9 @@ class Fleet(Protocol):
         """Of its processes on this machine."""
 
     def status(self) -> FleetStatus: ...
+
+    async def described(self) -> None:
+        """Waits until `status` says what can be known of the models without loading them."""
 
     async def close(self) -> None: ...
 

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import fnmatch
 import re
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import structlog
 
+from gateway.config import flags
 from gateway.config.settings import ModelSettings, Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Card, Kind, OnProgress, Progress
@@ -26,14 +28,18 @@ from gateway.fleet.base import (
     removed,
 )
 from gateway.fleet.hardware import Hardware
+from gateway.fleet.planning import Planner
 from gateway.policy.entities import Plan
+from gateway.policy.place import Shares, on_gpus
+from gateway.store.header import identify
 from gateway.store.store import Store
-from gateway.supervisor.command import Launch
+from gateway.supervisor.command import CONTEXT_STEP, Launch
 
 log = structlog.get_logger()
 _HUB_NAME = re.compile(r"(?:hf\.co|huggingface\.co)/([\w.-]+/[\w.-]+(?::[\w.-]+)?)", re.IGNORECASE)
 # These change how requests are treated, and not what runs.
-_WITHOUT_RESTART = {"aliases", "overflow", "checked", "keep_alive", "preload"}
+_WITHOUT_RESTART = {"aliases", "overflow", "checked", "keep_alive", "preload", "pinned"}
+_SHRINK = 0.9
 
 
 @dataclass(eq=False, slots=True)
@@ -42,42 +48,63 @@ class Entry:
     card: Card | None = None
     template: str | None = None  # that its `args` give
     own_projector: bool = False
+    context: int | None = None  # that a request will get once it is loaded
     plan: Plan | None = None
-    launch: Launch | None = None
+    launches: tuple[Launch, ...] = ()  # one for each of the plan's layouts
+    files: dict[Path, str] = field(default_factory=dict)  # the identities that the plan was made for
+    basis: tuple[int, int] = (0, 0)  # and the revisions of the catalog and of the hardware
+    processes: int = 0
+    serving: int = 0  # those of them that are up
+    shrinks: int = 0  # since its last load that succeeded
+    resolved_at: float = 0
+    void_until: float = 0  # requests that came by then were checked against a file that is gone
     error: GatewayError | None = None
     preparing: asyncio.Task[None] | None = None
     fetching: Progress | None = None  # the latest step of `preparing`
     watchers: list[OnProgress] = field(default_factory=list)
 
+    @property
+    def replaced(self) -> bool:
+        return any(identify(path) != identity for path, identity in self.files.items())
+
+    def launch_on(self, shares: Shares) -> Launch:
+        assert self.plan is not None
+        return self.launches[[list(layout) for layout in self.plan.layouts].index(list(shares))]
+
 
 class Catalog:
-    def __init__(self, store: Store, settings: Settings, on_planned: Callable[[Entry], None]) -> None:
+    def __init__(
+        self, store: Store, settings: Settings, on_planned: Callable[[Entry], None], exact: bool = False
+    ) -> None:
         self._store = store
         self._settings = settings
         self._on_planned = on_planned
         self._pulled: dict[str, ModelSettings] = {}
-        self._survey: asyncio.Task[Hardware] | None = None
+        self._revision = 0  # counts what may change a plan: reloads, and models that arrive
         self.entries: dict[str, Entry] = {}
         self.names = Names()
-        self.hardware: Hardware | None = None
+        self.hardware = Hardware(store)
+        self._planner = Planner(store, self.hardware, settings, exact)
         self.on_progress: OnProgress | None = None
 
     def configure(self, settings: Settings) -> dict[str, Entry]:
         """Applies the difference, and returns the entries that were removed or replaced."""
-        new_engine = _engine(settings) != _engine(self._settings)
-        self._settings = settings
-        if new_engine:
-            self._survey = None
+        before, self._settings, self._planner.settings = self._settings, settings, settings
+        self._revision += 1
+        usual = settings.llama_server or settings.llama_build
+        self.hardware.keep_only({usual, *map(settings.engine_of, settings.models.values())})
         old, self.entries = self.entries, {}
         pulled = {name: model for name, model in self._pulled.items() if self._hub_source(name)}
         for name, model in (pulled | settings.models).items():
             entry = old.get(name)
-            if entry and _same_process(entry.model.settings, model) and not (new_engine and model.source):
+            new_engine = model.source and settings.engine_of(model) != before.engine_of(model)
+            if entry and _same_process(entry.model.settings, model) and not new_engine:
                 entry.model.settings = model
                 self.entries[name] = old.pop(name)
             else:
                 self.entries[name] = Entry(Model(name, model, model.kind))
             self.entries[name].template = given_template(model, settings.folder)
+            self.entries[name].model.pinned = model.pinned
         for entry in old.values():
             if entry.preparing:
                 entry.preparing.cancel()
@@ -98,24 +125,30 @@ class Catalog:
                     with contextlib.suppress(GatewayError):
                         await self.prepared(entry.model.name)
             found = only_of_kind({each: entry.model.kind for each, entry in offered.items()}, kind)
-        model = (await self.prepared(found)).model
-        check_kind(model.name, model.kind, kind)
-        return model
+        entry = await self.prepared(found)
+        entry.resolved_at = time.monotonic()
+        check_kind(found, entry.model.kind, kind)
+        return entry.model
 
     async def prepared(self, name: str) -> Entry:
-        """Waits until a model has its files and its plan. The work belongs to no caller."""
+        """Waits until a model has its files and a plan that holds for them. The work belongs to no caller."""
         while entry := self.entries.get(name):
-            if entry.plan:
+            if entry.serving or not self.outdated(entry):
                 return entry
-            if entry.preparing is None or entry.preparing.done():
-                entry.preparing, entry.fetching = asyncio.create_task(self._prepare(entry)), None
-            preparing = entry.preparing
-            await asyncio.wait([preparing])
-            if not preparing.cancelled():
-                preparing.result()  # raises a bug of ours, which this loop would otherwise repeat for ever
-            if entry.error and self.entries.get(name) is entry:
-                raise entry.error.with_details()
+            await self.renew(entry)
         raise removed(name)
+
+    async def renew(self, entry: Entry) -> None:
+        if self.entries.get(entry.model.name) is not entry:
+            return
+        if entry.preparing is None or entry.preparing.done():
+            entry.preparing, entry.fetching = asyncio.create_task(self._prepare(entry)), None
+        preparing = entry.preparing
+        await asyncio.wait([preparing])
+        if not preparing.cancelled():
+            preparing.result()  # raises a bug of ours, which would otherwise be repeated for ever
+        if entry.error and self.entries.get(entry.model.name) is entry:
+            raise entry.error.with_details()
 
     async def pull(self, name: str, on_progress: OnProgress) -> None:
         found = self.names.exact(name) if _HUB_NAME.match(name) else self.names.find(name)
@@ -134,20 +167,60 @@ class Catalog:
         finally:
             watchers.remove(on_progress)
 
-    async def read_cards(self) -> None:
-        """Learns the kind and size of the models that are on disk already. Fetches and loads nothing."""
+    async def review(self) -> None:
+        """Brings what is known of the models on disk up to date. Fetches and loads nothing."""
         for entry in list(self.entries.values()):
             settings = entry.model.settings
-            if entry.card is None and settings.source and (file := self._store.cached(settings.source)):
+            if not entry.plan and settings.source and (file := self._store.cached(settings.source)):
                 with contextlib.suppress(GatewayError):
-                    entry.card = await planning.card_of(file, settings)
-                    entry.model.kind = entry.card.kind
+                    card = entry.card = (await self._planner.header(file, settings.kind)).card
+                    entry.model.kind = card.kind
                     entry.own_projector = bool(planning.own_projector(self._store, settings))
+        for name, entry in list(self.entries.items()):
+            with contextlib.suppress(GatewayError, OSError):
+                if self.entries.get(name) is not entry or not entry.card:
+                    continue
+                if entry.plan:
+                    if all(path.exists() for path in entry.files):
+                        await self.prepared(name)
+                elif entry.basis != (basis := self._basis) and not entry.preparing:
+                    context = await self._forecast(entry, entry.card)
+                    if not entry.plan:
+                        entry.context, entry.basis = context, basis
+
+    async def shrink(self, entry: Entry, shares: Shares) -> bool:
+        """Plans again after a load that ran out of memory. False if nothing smaller is ours to choose."""
+        room, failed = self.hardware.room(self._settings.memory), entry.launches
+        smaller = {name: int(size * _SHRINK) for name, size in on_gpus(shares).items()}
+        # Where another program has taken the memory, the room itself has shrunk.
+        for cap in ({}, smaller) if entry.basis != self._basis else (smaller,):
+            basis, limits = self._basis, room | cap
+            with contextlib.suppress(GatewayError, OSError):
+                plan, launches = await self._plan(entry, cap)
+                fitting = all(size <= limits[name] for name, size in on_gpus(plan.layouts[0]).items())
+                if fitting and launches != failed and self.entries.get(plan.name) is entry:
+                    self._adopt(entry, plan, launches, basis)
+                    return True
+        return False
 
     def close(self) -> None:
-        for task in (self._survey, *(entry.preparing for entry in self.entries.values())):
-            if task:
-                task.cancel()
+        self.hardware.close()
+        for entry in self.entries.values():
+            if entry.preparing:
+                entry.preparing.cancel()
+
+    @property
+    def usable(self) -> Shares:
+        return self.hardware.usable(self._settings.memory)
+
+    @property
+    def _basis(self) -> tuple[int, int]:
+        return self._revision, self.hardware.revision
+
+    def outdated(self, entry: Entry) -> bool:
+        """A model keeps its size while it has processes."""
+        stale = bool(entry.launches) and not entry.processes and entry.basis != self._basis
+        return entry.plan is None or stale or entry.replaced
 
     async def _prepare(self, entry: Entry) -> None:
         model, settings = entry.model, entry.model.settings
@@ -158,18 +231,18 @@ class Catalog:
                 watcher(step)
 
         try:
-            if settings.urls:
-                entry.plan = planning.plan_remote(model.name, settings)
+            if settings.source:
+                here = self._store.cached(settings.source) and self._has_engine(settings)
+                await self._planner.build(settings, report)
+                await planning.fetch_files(self._store, settings, report)
+                self._revision += not here
+                basis = self._basis
+                plan, launches = await self._plan(entry, {})
+                if not entry.processes or entry.replaced:
+                    self._adopt(entry, plan, launches, basis)
             else:
-                hardware = await self._surveyed(report)
-                files = await planning.fetch_files(self._store, settings, report)
-                card = entry.card = await planning.card_of(files[0], settings)
-                usable = hardware.usable(self._settings.memory)
-                entry.plan, entry.launch = planning.plan_local(
-                    model.name, settings, files, card, hardware, usable
-                )
-                model.kind, model.n_vocab, model.library = card.kind, card.n_vocab, hardware.engine.library
-                model.identity = f"{hardware.engine.identity}:{files[0]}:{card.file_bytes}"
+                entry.plan = planning.plan_remote(model.name, settings)
+                self._on_planned(entry)
         except (GatewayError, OSError) as error:
             entry.error = GatewayError(
                 Code.MODEL_UNAVAILABLE, f"model '{model.name}' is unavailable: {error}"
@@ -177,16 +250,48 @@ class Catalog:
             log.error("model unavailable", model=model.name, reason=str(error))
         else:
             entry.error = None
-            self._on_planned(entry)
 
-    async def _surveyed(self, on_progress: OnProgress) -> Hardware:
-        failed = self._survey and self._survey.done() and self._survey.exception()
-        if self._survey is None or failed:
-            self._survey = asyncio.create_task(
-                Hardware.survey(self._store, _engine(self._settings), on_progress)
-            )
-        self.hardware = await asyncio.shield(self._survey)
-        return self.hardware
+    async def _plan(
+        self, entry: Entry, cap: Shares, context_only: bool = False
+    ) -> tuple[Plan, tuple[Launch, ...]]:
+        local = {name: each for name, each in self.entries.items() if each.model.settings.source}
+        models = {name: each.model.settings for name, each in (local | {entry.model.name: entry}).items()}
+        running = {name: each.plan for name, each in local.items() if each.plan and each.processes}
+        return await self._planner.plan(entry.model.name, models, running, cap, context_only)
+
+    def _adopt(self, entry: Entry, plan: Plan, launches: tuple[Launch, ...], basis: tuple[int, int]) -> None:
+        model, first, entry.basis = entry.model, launches[0], basis
+        plan = planning.with_lifetime(plan, model.settings)  # which a reload may have changed meanwhile
+        files = {each.path: each.identity for each in (first.model, first.draft) if each}
+        files |= {first.projector: identify(first.projector)} if first.projector else {}
+        if (plan, launches, files) == (entry.plan, entry.launches, entry.files):
+            return
+        if entry.files and files != entry.files:
+            entry.void_until = entry.resolved_at
+            model.replicas.clear()
+        for address, known in model.replicas.items():
+            model.replicas[address] = replace(known, n_ctx=first.n_ctx)
+        entry.plan, entry.launches, entry.files, entry.context = plan, launches, files, first.n_ctx
+        card = entry.card = first.model.card
+        model.kind, model.n_vocab, model.library = card.kind, card.n_vocab, first.build.engine.library
+        model.identity = f"{first.build.engine.identity}:{first.model.identity}"
+        self._on_planned(entry)
+
+    async def _forecast(self, entry: Entry, card: Card) -> int | None:
+        """The context that a load would give."""
+        settings = entry.model.settings
+        given = settings.context
+        plain = given and given <= card.trained_context and not given % CONTEXT_STEP
+        if (
+            plain and not flags.has(settings.args, flags.SHARED_KV + flags.PHYSICAL_BATCH)
+        ) or not self._has_engine(settings):
+            return given
+        if given:
+            return (await self._planner.wish(entry.model.name, settings)).launch.n_ctx
+        return (await self._plan(entry, {}, context_only=True))[1][0].n_ctx
+
+    def _has_engine(self, model: ModelSettings) -> bool:
+        return self._store.has_engine(self._settings.engine_of(model))
 
     def _hub_source(self, name: str) -> str | None:
         """The source behind one of Ollama's Hugging Face names, if the config allows pulling it."""
@@ -205,14 +310,11 @@ class Catalog:
             self._pulled[name] = ModelSettings(source=source)
             self.entries[name] = Entry(Model(name, self._pulled[name]))
             self._index()
+            self._revision += 1
         return name
 
     def _index(self) -> None:
         self.names = Names({name: entry.model.settings.aliases for name, entry in self.entries.items()})
-
-
-def _engine(settings: Settings) -> Path | int:
-    return settings.llama_server or settings.llama_build
 
 
 def _same_process(old: ModelSettings, new: ModelSettings) -> bool:

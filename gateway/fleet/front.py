@@ -132,6 +132,9 @@ class Front:
     def logs(self, model: str) -> list[BackendLog]:
         return []
 
+    async def described(self) -> None:
+        """It knows what its nodes last said."""
+
     def status(self) -> FleetStatus:
         self._forget_orphans()
         models = tuple(

@@ -1,54 +1,126 @@
-"""The llama-server build in use, and the memory that it can reach."""
+"""The machine's memory, and the llama-server builds that reach it. Each card is counted once."""
 
 import asyncio
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import structlog
 
-from gateway.core.model import Engine, OnProgress
-from gateway.policy.place import HOST
+from gateway.core.errors import GatewayError
+from gateway.core.model import OnProgress
+from gateway.policy.place import HOST, Shares
 from gateway.store.gpu import detect_gpus
 from gateway.store.store import Store
-from gateway.supervisor.devices import Device, host_memory, list_devices, read_help
+from gateway.supervisor.devices import Build, Device, Env, host_memory, list_devices
 
 log = structlog.get_logger()
+OVERHEAD = 512 << 20  # what a driver may take for each process, which no log shows
+_NOISE = 256 << 20
 
 
-@dataclass(slots=True)
 class Hardware:
-    engine: Engine
-    help: str
-    devices: dict[str, Device]
-    free: dict[str, int]  # with none of our backends loaded
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._surveys: dict[tuple[Path | int, Env], asyncio.Task[Build]] = {}
+        self._names: dict[Build, dict[str, str]] = {}
+        self.devices: dict[str, Device] = {}  # under the name that the first build to list each gave it
+        self._free: Shares = {}  # as last read, if our backends' buffers were freed
+        self._steady: Shares = {}  # the same, without the ups and downs that are not worth a new plan
+        self.revision = 0  # counts the changes to that
 
-    @classmethod
-    async def survey(cls, store: Store, choice: Path | int, on_progress: OnProgress | None) -> "Hardware":
-        engine = await store.engine(choice, on_progress)
-        text, gpus = await asyncio.gather(read_help(engine.server), list_devices(engine.server))
+    async def build(self, choice: Path | int, env: Env, on_progress: OnProgress | None) -> Build:
+        survey = self._surveys.get((choice, env))
+        if survey is None or (survey.done() and survey.exception()):
+            survey = self._surveys[choice, env] = asyncio.create_task(self._survey(choice, env, on_progress))
+        return await asyncio.shield(survey)
+
+    def keep_only(self, choices: Collection[Path | int]) -> None:
+        """So that a build that comes back into the config is looked at anew."""
+        self._surveys = {key: survey for key, survey in self._surveys.items() if key[0] in choices}
+
+    def shares(self, build: Build, sizes: Mapping[str, int]) -> Shares:
+        """From a build's names for devices to ours, with the host last. Other names are left out."""
+        total: Counter[str] = Counter()
+        for theirs, size in sizes.items():
+            if size and theirs in self._names[build]:
+                total[self.name(build, theirs)] += size
+        return dict(total) | {HOST: sizes.get(HOST, 0)}
+
+    def name(self, build: Build, theirs: str) -> str:
+        return self._names[build][theirs]
+
+    @property
+    def gpus(self) -> set[str]:
+        """Those that a model gets without asking for them."""
+        return {names[gpu.name] for build, names in self._names.items() for gpu in build.gpus}
+
+    @property
+    def unified(self) -> frozenset[str]:
+        return frozenset(name for name, device in self.devices.items() if device.unified)
+
+    def usable(self, caps: Mapping[str, int]) -> Shares:
+        """For starting a process now. `memory:` in the config overrides what was measured."""
+        return _capped(self._free, caps)
+
+    def room(self, caps: Mapping[str, int]) -> Shares:
+        """For planning."""
+        return _capped(self._steady, caps)
+
+    async def read_free(self) -> Shares:
+        listed: Shares = {}
+        for build, names in list(self._names.items()):
+            if set(names.values()) - listed.keys():
+                with suppress(GatewayError):
+                    for device in await list_devices(build.engine, build.env):
+                        listed.setdefault(names.get(device.name, ""), device.free)
+        return {name: free for name, free in listed.items() if name}
+
+    def correct(self, listed: Mapping[str, int], ours: Iterable[Shares]) -> None:
+        """Takes in a new reading: other programs come and go, and drivers take memory that no log shows."""
+        held = list(ours)
+        for name, free in listed.items():
+            here = [shares[name] for shares in held if name in shares]
+            free = self._free[name] = min(free + sum(here), self.devices[name].total)
+            steady = min(max(self._steady[name], free), free + OVERHEAD * len(here))
+            if abs(steady - self._steady[name]) > _NOISE:
+                self._steady[name] = steady
+                self.revision += 1
+
+    def close(self) -> None:
+        for survey in self._surveys.values():
+            survey.cancel()
+
+    async def _survey(self, choice: Path | int, env: Env, on_progress: OnProgress | None) -> Build:
+        engine = await self._store.engine(choice, on_progress)
+        build = await Build.survey(engine, env)
         # The variant's name does not tell: a CPU build may include Vulkan, and any build may lack a driver.
-        if not gpus and (present := detect_gpus()):
+        if not build.devices and not env and (present := detect_gpus()):
             log.warning(
                 "a GPU goes unused: this llama-server lists no device, so models run on the CPU",
                 gpus=sorted(map(str, present)),
                 server=str(engine.server),
                 fix="install the GPU's Vulkan or CUDA driver, or set `llama_server:` to a build for this GPU",
             )
-        devices = {device.name: device for device in (*gpus, host_memory())}
-        return cls(engine, text, devices, {name: device.free for name, device in devices.items()})
+        self._names[build] = {each.name: self._enter(build.first_listing(each)) for each in build.devices}
+        self._enter(host_memory())
+        return build
 
-    @property
-    def gpus(self) -> tuple[str, ...]:
-        return tuple(name for name in self.devices if name != HOST)
+    def _enter(self, device: Device) -> str:
+        """Our name for it. Another build, or CUDA_VISIBLE_DEVICES, may give one card's name to another."""
+        for name, known in self.devices.items():
+            alike = (known.name, known.description) == (device.name, device.description)
+            if known.bus == device.bus if known.bus and device.bus else alike:
+                return name
+        name = (
+            f"{device.name}@{device.bus or len(self.devices)}" if device.name in self.devices else device.name
+        )
+        self.devices[name] = device
+        self._free[name] = self._steady[name] = device.free
+        return name
 
-    def usable(self, caps: Mapping[str, int]) -> dict[str, int]:
-        """`memory:` in the config overrides what was measured."""
-        by_name = {name.lower(): size for name, size in caps.items()}
-        return {name: by_name.get(name.lower(), free) for name, free in self.free.items()}
 
-    def correct(self, listed: list[Device], ours: Mapping[str, int]) -> None:
-        """Takes in a new reading: other programs come and go, and drivers take memory that no log shows."""
-        for device in listed:
-            if device.name in self.free:
-                self.free[device.name] = min(device.free + ours.get(device.name, 0), device.total)
+def _capped(free: Shares, caps: Mapping[str, int]) -> Shares:
+    by_name = {name.lower(): size for name, size in caps.items()}
+    return {name: by_name.get(name.lower(), size) for name, size in free.items()}

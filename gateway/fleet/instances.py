@@ -9,16 +9,16 @@ from typing import Any
 
 import structlog
 
-from gateway.config import flags
 from gateway.config.settings import ModelSettings
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError
 from gateway.core.model import Kind
+from gateway.fleet.hardware import Hardware
 from gateway.policy.blame import Cause, cause_of_exit
-from gateway.policy.place import HOST, Shares
+from gateway.policy.place import HOST, Shares, on_gpus
 from gateway.supervisor import log
 from gateway.supervisor.command import Launch
-from gateway.supervisor.process import Process, child_environment
+from gateway.supervisor.process import LOG_LINES, Process, child_environment
 from gateway.upstream.backend import Backend, do_least_work, shows_slots, wait_until_up
 from gateway.upstream.http import Endpoint, TransportError, Unreachable
 from gateway.upstream.probe import read_capabilities
@@ -34,10 +34,20 @@ class LoadFailed(Exception):
         self.by_chance = by_chance
 
 
+class OutOfMemory(LoadFailed):
+    """On a GPU."""
+
+
+class FileReplaced(LoadFailed):
+    def __init__(self) -> None:
+        super().__init__("its file was replaced", by_chance=True)
+
+
 class Instance(ABC):
     backend: Backend
     pid: int | None = None
     address = ""  # of a server that someone else runs
+    launch: Launch | None = None  # of a process of ours
 
     def __init__(self) -> None:
         self.failure: tuple[Cause, str] | None = None
@@ -69,16 +79,20 @@ class Instance(ABC):
 
 
 class LocalInstance(Instance):
-    def __init__(self, launch: Launch, shares: Shares, folder: Path) -> None:
+    launch: Launch
+
+    def __init__(self, launch: Launch, hardware: Hardware, folder: Path, threads: int | None) -> None:
         super().__init__()
-        self._launch, self._shares, self._folder = launch, shares, folder
+        self.launch, self._hardware, self._folder, self._threads = launch, hardware, folder, threads
         self._process: Process | None = None
 
     async def load(self, before: Capabilities | None) -> None:
+        launch = self.launch
         try:
-            process = Process(self._launch.command(self._shares), self._folder, child_environment())
-        except OSError as error:
-            raise LoadFailed(f"cannot run {self._launch.engine.server}: {error.strerror}") from None
+            environment = child_environment(launch.environment().items())
+            process = Process(launch.command(self._threads), self._folder, environment)
+        except OSError as error:  # of the program, of its folder or of the socket's
+            raise LoadFailed(f"cannot start llama-server: {error}") from None
         self._process, self.pid = process, process.pid
         endpoint = Endpoint(process.socket)
         prompt_until = time.monotonic() + KNOCK_SECONDS
@@ -97,10 +111,13 @@ class LocalInstance(Instance):
             reason = "\n".join(
                 [f"llama-server {log.describe_exit(status)}:", *log.telling_lines(process.log)]
             )
+            if launch.gpus and log.ran_out_of_memory(process.log):
+                raise OutOfMemory(reason) from None
             raise LoadFailed(reason, status != 0 and cause_of_exit(status) is Cause.OUTSIDE) from None
-        n_ctx = min(capabilities.n_ctx, self._launch.batch or capabilities.n_ctx)
-        shared = flags.has(self._launch.args, flags.SHARED_KV)
-        self.backend = Backend(endpoint, replace(capabilities, n_ctx=n_ctx, shared_kv=shared))
+        n_ctx = min(capabilities.n_ctx, launch.batch or capabilities.n_ctx)
+        kv_tokens = max(launch.cache, n_ctx) if launch.shared_kv else None
+        capabilities = replace(capabilities, n_ctx=n_ctx, shared_kv=launch.shared_kv, kv_tokens=kv_tokens)
+        self.backend = Backend(endpoint, capabilities)
 
     async def serve(self) -> None:
         assert self._process is not None
@@ -121,10 +138,16 @@ class LocalInstance(Instance):
 
     def taken(self, planned: Shares) -> Shares:
         assert self._process is not None
-        if HOST in planned:
-            return {HOST: max(self._process.resident_bytes, self._launch.card.file_bytes)}
-        logged = log.buffers(self._process.log)
-        return {device: logged[device] for device in planned if logged[device]}
+        launch, lines = self.launch, list(self._process.log)
+        if not on_gpus(planned):
+            return {HOST: max(self._process.resident_bytes, launch.model.card.file_bytes)}
+        logged = log.buffers(lines)
+        if not logged or len(lines) == LOG_LINES:
+            return {}
+        if launch.projector and launch.projector_gpu:  # of which only the compute buffer is logged
+            logged[launch.projector_gpu] += launch.projector_bytes
+        # A mapped file is logged from its first tensor in system memory to its last, so the plan is truer.
+        return planned | on_gpus(self._hardware.shares(launch.build, logged))
 
     async def diagnose(self, stalled: bool) -> tuple[Cause, str] | None:
         assert self._process is not None

@@ -5,7 +5,6 @@ import contextlib
 import math
 import time
 from collections.abc import Coroutine
-from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,19 +18,30 @@ from gateway.core.status import BackendLog, FleetStatus, State
 from gateway.core.usage import Usage
 from gateway.fleet.base import Allowed, Model, removed
 from gateway.fleet.catalog import Catalog, Entry
-from gateway.fleet.instances import Instance, LoadFailed, LocalInstance, RemoteInstance
+from gateway.fleet.instances import (
+    FileReplaced,
+    Instance,
+    LoadFailed,
+    LocalInstance,
+    OutOfMemory,
+    RemoteInstance,
+)
+from gateway.fleet.planning import with_lifetime
 from gateway.fleet.report import report
+from gateway.policy.allot import MAX_CLAIMS
 from gateway.policy.blame import Cause, Fault
-from gateway.policy.entities import Capacity, Demand, Deployment, Replica, Ticket, reserved
+from gateway.policy.entities import Capacity, Demand, Deployment, Replica, Ticket
 from gateway.policy.scheduler import Rules, Scheduler
 from gateway.store.store import Store
-from gateway.supervisor.devices import list_devices
+from gateway.supervisor.devices import host_cores
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
 BUSY_TICK, IDLE_TICK, TICK_PER_MODEL = 0.05, 0.5, 0.002
 RESURVEY_SECONDS = 30
+DESCRIBE_SECONDS = 15
+SHRINKS = 5  # in a row, of a model whose loads run out of memory
 
 
 class PoolLease:
@@ -80,6 +90,7 @@ class Pool:
         self._changed = asyncio.Event()
         self._been_up: set[str] = set()
         self._failed: dict[str, dict[str, BackendLog]] = {}  # by model and replica
+        self._review_due, self._reviewed = asyncio.Event(), asyncio.Event()
         self._moves = 0  # starts, loads and exits so far
 
     # The fleet, as the pipeline sees it.
@@ -89,6 +100,7 @@ class Pool:
         self.configure(self._settings)
         self._spawn(self._reconcile_forever())
         self._spawn(self._watch_devices())
+        self._spawn(self._review_forever())
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
@@ -102,11 +114,12 @@ class Pool:
             self._metrics.declare(name)
             given = entry.model.settings
             if entry.plan:
-                entry.plan = replace(entry.plan, keep_alive=given.lifetime, preload=given.preload)
+                entry.plan = with_lifetime(entry.plan, given)
                 self.scheduler.adjust(entry.plan)
-            elif given.preload or name in self.scheduler.deployments:
+            elif given.loads_at_start or name in self.scheduler.deployments:
                 self._spawn(self._prepare(entry))
-        self._spawn(self.catalog.read_cards())
+        self._reviewed.clear()
+        self._review_due.set()
         self._update_usable()
 
     def names(self) -> Names:
@@ -116,7 +129,8 @@ class Pool:
         return await self.catalog.resolve(name, kind, allowed)
 
     async def lease(self, model: str, demand: Demand, ahead: bool = False) -> PoolLease:
-        await self.catalog.prepared(model)
+        if demand.arrived <= (await self.catalog.prepared(model)).void_until:
+            raise _replaced(model)
         ticket = Ticket(model, demand)
         granted: asyncio.Future[PoolLease] = asyncio.get_running_loop().create_future()
         self._waiting[ticket] = granted
@@ -156,8 +170,12 @@ class Pool:
         return [*self._failed.get(model, {}).values(), *running]
 
     def status(self) -> FleetStatus:
-        pids = {replica: instance.pid for replica, instance in self._instances.items()}
-        return report(self.catalog, self.scheduler, pids, self._been_up)
+        return report(self.catalog, self.scheduler, self._instances, self._been_up)
+
+    async def described(self) -> None:
+        if len(self.catalog.entries) <= MAX_CLAIMS:  # a larger library fills in as it is read
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._reviewed.wait(), DESCRIBE_SECONDS)
 
     async def close(self) -> None:
         self.catalog.close()
@@ -170,12 +188,16 @@ class Pool:
     def launch(self, replica: Replica) -> None:
         entry = self._entries[replica.deployment]
         settings = entry.model.settings
-        instance = self._instances[replica] = (
-            LocalInstance(entry.launch, replica.shares, self._settings.folder)
-            if entry.launch
-            else RemoteInstance(settings.urls[replica.index], settings, self._settings.timeouts.stall)
-        )
-        self._spawn(self._live(replica, instance, entry.model))
+        instance: Instance
+        if entry.launches:
+            launch = entry.launch_on(replica.shares)
+            threads = self._threads(entry) if launch.computes_on_host else None
+            instance = LocalInstance(launch, self.catalog.hardware, self._settings.folder, threads)
+        else:
+            instance = RemoteInstance(settings.urls[replica.index], settings, self._settings.timeouts.stall)
+        self._instances[replica] = instance
+        entry.processes += 1
+        self._spawn(self._live(replica, instance, entry))
 
     def stop(self, replica: Replica) -> None:
         self._instances[replica].stopping.set()
@@ -198,7 +220,27 @@ class Pool:
     def _deploy(self, entry: Entry) -> None:
         assert entry.plan is not None
         self._update_usable()
+        for ticket in list(self.scheduler.queues.get(entry.plan.name, ())):
+            if ticket.demand.arrived <= entry.void_until:
+                self.scheduler.release(ticket)
+                self.refuse(ticket, _replaced(ticket.model))
         self._entries[self.scheduler.deploy(entry.plan)] = entry
+        self._review_due.set()
+
+    def _threads(self, entry: Entry) -> int | None:
+        """Its share of the cores, among the backends on the CPU that run or are about to. None for all."""
+
+        def runs_on_host(other: Entry) -> bool:
+            settings = other.model.settings
+            if not (settings.source and (other is entry or other.processes or settings.loads_at_start)):
+                return False
+            return other.launches[0].computes_on_host if other.launches else not self.catalog.hardware.gpus
+
+        rivals = [
+            each.model.settings.replicas for each in self.catalog.entries.values() if runs_on_host(each)
+        ]
+        count = sum(sorted(rivals, reverse=True)[: self._settings.max_loaded])
+        return max(host_cores() // count, 1) if count > 1 else None
 
     async def _prepare(self, entry: Entry) -> None:
         """Gets a preloaded or changed model ready; a preloaded one is tried until it is."""
@@ -211,17 +253,24 @@ class Pool:
                 self._metrics.loads.labels(name, "error").inc()
                 self._journal.note("load_failure", name, error.code, error.message)
                 self.scheduler.remove(name, error)
-            if not entry.model.settings.preload:
+            if not entry.model.settings.loads_at_start:
                 return
             await asyncio.sleep(delay := min(delay * 2, 60))
 
-    async def _live(self, replica: Replica, instance: Instance, model: Model) -> None:
-        error, by_chance = None, False
+    async def _live(self, replica: Replica, instance: Instance, entry: Entry) -> None:
+        model, error, by_chance = entry.model, None, False
         self._moves += 1
         try:
-            if await self._load(replica, instance, model):
-                await instance.serve()
+            if await self._load(replica, instance, entry):
+                entry.serving, entry.shrinks = entry.serving + 1, 0
+                try:
+                    await instance.serve()
+                finally:
+                    entry.serving -= 1
         except LoadFailed as failure:
+            if await self._mend(replica, instance, entry, failure):
+                log.warning("load will be tried again", replica=replica.id, reason=str(failure))
+                return
             error = GatewayError(Code.MODEL_UNAVAILABLE, f"model '{model.name}' failed to load: {failure}")
             by_chance = failure.by_chance
             self._metrics.loads.labels(model.name, "error").inc()
@@ -244,16 +293,39 @@ class Pool:
                 last_words = BackendLog(replica.id, instance.pid, False, instance.log_lines())
                 self._failed.setdefault(model.name, {})[replica.id] = last_words
             del self._instances[replica]
+            entry.processes -= 1
             self.scheduler.gone(replica, error, by_chance)
             self._moves += 1
             self._changed.set()
+            if self.catalog.outdated(entry):
+                self._review_due.set()
 
-    async def _load(self, replica: Replica, instance: Instance, model: Model) -> bool:
+    async def _mend(self, replica: Replica, instance: Instance, entry: Entry, failure: LoadFailed) -> bool:
+        """Whether the next try will be a different one: of the new file, in more room, or smaller."""
+        await instance.end()
+        if isinstance(failure, FileReplaced):
+            with contextlib.suppress(GatewayError):
+                await self.catalog.renew(entry)
+            return entry.error is None
+        if not isinstance(failure, OutOfMemory):
+            return False
+        others = (each.shares for each in self.scheduler.replicas if each is not replica)
+        self.catalog.hardware.correct(await self.catalog.hardware.read_free(), others)
+        self._update_usable()
+        if instance.stopping.is_set() or self.scheduler.ran_out(replica):
+            return True
+        entry.shrinks += 1
+        return entry.shrinks <= SHRINKS and await self.catalog.shrink(entry, replica.shares)
+
+    async def _load(self, replica: Replica, instance: Instance, entry: Entry) -> bool:
         """False if it was told to stop first."""
-        started, limit = time.monotonic(), self._settings.timeouts.load
+        model, started, limit = entry.model, time.monotonic(), self._settings.timeouts.load
 
         async def load() -> None:
-            await instance.load(model.replicas.get(instance.address))
+            if not entry.replaced:
+                await instance.load(model.replicas.get(instance.address))
+            if entry.replaced:
+                raise FileReplaced
             model.learn(instance.address, instance.backend.capabilities)
 
         loading, stop = asyncio.create_task(load()), asyncio.create_task(instance.stopping.wait())
@@ -271,7 +343,7 @@ class Pool:
             return False
         loading.result()
         capabilities = instance.backend.capabilities
-        shared_tokens = capabilities.n_ctx if capabilities.shared_kv else None
+        shared_tokens = capabilities.kv_tokens or capabilities.n_ctx if capabilities.shared_kv else None
         capacity = Capacity(capabilities.slots, shared_tokens, instance.address)
         self.scheduler.ready(replica, capacity, instance.taken(replica.shares))
         self._been_up.add(model.name)
@@ -297,6 +369,14 @@ class Pool:
                 async with asyncio.timeout(BUSY_TICK if self._waiting or not thorough else IDLE_TICK):
                     await self._changed.wait()
 
+    async def _review_forever(self) -> None:
+        while await self._review_due.wait():
+            self._review_due.clear()
+            settings = self._settings
+            await self.catalog.review()
+            if settings is self._settings:
+                self._reviewed.set()
+
     async def _watch_devices(self) -> None:
         """Reads free GPU memory again after each load or exit, and now and then."""
         seen, read_at = 0, time.monotonic()
@@ -307,17 +387,17 @@ class Pool:
             settled = not any(
                 each.state in (State.STARTING, State.STOPPING, State.FAILED) for each in replicas
             )
-            if hardware and hardware.gpus and due and settled:
-                seen, read_at = self._moves, time.monotonic()
-                with contextlib.suppress(GatewayError):
-                    listed = await list_devices(hardware.engine.server)
-                    if self._moves == seen:
-                        hardware.correct(listed, reserved(replicas))
-                        self._update_usable()
+            if len(hardware.devices) > 1 and due and settled:
+                seen, read_at, revision = self._moves, time.monotonic(), hardware.revision
+                listed = await hardware.read_free()
+                if self._moves == seen:
+                    hardware.correct(listed, (each.shares for each in replicas))
+                    self._update_usable()
+                if hardware.revision != revision:
+                    self._review_due.set()
 
     def _update_usable(self) -> None:
-        if self.catalog.hardware:
-            self.scheduler.usable = self.catalog.hardware.usable(self._settings.memory)
+        self.scheduler.usable = self.catalog.usable
         self._changed.set()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -329,3 +409,8 @@ class Pool:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("a task of the pool failed", exc_info=error)
+
+
+def _replaced(name: str) -> GatewayError:
+    message = f"the file of model '{name}' was replaced after this request was checked; send it again"
+    return GatewayError(Code.MODEL_UNAVAILABLE, message, retry_after=1)

@@ -9,32 +9,39 @@ from gateway.config import flags
 from gateway.core.status import DeviceStatus, FleetStatus, LoadProgress, ModelStatus, ReplicaStatus, State
 from gateway.fleet.abilities import Abilities, abilities
 from gateway.fleet.catalog import Catalog, Entry
+from gateway.fleet.instances import Instance
 from gateway.policy.entities import Replica, reserved
+from gateway.policy.place import HOST
 from gateway.policy.scheduler import Scheduler
 
 
 def report(
-    catalog: Catalog, scheduler: Scheduler, pids: Mapping[Replica, int | None], been_up: Set[str]
+    catalog: Catalog, scheduler: Scheduler, instances: Mapping[Replica, Instance], been_up: Set[str]
 ) -> FleetStatus:
-    models = tuple(_model(entry, scheduler, pids) for entry in catalog.entries.values())
+    models = tuple(_model(entry, scheduler, instances) for entry in catalog.entries.values())
     # A preloaded model that was evicted, or is restarting, is one load away and does not cost readiness.
     ready = all(
         model.loaded or (model.name in been_up and not model.error)
         for model in models
-        if catalog.entries[model.name].model.settings.preload
+        if catalog.entries[model.name].model.settings.loads_at_start
     )
-    taken = reserved(scheduler.replicas)
+    taken, hardware = reserved(scheduler.replicas), catalog.hardware
+    usable, shown = catalog.usable, {*hardware.gpus, *taken, HOST}
     devices = tuple(
-        DeviceStatus(name, device.description, device.total, scheduler.usable.get(name, 0), taken[name])
-        for name, device in (catalog.hardware.devices if catalog.hardware else {}).items()
+        DeviceStatus(name, device.description, device.total, usable[name], taken[name])
+        for name, device in sorted(hardware.devices.items(), key=lambda item: item[0] == HOST)
+        if name in shown
     )
     return FleetStatus("node", ready, models, devices)
 
 
-def _model(entry: Entry, scheduler: Scheduler, pids: Mapping[Replica, int | None]) -> ModelStatus:
+def _model(entry: Entry, scheduler: Scheduler, instances: Mapping[Replica, Instance]) -> ModelStatus:
     model, deployment = entry.model, scheduler.deployments.get(entry.model.name)
     leaving = [each for old in scheduler.retired if old.plan.name == model.name for each in old.replicas]
-    replicas = [*(deployment.replicas if deployment else ()), *(each for each in leaving if each in pids)]
+    replicas = [
+        *(deployment.replicas if deployment else ()),
+        *(each for each in leaving if each in instances),
+    ]
     serving = [replica for replica in replicas if replica.state is State.READY]
     error = entry.error or (deployment.error if deployment else None)
     widest, expires_in = model.widest, None
@@ -46,16 +53,17 @@ def _model(entry: Entry, scheduler: Scheduler, pids: Mapping[Replica, int | None
         aliases=model.settings.aliases,
         kind=model.kind,
         loaded=bool(serving),
-        context=widest.n_ctx if widest else _context(entry),
+        context=widest.n_ctx if widest else entry.context,
         slots=sum(replica.capacity.slots for replica in serving),
         busy=sum(replica.busy for replica in replicas),
         queued=len(scheduler.queues.get(model.name, ())),
-        replicas=tuple(_replica(replica, pids.get(replica)) for replica in replicas),
+        replicas=tuple(_replica(replica, instances.get(replica)) for replica in replicas),
         expires_in=expires_in,
         error=error.message if error else None,
         progress=_progress(entry),
         card=replace(entry.card, chat_template="") if entry.card else None,
         **_abilities(entry)._asdict(),
+        pinned=model.settings.pinned,
     )
 
 
@@ -72,26 +80,30 @@ def _progress(entry: Entry) -> LoadProgress | None:
     )
 
 
-def _context(entry: Entry) -> int | None:
-    """Before a load. llama-server gives a request no more than the model was trained for."""
-    context = entry.launch.context if entry.launch else entry.model.settings.context
-    return min(context, entry.card.trained_context) if context and entry.card else context
-
-
 def _abilities(entry: Entry) -> Abilities:
     settings = entry.model.settings
     template = entry.card.chat_template if entry.card and entry.template is None else entry.template
-    projector = entry.launch.projector if entry.launch else settings.mmproj or entry.own_projector
+    projector = entry.launches[0].projector if entry.launches else settings.mmproj or entry.own_projector
     sees = bool(projector) or flags.has(settings.args, flags.PROJECTOR)
     return abilities(template, sees, entry.model.replicas.values())
 
 
-def _replica(replica: Replica, pid: int | None) -> ReplicaStatus:
+def _replica(replica: Replica, instance: Instance | None) -> ReplicaStatus:
     slots = replica.capacity.slots if replica.state in (State.READY, State.DRAINING) else 0
     holders: dict[str, int] = {}
     for ticket in replica.tickets:
         if ticket.slots:
             holders[ticket.demand.key] = holders.get(ticket.demand.key, 0) + ticket.slots
+    pid, launch = (instance.pid, instance.launch) if instance else (None, None)
+    spilled = launch.spilled if launch else None
     return ReplicaStatus(
-        replica.id, replica.state, slots, replica.busy, pid, replica.shares, replica.restarts, holders
+        replica.id,
+        replica.state,
+        slots,
+        replica.busy,
+        pid,
+        replica.shares,
+        replica.restarts,
+        holders,
+        spilled,
     )

@@ -69,6 +69,7 @@ class Offer:
         return replace(
             self.described,
             name=self.model.name,
+            pinned=self.model.pinned,
             loaded=bool(serving),
             context=min((each.context for each in serving if each.context), default=self.described.context),
             slots=sum(each.slots for each in serving),
@@ -218,6 +219,7 @@ class Roster:
             offer.active[node] = replace(status, replicas=replicas)
         else:
             offer.active.pop(node, None)
+        offer.model.pinned = status.pinned or any(each.pinned for each in offer.active.values())
 
     def _withdraw(self, offer: Offer, node: Node) -> bool:
         """Whether another node still offers it."""

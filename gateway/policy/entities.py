@@ -8,7 +8,7 @@ from cachetools import LRUCache
 
 from gateway.core.errors import GatewayError
 from gateway.core.status import State
-from gateway.policy.place import Shares
+from gateway.policy.place import Shares, charged
 from gateway.policy.prefix import Mark
 
 # A replica holds a process, and so memory, from STARTING until the pool reports it gone. That is why
@@ -33,8 +33,12 @@ class Plan:
     replicas: int = 1
     keep_alive: float = 300
     preload: bool = False
-    need: int = 0  # bytes for one replica
-    devices: tuple[str, ...] = ()  # that it may use; none for a server that someone else runs
+    # The ways to place one replica. A server that someone else runs has none.
+    layouts: tuple[Shares, ...] = ()
+    pinned: bool = False
+    home: tuple[str, ...] = ()  # the devices on which it is least in the way of others
+    unified: frozenset[str] = frozenset()  # the GPUs whose memory is the host's
+    advice: str = ""  # in case it does not fit
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,8 +77,9 @@ class Deployment:
     """A plan and the replicas that follow it. A changed plan gets a new deployment."""
 
     plan: Plan
-    need: int
+    layouts: tuple[Shares, ...]  # the plan's, until a load has shown better
     keep_alive: float
+    lacked: Shares = field(default_factory=dict)  # what was free when its last load ran out of memory
     replicas: list["Replica"] = field(default_factory=list)
     wanted: bool = False
     preload_due: bool = False
@@ -90,6 +95,11 @@ class Deployment:
     @property
     def idle(self) -> bool:
         return not any(replica.tickets or replica.state is State.STARTING for replica in self.replicas)
+
+    @property
+    def insists(self) -> bool:
+        """Whether it may evict others although no request waits for it."""
+        return self.plan.pinned and (self.wanted or self.preload_due)
 
     @property
     def occupies(self) -> bool:
@@ -169,5 +179,5 @@ class Replica:
 def reserved(replicas: list[Replica]) -> Counter[str]:
     total: Counter[str] = Counter()
     for replica in replicas:
-        total.update(replica.shares)
+        total.update(charged(replica.shares, replica.deployment.plan.unified))
     return total

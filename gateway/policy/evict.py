@@ -3,26 +3,35 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from gateway.config.units import format_size
 from gateway.core.status import State
 from gateway.policy.entities import Deployment, Replica, reserved
-from gateway.policy.place import Shares, place
+from gateway.policy.place import Shares, charged, choose, fits, on_gpus
 
 
 def find_room(
     target: Deployment, staying: Sequence[Replica], usable: Mapping[str, int], max_loaded: int | None
 ) -> Shares | None:
     """Where a replica of `target` goes if `staying` hold their memory, or None."""
-    if not target.plan.devices:
+    if not target.layouts:
         return {}
     others = {replica.deployment for replica in staying if replica.shares} - {target}
     if max_loaded is not None and len(others) >= max_loaded:
         return None
-    taken = reserved(list(staying))
-    devices = target.plan.devices
+    free, lacked = free_beside(staying, usable), target.lacked
+    fitting = [
+        layout
+        for layout in target.layouts
+        if fits(layout, free, target.plan.unified)
+        and (not lacked or any(free[name] > lacked.get(name, 0) for name in on_gpus(layout)))
+    ]
     siblings = Counter(name for replica in target.replicas for name in replica.shares)
-    # Splitting is slower than one device, so it is only for a model that fits none.
-    split = target.need > max(usable.get(name, 0) for name in devices)
-    return place(target.need, {name: usable.get(name, 0) - taken[name] for name in devices}, siblings, split)
+    return choose(fitting, free, siblings, target.plan.home)
+
+
+def free_beside(staying: Sequence[Replica], usable: Mapping[str, int]) -> Shares:
+    taken = reserved(list(staying))
+    return {name: size - taken[name] for name, size in usable.items()}
 
 
 def choose_victims(
@@ -38,14 +47,27 @@ def choose_victims(
     """
     alive = [replica for replica in replicas if replica.state in (State.STARTING, State.READY)]
 
-    def fits(without: Sequence[Deployment]) -> bool:
+    def has_room(without: Sequence[Deployment]) -> bool:
         staying = [replica for replica in alive if replica.deployment not in without]
         return find_room(target, staying, usable, max_loaded) is not None
 
     victims = sorted(evictable, key=lambda deployment: (not deployment.idle, deployment.used_at))
-    if not fits(victims):
+    if not has_room(victims):
         return []
     for spared in reversed(victims.copy()):
-        if fits(rest := [victim for victim in victims if victim is not spared]):
+        if has_room(rest := [victim for victim in victims if victim is not spared]):
             victims = rest
     return victims
+
+
+def why_no_room(target: Deployment, pinned: Sequence[Replica], usable: Mapping[str, int]) -> str:
+    """Completes "the model ...", for one that no eviction would help."""
+    holders = ", ".join(sorted({replica.deployment.plan.name for replica in pinned if replica.shares}))
+    if holders and find_room(target, pinned, usable, None) is not None:
+        return f"cannot load while pinned models ({holders}) fill `max_loaded`. Raise that, or pin fewer"
+    free, need = free_beside(pinned, usable), charged(target.layouts[0], target.plan.unified)
+    short = [name for name in need if need[name] > free.get(name, 0)] or list(need)
+    room = " and ".join(f"{format_size(max(free.get(name, 0), 0))} on {name}" for name in short)
+    company = f"beside the pinned models ({holders})" if holders else "with nothing else loaded"
+    needed = format_size(sum(need[name] for name in short))
+    return f"needs about {needed}, but {company} there is only {room}. {target.plan.advice}"

@@ -10,13 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from gateway.config.units import format_size
 from gateway.core.errors import Code, GatewayError
 from gateway.core.status import State
 from gateway.policy.dispatch import assign, next_grant
 from gateway.policy.entities import Capacity, Deployment, Plan, Replica, Ticket
-from gateway.policy.evict import choose_victims, find_room
-from gateway.policy.place import Shares
+from gateway.policy.evict import choose_victims, find_room, free_beside, why_no_room
+from gateway.policy.place import Shares, on_gpus
 from gateway.policy.queue import FairQueue
 
 PATIENCE = 1.0  # seconds that a load waits for a busy model to fall idle before draining it
@@ -60,13 +59,13 @@ class Scheduler:
     def deploy(self, plan: Plan) -> Deployment:
         """Adds a model, or replaces it: the old replicas drain, and waiters go to the new ones."""
         was_loaded = self._retire(plan.name)
-        deployment = Deployment(plan, plan.need, plan.keep_alive, preload_due=plan.preload or was_loaded)
+        deployment = Deployment(plan, plan.layouts, plan.keep_alive, preload_due=plan.preload or was_loaded)
         deployment.replicas = [Replica(deployment, index) for index in range(plan.replicas)]
         self.deployments[plan.name] = deployment
         return deployment
 
     def adjust(self, plan: Plan) -> None:
-        """Takes a new `keep_alive` or `preload`, which need no new process."""
+        """Takes a new `keep_alive`, `preload` or `pinned`, which need no new process."""
         deployment = self.deployments[plan.name]
         if plan != deployment.plan:
             deployment.preload_due = plan.preload and not deployment.wanted
@@ -79,6 +78,7 @@ class Scheduler:
     def unload(self, name: str) -> None:
         if deployment := self.deployments.get(name):
             self._wind_down(deployment)
+            deployment.preload_due &= not deployment.ready_at  # an evicted one no longer waits to return
 
     # Events from requests.
 
@@ -124,13 +124,24 @@ class Scheduler:
         replica.ready_at = deployment.used_at = self._clock()
         if len(deployment.in_state(State.READY)) == 1:
             deployment.ready_at = replica.ready_at
-        deployment.error = None
+        deployment.error, deployment.lacked = None, {}
         if taken:
+            # It has just been seen to fit, whatever the sums say. Its layouts differ only in their devices.
+            sizes = [min(taken.get(name, 0), self.usable.get(name, 0)) for name in replica.shares]
+            deployment.layouts = tuple(dict(zip(each, sizes, strict=True)) for each in deployment.layouts)
             replica.shares = taken
-            # It has just been seen to fit, whatever the sums say.
-            room = sum(self.usable.get(name, 0) for name in taken)
-            deployment.need = min(sum(taken.values()), room)
         self._dispatch(deployment.plan.name)
+
+    def ran_out(self, replica: Replica) -> bool:
+        """Its load ran out of GPU memory. True if the next try can wait for more room than this one had."""
+        deployment = replica.deployment
+        free = free_beside([each for each in self.replicas if each is not replica], self.usable)
+        deployment.lacked = {name: free[name] for name in on_gpus(replica.shares)}
+        may_evict = self.queues.get(deployment.plan.name) or deployment.plan.pinned
+        if deployment.in_state(State.READY) or (may_evict and self._could_fit(deployment)):
+            return True
+        deployment.lacked = {}
+        return False
 
     def condemn(self, replica: Replica) -> None:
         """Takes a hung or unreachable replica out of service."""
@@ -159,7 +170,7 @@ class Scheduler:
             # Requests crash backends, so this delay stays short: they wait it out and are served.
             replica.retry_at = now + min(0.1 * (doubling - 1), 2)
             return
-        replica.retry_at = now + min(doubling, 60 if deployment.plan.devices else 4)
+        replica.retry_at = now + min(doubling, 60 if deployment.layouts else 4)
         deployment.error = load_error
 
     # Decisions.
@@ -174,14 +185,14 @@ class Scheduler:
             self._dispatch(name)
         if thorough:
             self._shed_surplus()
-        waiting = [each for name, each in due.items() if self.queues.get(name)]
+        waiting = [each for name, each in due.items() if self.queues.get(name) or each.insists]
         # Nothing that needs memory overtakes a blocked load, or small models would starve a large one.
         blocked = False
         for deployment in sorted(waiting, key=self._oldest_waiter):
-            if not (blocked and deployment.plan.devices) and not self._bring_up(deployment, now):
+            if not (blocked and deployment.layouts) and not self._bring_up(deployment, now):
                 blocked = True
         for deployment in due.values():
-            if (deployment.wanted or deployment.preload_due) and not (blocked and deployment.plan.devices):
+            if (deployment.wanted or deployment.preload_due) and not (blocked and deployment.layouts):
                 while self._start_one(deployment):
                     pass
 
@@ -216,14 +227,15 @@ class Scheduler:
 
     def _shed_surplus(self) -> None:
         """For a reload that lowers `max_loaded`."""
-        up = [each for each in self.deployments.values() if each.plan.devices and each.in_state(State.READY)]
-        for surplus in sorted(up, key=lambda each: (each.idle, -each.used_at))[
+        up = [each for each in self.deployments.values() if each.layouts and each.in_state(State.READY)]
+        for surplus in sorted(up, key=lambda each: (not each.plan.pinned, each.idle, -each.used_at))[
             self.rules.max_loaded or len(up) :
         ]:
             self._evict(surplus)
 
     def _evict(self, deployment: Deployment) -> None:
         self._wind_down(deployment)
+        deployment.preload_due = deployment.plan.preload  # it returns when there is room
         self._commands.evicted(deployment.plan.name)
 
     def _resting(self, deployment: Deployment) -> list[Replica]:
@@ -236,8 +248,9 @@ class Scheduler:
             return True
         if not deployment.in_state(State.STOPPED):
             return True  # it waits for its own replicas to drain or to rest, not for room
-        if find_room(deployment, [], self.usable, None) is None:
-            self._refuse_all(deployment.plan.name, self._too_large(deployment))
+        if not self._could_fit(deployment):
+            error, deployment.lacked = self._too_large(deployment), {}
+            self._refuse_all(deployment.plan.name, error)
             return True
         since = self._oldest_waiter(deployment)
         evictable = [each for each in self.deployments.values() if self._may_evict(each, since, now)]
@@ -247,10 +260,18 @@ class Scheduler:
             self._evict(victim)
         return False
 
+    def _could_fit(self, deployment: Deployment) -> bool:
+        """Whether it would, if all models left that can be made to."""
+        return find_room(deployment, self._pinned(deployment), self.usable, self.rules.max_loaded) is not None
+
+    def _pinned(self, beside: Deployment) -> list[Replica]:
+        pinned = [each for each in self.deployments.values() if each.plan.pinned and each is not beside]
+        return [replica for each in pinned for replica in each.in_state(State.STARTING, State.READY)]
+
     def _may_evict(self, deployment: Deployment, since: float, now: float) -> bool:
         """A busy model yields once it has served those who came before the rival, or waited for its load."""
         serving = deployment.in_state(State.READY)
-        if not serving or not deployment.plan.devices:
+        if not serving or not deployment.layouts or deployment.plan.pinned:
             return False
         waiters = list(self.queues.get(deployment.plan.name, ()))
         if not waiters and deployment.idle:
@@ -265,10 +286,10 @@ class Scheduler:
         stopped = deployment.in_state(State.STOPPED)
         if not stopped:
             return False
-        rivals = self.replicas if deployment.plan.devices else []
+        rivals = self.replicas if deployment.layouts else []
         shares = find_room(deployment, rivals, self.usable, self.rules.max_loaded)
         if shares is None:
-            if deployment.preload_due and find_room(deployment, [], self.usable, None) is None:
+            if deployment.preload_due and not self._could_fit(deployment):
                 deployment.error = self._too_large(deployment)
             return False
         if not deployment.wanted:
@@ -303,7 +324,7 @@ class Scheduler:
         self.queues[ticket.model].running[ticket.demand.key] -= ticket.slots
 
     def _wind_down(self, deployment: Deployment) -> None:
-        deployment.wanted, deployment.keep_alive = False, deployment.plan.keep_alive
+        deployment.wanted, deployment.keep_alive, deployment.lacked = False, deployment.plan.keep_alive, {}
         deployment.preload_due = deployment.preload_due and not deployment.occupies
         for replica in deployment.in_state(State.STARTING):
             replica.move(State.STOPPING)
@@ -333,18 +354,12 @@ class Scheduler:
         return self.rules.queue_size if serving else max(self.rules.queue_size, 1)
 
     def _oldest_waiter(self, deployment: Deployment) -> float:
-        return min(ticket.demand.arrived for ticket in self.queues[deployment.plan.name])
+        """A pinned model that loads by itself comes before all."""
+        return min((ticket.demand.arrived for ticket in self.queues[deployment.plan.name]), default=0)
 
     def _too_large(self, deployment: Deployment) -> GatewayError:
-        room = ", ".join(
-            f"{name} {format_size(self.usable.get(name, 0))}" for name in deployment.plan.devices
-        )
-        return GatewayError(
-            Code.MODEL_UNAVAILABLE,
-            f"model '{deployment.plan.name}' needs about {format_size(deployment.need)}, but with nothing "
-            f"else loaded there is only {room}. Lower `context` or `slots`, use a smaller quantization, or "
-            "keep part of it off the GPU with `args: [--n-gpu-layers, N]`",
-        )
+        reason = why_no_room(deployment, self._pinned(deployment), self.usable)
+        return GatewayError(Code.MODEL_UNAVAILABLE, f"model '{deployment.plan.name}' {reason}")
 
     def _refuse(self, ticket: Ticket, error: GatewayError) -> None:
         self.queues[ticket.model].discard(ticket)

@@ -3,6 +3,7 @@
 import math
 import os
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -42,6 +43,7 @@ class Container:
     keys: dict[str, Value]
     tensors: dict[str, int]  # name -> number of weights
     file_bytes: int
+    sizes: dict[str, int]  # name -> bytes
 
 
 class _Malformed(Exception):
@@ -54,17 +56,23 @@ def read_container(path: Path) -> Container:
         if not path.is_file():
             raise unavailable(f"{path} is not a file. Name a GGUF file, or a repository as hf:owner/repo.")
         with path.open("rb") as stream:
-            return _HeaderParser(stream).container()
+            return _HeaderParser(stream, os.fstat(stream.fileno()).st_size).container()
     except OSError as error:
         raise unavailable(f"Cannot read {path}: {error.strerror}. Check its path and permissions.") from error
     except _Malformed as error:
         raise unavailable(f"{path} {error}. Download or convert the model again.") from error
 
 
+def read_past_header(stream: BinaryIO, size: int) -> None:
+    """Reads the start of a file of `size` bytes: little more than its header, or up to a fault in that."""
+    with suppress(_Malformed):
+        _HeaderParser(stream, size).container()
+
+
 class _HeaderParser:
-    def __init__(self, stream: BinaryIO) -> None:
+    def __init__(self, stream: BinaryIO, size: int) -> None:
         self._stream = stream
-        self._size = os.fstat(stream.fileno()).st_size
+        self._size = size
         self._buffer = bytearray()
         self._at = 0
         self._strings_seen = 0
@@ -84,13 +92,14 @@ class _HeaderParser:
         if not isinstance(alignment, int) or alignment < 1:
             raise _Malformed("has an invalid general.alignment")
         data_start = self._at + -self._at % alignment
-        needed = max((data_start + end for _, _, end in table), default=0)
+        needed = max((data_start + offset + size for _, _, offset, size in table), default=0)
         if needed > self._size:
             raise _Malformed(f"is truncated: it has {self._size:,} bytes, and its tensors need {needed:,}")
-        return Container(keys, {name: weights for name, weights, _ in table}, self._size)
+        weights, sizes = {row[0]: row[1] for row in table}, {row[0]: row[3] for row in table}
+        return Container(keys, weights, self._size, sizes)
 
-    def _tensor(self) -> tuple[str, int, int]:
-        """A tensor's name, its number of weights, and where its data ends."""
+    def _tensor(self) -> tuple[str, int, int, int]:
+        """A tensor's name, its number of weights, and the offset and size of its data."""
         name = self._string()
         (rank,) = self._unpack("I")
         if rank > 4:
@@ -99,7 +108,7 @@ class _HeaderParser:
         weights = math.prod(shape)
         # A newer llama.cpp may know types that this table does not; none takes under a bit per weight.
         block, block_bytes = BLOCKS.get(tensor_type, (8, 1))
-        return name, weights, offset + weights * block_bytes // block
+        return name, weights, offset, weights * block_bytes // block
 
     def _value(self) -> Value:
         (value_type,) = self._unpack("I")

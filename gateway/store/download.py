@@ -10,14 +10,17 @@ from gateway.store.container import read_container
 from gateway.store.disk import check_space, publish
 from gateway.store.failure import unavailable
 from gateway.store.header import read_card
+from gateway.store.hollow import HollowRevision
 from gateway.store.hub import Revision
 from gateway.store.shelf import Shelf
 from gateway.store.source import HubSource, is_gguf, pick_files
 
 
-def download(scratch: Path, report: OnProgress, *, models: str, source: str, projector: bool) -> None:
+def download(
+    scratch: Path, report: OnProgress, *, models: str, source: str, projector: bool, hollow: bool = False
+) -> None:
     shelf = Shelf(Path(models), HubSource.parse(source), projector)
-    revision = Revision.latest(shelf.source.repository)
+    revision = (HollowRevision if hollow else Revision).latest(shelf.source.repository)
     if not any(map(is_gguf, revision.sizes)):
         _convert(shelf, revision, scratch, report)
         return
@@ -45,7 +48,7 @@ def _download_gguf(shelf: Shelf, revision: Revision, scratch: Path, report: OnPr
     home = shelf.folder / revision.commit
     # An interrupted fetch, or another spelling of the source, may have brought some shards already.
     wanted = [name for name in names if _size(home / name) != revision.sizes[name]]
-    check_space(shelf.source, scratch, sum(revision.sizes[name] for name in wanted))
+    check_space(shelf.source, scratch, sum(map(revision.cost, wanted)))
     for name in wanted:
         file = revision.download(name, scratch, report)
         try:

@@ -25,7 +25,7 @@ class Revision:
 
     @classmethod
     def latest(cls, repository: str) -> Self:
-        with _explained(repository):
+        with explained(repository):
             commit = HfApi().model_info(repository, timeout=_LOOKUP_SECONDS).sha or ""
             tree = HfApi().list_repo_tree(repository, revision=commit, recursive=True)
             sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
@@ -33,6 +33,10 @@ class Revision:
         if not commit.isalnum() or any({"", ".", ".."} & set(name.split("/")) for name in sizes):
             raise unavailable(f"The hub lists invalid names for {repository}. Check HF_ENDPOINT.")
         return cls(repository, commit, sizes)
+
+    def cost(self, name: str) -> int:
+        """The bytes of disk that a download takes."""
+        return self.sizes[name]
 
     def download(self, name: str, folder: Path, report: OnProgress | None = None) -> Path:
         label, size = f"{self.repository}/{name}", self.sizes[name]
@@ -49,7 +53,7 @@ class Revision:
                     tell(Progress(label, int(self.n), size))
 
         tell(Progress(label, 0, size))
-        with _explained(self.repository):
+        with explained(self.repository):
             hf_hub_download(
                 self.repository, name, revision=self.commit, local_dir=folder, tqdm_class=Reporting
             )
@@ -58,7 +62,7 @@ class Revision:
 
 
 @contextmanager
-def _explained(repository: str) -> Iterator[None]:
+def explained(repository: str) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as error:

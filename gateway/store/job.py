@@ -21,15 +21,15 @@ async def run_job(
     await asyncio.to_thread(discard, scratch)
     scratch.mkdir(parents=True)
     try:
-        await _run_worker([name, str(scratch), json.dumps(arguments)], lock, on_progress)
+        await _run_worker([name, str(scratch), json.dumps(arguments)], scratch, lock, on_progress)
     finally:
         await _to_the_end(asyncio.create_task(asyncio.to_thread(discard, scratch)))
 
 
-async def _run_worker(arguments: list[str], lock: int, on_progress: OnProgress | None) -> None:
+async def _run_worker(arguments: list[str], scratch: Path, lock: int, on_progress: OnProgress | None) -> None:
     # -P: a stray numpy.py in the working directory must not be imported.
     command = [sys.executable, "-P", "-m", "gateway.store.worker", *arguments]
-    with tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryFile(dir=scratch) as log:
         # The worker leaves when its stdin closes, which even SIGKILL brings about. It shares the lock,
         # so that no successor starts before it has left.
         worker = await asyncio.create_subprocess_exec(

@@ -11,6 +11,7 @@ _NAME = r"\w[\w.-]{0,95}"
 _SOURCE = re.compile(rf"hf:({_NAME}/{_NAME})(?::([\w.+/ -]{{1,200}}))?", re.ASCII | re.IGNORECASE)
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf\Z", re.ASCII)
 _QUANT = re.compile(r"(?<![^-_./])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?FP?(?:16|32)|MXFP4)(?![^-_./])")
+_DRAFT = re.compile(r"(?:^|/)(?:mtp|eagle3|dflash)-[^/]*\Z", re.IGNORECASE)
 _DEFAULT_QUANTS = ("Q4_K_M", "Q4_K_S", "Q4_0", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16", "F32")
 _DEFAULT_PROJECTOR_QUANTS = ("F16", "BF16", "Q8_0", "F32")
 
@@ -62,9 +63,13 @@ def pick_files(source: HubSource, files: Iterable[str], *, projector: bool = Fal
         if not offered:
             role = "projector (mmproj) file" if projector else "model in GGUF, only a projector"
             raise unavailable(f"{source.repository} holds no {role}. Name a repository that does.")
-        matches = _quantized(source.selector.upper(), offered, projector)
+        # A draft lies beside its model, under the same quantization. It is picked only if no model matches.
+        models = [name for name in offered if not _DRAFT.search(name)]
+        wanted = source.selector.upper()
+        matches = _quantized(wanted, models, projector) or _quantized(wanted, offered, projector)
         if projector and not matches:  # the quantization is the model's, and projectors come in few
             matches = _quantized("", offered, projector)
+        matches = _one_of_each(matches, ggufs)
 
     if len(matches) != 1:
         problem = "matches several files" if matches else "matches no file"
@@ -76,6 +81,19 @@ def pick_files(source: HubSource, files: Iterable[str], *, projector: bool = Fal
     if missing := [name for name in shards if name not in ggufs]:
         raise unavailable(f"{source} is split, and its part {missing[0]} is missing. Choose another file.")
     return shards
+
+
+def _one_of_each(matches: list[str], ggufs: set[str]) -> list[str]:
+    """Of a model that is there both split and merged, the split one: a broken download keeps its shards."""
+
+    def model(name: str) -> str:
+        return _SHARD.sub(".gguf", name.rpartition("/")[2]).lower()
+
+    split = [name for name in matches if _SHARD.search(name) and ggufs.issuperset(shards_of(name))]
+    merged = [name for name in matches if not _SHARD.search(name)]
+    if len({*map(model, matches)}) != 1:
+        return matches
+    return split[:1] or merged or matches
 
 
 def _named(selector: str, offered: list[str]) -> list[str]:

@@ -2,11 +2,13 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from gateway.core.errors import GatewayError
 from gateway.core.model import Engine, OnProgress
 from gateway.store import conda
+from gateway.store.answers import Answers
 from gateway.store.engine import locate
 from gateway.store.failure import unavailable, writing_to
 from gateway.store.gpu import detect_gpus, variants_for
@@ -28,9 +30,16 @@ def default_root() -> Path:
 class Store:
     """Safe to share between tasks and processes. What is cached needs no network and no write access."""
 
+    _hollow = False
+
     def __init__(self, root: Path | None = None) -> None:
         self.root = (root or default_root()).absolute()
         self._home = self.root / LAYOUT
+        self.answers = Answers(self._home / "answers")
+
+    def has_engine(self, choice: Path | int) -> bool:
+        """Whether `engine` would return without installing anything."""
+        return not isinstance(choice, int) or self._prefix(choice, variants_for(detect_gpus())).is_dir()
 
     async def engine(self, choice: Path | int, on_progress: OnProgress | None = None) -> Engine:
         """The user's own llama-server, or a conda-forge build by its number."""
@@ -52,7 +61,12 @@ class Store:
                 if shelf.find() is None:
                     await run_job(
                         "download",
-                        {"models": str(shelf.models), "source": source, "projector": projector},
+                        {
+                            "models": str(shelf.models),
+                            "source": source,
+                            "projector": projector,
+                            "hollow": self._hollow,
+                        },
                         scratch=shelf.folder / ".partial",
                         lock=lock,
                         on_progress=on_progress,
@@ -77,8 +91,11 @@ class Store:
     def _shelf(self, source: str, projector: bool) -> Shelf:
         return Shelf(self._home / "models", HubSource.parse(source), projector)
 
+    def _prefix(self, build: int, variants: tuple[str, ...]) -> Path:
+        return self._home / "engines" / f"{build}-{variants[0]}"
+
     async def _install(self, build: int, variants: tuple[str, ...], on_progress: OnProgress | None) -> Path:
-        prefix = self._home / "engines" / f"{build}-{variants[0]}"
+        prefix = self._prefix(build, variants)
         best, *others = ([f"llama.cpp {build}.* {variant}*"] for variant in variants)
         try:
             await conda.install(best, prefix, on_progress, fallbacks=others, label=f"llama.cpp {build}")
@@ -88,3 +105,17 @@ class Store:
         if not server.exists():
             raise unavailable(f"{prefix} has no llama-server. Remove the folder, or choose a newer build.")
         return server
+
+
+class HeaderStore(Store):
+    """For planning. In place of a model that is not cached, it puts a hollow copy into `scratch`."""
+
+    _hollow = True
+
+    def __init__(self, scratch: Path) -> None:
+        super().__init__()
+        self._scratch = scratch
+
+    def _shelf(self, source: str, projector: bool) -> Shelf:
+        shelf = super()._shelf(source, projector)
+        return shelf if shelf.find() else replace(shelf, models=self._scratch)

@@ -1,19 +1,27 @@
-"""What a llama-server build and this machine offer: flags, devices and memory."""
+"""What a llama-server build and this machine offer: flags, devices, memory and cores."""
 
 import asyncio
+import json
+import math
+import os
 import re
-import subprocess
-from dataclasses import dataclass
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import psutil
 
-from gateway.core.errors import Code, GatewayError
+from gateway.config import flags
+from gateway.core.errors import GatewayError
+from gateway.core.model import Engine
 from gateway.policy.place import HOST
-from gateway.supervisor.process import child_environment
+from gateway.supervisor.process import output_of
 
 _DEVICE = re.compile(r"^\s*(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CGROUP = Path("/sys/fs/cgroup")
+Env = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +30,60 @@ class Device:
     description: str
     total: int
     free: int
+    bus: str = ""  # empty if unknown
+    integrated: bool = False
+
+    @property
+    def driver(self) -> str:
+        return self.name.rstrip("0123456789")
+
+    @property
+    def unified(self) -> bool:
+        """Whether its memory is the host's. Metal does not call itself integrated."""
+        return self.integrated or self.driver in ("MTL", "Metal")
+
+
+@dataclass(frozen=True, slots=True)
+class Build:
+    """A llama-server in one environment, which decides the devices that it sees and their names."""
+
+    engine: Engine
+    env: Env
+    flags: frozenset[str]
+    devices: tuple[Device, ...]
+
+    @classmethod
+    async def survey(cls, engine: Engine, env: Env) -> Self:
+        """conda-forge's builds all call themselves b1, so features are read from the help text."""
+        text, devices = await asyncio.gather(
+            output_of([engine.server, "--help"], env), list_devices(engine, env)
+        )
+        known = await _ask_ggml(engine, env) if devices else {}
+        devices = [
+            replace(each, bus=known[each.name][0], integrated=known[each.name][1])
+            if each.name in known
+            else each
+            for each in devices
+        ]
+        return cls(engine, env, flags.in_help(text), tuple(devices))
+
+    @property
+    def gpus(self) -> tuple[Device, ...]:
+        """Those that llama.cpp would use: each card once, and an integrated one only for want of another."""
+        cards = [each for each in self.devices if self.first_listing(each) is each]
+        return tuple([each for each in cards if not each.integrated] or cards[:1])
+
+    def first_listing(self, device: Device) -> Device:
+        """The same card under the first driver that lists it. Without bus ids, the description must do."""
+
+        def same(other: Device) -> bool:
+            if device.bus and other.bus:
+                return device.bus == other.bus
+            return other is device or (
+                other.driver != device.driver and other.description == device.description
+            )
+
+        return next(filter(same, self.devices))
 
 
 def parse_devices(listing: str) -> list[Device]:
@@ -33,27 +95,36 @@ def parse_devices(listing: str) -> list[Device]:
     ]
 
 
-async def list_devices(server: Path) -> list[Device]:
-    return parse_devices(await _output(server, "--list-devices"))
-
-
-async def read_help(server: Path) -> str:
-    """conda-forge's builds all call themselves b1, so features are read from the help text."""
-    return await _output(server, "--help")
+async def list_devices(engine: Engine, env: Env) -> list[Device]:
+    return parse_devices(await output_of([engine.server, "--list-devices"], env))
 
 
 def host_memory() -> Device:
     memory = psutil.virtual_memory()
-    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else ""
-    total = min(memory.total, int(limit)) if limit.isdigit() else memory.total
+    total = min([memory.total, *_cgroup_numbers("memory.max")])
     return Device(HOST, "system memory", total, min(memory.available, total))
 
 
-async def _output(server: Path, flag: str) -> str:
-    def run() -> bytes:
-        return subprocess.run([server, flag], capture_output=True, env=child_environment(), timeout=60).stdout
+def host_cores() -> int:
+    """The physical cores that this process may keep busy."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if sys.platform == "linux":
+        limits.append(len(os.sched_getaffinity(0)))
+    if len(quota := _cgroup_numbers("cpu.max")) == 2:
+        limits.append(math.ceil(quota[0] / quota[1]))
+    return min(limits)
 
-    try:
-        return (await asyncio.to_thread(run)).decode(errors="replace")
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise GatewayError(Code.MODEL_UNAVAILABLE, f"cannot run {server}: {error}") from None
+
+def _cgroup_numbers(name: str) -> list[int]:
+    file = _CGROUP / name
+    return [int(word) for word in file.read_text().split() if word.isdigit()] if file.exists() else []
+
+
+async def _ask_ggml(engine: Engine, env: Env) -> dict[str, tuple[str, bool]]:
+    """Empty for a statically linked server, or one behind a wrapper."""
+    libraries = sorted(engine.library.parent.glob("libggml.*")) if engine.library else []
+    script, backends = Path(__file__).with_name("ggml_devices.py"), engine.server.resolve().parent
+    with suppress(GatewayError, ValueError, IndexError):
+        printed = await output_of([sys.executable, "-IS", script, libraries[0], backends], env)
+        return dict(json.loads(printed.splitlines()[-1]))
+    return {}

@@ -9,6 +9,8 @@ _TELLING = re.compile(
     r"error|fail|invalid|unknown|unable|cannot|not (found|supported)|out of memory|assert", re.IGNORECASE
 )
 _STAMP = re.compile(r"^[\d.]+ [A-Z] ")
+_LOAD = re.compile(r"loading model tensors|CLIP using")
+_NO_MEMORY = re.compile(r"out ?of ?(device ?)?memory|(failed|unable) to allocate", re.IGNORECASE)
 _BUFFER = re.compile(r"(\S+) +(\w+) buffer size = +([\d.]+) MiB")
 
 
@@ -19,12 +21,25 @@ def telling_lines(log: Iterable[str], most: int = 6) -> list[str]:
 
 
 def buffers(log: Iterable[str]) -> Counter[str]:
-    """Bytes allocated on each device. A dry run logs the same buffers first, so the last figure counts."""
-    latest = {(found[1], found[2]): float(found[3]) for line in log if (found := _BUFFER.search(line))}
+    """Bytes allocated on each device, by the model, its draft and its projector. Empty if not logged."""
+    loads: list[dict[tuple[str, str], float]] = []
+    for line in log:
+        if _LOAD.search(line):
+            loads.append({})
+        elif loads and (found := _BUFFER.search(line)):
+            key, sizes = (found[1].removesuffix("_Mapped"), found[2]), loads[-1]
+            # Weights and caches come in several buffers, and the others are logged again when resized.
+            sizes[key] = float(found[3]) + (0 if found[2] in ("compute", "output") else sizes.get(key, 0))
     total: Counter[str] = Counter()
-    for (device, _), mebibytes in latest.items():
-        total[device] += int(mebibytes * 2**20)
+    for sizes in loads:
+        dry_run = {size for (_, kind), size in sizes.items() if kind == "model"} == {0}
+        for (device, _), mebibytes in () if dry_run else sizes.items():
+            total[device] += int(mebibytes * 2**20)
     return total
+
+
+def ran_out_of_memory(log: Iterable[str]) -> bool:
+    return any(map(_NO_MEMORY.search, log))
 
 
 def describe_exit(status: int, was_up: bool = False) -> str:

@@ -9,12 +9,15 @@ import subprocess
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
 
+from gateway.core.errors import Code, GatewayError
+
 MAX_SOCKET_PATH = 100  # sun_path holds 104 bytes on macOS and 108 on Linux
+ANSWER_SECONDS = 60
 LOG_LINES = 2000
 LOG_LINE_BYTES = 1000
 # The guard leads the process group and reads a pipe that only the gateway holds open. However the gateway
@@ -22,17 +25,19 @@ LOG_LINE_BYTES = 1000
 _GUARD = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$1"; kill -s KILL 0'
 
 
-def child_environment() -> dict[str, str]:
+def child_environment(own: Iterable[tuple[str, str]] = ()) -> dict[str, str]:
     """llama-server reads flags from LLAMA_ARG_*, and no reader of requests has a use for our secrets."""
     hidden = ("LLAMA_ARG_", "LLAMA_API_KEY", "LLAMA_GATEWAY_", "HF_TOKEN", "OTEL_")
-    return {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
+    return {name: value for name, value in os.environ.items() if not name.startswith(hidden)} | dict(own)
 
 
 class Process:
     def __init__(self, command: Sequence[str], folder: Path, environment: Mapping[str, str]) -> None:
         """Starts `command` on a socket in a new private folder. Raises OSError if it cannot be run."""
         short = len(os.fsencode(tempfile.gettempdir())) < MAX_SOCKET_PATH - 40
-        private = tempfile.mkdtemp(prefix="llama-gateway-", dir=None if short else "/tmp")
+        parent = Path(tempfile.gettempdir() if short else "/tmp")
+        parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # a cleaner may have removed it
+        private = tempfile.mkdtemp(prefix="llama-gateway-", dir=parent)
         self.socket = Path(private, "backend.sock")
         self.log: deque[str] = deque(maxlen=LOG_LINES)
         self._guard = subprocess.Popen(
@@ -97,3 +102,29 @@ class Process:
         with self._server.stdout as pipe:
             while line := pipe.readline(LOG_LINE_BYTES):
                 self.log.append(line.decode(errors="replace").rstrip())
+
+
+async def output_of(
+    command: Sequence[object], env: Iterable[tuple[str, str]], folder: Path | None = None
+) -> str:
+    """What a short-lived program prints. Its failure shows as a lack of that."""
+    try:
+        child = await asyncio.create_subprocess_exec(
+            *map(str, command),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=child_environment(env),
+            cwd=folder,
+        )
+        try:
+            printed, _ = await asyncio.wait_for(child.communicate(), ANSWER_SECONDS)
+        finally:
+            if child.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    child.kill()
+                await child.wait()
+    except OSError as error:
+        reason = error.strerror or f"no answer within {ANSWER_SECONDS} s"
+        raise GatewayError(Code.MODEL_UNAVAILABLE, f"cannot run {command[0]}: {reason}") from None
+    return printed.decode(errors="replace")

@@ -175,7 +175,7 @@ def test_a_model_is_placed_on_a_real_device():
     """Mesa's software Vulkan driver gives a device of 2 GiB on any machine."""
     models = {
         "embed": {"source": EMBED, "args": ONE_THREAD, "slots": 1},
-        "huge": chat_model(context=8192, slots=64),
+        "huge": chat_model(context=8192, slots=64, args=["-ngl", "99"]),  # or it would spill
     }
     with Served({"models": models}, env={"GGML_VK_VISIBLE_DEVICES": "0"}) as served:
         assert served.post("/v1/embeddings", {"model": "embed", "input": "a"}).status_code == 200

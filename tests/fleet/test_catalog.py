@@ -55,5 +55,5 @@ async def test_an_unused_gpu_is_warned_about(store, tmp_path, monkeypatch, prese
     server.chmod(0o755)
     monkeypatch.setattr(hardware, "detect_gpus", lambda: present)
     with capture_logs() as logs:
-        await hardware.Hardware.survey(store, server, None)
+        await hardware.Hardware(store).build(server, (), None)
     assert [(log["log_level"], log["gpus"]) for log in logs] == [("warning", ["NVIDIA"])] * warned

@@ -16,6 +16,13 @@ DEVICES = {"gpu0": 10, "gpu1": 8}
 FAILURE = GatewayError(Code.MODEL_UNAVAILABLE, "failed")
 
 
+def layouts(need):
+    """On either device, or else over both."""
+    if need <= max(DEVICES.values()):
+        return tuple({name: need} for name in DEVICES)
+    return ({name: need * size // sum(DEVICES.values()) for name, size in DEVICES.items()},)
+
+
 class World:
     """Plays the pool and its processes, keeping books of its own to hold the scheduler to."""
 
@@ -53,9 +60,7 @@ class World:
 
     def deploy(self, name):
         pick = self.random.choice
-        self.scheduler.deploy(
-            Plan(name, pick([1, 2]), pick([0, 5]), False, pick([3, 6, 9, 14]), tuple(DEVICES))
-        )
+        self.scheduler.deploy(Plan(name, pick([1, 2]), pick([0, 5]), False, layouts(pick([3, 6, 9, 14]))))
 
     def request(self):
         pick = self.random.choice
@@ -170,8 +175,8 @@ def turn(world):
             world.advance(replica)
 
 
-def plan(name, need=3, replicas=1):
-    return Plan(name, replicas, need=need, devices=tuple(DEVICES))
+def plan(name, need=3, replicas=1, **more):
+    return Plan(name, replicas, layouts=layouts(need), **more)
 
 
 def test_a_model_that_is_never_idle_does_not_starve_another():

@@ -33,6 +33,7 @@ class Hub:
         self.requests: list[str] = []  # every path asked for
         self.downloads: list[str] = []  # the files whose content was asked for
         self.stall_on: str | None = None  # this file stops half way, until `resume` is set
+        self.sizes: dict[str, int] = {}  # listed in place of the true ones
         self.stalled = threading.Event()
         self.resume = threading.Event()
         self.repositories: dict[str, _Repository] = {}
@@ -45,6 +46,12 @@ class Hub:
         }
         commit = hashlib.sha1(b"".join(contents.values())).hexdigest()
         self.repositories[repository] = _Repository(contents, commit, gated)
+
+    def add_start_of(self, repository: str, name: str, file: Path, size: int) -> None:
+        """Lists the file at its whole size, but only so much of it can be had."""
+        with file.open("rb") as stream:
+            self.add(repository, {name: stream.read(size)})
+        self.sizes[name] = file.stat().st_size
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
@@ -81,7 +88,12 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _describe(self, name: str, repository: _Repository, *, tree: bool) -> None:
         files = [
-            {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            {
+                "type": "file",
+                "path": path,
+                "size": self.hub.sizes.get(path, len(data)),
+                "oid": hashlib.sha1(data).hexdigest(),
+            }
             for path, data in repository.files.items()
         ]
         body = json.dumps(files if tree else {"id": name, "sha": repository.commit}).encode()

@@ -29,7 +29,7 @@ HOLLOW_CALL = ['<tool_call>\n{"name": "', "\n</tool_call>"]
 WIDTH = 64  # of the model, which spends one dimension on each token of its text
 PIECE = 12  # characters in a token, unless the text is too long for that
 _PLAIN = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_SPELLING = {byte: chr(byte) for byte in _PLAIN} | {
+SPELLING = {byte: chr(byte) for byte in _PLAIN} | {
     byte: chr(256 + at) for at, byte in enumerate(sorted({*range(256)} - {*_PLAIN}))
 }
 
@@ -41,7 +41,7 @@ def puppet(text: str | list[str], trained_context: int = 131072, resumes: bool =
     """
     recipe = Path(__file__).read_bytes() + json.dumps([text, trained_context, resumes]).encode()
     name = f"puppet-{hashlib.sha256(recipe).hexdigest()[:16]}.gguf"
-    return _cached(name, partial(_write, text, trained_context, resumes))
+    return cached_file(name, partial(_write, text, trained_context, resumes))
 
 
 def puppet_model(text: str | list[str] = SMALL_TALK, **changes):
@@ -49,7 +49,7 @@ def puppet_model(text: str | list[str] = SMALL_TALK, **changes):
     return chat_model(source=str(puppet(text)), **changes)
 
 
-def _cached(name, write):
+def cached_file(name, write):
     """Another process may be writing the same file, so each writes its own and renames it."""
     path = default_root().with_name("llama-gateway-tests") / name
     if not path.exists():
@@ -75,12 +75,12 @@ def _tokenizer():
         path.write_text(json.dumps(keys))
 
     stat = donor.stat()
-    return json.loads(_cached(f"tokenizer-{stat.st_size}-{stat.st_mtime_ns}.json", copy).read_text())
+    return json.loads(cached_file(f"tokenizer-{stat.st_size}-{stat.st_mtime_ns}.json", copy).read_text())
 
 
 def _spelled(text):
     """As a byte-level BPE vocabulary spells it."""
-    return "".join(_SPELLING[byte] for byte in text.encode())
+    return "".join(SPELLING[byte] for byte in text.encode())
 
 
 def _pieces(text, vocabulary):

@@ -12,24 +12,26 @@ from gateway.api.listing import look_up
 from gateway.config.units import parse_lifetime
 from gateway.core.errors import GatewayError, invalid
 from gateway.core.model import Kind
+from gateway.core.status import ModelStatus
 from gateway.core.types import Json
 from gateway.dialects.base import Dialect
 from gateway.dialects.fields import optional
 from gateway.dialects.lookups import Tokenize
 from gateway.dialects.ollama import replies, requests
-from gateway.fleet.base import Fleet
+from gateway.fleet.base import Fleet, Model
 from gateway.pipeline.job import Job
 from gateway.pipeline.pipeline import Pipeline
 from gateway.telemetry.observer import Record
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class OllamaCall:
     pipeline: Pipeline
     fleet: Fleet
     call: Call
     request: Json
     keep_alive: float | None
+    overruled: bool = False  # it asked for a `keep_alive` that is not its to set
 
     @classmethod
     async def read(cls, pipeline: Pipeline, fleet: Fleet, call: Call) -> Self:
@@ -48,17 +50,20 @@ class OllamaCall:
     async def resolve(self, kind: Kind | None, empty: bool = False) -> str:
         """The model's name as the client wrote it, which is what the answer repeats."""
         asked = optional(self.request, "model", str)
+        model: Model | ModelStatus
         if asked and empty and self.keep_alive == 0:  # an unload, which must not download the model first
-            self.call.observation.resolved((await look_up(self.fleet, self.call, asked)).name)
-            return asked
-        model = await self.fleet.resolve(asked, kind, self.call.caller.may_use)
+            model = await look_up(self.fleet, self.call, asked)
+        else:
+            model = await self.fleet.resolve(asked, kind, self.call.caller.may_use)
+        self.overruled = model.pinned and not self.call.caller.admin
         self.call.observation.resolved(model.name)
         return asked or model.name
 
     def job(self, dialect: Dialect, body: Json) -> Job:
         # The translation stands for the request, so that a quarantine holds whichever API it came by.
         job = self.call.job(dialect, body | {"model": self.record.model})
-        job.request = job.request._replace(sender=self.call.sender._replace(keep_alive=self.keep_alive))
+        keep_alive = None if self.overruled else self.keep_alive
+        job.request = job.request._replace(sender=self.call.sender._replace(keep_alive=keep_alive))
         return job
 
     async def run(self, job: Job, names: Mapping[str, str]) -> bytes:
@@ -74,7 +79,9 @@ class OllamaCall:
         return tokens
 
     async def load_or_unload(self) -> str:
-        """What a request without input does. Returns which of the two it was."""
+        """What a request without input does. Returns the reason that its answer gives."""
+        if self.keep_alive == 0 and self.overruled:
+            return "pinned"
         if self.keep_alive == 0:
             await self.fleet.unload(self.record.model)
             return "unload"

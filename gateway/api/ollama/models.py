@@ -32,6 +32,7 @@ class Models:
 
     async def show(self, call: Call) -> web.Response:
         """Front ends ask this of every model that is listed, so it must not download one."""
+        await self.fleet.described()
         model = await look_up(self.fleet, call, _name(await call.read_json()))
         return call.json(line(listings.show(model, self.started)))
 

@@ -1,0 +1,128 @@
+"""`llama-gateway plan`: what `serve` would load where, on the devices as they are now."""
+
+import contextlib
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import orjson
+
+from gateway.cli.status import memory
+from gateway.cli.tables import table
+from gateway.config.settings import Settings
+from gateway.config.units import format_size
+from gateway.core.errors import GatewayError
+from gateway.core.types import Json
+from gateway.fleet.catalog import Catalog, Entry
+from gateway.fleet.planning import fetch_files
+from gateway.policy.entities import Deployment, Plan, Replica
+from gateway.policy.evict import find_room, why_no_room
+from gateway.policy.place import HOST, Shares
+from gateway.store.bars import progress_bars
+from gateway.store.store import HeaderStore
+
+
+async def show(settings: Settings, names: Sequence[str], as_json: bool) -> int:
+    report = await make_plan(settings, names)
+    print(orjson.dumps(report, option=orjson.OPT_INDENT_2).decode() if as_json else render(report))
+    return 0
+
+
+async def make_plan(settings: Settings, names: Sequence[str] = ()) -> Json:
+    """Of the named models, or of all. Either way, each is planned in the company of all."""
+    with tempfile.TemporaryDirectory() as scratch, progress_bars() as on_progress:
+        store = HeaderStore(Path(scratch))
+        catalog = Catalog(store, settings, lambda entry: None, exact=True)
+        catalog.on_progress = on_progress
+        catalog.configure(settings)
+        for model in filter(lambda model: model.source, settings.models.values()):
+            with contextlib.suppress(GatewayError):  # which comes again below, for its model
+                await store.engine(settings.engine_of(model), on_progress)
+                await fetch_files(store, model, on_progress)
+        entries = {
+            name: each
+            for name, each in catalog.entries.items()
+            if not names or name in names or each.model.settings.pinned
+        }
+        for name in entries:
+            with contextlib.suppress(GatewayError):
+                await catalog.prepared(name)
+    usable, hardware = catalog.usable, catalog.hardware
+    plans = [entry.plan for entry in entries.values() if entry.plan and entry.plan.layouts]
+    pinned = [plan for plan in plans if plan.pinned]
+    companies = (_load([*pinned, plan, *plans], usable, settings.max_loaded) for plan in plans)
+    resident = ({replica.deployment.plan.name for replica in company} for company in companies)
+    together = dict.fromkeys(
+        tuple(name for name in entries if name in each) for each in resident if len(each) > 1
+    )
+    return {
+        "models": [
+            _describe(entry, pinned, usable, settings.max_loaded)
+            for name, entry in entries.items()
+            if not names or name in names
+        ],
+        "together": list(together),
+        "devices": [
+            {"name": name, "description": device.description, "usable": usable[name]}
+            for name, device in hardware.devices.items()
+            if name in hardware.gpus or name == HOST or any(name in plan.layouts[0] for plan in plans)
+        ],
+    }
+
+
+def _load(plans: Sequence[Plan], usable: Shares, max_loaded: int | None) -> list[Replica]:
+    """The replicas that start if these models are asked for in turn, and none is evicted."""
+    started: list[Replica] = []
+    for plan in {plan.name: plan for plan in plans}.values():
+        deployment = Deployment(plan, plan.layouts, plan.keep_alive)
+        for index in range(plan.replicas):
+            if shares := find_room(deployment, started, usable, max_loaded):
+                deployment.replicas.append(replica := Replica(deployment, index, shares=shares))
+                started.append(replica)
+    return started
+
+
+def _describe(entry: Entry, pinned: list[Plan], usable: Shares, max_loaded: int | None) -> Json:
+    settings, plan = entry.model.settings, entry.plan
+    described: Json = {"name": entry.model.name, "fits": entry.error is None}
+    described |= {"context": entry.context or settings.context, "slots": settings.slots, "memory": {}}
+    if plan is None or not entry.launches:
+        return described | {"problem": entry.error.message if entry.error else None}
+    started = _load([*pinned, plan], usable, max_loaded)
+    own = [replica for replica in started if replica.deployment.plan is plan]
+    shares = own[0].shares if own else plan.layouts[0]
+    launch = entry.launch_on(shares)
+    why_not = None if own else why_no_room(Deployment(plan, plan.layouts, 0), started, usable)
+    return described | {
+        "fits": bool(own),
+        "slots": launch.slots,
+        "memory": shares,
+        "shared_kv": launch.shared_kv,
+        "replicas": len(own),
+        "spilled": launch.spilled,
+        "problem": why_not and f"model '{plan.name}' {why_not}",
+    }
+
+
+def render(report: Json) -> str:
+    def row(model: Json) -> tuple[object, ...]:
+        slots = f"{model['slots']}, sharing it" if model.get("shared_kv") else model["slots"]
+        where = memory(model["memory"], model.get("spilled"))
+        return (
+            model["name"],
+            "yes" if model["fits"] else "no",
+            model["context"],
+            slots,
+            model.get("replicas"),
+            where,
+        )
+
+    devices = [(each["name"], format_size(each["usable"]), each["description"]) for each in report["devices"]]
+    together = [f"Resident together: {', '.join(names)}" for names in report["together"]]
+    parts = [
+        table(("MODEL", "FITS", "CONTEXT", "SLOTS", "REPLICAS", "MEMORY"), [*map(row, report["models"])]),
+        table(("DEVICE", "USABLE", "DESCRIPTION"), devices),
+        "\n".join(together),
+        *(model["problem"] for model in report["models"]),
+    ]
+    return "\n\n".join(filter(None, parts))
