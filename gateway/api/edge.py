@@ -17,7 +17,7 @@ from gateway.api.call import Call, Gate, Route
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.names import Names
-from gateway.core.sender import Sender
+from gateway.core.sender import Priority, Sender
 from gateway.dialects.framing import ANTHROPIC, LLAMA, OLLAMA, OPENAI, Framing
 from gateway.ledger.ledger import Ledger
 from gateway.telemetry.observer import CLIENT_CLOSED, OK, Observer
@@ -39,6 +39,7 @@ _ALIASES = {
     "/health": ["/v1/health"],
 }
 _NOBODY = Caller("", models=frozenset(), keyed=False)
+_PRIORITIES = {each.name.lower(): each for each in Priority}
 _NO_SENDER = Sender("", 0)
 
 
@@ -128,7 +129,7 @@ class Edge:
         if route.gate is Gate.OPEN:
             return await route.handler(call)
         caller = call.caller = self.access.identify(call.request.headers)
-        call.sender = Sender(caller.name, random.getrandbits(31))
+        call.sender = Sender(caller.name, random.getrandbits(31), None, _PRIORITIES[caller.grant.priority])
         if caller.front:
             _speak_for_client(call)
         call.observation.identified(call.sender.key, caller.name, caller.identity)

@@ -61,6 +61,7 @@ class KeyLimits(Section):
 class Grant(Section):
     models: tuple[Name, ...] | None = None
     limits: KeyLimits = KeyLimits()
+    priority: Annotated[Literal["low", "normal", "high"], AnyCase] = "normal"
 
     @model_validator(mode="before")
     @classmethod

@@ -72,5 +72,9 @@ class Unexplained(GatewayError):
     """A backend's 500. It is how llama-server refuses most bad requests, but it may be a passing fault."""
 
 
+class Crowded(GatewayError):
+    """A backend's shared cache was full. It then fails every answer that it has."""
+
+
 def invalid(message: str, param: str | None = None) -> GatewayError:
     return GatewayError(Code.INVALID_REQUEST, message, param=param)

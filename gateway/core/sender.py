@@ -1,18 +1,27 @@
 """What is known about a request apart from its body. A front passes it on to its node in headers."""
 
 from collections.abc import Mapping
+from enum import IntEnum
 from typing import NamedTuple, Self
+
+
+class Priority(IntEnum):
+    LOW = 0
+    NORMAL = 1
+    HIGH = 2
 
 
 class Sender(NamedTuple):
     key: str  # the name of its API key, under which it queues
     seed: int  # for want of the request's or the model's; the same in every attempt, so that replays agree
     keep_alive: float | None = None
+    priority: Priority = Priority.NORMAL
 
     def as_headers(self) -> dict[str, str]:
         headers = {
             "X-Gateway-Key": self.key.encode("unicode_escape").decode(),
             "X-Gateway-Seed": str(self.seed),
+            "X-Gateway-Priority": str(self.priority),
         }
         return (
             headers if self.keep_alive is None else headers | {"X-Gateway-Keep-Alive": str(self.keep_alive)}
@@ -25,4 +34,5 @@ class Sender(NamedTuple):
             key=headers.get("X-Gateway-Key", self.key),
             seed=int(headers.get("X-Gateway-Seed", self.seed)) % 2**31,
             keep_alive=float(keep_alive) if keep_alive else None,
+            priority=Priority(int(headers.get("X-Gateway-Priority", self.priority))),
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 import difflib
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,8 +56,16 @@ class Lease(Protocol):
 
     backend: Backend
     name: str  # of the replica, or the URL of the node
+    paused_for: str = ""  # why its task was cancelled, if that was to pause it
 
     def release(self, usage: Usage | None = None) -> None: ...
+
+    def allow_pause(self, allowed: bool) -> None:
+        """While it is allowed, the fleet may cancel the current task, and set `paused_for`."""
+
+    def grow(self, generated: int) -> float:
+        """Reports the answer's tokens so far. Returns at how many to report again."""
+        return math.inf
 
     async def fault(self, stalled: bool, reached: bool) -> Fault:
         """Reports a stall or a failed connection, and learns what happened to the backend."""

@@ -14,7 +14,7 @@ from gateway.core.names import Names
 from gateway.core.status import BackendLog, FleetStatus, State
 from gateway.core.types import Json
 from gateway.core.usage import Usage
-from gateway.fleet.base import Allowed, Model, check_kind, forbidden, not_found, only_of_kind
+from gateway.fleet.base import Allowed, Lease, Model, check_kind, forbidden, not_found, only_of_kind
 from gateway.fleet.node import Node, NodeBackend
 from gateway.fleet.polling import Poller
 from gateway.fleet.roster import Offer
@@ -30,7 +30,7 @@ NODES_AT_ONCE = 32  # for an unload or a pull
 _UNRESOLVED = ""  # the queue of requests whose model no node has named yet
 
 
-class NodeLease:
+class NodeLease(Lease):
     def __init__(self, poller: Poller, offer: Offer, node: Node, slots: int) -> None:
         self._poller, self._offer, self._node = poller, offer, node
         self.name = node.url

@@ -16,7 +16,7 @@ from gateway.core.model import Kind, OnProgress
 from gateway.core.names import Names
 from gateway.core.status import BackendLog, FleetStatus, State
 from gateway.core.usage import Usage
-from gateway.fleet.base import Allowed, Model, removed
+from gateway.fleet.base import Allowed, Lease, Model, removed
 from gateway.fleet.catalog import Catalog, Entry
 from gateway.fleet.instances import (
     FileReplaced,
@@ -44,9 +44,7 @@ DESCRIBE_SECONDS = 15
 SHRINKS = 5  # in a row, of a model whose loads run out of memory
 
 
-class PoolLease:
-    __slots__ = ("_instance", "_pool", "_replica", "_ticket", "backend", "name")
-
+class PoolLease(Lease):
     def __init__(self, pool: "Pool", ticket: Ticket, replica: Replica, instance: Instance) -> None:
         self._pool, self._ticket, self._replica, self._instance = pool, ticket, replica, instance
         self.backend, self.name = instance.backend, replica.id
@@ -57,6 +55,16 @@ class PoolLease:
             sample = usage.prompt_seconds / evaluated * usage.prompt / marks[-1].size
             deployment.seconds_per_byte += (sample - deployment.seconds_per_byte) / 4
         self._pool.scheduler.release(self._ticket)
+
+    def allow_pause(self, allowed: bool) -> None:
+        self._ticket.may_pause = allowed
+        if allowed and (task := asyncio.current_task()):
+            self._pool.pausable[self._ticket] = self, task
+        else:
+            self._pool.pausable.pop(self._ticket, None)
+
+    def grow(self, generated: int) -> float:
+        return self._pool.scheduler.grow(self._ticket, generated)
 
     async def fault(self, stalled: bool, reached: bool) -> Fault:
         instance = self._instance
@@ -86,6 +94,7 @@ class Pool:
         self._entries: WeakKeyDictionary[Deployment, Entry] = WeakKeyDictionary()
         self._instances: dict[Replica, Instance] = {}
         self._waiting: dict[Ticket, asyncio.Future[PoolLease]] = {}
+        self.pausable: dict[Ticket, tuple[PoolLease, asyncio.Task[Any]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
         self._been_up: set[str] = set()
@@ -214,6 +223,11 @@ class Pool:
     def refuse(self, ticket: Ticket, error: GatewayError) -> None:
         if not (granted := self._waiting.pop(ticket)).cancelled():
             granted.set_exception(error.with_details())
+
+    def pause(self, ticket: Ticket, reason: str) -> None:
+        lease, task = self.pausable.pop(ticket)
+        lease.paused_for = reason
+        task.cancel()
 
     # Work that belongs to no request.
 

@@ -1,5 +1,6 @@
 """One backend's part of an answer."""
 
+import asyncio
 import contextlib
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 import orjson
 
+from gateway.core.errors import GatewayError
 from gateway.core.types import Json
 from gateway.core.usage import Usage
 from gateway.dialects.answer import Carried
@@ -96,8 +98,15 @@ class Attempt:
     async def _gather(self) -> Ending:
         job = self.job
         gatherer = Gatherer(self.dialect, self.transcript.expect, job.settings.limits.answer)
-        await self._send(job.body, gatherer)
-        self.transcript.adopt(gatherer.read(holding_for(job.reading, job.body)))
+        holding = holding_for(job.reading, job.body)
+        try:
+            await self._send(job.body, gatherer)
+        except asyncio.CancelledError:
+            if job.lease and job.lease.paused_for:
+                with contextlib.suppress(GatewayError, TransportError):  # then it begins again
+                    self.transcript.adopt(gatherer.read(holding))
+            raise
+        self.transcript.adopt(gatherer.read(holding))
         return self._ending(job.body, gatherer, _NOTHING)
 
     def _send(self, body: Json, reader: Relay | Gatherer) -> Awaitable[object]:

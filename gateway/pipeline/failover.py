@@ -5,11 +5,12 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from gateway.core.errors import Code, GatewayError
+from gateway.core.errors import Code, Crowded, GatewayError
 from gateway.core.types import Json
 from gateway.fleet.base import Fleet, Lease, check_kind
 from gateway.pipeline import exchange
 from gateway.pipeline.job import Job
+from gateway.pipeline.pausing import Paused, pausable
 from gateway.policy.blame import Cause, Fault, Suspects
 from gateway.policy.bucket import Bucket
 from gateway.policy.entities import Demand
@@ -62,11 +63,21 @@ class Failover:
                     raise refusals[address]
                 await self._clear_to_send(job, lease.backend, alone)
                 at_work = demand.slots > 0
-                result = await work(lease.backend, action)
+                working = work(lease.backend, action)
+                result = await (pausable(job, lease, working) if demand.growth else working)
                 at_work = False
                 if self._suspects and demand.slots:
                     self._suspects.acquit(job.fingerprint)
                 return result
+            except Paused:
+                action, ahead, demand = Action.CONTINUE, True, demand._replace(pauses=demand.pauses + 1)
+                job.observation.incident(Incident("pause", lease.paused_for))
+            except Crowded:  # some tokens went unseen, so this time it reserves all that it may need
+                at_work, ahead = False, True
+                demand = demand._replace(tokens=demand.tokens + demand.growth, growth=0, pauses=demand.pauses + 1)
+                failures.append(Failure.CROWDED)
+                if (action := self.after(job, failures)) is Action.GIVE_UP:
+                    raise
             except TransportError as broken:
                 at_work, ahead, undiagnosed = False, True, broken
                 fault = await self._diagnose(job, lease, broken)
@@ -84,13 +95,14 @@ class Failover:
                 if (action := self.after(job, failures)) is Action.GIVE_UP:
                     raise
             finally:
-                if at_work or undiagnosed:  # the client has left in the middle of that
-                    task = asyncio.create_task(self._see_out(job, lease, undiagnosed, if_abandoned))
+                if at_work or undiagnosed:  # in the middle of that, the client has left or it was paused
+                    afterwards = None if lease.paused_for else if_abandoned
+                    task = asyncio.create_task(self._see_out(job, lease, undiagnosed, afterwards))
                     self._leaving.add(task)
                     task.add_done_callback(self._leaving.discard)
                 else:
                     lease.release(job.observation.record.usage)
-            demand = demand._replace(avoid=demand.avoid | {address})
+            demand = demand._replace(avoid=demand.avoid | {address}, generated=job.generated)
 
     async def ask(self, job: Job, path: str, body: Json) -> Json:
         """A small question about a job, to any of its model's backends."""

@@ -5,9 +5,10 @@ from functools import cached_property
 
 from gateway.config.settings import Settings
 from gateway.core.capabilities import Capabilities
+from gateway.core.sender import Priority
 from gateway.core.types import Json
 from gateway.dialects.base import Reading, Send
-from gateway.fleet.base import Allowed, Model
+from gateway.fleet.base import Allowed, Lease, Model
 from gateway.pipeline.request import Request, fingerprint
 from gateway.policy.entities import Demand
 from gateway.policy.prefix import Mark
@@ -33,7 +34,10 @@ class Job:
     replicas: dict[str, Capabilities] = field(init=False)  # those of the model that have what it needs
     capabilities: Capabilities = field(init=False)  # of the one among them with the largest context
     body: Json = field(init=False)  # what the backend gets
-    tokens: float = 0  # the most that it may put in a KV cache
+    tokens: float = 0  # the most that it may put in a KV cache, apart from `growth`
+    growth: int = 0  # the most tokens of an answer that can be paused
+    generated: int = 0  # of those, as last reported
+    lease: Lease | None = None  # under which such an answer runs
     unfit: frozenset[str] = frozenset()  # the replicas that cannot serve it
     exchange: Exchange | None = None  # its latest with a backend
     output_began: bool = False  # the client has some of the answer, so that it cannot begin again
@@ -44,20 +48,29 @@ class Job:
         return fingerprint(self.request, self.model.name)
 
     @property
+    def priority(self) -> Priority:
+        """A request can lower its key's priority, and never raise it."""
+        request = self.request
+        return Priority.LOW if request.body.get("service_tier") == "flex" else request.sender.priority
+
+    @property
     def demand(self) -> Demand:
         """What the answer needs from a backend."""
-        sender, arrived = self.request.sender, self.observation.record.arrived
+        sender = self.request.sender
         return Demand(
-            arrived,
+            self.observation.record.arrived,
             sender.key,
             self.reading.slots,
             self.tokens,
             self.prefix,
-            False,
-            sender.keep_alive,
+            keep_alive=sender.keep_alive,
             unfit=self.unfit,
+            priority=self.priority,
+            growth=self.growth,
+            generated=self.generated,
         )
 
     def question_demand(self, slots: int = 0) -> Demand:
         """What a question about the request needs."""
-        return Demand(self.observation.record.arrived, self.request.sender.key, slots, unfit=self.unfit)
+        arrived, key = self.observation.record.arrived, self.request.sender.key
+        return Demand(arrived, key, slots, unfit=self.unfit, priority=self.priority)

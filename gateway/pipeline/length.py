@@ -28,8 +28,7 @@ class Length:
 
     async def count(self, job: Job) -> None:
         """Finds the replicas that the request fits. Raises `context_length_exceeded` if there is none."""
-        dialect, reading = job.request.dialect, job.reading
-        reserve = _reserve(job)
+        reading, reserve = job.reading, _reserve(job)
         if reading.media and _has_media(job) and not _must_count_media(job):
             sizes = [job.capabilities.n_ctx - reserve]  # the backend will refuse it if need be
         else:
@@ -38,8 +37,6 @@ class Length:
         if small := [address for address, each in job.replicas.items() if each.n_ctx < needed]:
             job.unfit = job.unfit.union(small)
         job.tokens = sum(sizes)
-        if isinstance(dialect, Generative):
-            job.tokens = (job.tokens + (dialect.max_tokens(job.body) or math.inf)) * reading.slots
 
     async def report(self, job: Job) -> None:
         """Answers a request for a count, which may exceed the context."""

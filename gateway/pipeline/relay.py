@@ -135,7 +135,7 @@ class Gatherer:
         """The events before the ending. Raises the error that the stream carries, if it carries one."""
         raw = b"".join(self._spool.blocks()).replace(b"\r", b"")
         try:
-            events = sse.decode_all(raw.removesuffix(sse.DONE))
+            events = sse.decode_all(raw[: raw.rfind(sse.END) + 2].removesuffix(sse.DONE))
         except ValueError:
             raise TransportError("the backend sent a broken event") from None
         said: list[Json] = []

@@ -24,7 +24,7 @@ _REPLACED_BY_GRAMMAR = ("response_format", "json_schema", "thinking_budget_token
 class Resume:
     def __init__(self, attempt: Attempt, grammars: Grammars, after_failure: bool) -> None:
         self._attempt, self._job, self._grammars = attempt, attempt.job, grammars
-        self._after_failure = after_failure  # else the request has changed, and a replay would differ
+        self._after_failure = after_failure  # else it was paused or changed, and a replay is the last resort
         self._sent = attempt.transcript.events()
 
     async def run(self) -> Ending:

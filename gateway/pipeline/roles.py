@@ -5,7 +5,7 @@ from functools import partial
 from gateway.dialects.base import Generative
 from gateway.dialects.lookups import GrammarCheck, InputTokens
 from gateway.fleet.base import Fleet
-from gateway.pipeline import admission, answering, grammar_route, replicas
+from gateway.pipeline import admission, answering, grammar_route, pausing, replicas
 from gateway.pipeline.failover import Failover
 from gateway.pipeline.final_answer import answer_in_schema
 from gateway.pipeline.held_text import recover_held_text
@@ -36,6 +36,7 @@ def node_pipeline(fleet: Fleet, checker: Checker, suspects: Suspects) -> Pipelin
             when(admission.is_constrained, partial(admission.check_constraints, failover, checker)),
             partial(replicas.wait_for_model, failover),
             replicas.patiently(replicas.choose, admission.prepare_body, length.count),
+            when(_generates, pausing.reserve),
             when(_generates, length.learning(generate)),
             when(_counts, length.report),
             length.learning(partial(answering.forward, failover)),

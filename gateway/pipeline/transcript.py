@@ -1,5 +1,6 @@
 """What has been relayed of an answer: raw events, parsed only if something needs them."""
 
+import math
 from copy import copy
 from typing import Self
 
@@ -13,13 +14,14 @@ from gateway.wire.spool import Spool
 
 
 class Transcript:
-    __slots__ = ("_count", "_job", "_parsed", "_raw", "_send", "begun")
+    __slots__ = ("_count", "_due", "_job", "_parsed", "_raw", "_send", "begun")
 
     def __init__(self, job: Job) -> None:
         self._job, self._send = job, job.send
         self._parsed: list[Json] = []
         self._raw = Spool()  # the events after those
         self._count = -job.reading.slots  # the event that names the role has no token
+        self._due = 0 if job.growth else math.inf  # at which count the lease is told
         self.begun = False
 
     @classmethod
@@ -37,6 +39,8 @@ class Transcript:
             self.expect(0)
         self._count += events.count(sse.END)
         self._raw.add(events)
+        if self._count >= self._due:
+            self._report()
 
     def expect(self, events: int) -> None:
         """Counts events that have arrived, and are not delivered yet."""
@@ -44,6 +48,8 @@ class Transcript:
         if not self.begun:
             self.begun = True
             self._job.observation.generating(self.tokens)
+        if self._count >= self._due:
+            self._report()
 
     def adopt(self, events: list[Json]) -> None:
         self._parsed = events
@@ -59,6 +65,11 @@ class Transcript:
             return self._parsed + [event for block in self._raw.blocks() for event in sse.decode_all(block)]
         except ValueError:
             raise GatewayError(Code.BACKEND_FAILED, "the backend sent a broken event") from None
+
+    def _report(self) -> None:
+        job = self._job
+        job.generated = self.tokens()
+        self._due = job.lease.grow(job.generated) if job.lease else math.inf
 
 
 def choices(dialect: Generative, events: list[Json]) -> dict[int, Choice]:

@@ -8,7 +8,7 @@ from gateway.policy.queue import FairQueue
 def next_grant(queue: FairQueue, serving: list[Replica], now: float) -> tuple[Ticket, Replica] | None:
     # A request that finds no room claims the replicas that suit it, or it might never fit.
     unclaimed = serving
-    for ticket in queue.in_turn() if serving else ():
+    for ticket in queue.in_turn(now) if serving else ():
         demand = ticket.demand
         if not (candidates := unclaimed if demand.slots else serving):
             continue

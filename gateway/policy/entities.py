@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from gateway.core.errors import GatewayError
+from gateway.core.sender import Priority
 from gateway.core.status import State
 from gateway.policy.place import Shares, charged
 from gateway.policy.prefix import Mark
@@ -23,6 +24,7 @@ NEXT: dict[State, set[State]] = {
     State.BACKING_OFF: {State.STOPPED},
 }
 CONVERSATIONS_PER_REPLICA = 1024
+MAX_RESERVE = 1024  # tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +49,11 @@ class Capacity:
     shared_tokens: int | None = None  # the size of the KV cache, if the slots share one
     address: str = ""  # of a server that someone else runs
 
+    @property
+    def reserve(self) -> int:
+        """The room in a shared cache that is kept ahead of an answer which can be paused."""
+        return min((self.shared_tokens or 0) // (2 * self.slots) + 2, MAX_RESERVE)
+
 
 class Demand(NamedTuple):
     """What a request needs from a backend."""
@@ -54,12 +61,17 @@ class Demand(NamedTuple):
     arrived: float
     key: str = ""
     slots: int = 1  # 0 keeps the backend up without using a slot, as tokenizing does
-    tokens: float = 0  # the most that it may put in the KV cache
+    tokens: float = 0  # the most that it may put in the KV cache, apart from `growth`
     marks: tuple[Mark, ...] = ()
     alone: bool = False
     keep_alive: float | None = None
     avoid: frozenset[str] = frozenset()  # nodes that have failed it; used only if there is no other
     unfit: frozenset[str] = frozenset()  # servers that lack the context or a feature that it needs
+    priority: Priority = Priority.NORMAL
+    # For an answer that can be paused, and only for such a one: the most tokens that it may have.
+    growth: float = 0
+    generated: int = 0  # of those
+    pauses: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -70,6 +82,9 @@ class Ticket:
     replica: "Replica | None" = None
     slots: int = 0
     tokens: int = 0
+    owed: bool = False  # it went before those of higher priority, so as not to starve
+    may_pause: bool = False  # from when its answer begins until it is told to pause
+    pausing: bool = False
 
 
 @dataclass(eq=False)
@@ -137,9 +152,17 @@ class Replica:
 
     def claim(self, demand: Demand) -> tuple[int, int]:
         """The slots and shared tokens that `demand` would take here; a batch takes all, and no more."""
-        return min(demand.slots, self.capacity.slots), int(
-            min(demand.tokens, self.capacity.shared_tokens or 0)
-        )
+        slots, shared = min(demand.slots, self.capacity.slots), self.capacity.shared_tokens
+        if not shared:
+            return slots, 0
+        ahead = min(demand.generated + self.capacity.reserve, demand.growth)
+        return slots, int(min(demand.tokens + ahead, shared))
+
+    def grow(self, ticket: Ticket, generated: int) -> None:
+        """This may take more than there is."""
+        ticket.demand = ticket.demand._replace(generated=generated)
+        before, (_, ticket.tokens) = ticket.tokens, self.claim(ticket.demand)
+        self.tokens += ticket.tokens - before
 
     def suits(self, demand: Demand) -> bool:
         return self.capacity.address not in demand.unfit

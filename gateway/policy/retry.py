@@ -12,6 +12,7 @@ class Failure(Enum):
     BROKEN = auto()  # the connection was cut, or stalled
     DECLINED = auto()  # the answer was that it cannot be served there now
     FAILED_THERE = auto()  # the answer was that a backend failed
+    CROWDED = auto()  # a shared cache was full all the same
     BAD_OUTPUT = auto()  # the answer broke its constraint
     REFUSED = auto()  # any other error, which every backend would give
 
@@ -20,6 +21,7 @@ class Action(Enum):
     START = auto()  # the first attempt
     RETRY = auto()  # from the beginning
     RESUME = auto()  # from what the client has had
+    CONTINUE = auto()  # after a pause, from all that was generated
     GIVE_UP = auto()
 
 
@@ -35,6 +37,7 @@ Table = Sequence[Row]
 NODE: Table = (
     Row({Failure.UNREACHED}, tries=16),
     Row({Failure.BROKEN}, tries=6),  # enough to outlast a neighbour that crashes backends until quarantined
+    Row({Failure.CROWDED}, tries=4),
     Row({Failure.BAD_OUTPUT}, tries=3, after_output=Action.GIVE_UP),
 )
 FRONT: Table = (

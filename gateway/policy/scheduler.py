@@ -12,6 +12,7 @@ from typing import Protocol
 
 from gateway.core.errors import Code, GatewayError
 from gateway.core.status import State
+from gateway.policy import pause
 from gateway.policy.dispatch import assign, next_grant
 from gateway.policy.entities import Capacity, Deployment, Plan, Replica, Ticket
 from gateway.policy.evict import choose_victims, find_room, free_beside, why_no_room
@@ -31,6 +32,7 @@ class Commands(Protocol):
     def evicted(self, model: str) -> None: ...
     def grant(self, ticket: Ticket) -> None: ...
     def refuse(self, ticket: Ticket, error: GatewayError) -> None: ...
+    def pause(self, ticket: Ticket, reason: str) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +98,7 @@ class Scheduler:
         if not ahead and ticket.replica is None and len(queue) > self._queue_size(ticket.model):
             message = f"the queue of model '{ticket.model}' is full ({self.rules.queue_size} requests)"
             self._refuse(
-                queue.to_shed(ticket.demand.key), GatewayError(Code.QUEUE_FULL, message, retry_after=1)
+                queue.to_shed(ticket), GatewayError(Code.QUEUE_FULL, message, retry_after=1)
             )
 
     def release(self, ticket: Ticket) -> None:
@@ -112,6 +114,16 @@ class Scheduler:
                 deployment.seconds_per_request += (now - ticket.since - deployment.seconds_per_request) / 8
             self._stop_if_drained(replica)
         self._dispatch(ticket.model)
+
+    def grow(self, ticket: Ticket, generated: int) -> float:
+        """An answer has this many tokens now. Returns at how many it is to report again."""
+        replica = ticket.replica
+        if replica is None or not replica.capacity.shared_tokens:
+            return math.inf
+        replica.grow(ticket, generated)
+        for each in pause.for_cache(replica):
+            self._pause(each, "cache")
+        return generated + replica.capacity.reserve // 2
 
     # Events from backends.
 
@@ -212,7 +224,8 @@ class Scheduler:
             self._refuse_all(name, deployment.error.with_details(retry_after=retry_after))
         elif serving or not deployment.in_state(State.STARTING):  # a load has its own deadline
             cutoff = now - self.rules.queue_seconds
-            for ticket in [each for each in queue if max(each.since, deployment.ready_at) < cutoff]:
+            late = [each for each in queue if max(each.since, deployment.ready_at) < cutoff]
+            for ticket in (each for each in late if not each.demand.pauses):
                 message = f"model '{name}' had no free slot within {self.rules.queue_seconds:g} s"
                 self._refuse(ticket, GatewayError(Code.MODEL_UNAVAILABLE, message, retry_after=5))
             if deployment.error:
@@ -305,23 +318,30 @@ class Scheduler:
         queue, deployment = self.queues.get(name), self.deployments.get(name)
         if not queue or deployment is None:
             return
-        serving = deployment.in_state(State.READY)
-        while queue and (found := next_grant(queue, serving, self._clock())):
+        serving, now = deployment.in_state(State.READY), self._clock()
+        while queue and (found := next_grant(queue, serving, now)):
             ticket, replica = found
-            queue.take(ticket)
+            queue.take(ticket, now)
             self._grant(ticket, replica)
+        if queue and (victim := pause.for_priority(next(queue.in_turn(now)).demand, serving)):
+            self._pause(victim, "priority")
+
+    def _pause(self, ticket: Ticket, reason: str) -> None:
+        """It keeps what it holds until it is released."""
+        ticket.may_pause, ticket.pausing = False, True
+        self._commands.pause(ticket, reason)
 
     def _grant(self, ticket: Ticket, replica: Replica) -> None:
         deployment, asked = replica.deployment, ticket.demand.keep_alive
         replica.admit(ticket, self._clock())
-        self.queues[ticket.model].running[ticket.demand.key] += ticket.slots
+        self.queues[ticket.model].began(ticket)
         if ticket.slots or asked is not None:
             deployment.keep_alive = deployment.plan.keep_alive if asked is None else asked
         self._commands.grant(ticket)
 
     def _dismiss(self, replica: Replica, ticket: Ticket) -> None:
         replica.dismiss(ticket)
-        self.queues[ticket.model].running[ticket.demand.key] -= ticket.slots
+        self.queues[ticket.model].ended(ticket, self._clock())
 
     def _wind_down(self, deployment: Deployment) -> None:
         deployment.wanted, deployment.keep_alive, deployment.lacked = False, deployment.plan.keep_alive, {}

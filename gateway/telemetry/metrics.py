@@ -53,6 +53,7 @@ class Metrics:
         self.evictions = counter("evictions", "Models unloaded to make room.", "model")
         self.retries = counter("retries", "Requests sent again from the start.", "model", "reason")
         self.resumes = counter("resumes", "Streams continued on another backend.", "model", "method")
+        self.pauses = counter("pauses", "Answers that gave way, to be continued later.", "model", "reason")
         self.quarantines = counter("quarantines", "Requests put in quarantine.", "model")
         self.verdicts = counter("verdict_cache_lookups", "Lookups of constraint verdicts.", "result")
         self.reloads = counter("config_reloads", "Reloads of the configuration.", "outcome")
@@ -83,6 +84,7 @@ class Metrics:
             (self.restarts, RESTART_REASONS),
             (self.retries, ("backend", "output")),
             (self.resumes, ("prefill", "replay")),
+            (self.pauses, ("cache", "priority")),
         ):
             for value in values:
                 family.labels(model, value)

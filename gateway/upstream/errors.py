@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from gateway.core.errors import Code, GatewayError, Unexplained
+from gateway.core.errors import Code, Crowded, GatewayError, Unexplained
 from gateway.upstream.http import TransportError
 
 _OURS = {code.value for code in Code}
@@ -56,6 +56,8 @@ def translate(error: Any, status: int = 500, generating: bool = True) -> Excepti
         return GatewayError(Code.INVALID_REQUEST, "this model does not generate; it embeds or reranks")
     if _NOT_THE_REQUEST.search(message) or status < 400:
         return GatewayError(Code.BACKEND_FAILED, message)
+    if "Context size has been exceeded" in message:
+        return Crowded(Code.GENERATION_FAILED, "the backend's cache is full of other requests")
     if status >= 500 and (generating or _WHILE_GENERATING.search(message)):
         return GatewayError(Code.GENERATION_FAILED, f"the backend could not finish this answer: {message}")
     return (Unexplained if status >= 500 else GatewayError)(Code.INVALID_REQUEST, message)

@@ -247,18 +247,32 @@ async def test_the_queue_is_bounded_and_has_a_deadline(fronted):
     assert backend.most_running == 1
 
 
-@pytest.mark.parametrize(("max_tokens", "together"), [(600, 1), (100, 3)])
-async def test_slots_that_share_a_cache_get_no_more_tokens_than_fit(fronted, max_tokens, together):
+@pytest.mark.parametrize(
+    ("fields", "together"),
+    [
+        ({"max_tokens": 600}, 3),
+        ({"max_tokens": 600, "grammar": 'root ::= "a" | "<"'}, 1),
+        ({"messages": [{"role": "user", "content": "word " * 600}]}, 1),
+    ],
+    ids=["it can be paused", "it cannot", "long prompts"],
+)
+async def test_slots_that_share_a_cache_get_no_more_tokens_than_fit(fronted, fields, together):
     go = asyncio.Event()
     backend = Scripted([go, *whole("a")], slots=4, n_ctx=1000)
     async with fronted(backend) as client:
-        requests = asyncio.gather(*(client.post(PATH, json=chat(max_tokens=max_tokens)) for _ in range(3)))
+        requests = asyncio.gather(*(client.post(PATH, json=chat(**fields)) for _ in range(3)))
         await eventually(
             lambda: backend.running + client.gateway.fleet.status().models[0].queued == 3 and backend.running
         )
         go.set()
         assert [response.status for response in await requests] == [200] * 3
     assert backend.most_running == together
+
+
+async def test_an_answer_outlives_a_shared_cache_that_was_full_all_the_same(fronted):
+    full = b'data: {"error": {"code": 500, "message": "Context size has been exceeded."}}\n\n'
+    async with fronted(Scripted([*text("one"), full], whole(" two"), slots=4)) as client:
+        assert (await streamed(client))[0] == "one two"
 
 
 async def test_the_next_turn_of_a_long_chat_is_not_counted_again(fronted):

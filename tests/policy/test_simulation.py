@@ -146,7 +146,7 @@ def test_no_order_of_events_leaks_a_slot_a_process_or_a_waiter(batch):
         scheduler = world.scheduler
         assert not (world.waiting or world.held or world.processes), seed
         assert not any(r.busy or r.tokens or r.tickets or r.shares for r in scheduler.replicas), seed
-        assert not any(queue or +queue.running for queue in scheduler.queues.values()), seed
+        assert not any(queue or +queue._running for queue in scheduler.queues.values()), seed
         scheduler.reconcile()
         assert not scheduler.retired, seed
 

@@ -87,6 +87,7 @@ def renamed(error: GatewayError, names: Mapping[str, str]) -> GatewayError:
 
 def _translation(dialect: Generative, body: Json, request: Json, names: Mapping[str, str]) -> Restated:
     fields = {"model": request.get("model"), "stream": streams(request)}
+    fields |= {"service_tier": request["service_tier"]} if "service_tier" in request else {}
     fields |= _sampling(optional(request, "options", dict) or {}) | _constraint(request)
     top = optional(request, "top_logprobs", int) or 0
     if not 0 <= top <= MAX_TOP_LOGPROBS:

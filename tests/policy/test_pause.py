@@ -1,0 +1,124 @@
+"""Priorities and a shared cache, on the scheduler alone."""
+
+import random
+
+import pytest
+
+from gateway.core.sender import Priority
+from gateway.policy.entities import Capacity, Demand, Plan, Ticket
+from gateway.policy.pause import MAX_PAUSES
+from gateway.policy.queue import STARVED_SECONDS
+from gateway.policy.scheduler import Rules, Scheduler
+
+LOW, NORMAL, HIGH = Priority
+
+
+class Box:
+    """One loaded model. It notes the scheduler's commands."""
+
+    def __init__(self, capacity, rules=None):
+        self.now, self.running, self.paused, self.refused = 0, [], [], []
+        self.scheduler = Scheduler(self, lambda: self.now, rules or Rules())
+        (self.replica,) = self.scheduler.deploy(Plan("m", preload=True)).replicas
+        self.scheduler.reconcile()
+        self.scheduler.ready(self.replica, capacity)
+
+    def launch(self, replica):
+        pass
+
+    def grant(self, ticket):
+        ticket.may_pause = bool(ticket.demand.growth)
+        self.running.append(ticket)
+
+    def pause(self, ticket, reason):
+        self.paused.append(ticket)
+
+    def refuse(self, ticket, error):
+        self.refused.append(ticket)
+
+    def submit(self, priority=NORMAL, **fields):
+        self.now += 0.001
+        ticket = Ticket("m", Demand(self.now, priority=priority, **{"growth": 1000} | fields))
+        self.scheduler.submit(ticket)
+        return ticket
+
+    def end(self, ticket):
+        self.running.remove(ticket)
+        self.scheduler.release(ticket)
+
+    def give_way(self):
+        """As the pipeline does. Returns the new ticket."""
+        old = self.paused.pop(0)
+        ticket = Ticket("m", old.demand._replace(pauses=old.demand.pauses + 1))
+        self.scheduler.submit(ticket, ahead=True)
+        self.end(old)
+        return ticket
+
+
+def test_a_higher_priority_goes_first_and_keys_take_turns_within_one():
+    box = Box(Capacity(1))
+    box.submit()
+    waiting = [box.submit(*each[:1], key=each[1]) for each in ((LOW, "a"), (NORMAL, "a"), (NORMAL, "a"), (NORMAL, "b"), (HIGH, "a"))]
+    order = []
+    for _ in waiting:
+        box.end(box.running[0])
+        order.append(waiting.index(box.running[0]))
+    assert order == [4, 1, 3, 2, 0]
+
+
+def test_the_youngest_low_answer_gives_way_and_waits_past_the_queues_deadline():
+    box = Box(Capacity(3), Rules(queue_size=1))
+    _, younger, _ = box.submit(LOW), box.submit(LOW), box.submit(NORMAL)
+    urgent = box.submit(HIGH)
+    assert box.paused == [younger]
+    again = box.give_way()
+    assert urgent in box.running and not box.paused
+    newcomer = box.submit(LOW)
+    box.now += 1000
+    box.scheduler.reconcile()
+    box.end(urgent)
+    assert again in box.running and box.refused == [newcomer]
+
+
+@pytest.mark.parametrize("held", [{"priority": NORMAL}, {"growth": 0}, {"pauses": MAX_PAUSES}])
+def test_some_answers_keep_their_slot(held):
+    box = Box(Capacity(1))
+    box.submit(**{"priority": LOW} | held)
+    box.submit(HIGH)
+    assert not box.paused
+
+
+def test_a_low_request_is_not_starved_by_an_endless_queue_of_others():
+    box = Box(Capacity(1))
+    box.submit(HIGH)
+    low = box.submit(LOW)
+    while low not in box.running:
+        box.submit(HIGH)
+        box.now += 1
+        box.end(box.running[0])
+        assert box.now < STARVED_SECONDS + 3
+    box.submit(HIGH)
+    assert box.now > STARVED_SECONDS and not box.paused
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_answers_of_any_length_all_end_and_never_overfill_a_shared_cache(seed):
+    draw, box, size = random.Random(seed), Box(Capacity(4, 512)), 512
+    lengths, generated, due = {}, {}, {}
+    for _ in range(12):
+        prompt = draw.randrange(1, 300)
+        ticket = box.submit(draw.choice(list(Priority)), tokens=prompt, growth=32_000)
+        lengths[ticket.demand.arrived] = draw.randrange(1, size - prompt)
+    while box.running:
+        for ticket in list(box.running):
+            name = ticket.demand.arrived
+            generated[name] = generated.get(name, 0) + 1
+            if generated[name] >= due.get(ticket, 0):
+                due[ticket] = box.scheduler.grow(ticket, generated[name])
+        assert sum(each.demand.tokens + generated[each.demand.arrived] for each in box.running) <= size
+        for ticket in [each for each in box.running if generated[each.demand.arrived] == lengths[each.demand.arrived]]:
+            box.paused = [each for each in box.paused if each is not ticket]
+            box.end(ticket)
+        while box.paused:
+            box.give_way()
+    assert generated == lengths and not box.refused
