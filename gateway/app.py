@@ -19,7 +19,7 @@ from gateway.config.settings import Settings
 from gateway.config.watch import changes
 from gateway.core.model import OnProgress
 from gateway.fleet.base import Fleet
-from gateway.fleet.pool import Pool
+from gateway.fleet.variants import PoolWithVariants
 from gateway.ledger.ledger import Ledger
 from gateway.ledger.opening import book_at
 from gateway.pipeline.pipeline import Pipeline
@@ -121,7 +121,7 @@ class Gateway:
         return None
 
     def _node(self, store: Store) -> tuple[Fleet, Pipeline]:
-        pool = Pool(self.settings, store, self.metrics, self.journal)
+        pool = PoolWithVariants(self.settings, store, self.metrics, self.journal)
         suspects = Suspects(lambda: self.settings.timeouts.quarantine, time.monotonic)
         self.metrics.quarantined.set_function(lambda: suspects.quarantined)
         return pool, node_pipeline(pool, self._checker, suspects)

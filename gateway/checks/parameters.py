@@ -93,6 +93,13 @@ _CHECKED = frozenset(
     {*_NUMBERS, *_INTEGERS, *_CLAMPED, *_FLAGS, *_INTERNAL, *_LISTS, "logprobs", "logit_bias"}
 )
 
+# How an answer is sampled and where it stops, as opposed to its form.
+TUNING = frozenset(
+    {*_NUMBERS, *_INTEGERS, *_CLAMPED, "stop", "samplers", "dry_sequence_breakers", "logit_bias"}
+    - {"n", "n_cmpl", "n_probs", "top_logprobs", "id_slot", "max_output_tokens"}
+    | {"cache_prompt", "parallel_tool_calls"}
+)
+
 
 def check_parameters(body: Json, all_of_them: bool = True) -> Json:
     """Checks a generation request, and returns it with harmless values for those that would do harm."""

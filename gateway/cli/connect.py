@@ -61,7 +61,7 @@ def _configured(settings: Settings, remote: Remote, name: str | None) -> Target 
     chats = [each for each, model in settings.models.items() if model.kind in (Kind.CHAT, None)]
     if not (found := settings.names.find(name or _only(chats))):
         raise not_found(name or "", settings.models)
-    model = settings.models[found]
+    model = settings.models[settings.base_of(found)]
     if not model.context:
         return None
     return Target(remote.url, found, model.context, bool(remote.key), bool(model.mmproj))

@@ -30,6 +30,7 @@ async def show(settings: Settings, names: Sequence[str], as_json: bool) -> int:
 
 async def make_plan(settings: Settings, names: Sequence[str] = ()) -> Json:
     """Of the named models, or of all. Either way, each is planned in the company of all."""
+    names, settings = list(map(settings.base_of, names)), settings.without_variants()
     with tempfile.TemporaryDirectory() as scratch, progress_bars() as on_progress:
         store = HeaderStore(Path(scratch))
         catalog = Catalog(store, settings, lambda entry: None, exact=True)

@@ -9,7 +9,11 @@ from gateway.store.store import Store
 
 async def pull(settings: Settings, names: list[str]) -> int:
     store = Store()
-    local = {name: model for name in names or settings.models if (model := settings.models[name]).source}
+    local = {
+        name: model
+        for name in map(settings.base_of, names or settings.models)
+        if (model := settings.models[name]).source
+    }
     with progress_bars() as on_progress:
         for choice in dict.fromkeys(map(settings.engine_of, local.values())):
             engine = await store.engine(choice, on_progress)

@@ -1,5 +1,6 @@
 """The configuration model. docs/configuration.md describes every key."""
 
+import graphlib
 import hashlib
 import ipaddress
 import math
@@ -27,11 +28,13 @@ from gateway.config.fields import (
     Url,
     folder_of,
 )
+from gateway.config.presets import Preset
 from gateway.config.units import Count, Duration, Lifetime, RequestRate, Size, TokenBudget
 from gateway.core.model import Kind, name_key
 from gateway.core.names import Names
 
 MIB = 2**20
+_OF_A_VARIANT = {"base", "aliases", "defaults", "overrides", "fallback"}
 
 
 class Timeouts(Section):
@@ -126,6 +129,10 @@ class ModelSettings(Section):
     overflow: Annotated[Literal["refuse", "truncate"], AnyCase] = "refuse"
     checked: bool = Field(default=True, alias="validate")
     args: tuple[str, ...] = ()
+    base: Name | None = None
+    defaults: Preset = Field(default_factory=dict)
+    overrides: Preset = Field(default_factory=dict)
+    fallback: tuple[Name, ...] = ()
     llama_server: Program | None = None
     env: dict[str, str] = Field(default_factory=dict)
 
@@ -168,6 +175,13 @@ class ModelSettings(Section):
 
     @model_validator(mode="after")
     def _local_or_remote(self) -> Self:
+        if self.base:
+            if misplaced := sorted(self.model_fields_set - _OF_A_VARIANT):
+                key = type(self).model_fields[misplaced[0]].alias or misplaced[0]
+                raise ValueError(
+                    f"a variant shares the processes of its `base`; set `{key}` on `{self.base}`"
+                )
+            return self
         if bool(self.source) == bool(self.urls):
             raise ValueError("give either `source` (a GGUF path or hf:owner/repo) or `urls`")
         other = {"mmproj", "replicas", "args", "llama_server", "env"} if self.urls else {"api_key"}
@@ -272,6 +286,13 @@ class Settings(Section):
         copy._searched = tuple(folders)
         return copy
 
+    def without_variants(self) -> Self:
+        return self.model_copy(update={"models": {name: m for name, m in self.models.items() if not m.base}})
+
+    def base_of(self, name: str) -> str:
+        """The model that has the processes."""
+        base = self.models[name].base
+        return (base and self.names.exact(base)) or name
     def engine_of(self, model: ModelSettings) -> Path | int:
         return model.llama_server or self.llama_server or self.llama_build
 
@@ -309,6 +330,8 @@ class Settings(Section):
                     other = owners[name_key(label)]
                     raise ValueError(f"`{label}` names both `{other}` and `{name}`; names ignore case")
         preloaded = sum(bool(model.loads_at_start and model.source) for model in self.models.values())
+        self._check_references()
+        preloaded = sum(bool(model.preload and model.source) for model in self.models.values())
         if preloaded > (self.max_loaded or preloaded):
             raise ValueError(
                 f"{preloaded} models have `preload` or `pinned`, but `max_loaded` is {self.max_loaded}"
@@ -318,3 +341,21 @@ class Settings(Section):
         if self.nodes and self.kubernetes:
             raise ValueError("give either `nodes` or `kubernetes`")
         return self
+
+    def _check_references(self) -> None:
+        names, graph = self.names, {}
+        for name, model in self.models.items():
+            base = model.base and names.exact(model.base)
+            if model.base and (not base or self.models[base].base):
+                raise ValueError(
+                    f"models.{name}.base: `{model.base}` is no model with a `source` or `urls` here"
+                )
+            # In a cluster, another node may have it.
+            unknown = [each for each in model.fallback if not names.exact(each)]
+            if unknown and not self.cluster_secret:
+                raise ValueError(f"models.{name}.fallback: there is no model `{unknown[0]}`")
+            graph[name] = [names.exact(each) or each for each in model.fallback]
+        try:
+            graphlib.TopologicalSorter(graph).prepare()
+        except graphlib.CycleError as error:
+            raise ValueError(f"`fallback` goes in a circle: {' -> '.join(reversed(error.args[1]))}") from None

@@ -86,6 +86,7 @@ def on_command_line(settings: Settings, arguments: Sequence[str]) -> dict[str, M
     new: Json = {}
     for given in arguments:
         if name := settings.names.exact(given):
+            name = settings.base_of(name)
             configured[name] = settings.models[name].model_copy(update={"preload": True})
             continue
         name, source = default_name(given), _source_of(given)

@@ -16,6 +16,7 @@ class Sender(NamedTuple):
     seed: int  # for want of the request's or the model's; the same in every attempt, so that replays agree
     keep_alive: float | None = None
     priority: Priority = Priority.NORMAL
+    relayed: bool = False  # by a front
 
     def as_headers(self) -> dict[str, str]:
         headers = {
@@ -35,4 +36,5 @@ class Sender(NamedTuple):
             seed=int(headers.get("X-Gateway-Seed", self.seed)) % 2**31,
             keep_alive=float(keep_alive) if keep_alive else None,
             priority=Priority(int(headers.get("X-Gateway-Priority", self.priority))),
+            relayed="X-Gateway-Key" in headers,
         )

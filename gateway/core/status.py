@@ -67,6 +67,8 @@ class ModelStatus:
     thinking: bool = False  # its template knows of reasoning
     tools: bool = True  # its template takes them
     pinned: bool = False
+    base: str | None = None  # of a variant, which has that model's slots and no replicas of its own
+    fallback: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,7 @@ from gateway.dialects.framing import OPENAI, Framing
 AskBackend = Callable[[str, Json], Awaitable[Json]]
 Send = Callable[[bytes], None]  # takes whole events
 SPECIAL_TOKENS = 8  # at most this many are put around a text
+CARRIED = "tokens_carried"
 _PROMPT_TOKENS = re.compile(rb'"(?:prompt_tokens|tokens_evaluated)": ?(\d{1,9})')
 _GENERATED_TOKENS = re.compile(rb'"(?:completion_tokens|tokens_predicted)": ?(\d{1,9})')
 
@@ -151,6 +152,12 @@ class Generative(Dialect):
     def is_droppable_prose(self, event: Json) -> bool:
         """Whether an event is only text, and the stream stays well-formed without it."""
         return False
+
+
+def limit_left(body: Json, limit: int) -> int:
+    """Of a limit that the config sets. A front that resumes an answer says only how far it got."""
+    carried = body.get(CARRIED)
+    return max(limit - carried, 1) if type(carried) is int and carried > 0 else limit
 
 
 async def count_tokens(content: Any, ask: AskBackend, special: bool = True) -> int:

@@ -6,6 +6,7 @@ from gateway.core.types import Json
 
 OFF = "none"
 SWITCH = "enable_thinking"
+ARGUMENTS = (SWITCH, "thinking", "reasoning_effort")  # of a template, which an effort stands for
 # Each effort that an API knows, and the ones to give a template for it, the best first.
 _EFFORTS = {
     OFF: ("low",),  # for a template that has no switch

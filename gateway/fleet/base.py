@@ -38,6 +38,7 @@ class Model:
     loading: set[asyncio.Task[None]] = field(default_factory=set)  # each adds to `replicas` if it succeeds
     load_began: float = 0
     load_seconds: float = 0  # that the latest load to succeed took
+    base: "Model | None" = None  # of a variant, which is only a name and settings
 
     @property
     def widest(self) -> Capabilities | None:
@@ -62,6 +63,7 @@ class Lease(Protocol):
 
     def allow_pause(self, allowed: bool) -> None:
         """While it is allowed, the fleet may cancel the current task, and set `paused_for`."""
+        return
 
     def grow(self, generated: int) -> float:
         """Reports the answer's tokens so far. Returns at how many to report again."""

@@ -39,6 +39,7 @@ log = structlog.get_logger()
 _HUB_NAME = re.compile(r"(?:hf\.co|huggingface\.co)/([\w.-]+/[\w.-]+(?::[\w.-]+)?)", re.IGNORECASE)
 # These change how requests are treated, and not what runs.
 _WITHOUT_RESTART = {"aliases", "overflow", "checked", "keep_alive", "preload", "pinned"}
+_WITHOUT_RESTART |= {"defaults", "overrides", "fallback"}
 _SHRINK = 0.9
 
 

@@ -8,6 +8,7 @@ from gateway.core.types import Json
 from gateway.dialects.base import Generative, Reading
 from gateway.dialects.fields import optional
 from gateway.fleet.base import Fleet
+from gateway.pipeline import presets
 from gateway.pipeline.failover import Failover
 from gateway.pipeline.job import Job
 from gateway.pipeline.prepare import Given, adaptations, prepare
@@ -21,13 +22,20 @@ _TRIGGERS = frozenset({"grammar_triggers", "grammar_lazy", "preserved_tokens"})
 
 async def resolve(fleet: Fleet, failover: Failover, job: Job) -> None:
     request = job.request
-    job.model = await fleet.resolve(optional(request.body, "model", str), request.dialect.kind, job.allowed)
-    job.observation.resolved(job.model.name)
+    job.offer = await fleet.resolve(optional(request.body, "model", str), request.dialect.kind, job.allowed)
+    job.model = job.offer.base or job.offer
+    job.observation.resolved(job.offer.name)
     failover.admit(job)
 
 
 def read(job: Job) -> None:
     dialect, body = job.request.dialect, job.request.body | {"model": job.model.name}
+    own, base = job.offer.settings, job.model.settings
+    if isinstance(dialect, Generative) or dialect.templated:
+        if defaults := base.defaults | own.defaults:
+            body = presets.with_defaults(body, defaults, dialect.templated)
+        if overrides := base.overrides | own.overrides:
+            body = presets.with_overrides(body, overrides, dialect.templated)
     if isinstance(dialect, Generative):
         body = check_parameters(body, all_of_them=job.model.settings.checked)
     job.reading = dialect.read(body)

@@ -74,7 +74,9 @@ class Failover:
                 job.observation.incident(Incident("pause", lease.paused_for))
             except Crowded:  # some tokens went unseen, so this time it reserves all that it may need
                 at_work, ahead = False, True
-                demand = demand._replace(tokens=demand.tokens + demand.growth, growth=0, pauses=demand.pauses + 1)
+                demand = demand._replace(
+                    tokens=demand.tokens + demand.growth, growth=0, pauses=demand.pauses + 1
+                )
                 failures.append(Failure.CROWDED)
                 if (action := self.after(job, failures)) is Action.GIVE_UP:
                     raise

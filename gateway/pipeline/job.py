@@ -27,7 +27,8 @@ class Job:
     send: Send | None = None  # if the client streams
 
     # Set by the phases, in this order.
-    model: Model = field(init=False)
+    offer: Model = field(init=False)  # the model that was asked for, which may be a variant
+    model: Model = field(init=False)  # the one that has the processes
     reading: Reading = field(init=False)
     prefix: tuple[Mark, ...] = ()
     contract: Contract | None = None

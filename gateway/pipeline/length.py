@@ -1,6 +1,5 @@
 """Whether a prompt fits the context. It is counted only when a bound from its bytes cannot tell."""
 
-import math
 import sys
 from dataclasses import replace
 from functools import partial

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 
+from gateway.core.errors import GatewayError
 from gateway.pipeline.job import Job
 
 # A phase that has nothing to wait for returns None. One that refuses the request raises GatewayError.
@@ -12,14 +13,23 @@ class Pipeline:
     def __init__(self, phases: Sequence[Phase]) -> None:
         self._phases = phases
 
-    async def run(self, job: Job) -> bytes:
+    async def run(self, job: Job, recover: bool = True) -> bytes:
         """The JSON response, or nothing once a stream has been sent."""
-        for phase in self._phases:
-            if waiting := phase(job):
-                await waiting
-            if job.response is not None:
-                return job.response
+        try:
+            for phase in self._phases:
+                if waiting := phase(job):
+                    await waiting
+                if job.response is not None:
+                    return job.response
+        except GatewayError as error:
+            if not recover:
+                raise
+            return await self.recover(job, error)
         raise RuntimeError("no phase answered the request")
+
+    async def recover(self, job: Job, error: GatewayError) -> bytes:
+        """A response in place of an error."""
+        raise error
 
 
 def when(applies: Callable[[Job], bool], phase: Phase) -> Phase:

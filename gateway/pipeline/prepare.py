@@ -12,7 +12,7 @@ from gateway.core.capabilities import Capabilities
 from gateway.core.edits import replaced, without
 from gateway.core.types import Json
 from gateway.dialects import repairs, thinking, tool_schemas
-from gateway.dialects.base import Generative, Reading
+from gateway.dialects.base import Generative, Reading, limit_left
 from gateway.pipeline.request import Request
 from gateway.preflight.contract import Contract
 
@@ -36,7 +36,7 @@ def limit(body: Json, given: Given) -> Json:
         return body
     if (most := dialect.max_tokens(body)) is None:
         flag = flags.value(given.settings.args, flags.MAX_TOKENS) or ""
-        most = int(flag) if flag.isdecimal() else None
+        most = limit_left(body, int(flag)) if flag.isdecimal() else None
     if most is None:
         return body
     return body | {key: most for key in dialect.limit_keys if key in body} | {"max_tokens": most}

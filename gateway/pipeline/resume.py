@@ -10,6 +10,7 @@ from gateway.core.edits import without
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.dialects.answer import Carried, Choice
+from gateway.dialects.base import CARRIED
 from gateway.pipeline.attempt import Attempt, Ending
 from gateway.pipeline.exchange import ask
 from gateway.pipeline.splice import Diverged, Splice
@@ -103,7 +104,7 @@ class Resume:
         self._note("prefill")
         splice = Splice(dialect, self._sent, replay=False, mute=spent)
         return await self._attempt.stream(
-            body, splice, Carried(said.reasoning + said.text, generated, prefilled)
+            body | {CARRIED: generated}, splice, Carried(said.reasoning + said.text, generated, prefilled)
         )
 
     def _note(self, method: str) -> None:

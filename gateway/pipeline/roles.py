@@ -7,10 +7,12 @@ from gateway.dialects.lookups import GrammarCheck, InputTokens
 from gateway.fleet.base import Fleet
 from gateway.pipeline import admission, answering, grammar_route, pausing, replicas
 from gateway.pipeline.failover import Failover
+from gateway.pipeline.fallback import WithFallbacks
 from gateway.pipeline.final_answer import answer_in_schema
 from gateway.pipeline.held_text import recover_held_text
 from gateway.pipeline.job import Job
 from gateway.pipeline.length import Length
+from gateway.pipeline.naming import naming
 from gateway.pipeline.pipeline import Pipeline, when
 from gateway.pipeline.verification import verify, verify_joined
 from gateway.policy import retry
@@ -27,7 +29,8 @@ def node_pipeline(fleet: Fleet, checker: Checker, suspects: Suspects) -> Pipelin
         partial(verify, checker),
     ]
     generate = partial(answering.generate, failover, checker.grammars, finishers)
-    return Pipeline(
+    return WithFallbacks(
+        fleet,
         [
             when(_checks_grammar, partial(grammar_route.report, fleet, failover, checker)),
             partial(admission.resolve, fleet, failover),
@@ -37,10 +40,10 @@ def node_pipeline(fleet: Fleet, checker: Checker, suspects: Suspects) -> Pipelin
             partial(replicas.wait_for_model, failover),
             replicas.patiently(replicas.choose, admission.prepare_body, length.count),
             when(_generates, pausing.reserve),
-            when(_generates, length.learning(generate)),
+            when(_generates, naming(length.learning(generate))),
             when(_counts, length.report),
-            length.learning(partial(answering.forward, failover)),
-        ]
+            naming(length.learning(partial(answering.forward, failover))),
+        ],
     )
 
 
@@ -48,15 +51,16 @@ def front_pipeline(fleet: Fleet, checker: Checker) -> Pipeline:
     """Only a stream is followed here, so that it can be resumed on another node."""
     failover = Failover(fleet, retry.FRONT, NoSuspects())
     finishers = [partial(verify_joined, checker)]
-    return Pipeline(
+    return WithFallbacks(
+        fleet,
         [
             when(_checks_grammar, partial(grammar_route.name_a_model, fleet)),
             partial(admission.resolve, fleet, failover),
             admission.read,
             admission.keep_body,
-            when(_streams, partial(answering.generate, failover, checker.grammars, finishers)),
-            partial(answering.forward, failover),
-        ]
+            when(_streams, naming(partial(answering.generate, failover, checker.grammars, finishers))),
+            naming(partial(answering.forward, failover)),
+        ],
     )
 
 

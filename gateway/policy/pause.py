@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from gateway.core.sender import Priority
+from gateway.core.status import State
 from gateway.policy.entities import Demand, Replica, Ticket
 
 MAX_PAUSES = 16  # after so many, an answer keeps its slot, or it might never end
@@ -33,6 +34,11 @@ def for_priority(demand: Demand, serving: list[Replica]) -> Ticket | None:
         fits = slots <= replica.capacity.slots and tokens <= (replica.capacity.shared_tokens or 0)
         helpful += spare if fits and replica.suits(demand) and not replica.has_room(demand) else []
     return next(iter(_in_order(helpful)), None)
+
+
+def for_memory(replicas: list[Replica]) -> list[Ticket]:
+    """The answers that keep a replica from leaving, while a more urgent request waits for a load."""
+    return [each for replica in replicas if replica.state is State.DRAINING for each in yielding(replica)]
 
 
 def yielding(replica: Replica) -> list[Ticket]:

@@ -69,11 +69,13 @@ class FairQueue:
         if len(priorities) > 1:
             priorities.sort(key=lambda each: not self._is_starved(each, now))
         for priority in priorities:
-            keys = sorted((line for line in self._lines if line[0] is priority), key=self._running.__getitem__)
+            keys = sorted(
+                (line for line in self._lines if line[0] is priority), key=self._running.__getitem__
+            )
             yield from filter(None, chain.from_iterable(zip_longest(*map(self._lines.__getitem__, keys))))
 
     def to_shed(self, joined: Ticket) -> Ticket:
-        """Who leaves a full queue: of the lowest priority, the newest in the longest line. Never a paused one."""
+        """Who leaves a full queue: the newest in the lowest priority's longest line, unless it is paused."""
         newest = {line: next(reversed(tickets)) for line, tickets in self._lines.items()}
         worst = max(
             (line for line in newest if not newest[line].demand.pauses),

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from gateway.core.errors import Code, GatewayError
+from gateway.core.sender import Priority
 from gateway.core.status import State
 from gateway.policy import pause
 from gateway.policy.dispatch import assign, next_grant
 from gateway.policy.entities import Capacity, Deployment, Plan, Replica, Ticket
 from gateway.policy.evict import choose_victims, find_room, free_beside, why_no_room
 from gateway.policy.place import Shares, on_gpus
-from gateway.policy.queue import FairQueue
+from gateway.policy.queue import STARVED_SECONDS, FairQueue
 
 PATIENCE = 1.0  # seconds that a load waits for a busy model to fall idle before draining it
 STABLE_AFTER = 10.0  # a replica that lived this long restarts without delay
@@ -97,9 +98,7 @@ class Scheduler:
         self._dispatch(ticket.model)
         if not ahead and ticket.replica is None and len(queue) > self._queue_size(ticket.model):
             message = f"the queue of model '{ticket.model}' is full ({self.rules.queue_size} requests)"
-            self._refuse(
-                queue.to_shed(ticket), GatewayError(Code.QUEUE_FULL, message, retry_after=1)
-            )
+            self._refuse(queue.to_shed(ticket), GatewayError(Code.QUEUE_FULL, message, retry_after=1))
 
     def release(self, ticket: Ticket) -> None:
         """Gives a ticket back, whether it was granted, refused or still waiting."""
@@ -200,7 +199,7 @@ class Scheduler:
         waiting = [each for name, each in due.items() if self.queues.get(name) or each.insists]
         # Nothing that needs memory overtakes a blocked load, or small models would starve a large one.
         blocked = False
-        for deployment in sorted(waiting, key=self._oldest_waiter):
+        for deployment in sorted(waiting, key=lambda each: (-self._urgency(each, now), self._oldest_waiter(each))):
             if not (blocked and deployment.layouts) and not self._bring_up(deployment, now):
                 blocked = True
         for deployment in due.values():
@@ -265,13 +264,23 @@ class Scheduler:
             error, deployment.lacked = self._too_large(deployment), {}
             self._refuse_all(deployment.plan.name, error)
             return True
-        since = self._oldest_waiter(deployment)
-        evictable = [each for each in self.deployments.values() if self._may_evict(each, since, now)]
+        since, urgency = self._oldest_waiter(deployment), self._urgency(deployment, now)
+        evictable = [each for each in self.deployments.values() if self._may_evict(each, since, urgency, now)]
         for victim in choose_victims(
             deployment, self.replicas, evictable, self.usable, self.rules.max_loaded
         ):
             self._evict(victim)
+        if self.queues[deployment.plan.name].priority is not Priority.LOW:
+            for ticket in pause.for_memory(self.replicas):
+                self._pause(ticket, "priority")
         return False
+
+    def _urgency(self, deployment: Deployment, now: float) -> Priority:
+        """The highest priority that uses it or waits for it. A long wait for a load counts as the highest."""
+        queue = self.queues[deployment.plan.name]
+        running = [ticket.demand.priority for each in deployment.in_state(State.READY) for ticket in each.tickets]
+        starved = not running and any(now - ticket.since > STARVED_SECONDS for ticket in queue)
+        return Priority.HIGH if starved or deployment.insists else max([queue.priority, *running])
 
     def _could_fit(self, deployment: Deployment) -> bool:
         """Whether it would, if all models left that can be made to."""
@@ -281,7 +290,7 @@ class Scheduler:
         pinned = [each for each in self.deployments.values() if each.plan.pinned and each is not beside]
         return [replica for each in pinned for replica in each.in_state(State.STARTING, State.READY)]
 
-    def _may_evict(self, deployment: Deployment, since: float, now: float) -> bool:
+    def _may_evict(self, deployment: Deployment, since: float, rival: Priority, now: float) -> bool:
         """A busy model yields once it has served those who came before the rival, or waited for its load."""
         serving = deployment.in_state(State.READY)
         if not serving or not deployment.layouts or deployment.plan.pinned:
@@ -289,6 +298,8 @@ class Scheduler:
         waiters = list(self.queues.get(deployment.plan.name, ()))
         if not waiters and deployment.idle:
             return True
+        if (urgency := self._urgency(deployment, now)) != rival:
+            return urgency < rival
         counting = [ticket for replica in serving for ticket in replica.tickets if not ticket.slots]
         turn = max(since, deployment.ready_at)
         return now - since >= PATIENCE and all(
@@ -332,7 +343,8 @@ class Scheduler:
         self._commands.pause(ticket, reason)
 
     def _grant(self, ticket: Ticket, replica: Replica) -> None:
-        deployment, asked = replica.deployment, ticket.demand.keep_alive
+        deployment = replica.deployment
+        asked = None if deployment.plan.pinned else ticket.demand.keep_alive
         replica.admit(ticket, self._clock())
         self.queues[ticket.model].began(ticket)
         if ticket.slots or asked is not None:

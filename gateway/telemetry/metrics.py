@@ -54,6 +54,7 @@ class Metrics:
         self.retries = counter("retries", "Requests sent again from the start.", "model", "reason")
         self.resumes = counter("resumes", "Streams continued on another backend.", "model", "method")
         self.pauses = counter("pauses", "Answers that gave way, to be continued later.", "model", "reason")
+        self.fallbacks = counter("fallbacks", "Requests that another model answered.", "model", "code")
         self.quarantines = counter("quarantines", "Requests put in quarantine.", "model")
         self.verdicts = counter("verdict_cache_lookups", "Lookups of constraint verdicts.", "result")
         self.reloads = counter("config_reloads", "Reloads of the configuration.", "outcome")
@@ -134,7 +135,7 @@ class _FleetCollector:
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         status = self._status()
-        models = status.models
+        models = [model for model in status.models if not model.base]
         for name, text, read in (
             ("slots", "Slots of ready backends.", "slots"),
             ("slots_busy", "Slots in use.", "busy"),

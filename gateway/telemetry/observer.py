@@ -14,7 +14,7 @@ _NOTHING = Usage()
 
 
 class Incident(NamedTuple):
-    kind: Literal["attempt_failed", "retry", "resume", "pause", "quarantine"]
+    kind: Literal["attempt_failed", "retry", "resume", "pause", "fallback", "quarantine"]
     reason: str = ""  # from a fixed list, so it may be a label
     detail: str = ""
 

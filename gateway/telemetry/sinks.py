@@ -62,6 +62,8 @@ class MetricsSink(Sink):
             self._metrics.retries.labels(record.model, incident.reason).inc()
         elif incident.kind == "resume":
             self._metrics.resumes.labels(record.model, incident.reason).inc()
+        elif incident.kind == "fallback":
+            self._metrics.fallbacks.labels(incident.detail, incident.reason).inc()
         elif incident.kind == "pause":
             self._metrics.pauses.labels(record.model, incident.reason).inc()
         elif incident.kind == "quarantine":

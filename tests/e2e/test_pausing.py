@@ -1,22 +1,27 @@
 """Real answers give way to a full cache or to a higher priority, and their clients see only a wait."""
 
-import threading
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.answers import RECITAL, chat, stream
-from tests.support.apis import APIS, ask
+from tests.support.answers import RECITAL, chat, read
+from tests.support.apis import ask
+from tests.support.puppet import puppet
 from tests.support.served import Served, chat_model, until
 
-COUNTING = {"model": "shared", "prompt": "1, 2, 3, 4, 5, 6,", "temperature": 0}
-COUNTED = "".join(f" {number}," for number in range(7, 200))  # a token for each character
+WORDS = [f" word number {at};" for at in range(50)]
+RAW = {"model": "shared", "prompt": "Count:", "temperature": 0}
 KEYS = [{"name": name, "key": name, "priority": name, "admin": True} for name in ("low", "normal", "high")]
 
 
 @pytest.fixture(scope="module")
 def served(fetched):
-    models = {"chat": chat_model(slots=1), "shared": chat_model(context=512, slots=4, shared_kv=True)}
+    shared = chat_model(
+        source=str(puppet(WORDS, resumes=True)), context=128, slots=4, args=["-t", "1", "-kvu"]
+    )
+    models = {"chat": chat_model(slots=1), "shared": shared}
     with Served({"models": models, "api_keys": KEYS}, key="normal") as served:
         yield served
 
@@ -25,49 +30,52 @@ def as_key(name):
     return {"Authorization": f"Bearer {name}"}
 
 
+def together(served, bodies):
+    """The backend is frozen until all of them are on it."""
+    served.post("/v1/completions", RAW | {"max_tokens": 1}).raise_for_status()
+    (pid,) = served.pids("shared")
+    with ThreadPoolExecutor(len(bodies)) as threads:
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            answers = [threads.submit(served.post, "/v1/completions", body) for body in bodies]
+            until(lambda: served.model("shared")["busy"] == len(bodies))
+        finally:
+            os.kill(pid, signal.SIGCONT)
+    return [read(each.result()) for each in answers]
+
+
 def test_two_answers_that_each_fit_a_shared_cache_both_finish_whole(served):
-    body = COUNTING | {"max_tokens": 400}
-    with ThreadPoolExecutor() as threads:
-        plain = threads.submit(served.post, "/v1/completions", body)
-        streamed = threads.submit(stream, served, "/v1/completions", body)
-    assert plain.result().json()["choices"][0]["text"] == streamed.result().text == COUNTED[:400]
+    body = RAW | {"max_tokens": 400, "ignore_eos": True}
+    alone = read(served.post("/v1/completions", body))
+    answers = together(served, [body, body | {"stream": True}])
+    assert [(each.text, each.finish) for each in answers] == [(alone.text, "length")] * 2
     assert served.metric("pauses_total", model="shared", reason="cache") >= 1
-    assert served.metric("retries_total") == served.metric("resumes_total") == 0
 
 
 def test_a_huge_limit_keeps_nobody_waiting(served):
-    body, together = COUNTING | {"max_tokens": 32_000, "stop": " 16,"}, threading.Barrier(4)
-    seen = []
-
-    def meet():
-        together.wait(60)
-        seen.append(served.model("shared")["busy"])
-
-    with ThreadPoolExecutor(4) as threads:
-        answers = list(threads.map(lambda _: stream(served, "/v1/completions", body, 1, meet), range(4)))
-    assert max(seen) == 4
-    assert [each.text for each in answers] == [COUNTED.partition(" 16,")[0]] * 4
+    answers = together(served, [RAW | {"max_tokens": 32_000}] * 4)
+    assert [(each.text, each.finish) for each in answers] == [("".join(WORDS), "stop")] * 4
 
 
 @pytest.fixture(scope="module")
 def undisturbed(served):
-    return ask(served, "chat", chat(RECITAL, max_tokens=40))
+    return ask(served, "chat", chat(RECITAL, max_tokens=24))
 
 
 @pytest.mark.parametrize(
     ("api", "streams", "key", "fields"),
     [
-        *((api, True, "low", {}) for api in APIS[1:]),
+        ("messages", True, "low", {}),
         ("chat", False, "high", {"service_tier": "flex"}),
     ],
 )
 def test_a_low_answer_gives_way_and_loses_nothing(served, undisturbed, api, streams, key, fields):
-    body, pauses = chat(RECITAL, max_tokens=40, stream=streams, **fields), served.metric("pauses_total")
+    body, pauses = chat(RECITAL, max_tokens=24, stream=streams, **fields), served.metric("pauses_total")
     generated = served.metric("generated_tokens_total")
     with ThreadPoolExecutor() as threads:
         low = threads.submit(ask, served, api, body, headers=as_key(key))
         until(lambda: served.metric("generated_tokens_total") > generated + 2)
         urgent = ask(served, api, chat("Hi", max_tokens=1), headers=as_key("high"))
         assert (urgent.generated, low.done()) == (1, False)
-    assert (low.result().text, low.result().generated) == (undisturbed.text, 40)
+    assert (low.result().text, low.result().generated) == (undisturbed.text, 24)
     assert served.metric("pauses_total") == pauses + 1

@@ -13,6 +13,7 @@ from tests.support.scripted import CUT, DONE, HANG, Scripted, chunk, eventually,
 PATH = "/v1/chat/completions"
 OBJECT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": OBJECT, "strict": True}}]
+CALLING = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f"}}]}
 ERROR = json.dumps({"code": 500, "message": "boom", "type": "server_error"}).encode()
 
 
@@ -251,7 +252,7 @@ async def test_the_queue_is_bounded_and_has_a_deadline(fronted):
     ("fields", "together"),
     [
         ({"max_tokens": 600}, 3),
-        ({"max_tokens": 600, "grammar": 'root ::= "a" | "<"'}, 1),
+        ({"max_tokens": 600, "messages": [CALLING]}, 1),
         ({"messages": [{"role": "user", "content": "word " * 600}]}, 1),
     ],
     ids=["it can be paused", "it cannot", "long prompts"],
@@ -326,3 +327,15 @@ async def test_openais_wrapper_is_not_taken_for_a_schema_that_allows_anything(fr
     async with fronted(Scripted(whole('"text"'))) as client:
         response = await client.post(PATH, json=chat(json_schema={"name": "x", "schema": OBJECT}))
         assert response.status == 422
+
+
+@pytest.mark.parametrize(("before", "asked"), [([], 1), (text("one"), 0)], ids=["before output", "after"])
+async def test_failed_backends_lead_to_a_fallback_only_until_output_has_begun(
+    fronted, aiohttp_server, before, asked
+):
+    no_memory = 500, {"error": {"code": 500, "message": "out of memory"}}
+    spare = Scripted(whole("spare"))
+    models = {"spare": {"urls": [str((await aiohttp_server(spare.app)).make_url(""))]}}
+    async with fronted(Scripted([*before, CUT], no_memory), {"fallback": ["spare"]}, models=models) as client:
+        raw = await (await client.post(PATH, json=chat(stream=True))).text()
+    assert (len(spare.bodies), "backend_failed" in raw) == (asked, not asked)

@@ -58,7 +58,10 @@ class Box:
 def test_a_higher_priority_goes_first_and_keys_take_turns_within_one():
     box = Box(Capacity(1))
     box.submit()
-    waiting = [box.submit(*each[:1], key=each[1]) for each in ((LOW, "a"), (NORMAL, "a"), (NORMAL, "a"), (NORMAL, "b"), (HIGH, "a"))]
+    waiting = [
+        box.submit(*each[:1], key=each[1])
+        for each in ((LOW, "a"), (NORMAL, "a"), (NORMAL, "a"), (NORMAL, "b"), (HIGH, "a"))
+    ]
     order = []
     for _ in waiting:
         box.end(box.running[0])
@@ -116,7 +119,9 @@ def test_answers_of_any_length_all_end_and_never_overfill_a_shared_cache(seed):
             if generated[name] >= due.get(ticket, 0):
                 due[ticket] = box.scheduler.grow(ticket, generated[name])
         assert sum(each.demand.tokens + generated[each.demand.arrived] for each in box.running) <= size
-        for ticket in [each for each in box.running if generated[each.demand.arrived] == lengths[each.demand.arrived]]:
+        for ticket in [
+            each for each in box.running if generated[each.demand.arrived] == lengths[each.demand.arrived]
+        ]:
             box.paused = [each for each in box.paused if each is not ticket]
             box.end(ticket)
         while box.paused:

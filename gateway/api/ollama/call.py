@@ -20,6 +20,7 @@ from gateway.dialects.lookups import Tokenize
 from gateway.dialects.ollama import replies, requests
 from gateway.fleet.base import Fleet, Model
 from gateway.pipeline.job import Job
+from gateway.pipeline.naming import ANSWERED_BY
 from gateway.pipeline.pipeline import Pipeline
 from gateway.telemetry.observer import Record
 
@@ -47,11 +48,11 @@ class OllamaCall:
     def record(self) -> Record:
         return self.call.observation.record
 
-    async def resolve(self, kind: Kind | None, empty: bool = False) -> str:
-        """The model's name as the client wrote it, which is what the answer repeats."""
+    async def resolve(self, kind: Kind | None) -> str:
+        """For a request without input. Returns the model's name as the client wrote it."""
         asked = optional(self.request, "model", str)
         model: Model | ModelStatus
-        if asked and empty and self.keep_alive == 0:  # an unload, which must not download the model first
+        if asked and self.keep_alive == 0:  # an unload, which must not download the model first
             model = await look_up(self.fleet, self.call, asked)
         else:
             model = await self.fleet.resolve(asked, kind, self.call.caller.may_use)
@@ -59,11 +60,16 @@ class OllamaCall:
         self.call.observation.resolved(model.name)
         return asked or model.name
 
+    @property
+    def answered_by(self) -> str:
+        """The model's name as the client wrote it, unless another has answered."""
+        asked = optional(self.request, "model", str)
+        return asked if asked and ANSWERED_BY not in self.call.headers else self.record.model
+
     def job(self, dialect: Dialect, body: Json) -> Job:
         # The translation stands for the request, so that a quarantine holds whichever API it came by.
-        job = self.call.job(dialect, body | {"model": self.record.model})
-        keep_alive = None if self.overruled else self.keep_alive
-        job.request = job.request._replace(sender=self.call.sender._replace(keep_alive=keep_alive))
+        job = self.call.job(dialect, body | {"model": self.request.get("model")})
+        job.request = job.request._replace(sender=self.call.sender._replace(keep_alive=self.keep_alive))
         return job
 
     async def run(self, job: Job, names: Mapping[str, str]) -> bytes:

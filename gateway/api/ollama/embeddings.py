@@ -25,17 +25,15 @@ async def embed(pipeline: Pipeline, fleet: Fleet, call: Call) -> web.Response:
     texts, truncate = vectors.inputs(request), optional(request, "truncate", bool) is not False
     if (dimensions := optional(request, "dimensions", int) or 0) < 0:
         raise invalid("`dimensions` must not be negative", "dimensions")
-    model = await ollama.resolve(Kind.EMBEDDING, empty=not texts)
     found = [vectors.unit(each, dimensions) for each in await _vectors(ollama, texts, truncate, {}, {})]
     counts = {"prompt_eval_count": (ollama.record.usage or Usage()).prompt} | ollama.durations()
-    return call.json({"model": model, "embeddings": found} | counts)
+    return call.json({"model": ollama.answered_by, "embeddings": found} | counts)
 
 
 async def embed_one(pipeline: Pipeline, fleet: Fleet, call: Call) -> web.Response:
     """As in Ollama, this route neither cuts its input nor normalizes its vector."""
     ollama = await OllamaCall.read(pipeline, fleet, call)
     prompt = optional(ollama.request, "prompt", str)
-    await ollama.resolve(Kind.EMBEDDING, empty=not prompt)
     texts = [prompt] if prompt else []
     found = await _vectors(ollama, texts, False, {"embd_normalize": -1}, {"input[0]": "prompt"})
     return call.json({"embedding": found[0] if found else []})
@@ -46,6 +44,7 @@ async def _vectors(
 ) -> list[vectors.Vector]:
     """Most inputs fit, so none is cut until the pipeline has refused one and named the limit."""
     if not texts:
+        await ollama.resolve(Kind.EMBEDDING)
         await ollama.load_or_unload()
         return []
     inputs: list[str | list[int]] = list(texts)

@@ -1,12 +1,11 @@
 """/api/chat and /api/generate."""
 
-from functools import partial
+from functools import cache
 
 from aiohttp import web
 
 from gateway.api.call import Call
 from gateway.api.ollama.call import OllamaCall
-from gateway.core.model import Kind
 from gateway.core.usage import Usage
 from gateway.dialects.fields import objects, optional
 from gateway.dialects.ollama import requests
@@ -32,19 +31,23 @@ async def generate(pipeline: Pipeline, fleet: Fleet, call: Call) -> web.StreamRe
 
 async def _load_or_unload(ollama: OllamaCall, chat: bool) -> web.Response:
     """For a model of any kind: `ollama stop` sends this for an embedding model too."""
-    reply = OllamaReply(await ollama.resolve(None, empty=True), chat)
+    reply = OllamaReply(await ollama.resolve(None), chat)
     return ollama.call.json(line(reply.done(await ollama.load_or_unload())))
 
 
 async def _answer(ollama: OllamaCall, translation: requests.Restated, chat: bool) -> web.StreamResponse:
     call, body = ollama.call, translation.body
-    reply = OllamaReply(await ollama.resolve(Kind.CHAT), chat, translation.top_logprobs, "grammar" in body)
     job = ollama.job(translation.dialect, body)
+
+    @cache  # which model answers is known only once it does
+    def reply() -> OllamaReply:
+        return OllamaReply(ollama.answered_by, chat, translation.top_logprobs, "grammar" in body)
+
     if not body["stream"]:
         response = await ollama.run(job, translation.names)
-        return call.json(line(reply.whole(response, ollama.record.usage or Usage(), ollama.durations())))
+        return call.json(line(reply().whole(response, ollama.record.usage or Usage(), ollama.durations())))
     stream = call.open_stream()
-    job.send = partial(reply.relay, stream.send)
+    job.send = lambda events: reply().relay(stream.send, events)
     await ollama.run(job, translation.names)
-    stream.send(reply.ending(ollama.record.usage or Usage(), ollama.durations()))
+    stream.send(reply().ending(ollama.record.usage or Usage(), ollama.durations()))
     return await stream.finish()

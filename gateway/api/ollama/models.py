@@ -27,7 +27,11 @@ class Models:
 
     async def ps(self, call: Call) -> web.Response:
         now = datetime.now(UTC)
-        loaded = [listings.process(model, now, HOST) for model in offered(self.fleet, call) if model.loaded]
+        loaded = [
+            listings.process(model, now, HOST)
+            for model in offered(self.fleet, call)
+            if model.loaded and not model.base
+        ]
         return call.json(line({"models": loaded}))
 
     async def show(self, call: Call) -> web.Response:
