@@ -293,6 +293,7 @@ class Settings(Section):
         """The model that has the processes."""
         base = self.models[name].base
         return (base and self.names.exact(base)) or name
+
     def engine_of(self, model: ModelSettings) -> Path | int:
         return model.llama_server or self.llama_server or self.llama_build
 

@@ -7,6 +7,7 @@ from functools import partial
 import orjson
 
 from gateway.checks.context import overflow
+from gateway.core.capabilities import Capabilities
 from gateway.core.errors import Code, GatewayError
 from gateway.dialects.base import Dialect, Generative, Prompt
 from gateway.dialects.chat import Chat
@@ -82,17 +83,22 @@ class Length:
 
     async def _size(self, job: Job, measure: Measure, prompt: Prompt) -> int:
         widest, reserve = job.capabilities, _reserve(job)
-        bound = min(prompt.size, self._counts.bound(job.model.identity, job.prefix) or prompt.size)
-        bound += widest.template_bytes if prompt.templated else 0
-        # Where slots share a cache, a loose bound would keep other requests waiting.
+        known, bound = self._counts.bound(job.model.identity, job.prefix)
+        bound = min(prompt.size, bound or prompt.size)
+        most = bound + (widest.template_bytes if prompt.templated else 0) + reserve
         if not job.reading.media and all(
-            bound + reserve <= each.n_ctx and not each.shared_kv for each in job.replicas.values()
+            _will_do(each, most, bound - known) for each in job.replicas.values()
         ):
             return bound
         tokens, estimated = await measure.count(job.body, prompt)
         if tokens + reserve > widest.n_ctx:
             raise overflow(job.model.name, prompt.param, tokens, widest, widest.n_ctx - reserve, estimated)
         return tokens
+
+
+def _will_do(replica: Capabilities, most: int, slack: int) -> bool:
+    """Whether a bound is as good as a count. Where slots share a cache, a loose one keeps others waiting."""
+    return most <= replica.n_ctx and not (replica.shared_kv and slack > replica.n_ctx // (2 * replica.slots))
 
 
 def _reserve(job: Job) -> int:

@@ -82,7 +82,7 @@ class Ticket:
     replica: "Replica | None" = None
     slots: int = 0
     tokens: int = 0
-    owed: bool = False  # it went before those of higher priority, so as not to starve
+    owed: bool = False  # its priority had been starved, so it keeps its slot
     may_pause: bool = False  # from when its answer begins until it is told to pause
     pausing: bool = False
 

@@ -50,8 +50,7 @@ class FairQueue:
 
     def take(self, ticket: Ticket, now: float) -> None:
         """Removes a ticket that is being served, and sends its key to the back."""
-        priority = ticket.demand.priority
-        ticket.owed = priority < self.priority and self._is_starved(priority, now)
+        ticket.owed = self._is_starved(ticket.demand.priority, now)
         self._lines[_line(ticket)] = self._lines.pop(_line(ticket))
         self.discard(ticket)
 

@@ -199,7 +199,7 @@ class Scheduler:
         waiting = [each for name, each in due.items() if self.queues.get(name) or each.insists]
         # Nothing that needs memory overtakes a blocked load, or small models would starve a large one.
         blocked = False
-        for deployment in sorted(waiting, key=lambda each: (-self._urgency(each, now), self._oldest_waiter(each))):
+        for deployment in sorted(waiting, key=lambda each: self._turn(each, now)):
             if not (blocked and deployment.layouts) and not self._bring_up(deployment, now):
                 blocked = True
         for deployment in due.values():
@@ -264,23 +264,35 @@ class Scheduler:
             error, deployment.lacked = self._too_large(deployment), {}
             self._refuse_all(deployment.plan.name, error)
             return True
-        since, urgency = self._oldest_waiter(deployment), self._urgency(deployment, now)
-        evictable = [each for each in self.deployments.values() if self._may_evict(each, since, urgency, now)]
+        since, urgency = self._oldest_waiter(deployment), self._urgency(deployment)
+        overdue = self._is_overdue(deployment, now)
+        evictable = [
+            each
+            for each in self.deployments.values()
+            if self._may_evict(each, since, urgency, now) and (overdue or self._urgency(each) <= urgency)
+        ]
         for victim in choose_victims(
             deployment, self.replicas, evictable, self.usable, self.rules.max_loaded
         ):
             self._evict(victim)
-        if self.queues[deployment.plan.name].priority is not Priority.LOW:
+        if urgency is not Priority.LOW:
             for ticket in pause.for_memory(self.replicas):
                 self._pause(ticket, "priority")
         return False
 
-    def _urgency(self, deployment: Deployment, now: float) -> Priority:
-        """The highest priority that uses it or waits for it. A long wait for a load counts as the highest."""
+    def _urgency(self, deployment: Deployment) -> Priority:
+        """The highest priority that uses it or waits for it."""
+        running = (ticket for each in deployment.in_state(State.READY) for ticket in each.tickets)
+        return max([self.queues[deployment.plan.name].priority, *(each.demand.priority for each in running)])
+
+    def _is_overdue(self, deployment: Deployment, now: float) -> bool:
+        """Then it loads in its turn, whatever its priority."""
         queue = self.queues[deployment.plan.name]
-        running = [ticket.demand.priority for each in deployment.in_state(State.READY) for ticket in each.tickets]
-        starved = not running and any(now - ticket.since > STARVED_SECONDS for ticket in queue)
-        return Priority.HIGH if starved or deployment.insists else max([queue.priority, *running])
+        return deployment.insists or any(now - ticket.since > STARVED_SECONDS for ticket in queue)
+
+    def _turn(self, deployment: Deployment, now: float) -> tuple[int, float]:
+        urgency = Priority.HIGH if self._is_overdue(deployment, now) else self._urgency(deployment)
+        return -urgency, self._oldest_waiter(deployment)
 
     def _could_fit(self, deployment: Deployment) -> bool:
         """Whether it would, if all models left that can be made to."""
@@ -298,9 +310,9 @@ class Scheduler:
         waiters = list(self.queues.get(deployment.plan.name, ()))
         if not waiters and deployment.idle:
             return True
-        if (urgency := self._urgency(deployment, now)) != rival:
-            return urgency < rival
         counting = [ticket for replica in serving for ticket in replica.tickets if not ticket.slots]
+        if self._urgency(deployment) < rival and not counting:
+            return True
         turn = max(since, deployment.ready_at)
         return now - since >= PATIENCE and all(
             ticket.demand.arrived > turn for ticket in (*waiters, *counting)

@@ -27,11 +27,12 @@ class PromptCounts:
         if marks and tokens:
             self._tokens[identity, marks[-1].digest] = tokens
 
-    def bound(self, identity: str, marks: Sequence[Mark]) -> int | None:
+    def bound(self, identity: str, marks: Sequence[Mark]) -> tuple[int, int]:
+        """The tokens of its longest known beginning, and the most that it has in all. Else zeros."""
         for mark in reversed(marks):
             if (tokens := self._tokens.get((identity, mark.digest))) is not None:
-                return tokens + marks[-1].size - mark.size
-        return None
+                return tokens, tokens + marks[-1].size - mark.size
+        return 0, 0
 
 
 class Measure:

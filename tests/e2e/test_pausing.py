@@ -18,9 +18,7 @@ KEYS = [{"name": name, "key": name, "priority": name, "admin": True} for name in
 
 @pytest.fixture(scope="module")
 def served(fetched):
-    shared = chat_model(
-        source=str(puppet(WORDS, resumes=True)), context=128, slots=4, args=["-t", "1", "-kvu"]
-    )
+    shared = chat_model(source=str(puppet(WORDS, resumes=True)), context=512, slots=4, shared_kv=True)
     models = {"chat": chat_model(slots=1), "shared": shared}
     with Served({"models": models, "api_keys": KEYS}, key="normal") as served:
         yield served

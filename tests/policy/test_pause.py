@@ -19,11 +19,18 @@ class Box:
     def __init__(self, capacity, rules=None):
         self.now, self.running, self.paused, self.refused = 0, [], [], []
         self.scheduler = Scheduler(self, lambda: self.now, rules or Rules())
-        (self.replica,) = self.scheduler.deploy(Plan("m", preload=True)).replicas
+        self.scheduler.usable, self.launched, self.stopped = {"GPU": 1}, [], []
+        (self.replica,) = self.scheduler.deploy(Plan("m", preload=True, layouts=({"GPU": 1},))).replicas
         self.scheduler.reconcile()
         self.scheduler.ready(self.replica, capacity)
 
     def launch(self, replica):
+        self.launched.append(replica)
+
+    def stop(self, replica):
+        self.stopped.append(replica)
+
+    def evicted(self, model):
         pass
 
     def grant(self, ticket):
@@ -36,9 +43,9 @@ class Box:
     def refuse(self, ticket, error):
         self.refused.append(ticket)
 
-    def submit(self, priority=NORMAL, **fields):
+    def submit(self, priority=NORMAL, model="m", **fields):
         self.now += 0.001
-        ticket = Ticket("m", Demand(self.now, priority=priority, **{"growth": 1000} | fields))
+        ticket = Ticket(model, Demand(self.now, priority=priority, **{"growth": 1000} | fields))
         self.scheduler.submit(ticket)
         return ticket
 
@@ -102,6 +109,25 @@ def test_a_low_request_is_not_starved_by_an_endless_queue_of_others():
         assert box.now < STARVED_SECONDS + 3
     box.submit(HIGH)
     assert box.now > STARVED_SECONDS and not box.paused
+
+
+def test_a_low_answer_gives_way_to_a_load_and_its_model_returns_afterwards():
+    box = Box(Capacity(1))
+    (other,) = box.scheduler.deploy(Plan("other", layouts=({"GPU": 1},))).replicas
+    box.submit(LOW)
+    urgent = box.submit(HIGH, "other")
+    box.scheduler.reconcile()
+    box.give_way()
+    box.scheduler.gone(box.stopped.pop())
+    box.scheduler.reconcile()
+    assert box.launched[-1] is other
+    box.scheduler.ready(other, Capacity(1))
+    box.now += 5
+    box.scheduler.reconcile()
+    assert (box.running, other.state) == ([urgent], "ready")
+    box.end(urgent)
+    box.scheduler.reconcile()
+    assert box.stopped == [other]
 
 
 @pytest.mark.parametrize("seed", range(20))
