@@ -9,6 +9,7 @@ from typing import Any
 
 import structlog
 
+from gateway.config import flags
 from gateway.config.settings import ModelSettings
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError
@@ -16,12 +17,13 @@ from gateway.core.model import Kind
 from gateway.fleet.hardware import Hardware
 from gateway.policy.blame import Cause, cause_of_exit
 from gateway.policy.place import HOST, Shares, on_gpus
+from gateway.store.answers import Answers
 from gateway.supervisor import log
 from gateway.supervisor.command import Launch
 from gateway.supervisor.process import LOG_LINES, Process, child_environment
 from gateway.upstream.backend import Backend, do_least_work, shows_slots, wait_until_up
 from gateway.upstream.http import Endpoint, TransportError, Unreachable
-from gateway.upstream.probe import read_capabilities
+from gateway.upstream.probe import Memo, read_capabilities
 
 EXIT_GRACE = 0.5  # a dying process closes its sockets a little before its status can be read
 KNOCK_SECONDS = 3  # for a remote server that is being restarted
@@ -81,8 +83,11 @@ class Instance(ABC):
 class LocalInstance(Instance):
     launch: Launch
 
-    def __init__(self, launch: Launch, hardware: Hardware, folder: Path, threads: int | None) -> None:
+    def __init__(
+        self, launch: Launch, hardware: Hardware, folder: Path, threads: int | None, answers: Answers
+    ) -> None:
         super().__init__()
+        self._answers = answers
         self.launch, self._hardware, self._folder, self._threads = launch, hardware, folder, threads
         self._process: Process | None = None
 
@@ -102,7 +107,7 @@ class LocalInstance(Instance):
 
         try:
             await wait_until_up(endpoint, alive)
-            capabilities = await read_capabilities(endpoint, before)
+            capabilities = await read_capabilities(endpoint, before, self._memo())
         except (TransportError, GatewayError, ValueError) as error:
             await asyncio.wait([process.exited], timeout=EXIT_GRACE)
             if not process.exited.done():
@@ -167,6 +172,13 @@ class LocalInstance(Instance):
         except TransportError:  # it may be writing a core file, which takes far longer than the grace
             return Cause.STALL if stalled else Cause.CRASH, "llama-server stopped answering"
         return (Cause.STALL, "llama-server made no progress") if stalled else None
+
+    def _memo(self) -> Memo:
+        """Where the template's file lies plays no part, since its text is in each question."""
+        launch, answers = self.launch, self._answers
+        file = flags.value(launch.args, flags.TEMPLATE_FILE)
+        about = f"{launch.build.engine.identity} {[each for each in launch.args if each != file]} "
+        return Memo(lambda key: answers.get(about + key), lambda key, text: answers.put(about + key, text))
 
     def _exit(self) -> tuple[Cause, str]:
         assert self._process is not None

@@ -89,6 +89,7 @@ class PoolLease(Lease):
 class Pool:
     def __init__(self, settings: Settings, store: Store, metrics: Metrics, journal: Journal) -> None:
         self._settings, self._metrics, self._journal = settings, metrics, journal
+        self._answers = store.answers
         self.scheduler = Scheduler(self, time.monotonic, Rules())
         self.catalog = Catalog(store, settings, self._deploy)
         self._entries: WeakKeyDictionary[Deployment, Entry] = WeakKeyDictionary()
@@ -201,7 +202,9 @@ class Pool:
         if entry.launches:
             launch = entry.launch_on(replica.shares)
             threads = self._threads(entry) if launch.computes_on_host else None
-            instance = LocalInstance(launch, self.catalog.hardware, self._settings.folder, threads)
+            instance = LocalInstance(
+                launch, self.catalog.hardware, self._settings.folder, threads, self._answers
+            )
         else:
             instance = RemoteInstance(settings.urls[replica.index], settings, self._settings.timeouts.stall)
         self._instances[replica] = instance

@@ -18,6 +18,7 @@ from gateway.pipeline.transcript import choices
 from gateway.preflight.grammars import Grammars
 from gateway.telemetry.observer import Incident
 
+SHORT_REPLAY = 256  # tokens that are worth generating again, to keep a greedy answer exactly as it was
 # A budget forces the end of a thought, which a grammar for the text would forbid.
 _REPLACED_BY_GRAMMAR = ("response_format", "json_schema", "thinking_budget_tokens", "reasoning_budget_tokens")
 
@@ -33,7 +34,8 @@ class Resume:
         said = choices(attempt.dialect, self._sent)[0]
         if body := await self._continued(said):
             prefilled = await attempt.count(said.reasoning) + await attempt.count(said.text)
-            if self._after_failure and prefilled < len(said.thoughts) + len(said.fragments):
+            repeatable = self._after_failure and body.get("temperature") == 0
+            if repeatable and prefilled < len(said.thoughts) + len(said.fragments) <= SHORT_REPLAY:
                 # As a prefill, the text would merge into tokens that the model never wrote.
                 with contextlib.suppress(Diverged):
                     return await self._replay()

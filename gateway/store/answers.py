@@ -1,4 +1,4 @@
-"""What llama.cpp's estimator has answered, kept on disk because each question takes about a second."""
+"""What llama.cpp's estimator and templates have answered, kept on disk because asking takes seconds."""
 
 import hashlib
 import os

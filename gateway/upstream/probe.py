@@ -1,7 +1,8 @@
 """Learns what a llama-server can do, by asking it. Its version is no guide: many builds say b1."""
 
 import hashlib
-from functools import partial
+from collections.abc import Callable
+from typing import NamedTuple
 
 import orjson
 
@@ -17,7 +18,16 @@ _RANDOM_SEED = 2**32 - 1
 _TWO_CHOICES: Json = {"messages": [{"role": "user", "content": "Hello"}], "n": 2}
 
 
-async def read_capabilities(endpoint: Endpoint, before: Capabilities | None = None) -> Capabilities:
+class Memo(NamedTuple):
+    """Keeps texts for one build and its flags, also over a restart."""
+
+    get: Callable[[str], str | None]
+    put: Callable[[str, str], None]
+
+
+async def read_capabilities(
+    endpoint: Endpoint, before: Capabilities | None = None, memo: Memo | None = None
+) -> Capabilities:
     """Raises ValueError if the answers are not llama-server's."""
     response = await endpoint.fetch("GET", "/props", seconds=ANSWER_SECONDS)
     if response.status != 200:
@@ -40,7 +50,7 @@ async def read_capabilities(endpoint: Endpoint, before: Capabilities | None = No
             seed=None if seed == _RANDOM_SEED else seed,
             vision=bool((props.get("modalities") or {}).get("vision")),
             several_choices=mended or bool(await _render(endpoint, _TWO_CHOICES)),
-            habits=await _habits(endpoint, props, identity, before.habits if before else None),
+            habits=await _habits(endpoint, props, identity, before.habits if before else None, memo),
             overflows_at=int(defaults["n_ctx"]) if mended else None,
             streams_tool_calls=mended,
             flushes_at_end=mended,
@@ -61,17 +71,28 @@ async def _read_meta(endpoint: Endpoint) -> Json:
         return {}
 
 
-async def _habits(endpoint: Endpoint, props: Json, identity: str, known: Habits | None) -> Habits:
+async def _habits(
+    endpoint: Endpoint, props: Json, identity: str, known: Habits | None, memo: Memo | None
+) -> Habits:
     """The probes take up to a few seconds, so a template that was probed before is not probed again."""
     if not props.get("chat_template"):
         return Habits()
     templates = [identity, props["chat_template"], props.get("chat_template_tool_use")]
     digest = hashlib.sha256(orjson.dumps(templates)).hexdigest()
-    return (
-        known
-        if known and known.template == digest
-        else await learn_habits(partial(_render, endpoint), digest)
-    )
+    if known and known.template == digest:
+        return known
+    prompts: dict[str, str] = orjson.loads((memo and memo.get(digest)) or "{}")  # by request
+    remembered = len(prompts)
+
+    async def render(body: Json) -> str:
+        if (request := orjson.dumps(body).decode()) not in prompts:
+            prompts[request] = await _render(endpoint, body)
+        return prompts[request]
+
+    habits = await learn_habits(render, digest)
+    if memo and len(prompts) > remembered:
+        memo.put(digest, orjson.dumps(prompts).decode())
+    return habits
 
 
 async def _render(endpoint: Endpoint, body: Json) -> str:
