@@ -26,7 +26,7 @@ from gateway.store.store import Store
 TOLERANCE = 0.03
 _ROUNDING = 4 << 20  # llama.cpp prints whole mebibytes
 _ASK = {"prompt": "Once upon a time", "temperature": 0, "ignore_eos": True}
-_TOKENS = 256
+_TOKENS = 1024  # so that even a fast GPU is still writing when the kill comes
 
 
 async def check(settings: Settings, names: list[str]) -> int:
@@ -48,7 +48,7 @@ async def check(settings: Settings, names: list[str]) -> int:
         models["split"] = model.model_copy(update={"args": (*model.args, *halves)})
     kept = {key: getattr(settings, key) for key in ("llama_server", "llama_build", "memory", "timeouts")}
     own = Settings.model_validate(
-        kept | {"models": models, "max_loaded": 1}, context={"folder": settings.folder}
+        kept | {"models": models, "max_loaded": 1, "state": "off"}, context={"folder": settings.folder}
     )
     planned = {each["name"]: each["memory"] for each in (await make_plan(own))["models"]}
     async with _serving(own) as (gateway, client):

@@ -63,10 +63,9 @@ def pick_files(source: HubSource, files: Iterable[str], *, projector: bool = Fal
         if not offered:
             role = "projector (mmproj) file" if projector else "model in GGUF, only a projector"
             raise unavailable(f"{source.repository} holds no {role}. Name a repository that does.")
-        # A draft lies beside its model, under the same quantization. It is picked only if no model matches.
+        # A draft lies beside its model, under the same quantization. It is picked only by its file name.
         models = [name for name in offered if not _DRAFT.search(name)]
-        wanted = source.selector.upper()
-        matches = _quantized(wanted, models, projector) or _quantized(wanted, offered, projector)
+        matches = _quantized(source.selector.upper(), models or offered, projector)
         if projector and not matches:  # the quantization is the model's, and projectors come in few
             matches = _quantized("", offered, projector)
         matches = _one_of_each(matches, ggufs)

@@ -90,7 +90,7 @@ async def test_all_layers_still_split_over_cards(gpus):
     [
         ("CUDA0:12000,CUDA1:8000", "llama-8b", ["-md", "DRAFT", "-ctkd", "q8_0"], {"context": 8192}),
         ("CUDA0:12000", "gemma3-12b", ["-md", "DRAFT", "-ctk", "q8_0", "-ctv", "q8_0"], {}),
-        ("CUDA0:8000", "qwen3-30b-a3b", ["--cpu-moe"], {}),
+        ("CUDA0:8000", "gpt-oss-20b", ["--cpu-moe"], {}),
         ("CUDA0:16000", "gpt-oss-20b", ["--n-cpu-moe", 9, "-ot", r"blk\.20\.attn=CPU"], {"context": 1024}),
         ("CUDA0:24000,CUDA1:24000", "llama-8b", ["--tensor-split", "3,1"], {"context": 1024}),
     ],

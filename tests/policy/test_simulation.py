@@ -247,3 +247,29 @@ def test_lowering_max_loaded_evicts_at_once():
     world.scheduler.rules = Rules(1)
     turn(world)
     assert [replica.deployment.plan.name for replica in world.processes] == ["c"]
+
+
+def use(world, name):
+    ticket = submit(world, name)
+    turn(world)
+    world.release(ticket)
+    return {replica.deployment.plan.name for replica in world.processes}
+
+
+def test_an_evicted_preload_returns_when_there_is_room_and_an_unloaded_one_does_not():
+    world = quiet_world(1, plan("b", preload=True), plan("c"))
+    turn(world)
+    assert use(world, "c") == {"c"}
+    for name, left in (("c", ["b/0"]), ("b", [])):
+        world.scheduler.unload(name)
+        turn(world)
+        assert [replica.id for replica in world.processes] == left
+
+
+def test_a_pinned_model_takes_its_room_and_keeps_it():
+    world = quiet_world(1, plan("c"))
+    assert use(world, "c") == {"c"}
+    world.scheduler.deploy(plan("b", preload=True, pinned=True))
+    turn(world)
+    assert use(world, "c") == {"b"}
+    assert "pinned models (b) fill `max_loaded`" in world.refused[0].message

@@ -71,3 +71,18 @@ def test_an_unclear_choice_is_refused_with_the_choices(selector, files, message)
 def test_a_malformed_source_is_refused_with_the_right_form(source):
     with pytest.raises(GatewayError, match="hf:owner/repo:Q4_K_M"):
         HubSource.parse(source)
+
+
+def test_a_quantization_that_is_there_split_and_merged_is_one_model():
+    split = [f"m-q4_k_m-0000{n}-of-00002.gguf" for n in (1, 2)]
+    assert pick("Q4_K_M", ["m-q4_k_m.gguf", *split]) == pick("", ["m-q4_k_m.gguf", *split]) == split
+    assert pick("Q4_K_M", ["m-q4_k_m.gguf", split[0]]) == ["m-q4_k_m.gguf"]
+
+
+@pytest.mark.parametrize("draft", ["mtp-m-Q4_K_M.gguf", "drafts/EAGLE3-m-Q4_K_M.gguf", "dflash-m-Q8_0.gguf"])
+def test_a_draft_is_picked_only_when_it_is_named_or_alone(draft):
+    files = [draft, "m-Q8_0.gguf"]
+    assert pick("", files) == pick("Q8_0", files) == ["m-Q8_0.gguf"]
+    assert pick(draft, files) == pick("", [draft]) == [draft]
+    with pytest.raises(GatewayError, match="matches no file"):
+        pick("Q4_K_M", files)
