@@ -1,5 +1,6 @@
 """What keys, budgets and stored usage add to an ordinary request."""
 
+import asyncio
 import contextlib
 from statistics import median
 
@@ -10,7 +11,7 @@ from benchmarks.meter import Meter
 from benchmarks.sections.overhead import AT_ONCE, SMALL_TOKENS, Subject
 from tests.support.served import Served
 
-ROUNDS, REQUESTS = 15, 1500  # a batch lasts long enough to hold its share of the writes
+ROUNDS, REQUESTS = 9, 800  # a batch lasts long enough to hold its share of the writes
 KEY = "sk-of-the-benchmark"
 WITHOUT, WITH = "No keys, `state: off`", "A key with a budget, usage in SQLite"
 CONFIGS = {
@@ -28,9 +29,8 @@ async def measure(scale: Scale) -> Result:
             served = gateways[name] = stack.enter_context(Served({"models": models} | config, key=key))
             client = await stack.enter_async_context(Client(served.url, key=key))
             subjects[name] = Subject(client, Meter(served.process.pid), scale(REQUESTS, AT_ONCE))
-        for turn in range(scale(ROUNDS) + 1):
-            for each in list(subjects.values())[:: 1 if turn % 2 else -1]:
-                await each.cost_requests("plain")
+        for _ in range(scale(ROUNDS) + 1):  # both at once, since the machine's speed drifts by more than this
+            await asyncio.gather(*(each.cost_requests("plain") for each in subjects.values()))
         stored = sum(row["generated_tokens"] for row in gateways[WITH].http.get("/usage").json()["usage"])
     if stored != (sent := (scale(ROUNDS) + 1) * subjects[WITH].requests * SMALL_TOKENS):
         raise Broken(f"{sent} tokens were generated, and {stored} stored")
