@@ -18,6 +18,8 @@ LONGEST = (
     "e2e/test_ui.py",
     "e2e/test_cases.py",
     "e2e/test_histories.py",
+    "e2e/test_agents.py",
+    "e2e/test_vision.py",
     "cluster/",
     "chaos/",
     "deploy/test_prometheus.py",

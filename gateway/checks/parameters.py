@@ -130,11 +130,12 @@ def with_banned(body: Json, tokens: Iterable[int]) -> Json:
     return body | {"logit_bias": [*biases, *((token, _BAN) for token in tokens)]}
 
 
-def check_token_ids(ids: Iterable[Any], n_vocab: int | None, param: str) -> None:
+def check_token_ids(ids: Iterable[Any], n_vocab: int | None, param: str, advice: str = "") -> None:
     last = (n_vocab or INT32) - 1
     for token in ids:
         if isinstance(token, int | float) and (type(token) is not int or not 0 <= token <= last):
-            raise invalid(f"`{param}` holds token {token}, but the model's tokens are 0 to {last}", param)
+            message = f"`{param}` holds token {token}, but the model's tokens are 0 to {last}"
+            raise invalid(f"{message}. {advice}" if advice else message, param)
 
 
 def biased_tokens(body: Json) -> list[Any]:

@@ -55,6 +55,7 @@ class Dialect:
     kind: Kind | None = None
     framing: Framing = OPENAI
     templated = False  # whether its body is a chat, which the model's template renders
+    token_advice = ""  # for a client whose token ids are not the model's
 
     def read(self, body: Json) -> Reading:
         """Checks the body's types. Reading the result's body again changes nothing."""

@@ -53,7 +53,7 @@ def _model(entry: Entry, scheduler: Scheduler, instances: Mapping[Replica, Insta
         aliases=model.settings.aliases,
         kind=model.kind,
         loaded=bool(serving),
-        context=widest.n_ctx if widest else entry.context,
+        context=widest.n_ctx if widest else entry.context or model.settings.context,
         slots=sum(replica.capacity.slots for replica in serving),
         busy=sum(replica.busy for replica in replicas),
         queued=len(scheduler.queues.get(model.name, ())),

@@ -29,7 +29,7 @@ def choose(job: Job) -> None:
     job.capabilities = max(job.replicas.values(), key=lambda each: (each.n_ctx, each.slots))
     if model.settings.checked:
         for param, ids in job.reading.token_ids.items():
-            check_token_ids(ids, job.capabilities.n_vocab, param)
+            check_token_ids(ids, job.capabilities.n_vocab, param, job.request.dialect.token_advice)
         if isinstance(job.request.dialect, Generative):
             check_token_ids(biased_tokens(job.reading.body), job.capabilities.n_vocab, "logit_bias")
 

@@ -22,6 +22,7 @@ class Models:
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     async def tags(self, call: Call) -> web.Response:
+        await self.fleet.described()
         tags = [listings.tag(model, self.started) for model in offered(self.fleet, call)]
         return call.json(line({"models": tags}))
 
