@@ -76,7 +76,7 @@ class Gateway:
             *history.routes(self.history, self.observer),
             *usage.routes(self.ledger, self.edge.access),
             *backend_logs.routes(self.fleet),
-            *ui.routes(),
+            *ui.routes(self.edge.access),
         ]
         return [*routes, openapi.route(routes)]
 

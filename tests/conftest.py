@@ -15,7 +15,7 @@ LONGEST = (
     "gpu/",
     "e2e/test_resume.py",
     "e2e/test_pool.py",
-    "e2e/test_ui.py",
+    "console/",
     "e2e/test_cases.py",
     "e2e/test_histories.py",
     "e2e/test_agents.py",

@@ -103,6 +103,10 @@ class Access:
         self.refuse_foreign_pages(headers)
         return self._stranger
 
+    @property
+    def needs_key(self) -> bool:
+        return self._stranger is None
+
     def allows_origin(self, origin: str) -> bool:
         return origin.lower() in self._settings.cors_origins or "*" in self._settings.cors_origins
 

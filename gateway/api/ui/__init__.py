@@ -1,14 +1,15 @@
-"""The status page: static files that need no key, since all that they show comes from the API."""
+"""The console: static files that need no key, since all that they show comes from the API."""
 
 from functools import partial
 from pathlib import Path
 
 from aiohttp import web
 
+from gateway.api.access import Access
 from gateway.api.call import Call, Gate, Route
 from gateway.core.errors import Code, GatewayError
 
-_STATIC = Path(__file__).with_name("static")
+_FOLDERS = [Path(__file__).with_name(name) for name in ("static", "uplot")]  # ours, and the chart library
 # Not `mimetypes`: it reads the machine's tables, and a browser runs no module of the wrong type.
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
@@ -32,13 +33,15 @@ _HEADERS = {
 }
 
 
-def routes() -> list[Route]:
-    assets = {path.name: path.read_bytes() for path in _STATIC.iterdir() if path.suffix in _TYPES}
+def routes(access: Access) -> list[Route]:
+    files = (path for folder in _FOLDERS for path in folder.iterdir() if path.suffix in _TYPES)
+    assets = {path.name: path.read_bytes() for path in files}
     page = assets.pop("index.html")
     return [
-        Route("GET", "/ui", partial(_page, page), "The status page", gate=Gate.OPEN),
-        Route("GET", "/ui/", _to_page, "Redirects to the status page", gate=Gate.OPEN),
-        Route("GET", "/ui/{name}", partial(_asset, assets), "A file of the status page", gate=Gate.OPEN),
+        Route("GET", "/ui", partial(_page, page), "The console", gate=Gate.OPEN),
+        Route("GET", "/ui/", _to_page, "Redirects to the console", gate=Gate.OPEN),
+        Route("GET", "/ui/access", partial(_access, access), "Whether a key is needed", gate=Gate.OPEN),
+        Route("GET", "/ui/{name}", partial(_asset, assets), "A file of the console", gate=Gate.OPEN),
     ]
 
 
@@ -51,10 +54,14 @@ async def _to_page(call: Call) -> web.Response:
     return web.Response(status=308, headers=call.headers | {"Location": "../ui"})
 
 
+async def _access(access: Access, call: Call) -> web.Response:
+    return call.json({"needs_key": access.needs_key})
+
+
 async def _asset(assets: dict[str, bytes], call: Call) -> web.Response:
     name = call.request.match_info["name"]
     if name not in assets:
-        raise GatewayError(Code.ROUTE_NOT_FOUND, "no such file; the status page is at /ui")
+        raise GatewayError(Code.ROUTE_NOT_FOUND, "no such file; the console is at /ui")
     return _respond(call, assets[name], Path(name).suffix)
 
 

@@ -2,13 +2,18 @@
 
 // This file is at <prefix>/ui/api.js, whatever prefix a proxy serves the gateway under.
 const ROOT = new URL("..", import.meta.url);
-const KEY_ITEM = `llama-gateway key ${ROOT.pathname}`;
 
-export const storedKey = {
-  get: () => sessionStorage.getItem(KEY_ITEM),
-  set: (key) => sessionStorage.setItem(KEY_ITEM, key),
-  clear: () => sessionStorage.removeItem(KEY_ITEM),
-};
+/** A text that is kept in this tab only, apart from that of any other gateway on the same host. */
+export function stored(name) {
+  const item = `llama-gateway ${name} ${ROOT.pathname}`;
+  return {
+    get: () => sessionStorage.getItem(item),
+    set: (text) => sessionStorage.setItem(item, text),
+    clear: () => sessionStorage.removeItem(item),
+  };
+}
+
+export const storedKey = stored("key");
 
 /** The gateway's error object: `status` and `code`, and `line` and `column` or `pointer` if it has a place. */
 export class ApiError extends Error {
@@ -19,30 +24,39 @@ export class ApiError extends Error {
 }
 
 /** The response if it is a success. `body` is JSON text, and makes the request a POST. */
-export async function request(path, { body, signal }) {
-  const key = storedKey.get();
+export async function request(path, { body, signal, key = storedKey.get() } = {}) {
   const response = await fetch(new URL(path, ROOT), {
     method: body ? "POST" : "GET",
     headers: { ...(body && { "Content-Type": "application/json" }), ...(key && { Authorization: `Bearer ${key}` }) },
     cache: "no-store",
     body,
     signal,
-  });
+  }).catch(failWith("The gateway cannot be reached."));
   if (response.ok) return response;
   // A proxy on the way answers in words of its own.
   const { error } = (await response.json().catch(() => null)) ?? {};
-  const fields = error?.message ? error : { message: `the answer was HTTP ${response.status}` };
+  const fields = error?.message ? error : { message: `A proxy answered HTTP ${response.status} in place of the gateway.` };
   throw new ApiError({ ...fields, status: response.status });
+}
+
+export async function requestJson(path, options) {
+  return (await request(path, options)).json().catch(failWith("The gateway's answer did not arrive whole."));
 }
 
 /** The data of each server-sent event. One that the connection cut in two is left out. */
 export async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const read = () => reader.read().catch(() => ({ done: true }));
   let partial = "";
-  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
+  for (let chunk = await read(); !chunk.done; chunk = await read()) {
     const lines = chunk.value.split("\n");
     lines[0] = partial + lines[0];
     partial = lines.pop();
     yield* lines.filter((line) => line.startsWith("data:")).map((line) => line.slice("data:".length).trim());
   }
 }
+
+/** A browser's own words, such as "Failed to fetch", tell an operator nothing. */
+const failWith = (message) => (cause) => {
+  throw new ApiError({ message: cause.name === "TimeoutError" ? "The gateway does not answer." : message });
+};

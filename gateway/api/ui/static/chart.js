@@ -1,61 +1,89 @@
-// A small line chart under its latest readings.
+// A small chart under its readings. While the pointer is over any chart, all read the step under it.
 
-import { el, svg } from "./dom.js";
+import { el, patch } from "./dom.js";
+import { duration } from "./format.js";
 
-export const SPAN = 120; // seconds across
-const HEIGHT = 100;
+const HEIGHT = 104;
+const MINUTES = [1, 2, 5, 10, 15, 30].map((minutes) => minutes * 60);
+const CLOCK = new Intl.DateTimeFormat(undefined, { hour: "numeric", minute: "2-digit" });
 
-/** A point has `at`, in seconds, and a value for each `field` of `series` that was measured then. */
-export function chart({ title, format, series }, points, now) {
-  const top = roundUp(Math.max(0, ...series.flatMap(({ field }) => points.map((point) => point[field] ?? 0))));
-  const place = (point, field) => [SPAN - (now - point.at), HEIGHT * (1 - point[field] / top)];
-  const shapes = series.toReversed().map(({ field, tone }) => {
-    const lines = unbroken(points, field).map((run) => run.map((point) => place(point, field)));
-    return svg(
-      "g",
-      { class: tone },
-      svg("path", { class: "area", d: lines.map(area).join("") }),
-      svg("path", { class: "line", d: lines.map(line).join("") }),
-    );
-  });
-  const readings = series.map(({ field, label, tone }) => {
-    const value = points.at(-1)?.[field];
-    return el("p", { class: tone }, el("b", {}, Number.isFinite(value) ? format(value) : "–"), " ", el("span", {}, label));
-  });
-  const rules = svg("path", { class: "rule", d: [0, HEIGHT / 2, HEIGHT].map((y) => `M0,${y}H${SPAN}`).join("") });
-  const frame = { viewBox: `0 0 ${SPAN} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": true };
-  return el(
-    "article",
-    { class: "card chart", "data-key": title, "aria-label": title },
-    el("h2", {}, title),
-    el("div", { class: "readings" }, readings),
-    scale(format(top), ""),
-    svg("svg", frame, rules, shapes),
-    scale(`${SPAN / 60} min ago`, "now"),
-  );
-}
+/** Each of `series` names a `field` that both the history and its steps have. Returns what draws a history. */
+export function chart(parent, { title, format, series, caption, sparse, whole }, signal) {
+  const [readings, when, frame] = [el("div", { class: "readings" }), el("p", { class: "detail" }), el("div", { "aria-hidden": true })];
+  const heading = el("div", { class: "row spread" }, el("h3", {}, title), when);
+  parent.append(el("article", { class: "card chart", "aria-label": title }, heading, readings, frame));
+  let history;
 
-function scale(left, right) {
-  return el("p", { class: "scale", "aria-hidden": true }, el("span", {}, left), el("span", {}, right));
-}
-
-/** The runs of points that have a value: where nothing was measured, the line has a gap. */
-function unbroken(points, field) {
-  const runs = [[]];
-  for (const point of points) {
-    if (Number.isFinite(point[field])) runs.at(-1).push(point);
-    else runs.push([]);
+  function read({ cursor }) {
+    if (!history) return;
+    const step = cursor.left >= 0 && history.steps[cursor.idx];
+    patch(when, step ? new Date(step.time * 1000).toLocaleTimeString() : (caption ?? `last ${duration(history.span)}`));
+    const reading = ({ field, label, tone }) => {
+      const value = (step || history)[field];
+      return el("p", { class: tone }, el("b", {}, value === null ? "–" : format(value)), " ", el("span", {}, label));
+    };
+    patch(readings, series.map(reading));
   }
-  return runs.filter((run) => run.length);
+
+  const axis = { stroke: () => colour("muted"), font: `10px ${getComputedStyle(frame).fontFamily}`, ticks: { show: false }, gap: 4 };
+  const layers = series.toReversed();
+  const plot = new uPlot(
+    {
+      width: frame.clientWidth,
+      height: HEIGHT,
+      padding: [8, 4, 0, 0],
+      legend: { show: false },
+      cursor: { y: false, sync: { key: "traffic" }, drag: { x: false }, points: { show: false } },
+      hooks: { setCursor: [read] },
+      scales: { y: { range: (_, least, most) => [0, roundUp(Math.max(most, whole ? 2 : 0))] } },
+      axes: [
+        { ...axis, size: 18, space: 70, incrs: MINUTES, grid: { show: false }, values: (_, times) => times.map((time) => CLOCK.format(time * 1000)) },
+        {
+          ...axis,
+          size: sparse ? 44 : 26,
+          grid: { stroke: () => colour("line"), width: 1 },
+          splits: (_, __, least, most) => [0, most / 2, most],
+          values: (_, values) => values.map((value) => (value ? format(value).replace(/(min) (\d+) s/, "$1\n$2 s") : "0")),
+        },
+      ],
+      series: [{}, ...layers.map(({ tone }) => line(tone, sparse))],
+    },
+    [[], ...layers.map(() => [])],
+    frame,
+  );
+  const resizing = new ResizeObserver(() => frame.clientWidth && plot.setSize({ width: frame.clientWidth, height: HEIGHT }));
+  resizing.observe(frame);
+  signal.addEventListener("abort", () => {
+    resizing.disconnect();
+    plot.destroy();
+  });
+
+  return (latest) => {
+    history = latest;
+    plot.batch(() => {
+      plot.setData(["time", ...layers.map(({ field }) => field)].map((field) => history.steps.map((step) => step[field])));
+      plot.setScale("x", { min: history.time - history.span, max: history.time });
+    });
+    read(plot);
+  };
 }
 
-// The closing `h0` makes a lone point a dot.
-const line = (run) => `M${run.map(([x, y]) => `${x.toFixed(1)},${y.toFixed(1)}`).join("L")}h0`;
-const area = (run) => `${line(run)}V${HEIGHT}H${run[0][0].toFixed(1)}Z`;
+/** A latency is measured only where a request ended, so a lone one needs a dot. */
+function line(tone, sparse) {
+  const stroke = () => colour(tone);
+  const fill = sparse ? undefined : () => colour(tone).replace(")", ", 0.1)");
+  return { stroke, fill, width: 1.5, points: { show: Boolean(sparse), size: 3, width: 0, fill: stroke } };
+}
 
-/** The next of 1, 2, 5, 10, 20 and so on, so that the scale seldom moves. */
+/** A canvas knows neither variables nor `light-dark()`, so an element resolves them. */
+function colour(name) {
+  document.head.style.color = `var(--${name})`;
+  return getComputedStyle(document.head).color;
+}
+
+/** The next of 2, 4, 6, 10, 20 and so on, so that the scale seldom moves and its half is round. */
 function roundUp(value) {
   if (!value) return 1;
   const decade = 10 ** Math.floor(Math.log10(value));
-  return decade * [1, 2, 5, 10].find((step) => step * decade >= value);
+  return decade * [1, 2, 4, 6, 10].find((step) => step * decade >= value);
 }

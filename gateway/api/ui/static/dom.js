@@ -16,6 +16,27 @@ export function notice(tone, title, ...rest) {
   return el("div", { class: `notice ${tone}` }, el("p", {}, el("strong", {}, title)), ...rest);
 }
 
+export const emptyRow = (text) => el("li", { class: "muted" }, text);
+
+/** Fills a card's list, and hides the card while there is nothing to list. */
+export function showList(id, rows) {
+  patch(byId(id), rows);
+  byId(id).closest("section").hidden = !byId(id).hasChildNodes();
+}
+
+/** Gives a select these `[value, label]` pairs, and keeps what is chosen. */
+export function offer(select, choices) {
+  const { value } = select;
+  patch(select, choices.map(([each, label]) => el("option", { value: each, "data-key": each }, label)));
+  if (select.value !== value && choices.some(([each]) => each === value)) select.value = value;
+}
+
+/** For elements that `patch` makes and drops. The second click of a double click would hit what replaced the first. */
+export function onClick(selector, signal, handle) {
+  const listen = ({ target, detail }) => detail < 2 && target.closest(selector) && handle(target.closest(selector));
+  document.addEventListener("click", listen, { signal });
+}
+
 /**
  * Gives `parent` these children while touching as little as it can, so that a poll keeps focus,
  * selection and scroll. Children are paired by `data-key`, or else by place.

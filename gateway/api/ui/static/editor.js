@@ -1,51 +1,37 @@
-// The playground's fields: a grammar or a schema, its samples and a prompt. Each kind keeps its own draft.
+// The playground's fields: a constraint, its samples and a prompt. Each kind keeps its own draft.
 
 import { byId, el } from "./dom.js";
+import { forgetDrafts, loadDrafts, saveDrafts } from "./drafts.js";
+import { numberLines, showPlace } from "./lines.js";
 import { characterAt } from "./locate.js";
-
-const EXAMPLES = {
-  grammar: {
-    text: `root  ::= piece " to " file rank
-piece ::= "pawn" | "knight" | "bishop" | "queen"
-file  ::= [a-h]
-rank  ::= [1-8]`,
-    samples: ["knight to f3"],
-    prompt: "Name a chess move.",
-  },
-  schema: {
-    text: `{
-  "type": "object",
-  "properties": {
-    "city": {"type": "string", "maxLength": 20},
-    "coastal": {"type": "boolean"}
-  },
-  "required": ["city", "coastal"],
-  "additionalProperties": false
-}`,
-    samples: ['{"city": "Lisbon", "coastal": true}'],
-    prompt: "Describe the capital of France in JSON.",
-  },
-};
 
 /** `onEdit` is called whenever the constraint or a sample changes. */
 export function editor(onEdit) {
   const [form, source, list, add, prompt] = ["check-form", "source", "samples", "add-sample", "prompt"].map(byId);
-  const drafts = { ...EXAMPLES };
   const samples = () => [...list.querySelectorAll("textarea")].map((field) => field.value);
   // Text pasted from a file may open with a byte order mark, which the gateway does not count.
   const text = () => source.value.replace(/^\ufeff+/, "");
-  let kind;
+  let drafts = loadDrafts();
 
-  function showSamples(values) {
-    list.replaceChildren(...values.map(sampleRow));
+  function save() {
+    drafts[drafts.kind] = { text: source.value, samples: samples(), prompt: prompt.value };
+    saveDrafts(drafts);
+  }
+
+  function edited() {
+    save();
+    numberLines(source.value);
     onEdit();
   }
+
+  const showSamples = (values) => list.replaceChildren(...values.map(sampleRow));
 
   function sampleRow(value, place) {
     const id = `sample-${place}`;
     const remove = el("button", { type: "button", "aria-label": `Remove sample ${place + 1}` }, "✕");
     remove.addEventListener("click", () => {
       showSamples(samples().toSpliced(place, 1));
+      edited();
       add.focus();
     });
     const field = el("textarea", { id, rows: 1, spellcheck: false, autocapitalize: "off" }, value);
@@ -53,28 +39,44 @@ export function editor(onEdit) {
   }
 
   function openDraft() {
-    if (kind) drafts[kind] = { text: source.value, samples: samples(), prompt: prompt.value };
-    kind = form.elements.kind.value;
-    source.value = drafts[kind].text;
-    prompt.value = drafts[kind].prompt;
-    showSamples(drafts[kind].samples);
+    const draft = drafts[drafts.kind];
+    form.elements.kind.value = drafts.kind;
+    byId("checks").hidden = drafts.kind === "tools";
+    source.value = draft.text;
+    prompt.value = draft.prompt;
+    showSamples(draft.samples);
+    numberLines(source.value);
   }
 
   add.addEventListener("click", () => {
     showSamples([...samples(), ""]);
+    edited();
     list.lastChild.querySelector("textarea").focus();
   });
-  form.addEventListener("input", ({ target }) => (target.name === "kind" ? openDraft() : onEdit()));
+  form.addEventListener("input", ({ target }) => {
+    if (target.name === "kind") {
+      drafts.kind = target.value;
+      openDraft();
+    }
+    edited();
+  });
+  prompt.addEventListener("input", save);
   openDraft();
 
   return {
-    constraint: () => ({ kind, text: text() }),
+    constraint: () => ({ kind: drafts.kind, text: text() }),
     samples,
     prompt: () => prompt.value,
     reveal(offset) {
       const start = offset + source.value.length - text().length;
       source.setSelectionRange(start, start + characterAt(source.value, start).length);
-      source.focus();
+      source.focus({ preventScroll: true });
+      showPlace(source.value.slice(0, start));
+    },
+    forget() {
+      forgetDrafts();
+      drafts = loadDrafts();
+      openDraft();
     },
   };
 }

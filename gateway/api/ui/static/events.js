@@ -1,21 +1,34 @@
 // Shows the latest refusals, crashes, failed loads and faulty configs, with their reasons.
 
-import { badge, byId, el, patch } from "./dom.js";
+import { badge, byId, el, emptyRow, patch } from "./dom.js";
 import { facts, moment, words } from "./format.js";
+import { logButton } from "./logs.js";
 
-export function showEvents(events) {
-  patch(byId("events"), events.length ? events.map(eventRow) : el("li", { class: "muted" }, "None so far."));
+const OF_A_BACKEND = ["crash", "load_failure"];
+const CAUSES = { outside: "ended from outside", stall: "stalled", lost: "connection lost" };
+
+export function showEvents({ events, models, caller }) {
+  const logged = new Set(caller.admin ? models.map(({ name }) => name) : []);
+  const none = caller.admin ? "None so far." : "None that this caller may see. An admin's key sees everyone's.";
+  patch(byId("events"), events.length ? repeats(events).map((event) => eventRow(event, logged)) : emptyRow(none));
 }
 
-function eventRow({ time, topic, model, reason, key, message }) {
+/** A model that keeps failing, or a client that keeps retrying, makes one row. */
+function repeats(events) {
+  const groups = Map.groupBy(events, ({ topic, model, reason, key, message }) => JSON.stringify([topic, model, reason, key, message]));
+  return [...groups].map(([sameness, group]) => ({ ...group[0], sameness, times: group.length }));
+}
+
+function eventRow({ time, topic, model, reason, key, message, sameness, times }, logged) {
   const date = new Date(time * 1000);
   const title = el(
     "p",
     { class: "title" },
     badge(topic === "refusal" ? "warn" : "bad", words(topic)),
-    reason !== topic && el("strong", {}, reason),
-    el("span", { class: "detail" }, facts(model, key && key !== "anonymous" && `key ${key}`)),
-    el("time", { class: "detail", datetime: date.toISOString() }, moment(date)),
+    reason !== topic && el("strong", {}, CAUSES[reason] ?? reason),
+    el("time", { class: "detail end", datetime: date.toISOString() }, moment(date)),
   );
-  return el("li", { "data-key": time }, title, el("pre", {}, message));
+  const about = facts(model, key && key !== "anonymous" && `key ${key}`, times > 1 && `${times} times`);
+  const log = OF_A_BACKEND.includes(topic) && logged.has(model) && logButton(model);
+  return el("li", { "data-key": sameness }, title, el("p", { class: "title detail" }, about, log), el("pre", {}, message));
 }

@@ -1,49 +1,69 @@
 // The form that asks for an API key, and the button that forgets it.
 
-import { storedKey } from "./api.js";
+import { request, storedKey } from "./api.js";
 import { byId } from "./dom.js";
 
+/** `onChange` is told whether the user has asked for the key to be forgotten. */
 export function keyForm(onChange) {
-  const [form, input, toggle, reason] = ["key-form", "key", "key-toggle", "key-reason"].map(byId);
+  const [form, input, toggle, cancel, reason] = ["key-form", "key", "key-toggle", "key-cancel", "key-reason"].map(byId);
 
   function open(why) {
     form.hidden = false;
+    form.reset();
     reason.textContent = `${why} The key is kept in this tab only.`;
+    input.focus();
   }
 
-  function label() {
-    toggle.textContent = storedKey.get() ? "Forget key" : "Enter a key";
-  }
-
-  form.addEventListener("submit", (event) => {
-    event.preventDefault();
-    storedKey.set(input.value.trim());
+  function close() {
     form.reset();
     form.hidden = true;
     toggle.focus();
-    label();
-    onChange();
-  });
+  }
 
-  toggle.addEventListener("click", () => {
-    if (storedKey.get()) {
-      storedKey.clear();
-      label();
-      onChange();
-    } else {
-      open("Use one of the gateway's keys.");
-      input.focus();
+  /** Without a view behind it, the form has nothing to give way to. */
+  function setRequired(required) {
+    cancel.hidden = toggle.hidden = required;
+    toggle.textContent = storedKey.get() ? "Forget key" : "Enter a key";
+  }
+
+  // A key is tried before it is used, so that a wrong one changes nothing.
+  form.addEventListener("submit", async (event) => {
+    event.preventDefault();
+    const key = input.value.trim();
+    try {
+      await request("status?events=0", { key });
+    } catch (error) {
+      return open(whyRefused(error));
     }
+    storedKey.set(key);
+    setRequired(false);
+    close();
+    onChange(false);
+  });
+  cancel.addEventListener("click", close);
+  form.addEventListener("keydown", ({ key }) => key === "Escape" && !cancel.hidden && close());
+  toggle.addEventListener("click", () => {
+    if (!storedKey.get()) return open("Use one of the gateway's keys.");
+    storedKey.clear();
+    setRequired(false);
+    onChange(true);
   });
 
-  label();
+  setRequired(false);
   return {
-    /** For a 401, after which there is nothing else on the page to do. */
-    ask() {
-      open(storedKey.get() ? "That key is not valid." : "This gateway needs a key.");
+    require() {
+      setRequired(true);
+      if (form.hidden) open("This gateway needs a key.");
+    },
+    /** For a key that was taken once, and has since expired or been removed. */
+    drop(error) {
       storedKey.clear();
-      label();
-      input.focus();
+      setRequired(false);
+      open(whyRefused(error));
+      onChange(false);
     },
   };
 }
+
+/** The rest of a 401's message is advice for programs. */
+const whyRefused = ({ status, message }) => (status === 401 ? `Refused: ${message.split(";")[0]}.` : message);

@@ -1,70 +1,96 @@
-// Wires the page: polls the gateway, and hands each answer to the part that shows it.
+// Wires the console: polls the gateway, and hands each answer to the part that shows it.
 
-import { badge, byId, patch } from "./dom.js";
+import { actions } from "./actions.js";
+import { requestJson, storedKey } from "./api.js";
+import { byId } from "./dom.js";
 import { showEvents } from "./events.js";
-import { showFleet } from "./fleet.js";
+import { showHealth, showState } from "./health.js";
 import { keyForm } from "./key.js";
+import { logs } from "./logs.js";
+import { showMemory } from "./memory.js";
+import { showModels } from "./models.js";
+import { showNodes } from "./nodes.js";
 import { playground } from "./playground.js";
 import { isRefusal, poll } from "./poll.js";
+import { watchRequests } from "./requests.js";
 import { watchTraffic } from "./traffic.js";
+import { watchUsage } from "./usage.js";
 
 const main = document.querySelector("main");
-const key = keyForm(watch);
-const { offerModels } = playground();
-let watching = new AbortController();
+const key = keyForm(start);
+const { offerModels, reset } = playground();
+let session = new AbortController();
 
-/** Starts over, so that nothing which was fetched with an earlier key is shown. */
-function watch() {
-  watching.abort();
-  watching = new AbortController();
-  const { signal } = watching;
-  let traffic;
-  main.hidden = true;
-  showHealth("idle", "Connecting");
-  poll("status", {
-    everyMs: 1000,
-    signal,
-    onText(text) {
-      showStatus(JSON.parse(text));
-      traffic ??= watchTraffic(signal);
-    },
-    onError: showFailure,
-  });
+/** Starts over, so that nothing which was fetched or begun with an earlier key stays. */
+async function start(forget = false) {
+  session.abort();
+  session = new AbortController();
+  const { signal } = session;
+  reset(forget);
+  for (const part of document.querySelectorAll("[data-private]")) part.replaceChildren();
+  main.hidden = byId("reload").hidden = true;
+  showState("idle", "Connecting");
+  // Finding that out by a refusal would list one at each visit.
+  const locked = !storedKey.get() && (await requestJson("ui/access", { signal }).catch(() => ({}))).needs_key;
+  if (signal.aborted) return;
+  if (locked) requireKey();
+  else watch(signal);
 }
 
-function showStatus(status) {
-  const front = status.role === "front";
-  const noNode = front && !status.nodes.some((node) => node.state === "ready");
-  if (status.draining) showHealth("warn", "Draining");
-  else if (noNode) showHealth("warn", "Waiting for nodes");
-  else if (status.ready) showHealth("good", "Ready");
-  else showHealth("warn", front ? "Starting" : "Loading models");
-  showFleet(status);
-  showEvents(status.events);
-  offerModels(status.models);
-  main.hidden = false;
-}
+function watch(signal) {
+  let caller, requests, heard;
 
-function showFailure(error) {
-  if (!isRefusal(error)) {
-    showHealth("bad", "Unreachable", `No status from the gateway (${error.message}). What is shown is old; trying again.`);
-    return;
+  function onData(status) {
+    heard = new Date();
+    // A reload of the config can change what a key may see.
+    if (caller && JSON.stringify(status.caller) !== JSON.stringify(caller)) return start();
+    main.hidden = false;
+    if (!caller) {
+      caller = status.caller;
+      requests = watchRequests(caller, signal);
+      watchTraffic(caller, signal);
+      watchUsage(signal);
+    }
+    showHealth(status);
+    showModels(status, pending);
+    showMemory(status);
+    showNodes(status);
+    showEvents(status);
+    requests.offerFilters(status);
+    offerModels(status.models);
   }
-  watching.abort();
-  main.hidden = true;
-  if (error.status === 401) {
-    showHealth("warn", "Needs a key");
-    key.ask();
-  } else {
-    showHealth("bad", "Refused", `The gateway refused this page: ${error.message}.`);
+
+  function onError(error) {
+    if (!isRefusal(error)) {
+      const old = heard ? ` What is shown is old, from ${heard.toLocaleTimeString()}.` : "";
+      return showState("bad", "Unreachable", `${error.message}${old} Trying again.`);
+    }
+    session.abort();
+    main.hidden = true;
+    if (error.status === 403) showState("bad", "Refused", `The gateway refused this page: ${error.message}.`);
+    else if (storedKey.get()) key.drop(error);
+    else requireKey();
   }
+
+  const refresh = poll(() => "status", { everyMs: 1000, signal, onData, onError });
+  const pending = actions(signal, refresh);
+  logs(signal);
 }
 
-function showHealth(tone, state, outage = "") {
-  patch(byId("health"), badge(tone, state));
-  patch(byId("outage"), outage);
-  byId("outage").hidden = !outage;
-  main.classList.toggle("stale", Boolean(outage));
+function requireKey() {
+  showState("warn", "Needs a key");
+  key.require();
 }
 
-watch();
+function showView() {
+  const wanted = location.hash === "#playground" ? "#playground" : "#overview";
+  for (const link of document.querySelectorAll("nav a")) {
+    link.ariaCurrent = link.hash === wanted ? "page" : null;
+    document.querySelector(link.hash).hidden = link.hash !== wanted;
+  }
+  window.scrollTo(0, 0);
+}
+
+window.addEventListener("hashchange", showView);
+showView();
+start();

@@ -1,18 +1,21 @@
 // The playground's two steps: check a constraint with its samples, and generate under it.
 
-import { endingNotice, readAnswer } from "./answer.js";
-import { request } from "./api.js";
+import { clearAnswer, hasAnswer, showAnswer } from "./answer.js";
+import { request, requestJson } from "./api.js";
 import { requestBody } from "./constraint.js";
-import { byId, el, notice, patch } from "./dom.js";
+import { byId, el, notice, offer, patch } from "./dom.js";
 import { editor } from "./editor.js";
+import { facts, whole } from "./format.js";
 import { failure, success } from "./verdict.js";
 
 export function playground() {
-  const [model, verdict, button] = ["model", "verdict", "generate"].map(byId);
-  const [reasoning, answer, ending] = ["reasoning", "answer", "ending"].map(byId);
+  const [model, verdict, button, ending, limit] = ["model", "verdict", "generate", "ending", "max-tokens"].map(byId);
+  const draft = editor(dropVerdict);
+  const inputs = () => JSON.stringify([draft.constraint(), draft.prompt(), model.value, limit.value]);
   let checking = null;
   let generating = null;
-  const draft = editor(dropVerdict);
+  let answered = null; // the inputs that the answer is to
+  let offered = [];
 
   /** A verdict is only ever shown beside the text that it is about. */
   function dropVerdict() {
@@ -21,74 +24,104 @@ export function playground() {
   }
 
   function dropAnswer() {
-    for (const part of [reasoning, answer, ending]) part.replaceChildren();
+    generating?.abort();
+    answered = null;
+    clearAnswer();
+    markIfOutdated();
   }
 
+  /** An old answer is worth keeping to compare with. An old error would point at text that has moved. */
+  function markIfOutdated() {
+    const outdated = answered !== null && answered !== inputs();
+    if (outdated && !generating && !hasAnswer()) return dropAnswer();
+    byId("outdated").hidden = !outdated;
+  }
+
+  const askVerdict = (constraint, samples, signal) =>
+    requestJson("grammar", { body: requestBody(constraint, { model: model.value || undefined, samples }), signal });
+
   async function check() {
+    const [constraint, samples] = [draft.constraint(), draft.samples()];
+    if (constraint.kind === "tools") return;
     dropVerdict();
     checking = new AbortController();
     const { signal } = checking;
-    const [constraint, samples] = [draft.constraint(), draft.samples()];
     verdict.replaceChildren(notice("idle", "Checking…"));
     try {
-      const body = requestBody(constraint, { model: model.value || undefined, samples });
-      const response = await request("grammar", { body, signal });
-      verdict.replaceChildren(...success(await response.json(), samples));
+      verdict.replaceChildren(...success(await askVerdict(constraint, samples, signal), samples));
     } catch (error) {
       if (!signal.aborted) verdict.replaceChildren(failure(error, constraint, draft.reveal));
     }
   }
 
   async function generate() {
+    dropAnswer();
     generating = new AbortController();
     const { signal } = generating;
     const constraint = draft.constraint();
+    const fields = {
+      model: model.value || undefined,
+      messages: [{ role: "user", content: draft.prompt() }],
+      max_tokens: limit.valueAsNumber,
+      stream: true,
+      stream_options: { include_usage: true },
+    };
+    answered = inputs();
     button.textContent = "Stop";
-    dropAnswer();
     ending.replaceChildren(notice("idle", "Generating…"));
+    let outcome;
     try {
-      const body = requestBody(constraint, {
-        model: model.value || undefined,
-        messages: [{ role: "user", content: draft.prompt() }],
-        max_tokens: byId("max-tokens").valueAsNumber,
-        stream: true,
-        stream_options: { include_usage: true },
-      });
-      const response = await request("v1/chat/completions", { body, signal });
-      ending.replaceChildren(endingNotice(await readAnswer(response, showDelta)));
+      // A typo that a check finds is no failed request, and stays out of the operator's errors.
+      if (constraint.kind !== "tools" && constraint.text.trim()) await askVerdict(constraint, [], signal);
+      const sentAt = performance.now();
+      const response = await request("v1/chat/completions", { body: requestBody(constraint, fields), signal });
+      outcome = await showAnswer(response, sentAt, signal);
     } catch (error) {
-      const lead = answer.hasChildNodes() ? "The answer above is void" : "";
       const stopped = notice("warn", "Stopped", el("p", {}, "The text is incomplete."));
-      ending.replaceChildren(signal.aborted ? stopped : failure(error, constraint, draft.reveal, lead));
-    } finally {
-      generating = null;
-      button.textContent = "Generate";
+      outcome = signal.aborted ? stopped : failure(error, constraint, draft.reveal, hasAnswer() ? "The answer above is void" : "");
     }
+    generating = null;
+    button.textContent = "Generate";
+    if (answered) ending.replaceChildren(outcome);
+    markIfOutdated();
   }
 
-  function showDelta(delta) {
-    if (delta.reasoning_content) reasoning.append(delta.reasoning_content);
-    if (delta.content) answer.append(delta.content);
+  /** A select cuts a long name, and two may differ only at the end. */
+  function describeModel() {
+    const { name, loaded, context } = offered.find((each) => each.name === model.value) ?? {};
+    patch(byId("model-detail"), name && facts(name, context && `${whole(context)} tokens`, !loaded && "not loaded, so a request loads it"));
   }
 
   onRun(byId("check-form"), check);
   onRun(byId("generate-form"), () => generating || generate());
+  byId("playground").addEventListener("input", markIfOutdated);
   // The other kind has a prompt of its own, which this answer is not to.
-  byId("kinds").addEventListener("change", () => generating || dropAnswer());
+  byId("kinds").addEventListener("change", dropAnswer);
+  model.addEventListener("change", () => {
+    dropVerdict();
+    describeModel();
+  });
   button.addEventListener("click", (event) => {
-    if (!generating) return;
-    event.preventDefault();
-    generating.abort();
+    const doubled = event.detail > 1;
+    if (generating || doubled) event.preventDefault();
+    if (!doubled) generating?.abort();
   });
 
   return {
     /** A model's kind is unknown until its file is here, so such a one is offered too. */
     offerModels(models) {
-      const offered = models.filter(({ kind }) => (kind ?? "chat") === "chat");
+      offered = models.filter(({ kind }) => (kind ?? "chat") === "chat");
       // The first choice is a loaded model, so that trying the page evicts nobody's.
       const chosen = offered.find(({ name }) => name === model.value) ?? offered.find(({ loaded }) => loaded);
-      patch(model, offered.map(({ name }) => el("option", { value: name, "data-key": name }, name)));
+      offer(model, offered.map(({ name }) => [name, name]));
       if (chosen && chosen.name !== model.value) model.value = chosen.name;
+      describeModel();
+    },
+    /** For another key. Whoever has theirs forgotten may be handing the tab over, so their drafts go too. */
+    reset(forget) {
+      dropVerdict();
+      dropAnswer();
+      if (forget) draft.forget();
     },
   };
 }

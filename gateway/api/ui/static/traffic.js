@@ -1,54 +1,51 @@
-// Scrapes /metrics, and keeps the short history that the charts show.
+// Draws the history that the gateway keeps.
 
-import { chart, SPAN } from "./chart.js";
+import { showCache } from "./cache.js";
+import { chart } from "./chart.js";
 import { byId, el, notice, patch } from "./dom.js";
-import { duration, rate } from "./format.js";
-import { between, follows, readScrape } from "./metrics.js";
-import { isRefusal, poll } from "./poll.js";
+import { duration, rate, rough } from "./format.js";
+import { poll } from "./poll.js";
 
-// Tokens are counted when their request ends, so a shorter window shows only spikes.
-const WINDOW = 15;
-
-const percentiles = (name) => [
-  { field: `${name}50`, label: "median", tone: "accent" },
-  { field: `${name}95`, label: "p95", tone: "second" },
-];
+const latency = (title, name) => ({
+  title,
+  format: duration,
+  sparse: true,
+  series: [
+    { field: `${name}_p50`, label: "median", tone: "accent" },
+    { field: `${name}_p95`, label: "p95", tone: "second" },
+  ],
+});
 const CHARTS = [
-  { title: "Tokens per second", format: rate, series: [{ field: "tokens", label: "generated", tone: "accent" }] },
+  { title: "Tokens per second", caption: "now", format: rate, series: [{ field: "tokens_per_second", label: "generated", tone: "accent" }] },
   {
-    title: "Requests per second",
-    format: rate,
+    title: "Requests ended",
+    format: rough,
+    whole: true,
     series: [
       { field: "served", label: "served", tone: "accent" },
-      { field: "failed", label: "errors", tone: "bad" },
+      { field: "failed", label: "failed", tone: "bad" },
     ],
   },
-  { title: "Time to first token", format: duration, series: percentiles("firstToken") },
-  { title: "Request duration", format: duration, series: percentiles("duration") },
+  latency("Time to first token", "first_token"),
+  latency("Request duration", "duration"),
 ];
 
-export function watchTraffic(signal) {
-  let scrapes = [];
-  let points = [];
-  const draw = (now) => patch(byId("traffic"), CHARTS.map((each) => chart(each, points, now)));
+export function watchTraffic(caller, signal) {
+  const [charts, spans] = ["traffic", "span"].map(byId);
+  const span = () => Number(spans.querySelector(":checked").value);
+  spans.hidden = !caller.sees_traffic;
+  showCache(null);
+  if (!caller.sees_traffic) return patch(charts, notice("idle", "No charts", el("p", {}, "The gateway's traffic is shown to callers with a key.")));
 
-  function onText(text) {
-    const scrape = { ...readScrape(text), at: Date.now() / 1000 };
-    const last = scrapes.at(-1);
-    if (last && !(scrape.at > last.at && follows(last, scrape))) scrapes = [];
-    while (scrapes[1]?.at <= scrape.at - WINDOW) scrapes.shift();
-    const [first] = scrapes;
-    scrapes.push(scrape);
-    points = points.filter((point) => point.at >= scrape.at - SPAN);
-    points.push({ at: scrape.at, ...(first && between(first, scrape, scrape.at - first.at)) });
-    draw(scrape.at);
+  const draws = CHARTS.map((each) => chart(charts, each, signal));
+  function onData(history) {
+    for (const step of history.steps) step.tokens_per_second = step.generated_tokens / step.seconds;
+    history.span = span();
+    for (const draw of draws) draw(history);
+    showCache(history);
+    charts.classList.remove("old");
   }
-
-  function onError(error) {
-    const title = isRefusal(error) ? "No charts: this caller may not read /metrics" : "No charts: /metrics failed";
-    patch(byId("traffic"), notice("warn", title, el("p", {}, error.message)));
-  }
-
-  draw(0);
-  return poll("metrics", { everyMs: 2000, signal, onText, onError });
+  const onError = () => charts.classList.add("old");
+  const refresh = poll(() => `history?seconds=${span()}`, { everyMs: 2500, signal, onData, onError, fills: charts });
+  spans.addEventListener("change", refresh, { signal });
 }

@@ -1,0 +1,39 @@
+// The header, and the notices under it: how the gateway is, and how much of it this caller sees.
+
+import { storedKey } from "./api.js";
+import { badge, byId, el, notice, patch } from "./dom.js";
+import { count } from "./format.js";
+
+export function showHealth(status) {
+  const { caller, config_error: fault, models } = status;
+  const failing = models.filter((model) => model.error && !model.loaded && !model.base).length;
+  const anonymous = !storedKey.get();
+  showState(...stateOf(status));
+  patch(byId("alerts"), failing && badge("bad", `${count(failing, "model")} failing`), fault && badge("bad", "Config ignored"));
+  patch(byId("caller"), !anonymous && `${caller.name}${caller.admin ? " (admin)" : ""}`);
+  byId("reload").hidden = !caller.admin;
+  byId("key-toggle").hidden = anonymous && caller.admin; // there are no keys
+  const who = anonymous ? "Without a key, you see only anonymous callers'" : "This key is not an admin's. It sees only its own";
+  patch(
+    byId("notices"),
+    fault && notice("bad", "The config on disk is faulty, so the last good one is in use", el("pre", {}, fault)),
+    !caller.admin && el("p", { class: "notice idle" }, `${who} models, requests, usage and refusals.`),
+  );
+}
+
+export function showState(tone, state, outage = "") {
+  patch(byId("health"), badge(tone, state));
+  patch(byId("outage"), outage);
+  byId("outage").hidden = !outage;
+  document.body.classList.toggle("stale", Boolean(outage));
+}
+
+function stateOf({ role, ready, draining, nodes, models }) {
+  if (draining) return ["warn", "Draining"];
+  if (role === "front" && !nodes.some((node) => node.state === "ready")) return ["warn", "Waiting for nodes"];
+  if (ready) return ["good", "Ready"];
+  if (role === "front") return ["warn", "Starting"];
+  // Another try at a model that keeps failing is no sign that readiness is near.
+  const hopeful = models.some((model) => model.progress && !model.error);
+  return hopeful ? ["warn", "Loading models"] : ["bad", "Not ready"];
+}

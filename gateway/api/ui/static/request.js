@@ -1,0 +1,64 @@
+// One request: a line in the list, and under it, once opened, its error and where its time went.
+
+import { badge, el, notice } from "./dom.js";
+import { count, duration, facts, moment, percent, rate, rough, whole, words } from "./format.js";
+import { bar, swatch } from "./parts.js";
+
+export const STAGES = [
+  { field: "prepare_seconds", label: "checks", tone: "idle", doing: "checking and preparing it" },
+  { field: "load_seconds", label: "load", tone: "second", doing: "waiting for the model to load" },
+  { field: "queue_seconds", label: "queue", tone: "fourth", doing: "waiting for a slot" },
+  { field: "prompt_seconds", label: "prompt", tone: "third", doing: "reading the prompt" },
+  { field: "generation_seconds", label: "generation", tone: "accent", doing: "generating" },
+];
+const OUTCOMES = { ok: ["good", "ok"], running: ["accent", "running"], client_closed: ["idle", "left"] };
+
+/** A check that finds a fault in a grammar has done its job. */
+export const isVerdict = ({ api, status }) => api === "grammar" && (status === 400 || status === 422);
+
+export function requestRow(record, place, longest, open) {
+  const { usage, status } = record;
+  const [tone, outcome] = OUTCOMES[record.code] ?? (isVerdict(record) ? ["idle", "checked"] : [status < 500 ? "warn" : "bad", status]);
+  const line = el(
+    "button",
+    { type: "button", class: "request", "aria-expanded": open, "data-place": place },
+    el("time", { class: "detail" }, moment(new Date(record.time * 1000))),
+    el("span", {}, badge(tone, outcome)),
+    el("span", {}, el("strong", {}, record.model), " ", el("span", { class: "detail" }, facts(record.key, record.route))),
+    el("span", { class: "detail figure" }, usage && facts(`${rough(usage.prompt_tokens)} in`, usage.generated_tokens && `${rough(usage.generated_tokens)} out`)),
+    el("span", { class: "figure" }, duration(record.seconds)),
+    timeline(record, longest),
+    record.message && !open && el("span", { class: "detail gist" }, facts(record.code, record.message.split("\n")[0])),
+  );
+  return el("li", { "data-key": `${record.id} ${record.route}` }, line, open && story(record));
+}
+
+const timeline = (record, all) => bar(STAGES.map(({ field, tone }) => [record[field], tone]), all);
+
+function story(record) {
+  const { seconds, usage, incidents, generation_seconds: generating } = record;
+  const [longest] = STAGES.toSorted((a, b) => record[b.field] - record[a.field]);
+  const speed = usage?.generated_tokens > 1 && generating && ` at ${rate(usage.generated_tokens / generating)} a second`;
+  const entries = {
+    Id: el("code", {}, record.id),
+    Tokens: usage && `${whole(usage.prompt_tokens)} in the prompt, ${whole(usage.generated_tokens)} generated${speed || ""}`,
+    Cache: usage && cacheText(record.cache),
+    Replica: facts(record.replica, record.attempts > 1 && count(record.attempts, "attempt")),
+    Incidents: incidents.map(({ kind, reason, detail }) => facts(words(kind), reason, detail)).join("\n"),
+    Client: facts(record.client, record.forwarded_for && `forwarded for ${record.forwarded_for}`),
+  };
+  const stages = STAGES.filter(({ field }) => record[field]);
+  return el(
+    "div",
+    { class: "story stack" },
+    record.message && notice("bad", facts(record.code, `HTTP ${record.status}`), el("pre", {}, record.message)),
+    seconds && el("p", {}, `${percent(record[longest.field], seconds)} of its ${duration(seconds)} went to `, el("strong", {}, longest.doing), "."),
+    timeline(record, seconds),
+    el("p", { class: "legend" }, stages.map(({ field, label, tone }) => swatch(tone, label, " ", el("b", {}, duration(record[field]))))),
+    el("dl", {}, Object.entries(entries).flatMap(([name, value]) => (value ? [el("dt", {}, name), el("dd", {}, value)] : []))),
+  );
+}
+
+function cacheText({ source, tokens, reason }) {
+  return facts(tokens ? `${count(tokens, "token")} reused from ${source}` : "nothing reused", reason);
+}
