@@ -21,7 +21,9 @@ from benchmarks.sections import (
     model,
     overhead,
     replicas,
+    saving,
     streams,
+    swaps,
 )
 
 SECTIONS = {
@@ -32,6 +34,8 @@ SECTIONS = {
     "streams": streams.measure,
     "growth": growth.measure,
     "replicas": replicas.measure,
+    "swaps": swaps.measure,
+    "saving": saving.measure,
     "constraints": constraints.measure,
 }
 

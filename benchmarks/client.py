@@ -16,7 +16,7 @@ from gateway.core.types import Json
 
 CHAT = "/v1/chat/completions"
 OLLAMA_CHAT = "/api/chat"
-GIVE_UP_SECONDS = 300
+GIVE_UP_SECONDS = 1200
 
 
 class Broken(Exception):

@@ -13,12 +13,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import gguf
 import httpx
 import yaml
 
 from benchmarks.client import Broken
 from benchmarks.meter import Meter
 from gateway.config.settings import Settings
+from gateway.store import conda
 from gateway.store.store import Store
 from tests.support.served import CHAT, ONE_THREAD, Served
 
@@ -102,6 +104,71 @@ def llama_server(starter: Starter, as_router: bool = False) -> Iterator[Peer]:
         source = ["--models-dir", folder] if as_router else ["--model", model]
         command = [starter.server, *source, *flags, "--offline", "--port", port]
         with _running(command, port, env={"LLAMA_CACHE": folder}) as peer:
+            yield peer
+
+
+def two_models(starter: Starter, folder: Path, layers: int) -> list[Path]:
+    """The starter's first layers as `a`, and as `b` under another name, so that nobody takes them for one."""
+    folder.mkdir()
+    donor, files = gguf.GGUFReader(starter.model), [folder / "a.gguf", folder / "b.gguf"]
+    for file in files:
+        out, changed = gguf.GGUFWriter(file, "llama"), {"llama.block_count": layers}
+        for key, field in donor.fields.items():
+            if not key.startswith("GGUF.") and key not in ("general.architecture", "general.name"):
+                out.add_key_value(key, changed.get(key) or field.contents(), *field.types)
+        out.add_name(file.stem)
+        for tensor in donor.tensors:
+            if not tensor.name.startswith("blk.") or int(tensor.name.split(".")[1]) < layers:
+                out.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+        out.write_header_to_file()
+        out.write_kv_data_to_file()
+        out.write_tensors_to_file()
+        out.close()
+    return files
+
+
+@contextlib.contextmanager
+def swapping_router(starter: Starter, models: Sequence[Path], context: int) -> Iterator[Peer]:
+    port = _free_port()
+    flags = ["--ctx-size", context, "--parallel", 1, "--jinja", "--device", "none", *ONE_THREAD]
+    command = [
+        starter.server,
+        "--offline",
+        "--models-dir",
+        models[0].parent,
+        "--models-max",
+        1,
+        *flags,
+        "--port",
+        port,
+    ]
+    with tempfile.TemporaryDirectory() as empty, _running(command, port, env={"LLAMA_CACHE": empty}) as peer:
+        yield peer
+
+
+async def fetch_ollama() -> Path:
+    prefix = Store().root / "tools" / "ollama"
+    await conda.install(["ollama 0.24.* cpu*"], prefix)
+    return prefix / "bin" / "ollama"
+
+
+@contextlib.contextmanager
+def ollama(program: Path, models: Sequence[Path], context: int) -> Iterator[Peer]:
+    """With room for one model, one thread, and itself for a proxy, so that it calls nobody."""
+    port = _free_port()
+    with tempfile.TemporaryDirectory() as home:
+        address = f"http://127.0.0.1:{port}"
+        env = {"HOME": home, "OLLAMA_HOST": address, "HTTPS_PROXY": address, "OLLAMA_NO_CLOUD": "1"}
+        env |= {"OLLAMA_MAX_LOADED_MODELS": "1", "OLLAMA_NUM_PARALLEL": "1"}
+        with _running([program, "serve"], port, "/", env) as peer:
+            for file in models:
+                recipe = Path(home, "Modelfile")
+                recipe.write_text(
+                    f"FROM {file.resolve()}\nPARAMETER num_ctx {context}\nPARAMETER num_thread 1\n"
+                )
+                subprocess.run(
+                    [program, "create", file.stem, "-f", recipe], env=env, check=True, capture_output=True
+                )
             yield peer
 
 

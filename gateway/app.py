@@ -9,7 +9,18 @@ from collections.abc import AsyncIterator
 import structlog
 from aiohttp import web
 
-from gateway.api import backend_logs, history, inference, ollama, openapi, requests, translated, ui, usage
+from gateway.api import (
+    backend_logs,
+    history,
+    inference,
+    ollama,
+    openapi,
+    prompt_cache,
+    requests,
+    translated,
+    ui,
+    usage,
+)
 from gateway.api.call import Route
 from gateway.api.edge import Edge
 from gateway.api.loading import Loading
@@ -38,7 +49,7 @@ from gateway.telemetry.sinks import JournalSink, LogSink, MetricsSink
 from gateway.telemetry.tracing import trace_sinks
 
 log = structlog.get_logger()
-_NEED_RESTART = ("host", "port", "log_level", "kubernetes", "state")
+_NEED_RESTART = ("host", "port", "log_level", "kubernetes", "state", "prompt_cache")
 
 
 class Gateway:
@@ -71,6 +82,7 @@ class Gateway:
             *translated.routes(self.pipeline),
             *ollama.routes(self.pipeline, self.fleet),
             *operations.routes(),
+            *prompt_cache.routes(self.fleet),
             *requests.routes(self.recent),
             *Loading(self.fleet, self.pipeline).routes(),
             *history.routes(self.history, self.observer),
@@ -124,7 +136,7 @@ class Gateway:
         pool = PoolWithVariants(self.settings, store, self.metrics, self.journal)
         suspects = Suspects(lambda: self.settings.timeouts.quarantine, time.monotonic)
         self.metrics.quarantined.set_function(lambda: suspects.quarantined)
-        return pool, node_pipeline(pool, self._checker, suspects)
+        return pool, node_pipeline(pool, self._checker, suspects, pool.prompt_cache)
 
     def _front(self) -> tuple[Fleet, Pipeline]:
         from gateway.fleet.front import Front  # it brings numpy, which a node does without

@@ -14,6 +14,7 @@ from tests.support.served import CHAT, EMBED, RERANK, Served, starters
 LONGEST = (
     "gpu/",
     "e2e/test_resume.py",
+    "e2e/test_prompt_cache.py",
     "e2e/test_pool.py",
     "console/",
     "e2e/test_cases.py",

@@ -30,8 +30,9 @@ def _traffic() -> Dashboard:
         f"{_SERVING.rate('request_duration_seconds_sum', 'model')}"
         f" - {_SERVING.rate('queue_wait_seconds_sum', 'model')}"
     )
-    cached = (
-        f"{_SERVING.rate('cached_tokens_total', 'model')} / {_SERVING.rate('prompt_tokens_total', 'model')}"
+    cached, restored = (
+        f"{_SERVING.rate(name, 'model')} / {_SERVING.rate('prompt_tokens_total', 'model')}"
+        for name in ("cached_tokens_total", "prompt_cache_restored_tokens_total")
     )
     lookups = "verdict_cache_lookups_total"
     hits = _MACHINES.where('result="hit"').rate(lookups)
@@ -77,9 +78,27 @@ def _traffic() -> Dashboard:
                     "Over the time out of the queue, which includes reading the prompt.",
                 ),
             ),
-            "Context and caches": (
+            "Prompt cache": (
+                Panel(
+                    "Prompt tokens from the cache",
+                    "percentunit",
+                    {"{{model}}": cached, "{{model}} from disk": restored},
+                ),
+                Panel(
+                    "Prompts read anew, by reason",
+                    "reqps",
+                    {"{{reason}}": _SERVING.rate("prompt_cache_misses_total", "reason")},
+                ),
+                Panel(
+                    "Time saved",
+                    "percentunit",
+                    {"{{model}}": _SERVING.rate("prompt_cache_saved_seconds_total", "model")},
+                    "Seconds of reading that restores from disk spared, for each second.",
+                ),
+                Panel("Saved states", "bytes", {"{{instance}}": _MACHINES.series("prompt_cache_bytes")}),
+            ),
+            "Context and verdicts": (
                 Panel("Context used", "percentunit", _quantiles(_SERVING, "context_used_ratio")),
-                Panel("Prompt tokens from the cache", "percentunit", {"{{model}}": cached}),
                 Panel(
                     "Verdict cache hits",
                     "percentunit",

@@ -130,7 +130,13 @@ class Edge:
         if route.gate is Gate.OPEN:
             return await route.handler(call)
         caller = call.caller = self.access.identify(call.request.headers)
-        call.sender = Sender(caller.name, random.getrandbits(31), None, _PRIORITIES[caller.grant.priority])
+        call.sender = Sender(
+            caller.name,
+            random.getrandbits(31),
+            None,
+            _PRIORITIES[caller.grant.priority],
+            identity=caller.identity,
+        )
         if caller.front:
             _speak_for_client(call)
         call.observation.identified(call.sender.key, caller.name, caller.identity)

@@ -95,7 +95,7 @@ class Operations:
             or event["key"] == caller.name
             or (event["topic"] in _SHARED and caller.may_use(event["model"]))
         ]
-        fields = {name: getattr(status, name) for name in status.__slots__}
+        fields = {name: getattr(status, name) for name in status.__slots__ if name != "saved" or caller.front}
         fields["caller"] = {"name": caller.name, "admin": caller.admin, "sees_traffic": sees_traffic(call)}
         fault = self.journal.config_error
         fields["config_error"] = fault if caller.admin or not fault else "an admin can see why"

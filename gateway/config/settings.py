@@ -196,6 +196,14 @@ class ModelSettings(Section):
         return self
 
 
+class PromptCacheSettings(Section):
+    size: Size
+    dir: Located | None = None
+    max_age: Duration = 7 * 86400
+    max_wait: Duration = 5
+    share: bool = False
+
+
 class Kubernetes(Section):
     service: str
     namespace: str | None = None
@@ -217,6 +225,7 @@ class Settings(Section):
     max_loaded: Count | None = None
     memory: dict[str, Size] = Field(default_factory=dict)
     allow_pull: tuple[str, ...] = ()
+    prompt_cache: PromptCacheSettings | None = None
 
     api_keys: tuple[ApiKey, ...] = ()
     api_keys_file: Located | None = None
@@ -311,6 +320,13 @@ class Settings(Section):
                 raise ValueError(f"write `source: {model}` under `{name}`")
         return models
 
+    @field_validator("prompt_cache", mode="before")
+    @classmethod
+    def _bare_size(cls, given: Any) -> Any:
+        if given is False:
+            return None
+        return given if isinstance(given, dict | PromptCacheSettings) else {"size": given}
+
     @field_validator("api_keys", mode="before")
     @classmethod
     def _bare_keys(cls, keys: Any) -> Any:
@@ -339,6 +355,8 @@ class Settings(Section):
             )
         if self.is_front and (self.models or self.models_dir):
             raise ValueError("a front (`nodes` or `kubernetes`) runs no models; configure them on the nodes")
+        if self.is_front and self.prompt_cache:
+            raise ValueError("a front keeps no `prompt_cache`; set it on the nodes")
         if self.nodes and self.kubernetes:
             raise ValueError("give either `nodes` or `kubernetes`")
         return self

@@ -47,6 +47,7 @@ class Shape:
     output: int
     heads: int
     window: int  # of sliding-window attention, or 0
+    short_context: int = 0  # above which the model scales positions by other factors, if it has two sets
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,10 +17,14 @@ class Sender(NamedTuple):
     keep_alive: float | None = None
     priority: Priority = Priority.NORMAL
     relayed: bool = False  # by a front
+    identity: str = ""  # of its key; unlike a name that is a position in a list, it never passes to another
+    conversation: int = 0  # as its front knows it, which a node's presets would change
 
     def as_headers(self) -> dict[str, str]:
         headers = {
             "X-Gateway-Key": self.key.encode("unicode_escape").decode(),
+            "X-Gateway-Identity": self.identity.encode("unicode_escape").decode(),
+            "X-Gateway-Conversation": str(self.conversation),
             "X-Gateway-Seed": str(self.seed),
             "X-Gateway-Priority": str(self.priority),
         }
@@ -33,6 +37,8 @@ class Sender(NamedTuple):
         keep_alive = headers.get("X-Gateway-Keep-Alive")
         return self._replace(
             key=headers.get("X-Gateway-Key", self.key),
+            identity="front " + headers.get("X-Gateway-Identity", headers.get("X-Gateway-Key", "")),
+            conversation=int(headers.get("X-Gateway-Conversation", 0)) % 2**64,
             seed=int(headers.get("X-Gateway-Seed", self.seed)) % 2**31,
             keep_alive=float(keep_alive) if keep_alive else None,
             priority=Priority(int(headers.get("X-Gateway-Priority", self.priority))),

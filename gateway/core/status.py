@@ -94,3 +94,4 @@ class FleetStatus:
     models: tuple[ModelStatus, ...] = ()
     devices: tuple[DeviceStatus, ...] = ()
     nodes: tuple[NodeStatus, ...] = ()
+    saved: str = ""  # the prompt cache's conversations, for fronts

@@ -22,7 +22,9 @@ class Embeddings(Dialect):
     api = "embeddings"
     path = "/v1/embeddings"
     kind = Kind.EMBEDDING
-    token_advice = "Send text instead; in LangChain's OpenAIEmbeddings, set `check_embedding_ctx_length=False`"
+    token_advice = (
+        "Send text instead; in LangChain's OpenAIEmbeddings, set `check_embedding_ctx_length=False`"
+    )
 
     def read(self, body: Json) -> Reading:
         if optional(body, "encoding_format", str) is None:

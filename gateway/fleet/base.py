@@ -93,6 +93,9 @@ class Fleet(Protocol):
 
     async def unload(self, model: str) -> None: ...
 
+    async def clear_cache(self, model: str | None, key: str | None) -> None:
+        """Removes the saved states of this model and key. None stands for any."""
+
     async def pull(self, name: str, on_progress: OnProgress) -> None:
         """Fetches a model's files without loading it."""
 

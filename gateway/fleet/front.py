@@ -118,6 +118,14 @@ class Front:
         holders = [node for node in nodes if offer and node.report and offer.key in node.report.models]
         await self._tell(holders, "/admin/unload", {"model": model}, lambda done, total: None)
 
+    async def clear_cache(self, model: str | None, key: str | None) -> None:
+        nodes, body = list(self._roster.nodes.values()), {"model": model, "key": key}
+        given = {name: value for name, value in body.items() if value}
+        if missed := len(nodes) - await self._tell(
+            nodes, "/admin/clear-cache", given, lambda done, total: None
+        ):
+            raise GatewayError(Code.BACKEND_FAILED, f"{missed} nodes take no requests, and were not cleared")
+
     async def pull(self, name: str, on_progress: OnProgress) -> None:
         """Every node fetches the files. Progress counts nodes."""
         await self._wait(_UNRESOLVED, lambda: self._poller.settled)

@@ -15,6 +15,7 @@ from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError
 from gateway.core.model import Kind
 from gateway.fleet.hardware import Hardware
+from gateway.fleet.prompt_cache import PromptCache
 from gateway.policy.blame import Cause, cause_of_exit
 from gateway.policy.place import HOST, Shares, on_gpus
 from gateway.store.answers import Answers
@@ -84,18 +85,26 @@ class LocalInstance(Instance):
     launch: Launch
 
     def __init__(
-        self, launch: Launch, hardware: Hardware, folder: Path, threads: int | None, answers: Answers
+        self,
+        launch: Launch,
+        hardware: Hardware,
+        folder: Path,
+        threads: int | None,
+        answers: Answers,
+        cache: PromptCache | None,
     ) -> None:
         super().__init__()
         self._answers = answers
         self.launch, self._hardware, self._folder, self._threads = launch, hardware, folder, threads
         self._process: Process | None = None
+        self._cache = cache
 
     async def load(self, before: Capabilities | None) -> None:
-        launch = self.launch
+        launch, cache = self.launch, self._cache
+        terms, saving = await cache.prepare(launch, self._folder) if cache else (None, [])
         try:
             environment = child_environment(launch.environment().items())
-            process = Process(launch.command(self._threads), self._folder, environment)
+            process = Process(launch.command(self._threads) + saving, self._folder, environment)
         except OSError as error:  # of the program, of its folder or of the socket's
             raise LoadFailed(f"cannot start llama-server: {error}") from None
         self._process, self.pid = process, process.pid
@@ -123,6 +132,8 @@ class LocalInstance(Instance):
         kv_tokens = max(launch.cache, n_ctx) if launch.shared_kv else None
         capabilities = replace(capabilities, n_ctx=n_ctx, shared_kv=launch.shared_kv, kv_tokens=kv_tokens)
         self.backend = Backend(endpoint, capabilities)
+        if cache and terms:
+            await cache.attach(launch, self._folder, terms, self.backend)
 
     async def serve(self) -> None:
         assert self._process is not None
@@ -131,8 +142,12 @@ class LocalInstance(Instance):
         stop.cancel()
         if not self.stopping.is_set():
             self.failure = self._exit()
+        elif self._cache and not self.failure:
+            await self._cache.save_all(self.backend)
 
     async def end(self) -> None:
+        if self._cache and hasattr(self, "backend"):
+            self._cache.detach(self.backend)
         if self._process:
             self._process.kill()
             await asyncio.wait([self._process.exited])

@@ -32,6 +32,7 @@ class Report:
     ready: bool
     draining: bool
     models: dict[str, ModelStatus]  # by `name_key`
+    saved: str = ""  # the conversations in its prompt cache
 
 
 class _Envelope(BaseModel):
@@ -39,6 +40,7 @@ class _Envelope(BaseModel):
     ready: bool
     draining: bool
     models: list[Any]
+    saved: str = ""
 
 
 class ReportReader:
@@ -57,7 +59,7 @@ class ReportReader:
             )
             for each in envelope.models
         )
-        return Report(envelope.ready, envelope.draining, dict(models))
+        return Report(envelope.ready, envelope.draining, dict(models), envelope.saved)
 
     def _model(self, encoded: bytes) -> tuple[str, ModelStatus]:
         model = self._adapter.validate_json(encoded)

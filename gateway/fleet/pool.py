@@ -5,6 +5,7 @@ import contextlib
 import math
 import time
 from collections.abc import Coroutine
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -27,6 +28,7 @@ from gateway.fleet.instances import (
     RemoteInstance,
 )
 from gateway.fleet.planning import with_lifetime
+from gateway.fleet.prompt_cache import PromptCache
 from gateway.fleet.report import report
 from gateway.policy.allot import MAX_CLAIMS
 from gateway.policy.blame import Cause, Fault
@@ -96,6 +98,8 @@ class Pool:
         self._instances: dict[Replica, Instance] = {}
         self._waiting: dict[Ticket, asyncio.Future[PoolLease]] = {}
         self.pausable: dict[Ticket, tuple[PoolLease, asyncio.Task[Any]]] = {}
+        given = settings.prompt_cache
+        self.prompt_cache = PromptCache(given, lambda: self._settings, metrics) if given else None
         self._tasks: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
         self._been_up: set[str] = set()
@@ -109,11 +113,15 @@ class Pool:
         self.catalog.on_progress = on_progress
         self.configure(self._settings)
         self._spawn(self._reconcile_forever())
+        if self.prompt_cache:
+            self._spawn(self.prompt_cache.tidy_forever())
         self._spawn(self._watch_devices())
         self._spawn(self._review_forever())
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
+        if self.prompt_cache:
+            self.prompt_cache.heed_settings()
         self.scheduler.rules = Rules(settings.max_loaded, settings.limits.queue, settings.timeouts.queue)
         replaced = self.catalog.configure(settings)
         for name in replaced.keys() - self.catalog.entries.keys():
@@ -168,6 +176,11 @@ class Pool:
             if replica.deployment.plan.name == model and replica.state is State.STOPPING:
                 await instance.ended.wait()
 
+    async def clear_cache(self, model: str | None, key: str | None) -> None:
+        if self.prompt_cache:
+            known = model and self._settings.names.exact(model)  # a removed model may have states too
+            await self.prompt_cache.clear(self._settings.base_of(known) if known else model, key)
+
     async def pull(self, name: str, on_progress: OnProgress) -> None:
         await self.catalog.pull(name, on_progress)
 
@@ -180,7 +193,8 @@ class Pool:
         return [*self._failed.get(model, {}).values(), *running]
 
     def status(self) -> FleetStatus:
-        return report(self.catalog, self.scheduler, self._instances, self._been_up)
+        status = report(self.catalog, self.scheduler, self._instances, self._been_up)
+        return replace(status, saved=self.prompt_cache.report()) if self.prompt_cache else status
 
     async def described(self) -> None:
         if len(self.catalog.entries) <= MAX_CLAIMS:  # a larger library fills in as it is read
@@ -189,6 +203,8 @@ class Pool:
 
     async def close(self) -> None:
         self.catalog.close()
+        if self.prompt_cache:
+            await self.prompt_cache.close()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -203,7 +219,12 @@ class Pool:
             launch = entry.launch_on(replica.shares)
             threads = self._threads(entry) if launch.computes_on_host else None
             instance = LocalInstance(
-                launch, self.catalog.hardware, self._settings.folder, threads, self._answers
+                launch,
+                self.catalog.hardware,
+                self._settings.folder,
+                threads,
+                self._answers,
+                self.prompt_cache,
             )
         else:
             instance = RemoteInstance(settings.urls[replica.index], settings, self._settings.timeouts.stall)

@@ -16,9 +16,11 @@ from gateway.core.model import name_key
 from gateway.core.names import Names
 from gateway.core.status import ModelStatus, NodeStatus, State
 from gateway.fleet.base import Model
+from gateway.fleet.holders import Holders
 from gateway.fleet.node import Node, Report
 from gateway.policy.entities import Demand
-from gateway.policy.route import Candidates, route, seed
+from gateway.policy.prefix import conversation_of
+from gateway.policy.route import Candidates, route, seed, to_holder
 
 FIRST_ROWS = 16
 _KNOWN_TO_NODE = Habits(continues_reasoning=True)  # it refuses what its template cannot continue
@@ -94,6 +96,7 @@ class Roster:
         self._seeds = np.zeros(FIRST_ROWS, np.uint64)
         self._ready = np.zeros(FIRST_ROWS, np.bool_)
         self._names: Names | None = None
+        self._holders = Holders()
         self._orphaned: dict[str, float] = {}  # when the last node that offered a model left
 
     @property
@@ -122,6 +125,7 @@ class Roster:
         row = self._rows.pop(node.url)
         del self.nodes[node.url], self._by_row[row], self.statuses[node.url]
         self._ready[row] = False
+        self._holders.record(row, "")
         self._free.append(row)
 
     def forget_orphans(self, before: float) -> None:
@@ -133,6 +137,7 @@ class Roster:
         """Takes in a report, in which `held` is this front's own load. Returns the offers that are new."""
         before, new = node.report.models if node.report else {}, []
         node.report, node.failure, node.suspect = report, None, False
+        self._holders.record(self._rows[node.url], report.saved)
         for key in before.keys() - report.models.keys():
             if not self._withdraw(self.offers[key], node):
                 self._forget(self.offers[key])
@@ -165,12 +170,16 @@ class Roster:
         return self.offers[name_key(found)] if found else None
 
     def pick(self, offer: Offer, demand: Demand) -> Node | None:
-        conversation = int.from_bytes(demand.marks[0].digest[:8]) if demand.marks else random.getrandbits(64)
+        conversation = conversation_of(demand.marks) if demand.marks else random.getrandbits(64)
         ready = self._ready & offer.offered
         untried = ready.copy()
         for url in filter(self._rows.__contains__, demand.avoid):
             untried[self._rows[url]] = False
         load = offer.ours + offer.theirs
+        if demand.marks and (held := self._holders.of(conversation_of(demand.marks, offer.key))):
+            nodes = Candidates(self._seeds, untried & ~offer.broken, offer.slots, load)
+            if (row := to_holder(conversation, offer.seed, nodes, held)) is not None:
+                return self._by_row[row]
         for usable in (untried & ~offer.broken, untried, ready):
             row = route(conversation, offer.seed, Candidates(self._seeds, usable, offer.slots, load))
             if row is not None:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gateway.core.errors import Code, Crowded, GatewayError
 from gateway.core.types import Json
@@ -21,6 +21,7 @@ from gateway.upstream.http import Stalled, TransportError, Unreachable
 
 T = TypeVar("T")
 Work = Callable[[Backend, Action], Awaitable[T]]
+Around = Callable[[Job, Demand, Work[Any]], Work[Any]]  # wraps the work that takes a slot
 Afterwards = Callable[[Backend], Awaitable[None]]
 
 # Retries may add a fifth to the load, beyond a reserve that covers every stream of a crashed backend.
@@ -29,7 +30,8 @@ _TAKE_A_SLOT = ("/completion", "/v1/chat/completions", "/v1/rerank")
 
 
 class Failover:
-    def __init__(self, fleet: Fleet, table: Table, suspects: Suspects) -> None:
+    def __init__(self, fleet: Fleet, table: Table, suspects: Suspects, around: Around | None = None) -> None:
+        self._around = around
         self._fleet, self._table, self._suspects = fleet, table, suspects
         self._budget = Bucket(BUDGET_RESERVE, BUDGET_PER_SECOND)
         self._leaving: set[asyncio.Task[None]] = set()
@@ -54,6 +56,8 @@ class Failover:
         if_abandoned: Afterwards | None = None,
     ) -> T:
         """`ahead` is for a job that has had its turn in the queue already."""
+        if self._around and demand.slots:
+            work = self._around(job, demand, work)
         action, failures, refusals = Action.START, list[Failure](), dict[str, GatewayError]()
         while True:
             lease, alone = await self._lease(job, demand, ahead)

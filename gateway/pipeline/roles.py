@@ -5,7 +5,8 @@ from functools import partial
 from gateway.dialects.base import Generative
 from gateway.dialects.lookups import GrammarCheck, InputTokens
 from gateway.fleet.base import Fleet
-from gateway.pipeline import admission, answering, grammar_route, pausing, replicas
+from gateway.fleet.prompt_cache import PromptCache
+from gateway.pipeline import admission, answering, caching, grammar_route, pausing, replicas
 from gateway.pipeline.failover import Failover
 from gateway.pipeline.fallback import WithFallbacks
 from gateway.pipeline.final_answer import answer_in_schema
@@ -17,16 +18,22 @@ from gateway.pipeline.pipeline import Pipeline, when
 from gateway.pipeline.verification import verify, verify_joined
 from gateway.policy import retry
 from gateway.policy.blame import NoSuspects, Suspects
+from gateway.policy.misses import Sketches
 from gateway.preflight.checker import Checker
 
 
-def node_pipeline(fleet: Fleet, checker: Checker, suspects: Suspects) -> Pipeline:
-    failover = Failover(fleet, retry.NODE, suspects)
+def node_pipeline(
+    fleet: Fleet, checker: Checker, suspects: Suspects, cache: PromptCache | None = None
+) -> Pipeline:
+    failover = Failover(
+        fleet, retry.NODE, suspects, partial(caching.with_saved_state, cache) if cache else None
+    )
     length = Length(failover)
     finishers: list[answering.Finisher] = [
         partial(answer_in_schema, checker),
         recover_held_text,
         partial(verify, checker),
+        partial(caching.explain, Sketches()),
     ]
     generate = partial(answering.generate, failover, checker.grammars, finishers)
     return WithFallbacks(
@@ -36,6 +43,7 @@ def node_pipeline(fleet: Fleet, checker: Checker, suspects: Suspects) -> Pipelin
             partial(admission.resolve, fleet, failover),
             admission.read,
             admission.refuse_closed,
+            *([caching.refuse_slot_actions] if cache else []),
             when(admission.is_constrained, partial(admission.check_constraints, failover, checker)),
             partial(replicas.wait_for_model, failover),
             replicas.patiently(replicas.choose, admission.prepare_body, length.count),
@@ -58,6 +66,7 @@ def front_pipeline(fleet: Fleet, checker: Checker) -> Pipeline:
             partial(admission.resolve, fleet, failover),
             admission.read,
             admission.keep_body,
+            caching.name_conversation,
             when(_streams, naming(partial(answering.generate, failover, checker.grammars, finishers))),
             naming(partial(answering.forward, failover)),
         ],

@@ -1,8 +1,11 @@
 """Names the prefixes of a prompt, so that a conversation is recognised when it returns."""
 
 import hashlib
+import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
+
+from gateway.core.model import name_key
 
 KEPT_FIRST = 4
 KEPT_LAST = 60
@@ -23,3 +26,8 @@ def marks(parts: Iterable[bytes]) -> tuple[Mark, ...]:
         found.append(Mark(running.digest()[:12], size))
     del found[KEPT_FIRST:-KEPT_LAST]
     return tuple(found)
+
+
+def conversation_of(found: tuple[Mark, ...], model: str = "") -> int:
+    """The same in every turn, and in every process."""
+    return int.from_bytes(found[0].digest[:8]) ^ zlib.crc32(name_key(model).encode())

@@ -5,6 +5,7 @@ comes or goes moves only its own share of the keys. Arrays have one row for each
 """
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,8 @@ Mask = NDArray[np.bool_]
 
 LOAD_BOUND = 1.25  # a full node keeps its conversations until it is this far above the mean
 SPILL_AT = 1.5  # requests for each slot, at which one more node loads the model
+COLD_QUEUE = 8  # requests that may wait on a node which has their states, and not yet their model
+NEARLY = 0.9  # of the longest state, which is as good where the model is loaded
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +52,21 @@ def route(conversation: int, model: int, nodes: Candidates) -> int | None:
     # Some node is at or below the mean, so this is never empty.
     within_bound = warm & (nodes.load < nodes.slots * max(1.0, LOAD_BOUND * mean))
     return _first(conversation, nodes.seeds, within_bound)
+
+
+def to_holder(conversation: int, model: int, nodes: Candidates, held: Mapping[int, int]) -> int | None:
+    """Of the rows that hold so many tokens of the conversation on disk, the best that is not overloaded."""
+    warm = nodes.usable & (nodes.slots > 0)
+    mean = int(nodes.load @ warm) / (int(nodes.slots @ warm) or 1)
+    tokens = np.zeros_like(nodes.slots)
+    tokens[list(held)] = list(held.values())
+    tokens *= nodes.usable & (
+        nodes.load < np.where(warm, nodes.slots * max(1.0, LOAD_BOUND * mean), COLD_QUEUE)
+    )
+    best = (tokens > 0) & (tokens >= NEARLY * tokens.max())
+    if not (best & warm).any():
+        return _first(model, nodes.seeds, best)
+    return _first(conversation, nodes.seeds, best & warm) if mean < SPILL_AT else None
 
 
 def _first(key: int, seeds: Seeds, among: Mask) -> int | None:

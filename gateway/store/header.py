@@ -153,7 +153,12 @@ def _shape(
     rest = sum(sizes.values()) - embeddings - weights.total()
     # Without an output matrix of its own, a causal model gets a copy of the embeddings for one.
     tied = sizes.get("token_embd.weight", 0) if widths and "output.weight" not in sizes else 0
-    return Shape(layers, embeddings, rest + tied, _number(shape.get("attention.head_count")), window)
+    short = (
+        _number(shape.get("rope.scaling.original_context_length"))
+        if "rope_factors_long.weight" in sizes
+        else 0
+    )
+    return Shape(layers, embeddings, rest + tied, _number(shape.get("attention.head_count")), window, short)
 
 
 def _has_infill_tokens(keys: dict[str, Value], vocabulary: Strings) -> bool:

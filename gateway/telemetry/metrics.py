@@ -56,6 +56,15 @@ class Metrics:
         self.pauses = counter("pauses", "Answers that gave way, to be continued later.", "model", "reason")
         self.fallbacks = counter("fallbacks", "Requests that another model answered.", "model", "code")
         self.quarantines = counter("quarantines", "Requests put in quarantine.", "model")
+        self.cache_misses = counter(
+            "prompt_cache_misses", "Prompts that were read anew, and why.", "model", "reason"
+        )
+        self.cache_operations = counter(
+            "prompt_cache_operations", "Saves and restores.", "model", "operation", "outcome"
+        )
+        self.cache_restored = counter("prompt_cache_restored_tokens", "Prompt tokens from disk.", "model")
+        self.cache_spared = counter("prompt_cache_saved_seconds", "Reading that restores spared.", "model")
+        self.cache_bytes = gauge("prompt_cache_bytes", "Size of the saved states.")
         self.verdicts = counter("verdict_cache_lookups", "Lookups of constraint verdicts.", "result")
         self.reloads = counter("config_reloads", "Reloads of the configuration.", "outcome")
         self.config_valid = gauge("config_valid", "0 while the config on disk is ignored as faulty.")
@@ -72,6 +81,7 @@ class Metrics:
         # Finding a labelled series costs more than updating it.
         self._requests = cache(self.requests.labels)
         self._tokens = cache(self._token_counters)
+        self.misses_of = cache(self.cache_misses.labels)
         self.of_model = cache(self._timings)
         for outcome in ("ok", "error"):
             self.reloads.labels(outcome)
@@ -80,6 +90,8 @@ class Metrics:
         """Starts a model's rare counters at zero: `increase()` misses a series that is born at one."""
         self.evictions.labels(model)
         self.quarantines.labels(model)
+        self.cache_restored.labels(model)
+        self.cache_spared.labels(model)
         for family, values in (
             (self.loads, ("ok", "error")),
             (self.restarts, RESTART_REASONS),

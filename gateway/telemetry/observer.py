@@ -48,6 +48,7 @@ class Record:
     usage: Usage | None = None
     n_ctx: int = 0  # of the context that an answer had
     cache_explained: Cache | None = None
+    cache_miss: str = ""  # the kind of its reason, from a fixed list
     waiting_since: float | None = None
     queue_wait: float = 0  # for a slot or a load
     load_wait: float = 0  # the part of that in which the model had no backend
@@ -148,9 +149,9 @@ class Observation:
             record.preparation = time.monotonic() - record.arrived - record.queue_wait
         record.attempts += 1
 
-    def cached(self, cache: Cache) -> None:
+    def cached(self, cache: Cache, miss: str = "") -> None:
         """Says more about the prompt cache than the usage can. The latest call stands."""
-        self.record.cache_explained = cache
+        self.record.cache_explained, self.record.cache_miss = cache, miss
 
     def generating(self, generated: Callable[[], int]) -> None:
         """Until `used` says how many tokens there were, `generated` gives a lower bound."""

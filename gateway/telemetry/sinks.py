@@ -78,6 +78,8 @@ class MetricsSink(Sink):
         timed.queue_wait.observe(record.queue_wait)
         if record.first_token is not None:
             timed.first_token.observe(record.first_token)
+        if record.cache_miss:
+            self._metrics.misses_of(record.model, record.cache_miss).inc()
         if usage and record.n_ctx:
             timed.context_used.observe(min((usage.prompt + usage.generated) / record.n_ctx, 1))
 

@@ -62,7 +62,9 @@ def team(fetched, tmp_path_factory):
         "chat": puppet_model(preload=True),
         "thinker": model_with(OWN / "xml-thinking.jinja", THOUGHT + "Water is wet."),
         "caller": model_with(OWN / "xml-thinking.jinja", THOUGHT + CALL),
-        "split": hollow_model("llama-1b", "--tensor-split", "1,1", context=2048, env={"PRETEND_GPU_HOLLOW": "1"}),
+        "split": hollow_model(
+            "llama-1b", "--tensor-split", "1,1", context=2048, env={"PRETEND_GPU_HOLLOW": "1"}
+        ),
         "far": chat_model(source="hf:owner/far", llama_server=str(patient)),
         "brief": {"base": "thinker", "overrides": {"max_tokens": 4}, "fallback": ["caller"]},
         "bad": puppet_model(args=["--<b>flag"]),

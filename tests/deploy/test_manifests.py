@@ -251,6 +251,29 @@ def test_a_pools_zero_or_false_wins_and_its_cache_replaces(render):
     assert "tolerations" not in objects.pod(NODE)
 
 
+def test_a_prompt_cache_gets_a_volume(render):
+    claim = {"persistentVolumeClaim": {"claimName": "prompts"}}
+    pools = {
+        "bare": {"config": {"prompt_cache": "20GiB"}},
+        "kept": {"config": {"prompt_cache": {"size": "1GiB", "max_age": "1d"}}, "promptCache": claim},
+        "none": {},
+    }
+    objects = render({"pools": pools})
+    bare, kept, none = (NODE.replace("default", pool) for pool in pools)
+    assert objects.pod(bare)["volumes"][-1] == {"name": "prompts", "emptyDir": {}}
+    assert objects.pod(kept)["volumes"][-1] == {"name": "prompts"} | claim
+    assert objects.pod(kept)["containers"][0]["volumeMounts"][-1] == {
+        "name": "prompts",
+        "mountPath": "/prompts",
+    }
+    assert "prompts" not in [each["name"] for each in objects.pod(none)["volumes"]]
+    configs = [yaml.safe_load(objects.of("ConfigMap")[name]["data"]["gateway.yaml"]) for name in (bare, kept)]
+    assert [each["prompt_cache"] for each in configs] == [
+        {"size": "20GiB", "dir": "/prompts"},
+        {"size": "1GiB", "max_age": "1d", "dir": "/prompts"},
+    ]
+
+
 def test_large_numbers_and_odd_text_reach_the_config_unchanged(render, tmp_path):
     model = {
         "source": "hf:a/b",

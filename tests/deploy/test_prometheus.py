@@ -18,6 +18,8 @@ import yaml
 from deploy.monitoring.__main__ import FOLDER
 from deploy.monitoring.alerts import ALERTS
 from tests.support.answers import chat, read, stream
+from tests.support.conversations import Conversation, unload
+from tests.support.puppet import puppet_model
 from tests.support.served import EMBED, ONE_THREAD, RERANK, Served, chat_model, until
 
 COMPLETIONS = "/v1/chat/completions"
@@ -102,6 +104,11 @@ def mixed_load(front):
 
 
 def faults(front, node):
+    conversation = Conversation(0, "long")
+    for _ in range(2):
+        conversation.turn(front)
+        unload(node, "long")
+
     resumed = stream(front, COMPLETIONS, COUNT, after=2, then=lambda: node.signal_busy("chat"))
     assert resumed.done and not resumed.error
 
@@ -123,11 +130,15 @@ def prometheus(fetched, tmp_path_factory):
         "trusting": chat_model(validate=False),
         "broken": chat_model(args=["--no-such-flag"]),
         "embed": {"source": EMBED, "args": ONE_THREAD},
+        "long": puppet_model(context=4096),
         "unused": {"source": RERANK, "args": ONE_THREAD},
     }
+    cache = {"prompt_cache": {"size": "1GiB", "dir": str(tmp_path_factory.mktemp("prompts"))}}
     keys = [SCRAPER, {"name": "shop", "key": "client"}]
     with (
-        Served({"models": models, "api_keys": [SCRAPER], "cluster_secret": SECRET}, key=SECRET) as node,
+        Served(
+            {"models": models, "api_keys": [SCRAPER], "cluster_secret": SECRET} | cache, key=SECRET
+        ) as node,
         Served({"nodes": [node.url], "api_keys": keys, "cluster_secret": SECRET}, key="client") as front,
         scraping(front, node, tmp_path_factory.mktemp("prometheus")) as prometheus,
     ):

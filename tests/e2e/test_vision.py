@@ -12,7 +12,10 @@ GREEDY = {"model": "eyes", "temperature": 0}
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    models = {"eyes": vision_model(tmp_path_factory.mktemp("vision")), "whole": {"source": VISION, "context": 2048, "slots": 1}}
+    models = {
+        "eyes": vision_model(tmp_path_factory.mktemp("vision")),
+        "whole": {"source": VISION, "context": 2048, "slots": 1},
+    }
     with Served({"models": models}) as served:
         yield served
 

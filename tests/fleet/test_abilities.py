@@ -16,7 +16,11 @@ PLAIN = "{% for message in messages %}{{ message.role }}: {{ message.content }}\
         (None, True, False),
         (PLAIN, False, False),
         ("{%- if tools %}", True, False),
-        ("{# no tools, no <think> #}You think about tools.{{ 'Give your reasoning, \\' and use tools' }}", False, False),
+        (
+            "{# no tools, no <think> #}You think about tools.{{ 'Give your reasoning, \\' and use tools' }}",
+            False,
+            False,
+        ),
         ("{{ message.tools }}{{ builtin_tools }}", False, False),
         ("{{ '<think>' }}", False, True),
         ("[THINK]", False, True),
@@ -46,7 +50,9 @@ def test_args_may_replace_the_template(tmp_path, args, template):
 def listed(served, name):
     entry = served.http.get(f"/v1/models/{name}").json()
     shown = served.post("/api/show", {"model": name}).json()
-    (tag,) = (each for each in served.http.get("/api/tags").json()["models"] if each["name"] == f"{name}:latest")
+    (tag,) = (
+        each for each in served.http.get("/api/tags").json()["models"] if each["name"] == f"{name}:latest"
+    )
     assert entry["capabilities"] == shown["capabilities"] == tag["capabilities"]
     assert ("tools" in shown["template"].lower()) == ("tools" in shown["capabilities"])
     return entry["loaded"], entry["meta"]["n_ctx"], entry["capabilities"][1:]
@@ -55,7 +61,10 @@ def listed(served, name):
 def test_the_listings_say_before_a_load_what_they_say_after_it_unless_the_probes_know_better(tmp_path):
     (tmp_path / "boasts.jinja").write_text("{% set unused = [tools, enable_thinking] %}" + PLAIN)
     (tmp_path / "thinks.jinja").write_text(PLAIN + "{{ '<think>' if enable_thinking else '' }}")
-    models = {name: puppet_model(args=[*ONE_THREAD, "--chat-template-file", str(tmp_path / f"{name}.jinja")]) for name in ("boasts", "thinks")}
+    models = {
+        name: puppet_model(args=[*ONE_THREAD, "--chat-template-file", str(tmp_path / f"{name}.jinja")])
+        for name in ("boasts", "thinks")
+    }
     models |= {"own": puppet_model(args=ONE_THREAD, context=512), "calls": puppet_model()}
     expected = {
         "own": (512, [], []),

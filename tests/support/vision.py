@@ -42,7 +42,13 @@ def vision_model(folder, side=128):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return {"source": VISION, "mmproj": str(folder / "mmproj.gguf"), "context": 256, "slots": 1, "args": ONE_THREAD}
+    return {
+        "source": VISION,
+        "mmproj": str(folder / "mmproj.gguf"),
+        "context": 256,
+        "slots": 1,
+        "args": ONE_THREAD,
+    }
 
 
 def png(colour, width=64, height=64):

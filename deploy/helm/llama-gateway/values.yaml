@@ -64,6 +64,8 @@ node:
     requests: {cpu: "1", memory: 2Gi}
   # The source of the volume for downloads, such as {persistentVolumeClaim: {claimName: models}}.
   cache: {}  # default: an emptyDir
+  # Likewise for saved conversations, if `config` has a `prompt_cache` with no `dir`.
+  promptCache: {}
   autoscaling:  # needs an adapter for the custom metrics API
     enabled: false
     minReplicas: 1

@@ -51,6 +51,14 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- $values := mergeOverwrite (deepCopy $.Values.node) (deepCopy $changes) (dict "role" "node" "selector" $selector) -}}
 {{/* A volume has one source, so two must not be merged. */}}
 {{- $_ := set $values "cache" ($changes.cache | default $.Values.node.cache) -}}
+{{- $_ := set $values "promptCache" dict -}}
+{{- with $prompts := ($values.config | default dict).prompt_cache -}}
+{{- $prompts = ternary $prompts (dict "size" $prompts) (kindIs "map" $prompts) -}}
+{{- if not $prompts.dir -}}
+{{- $_ := set $values.config "prompt_cache" (merge (dict "dir" "/prompts") $prompts) -}}
+{{- $_ := set $values "promptCache" ($changes.promptCache | default $.Values.node.promptCache | default (dict "emptyDir" dict)) -}}
+{{- end -}}
+{{- end -}}
 {{- $_ := set $all (printf "%s-node-%s" $name $pool) $values -}}
 {{- end -}}
 {{- toYaml $all -}}

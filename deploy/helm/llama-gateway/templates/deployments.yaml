@@ -120,6 +120,9 @@ spec:
             {{- if not $front }}
             - {name: cache, mountPath: /cache}
             {{- end }}
+            {{- if .promptCache }}
+            - {name: prompts, mountPath: /prompts}
+            {{- end }}
             {{- with .volumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -149,6 +152,10 @@ spec:
         {{- if not $front }}
         - name: cache
           {{- .cache | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
+        {{- end }}
+        {{- with .promptCache }}
+        - name: prompts
+          {{- toYaml . | nindent 10 }}
         {{- end }}
         {{- with .volumes }}
         {{- toYaml . | nindent 8 }}

@@ -1,0 +1,25 @@
+"""The route that clears saved conversations."""
+
+from functools import partial
+
+from aiohttp import web
+
+from gateway.api.call import Call, Gate, Route
+from gateway.core.errors import invalid
+from gateway.fleet.base import Fleet
+
+_FILTERS = ("model", "key")
+
+
+def routes(fleet: Fleet) -> list[Route]:
+    summary = "Remove the prompt cache's files: all, or those of a `model` or a `key`"
+    return [Route("POST", "/admin/clear-cache", partial(_clear, fleet), summary, gate=Gate.ADMIN)]
+
+
+async def _clear(fleet: Fleet, call: Call) -> web.Response:
+    body = await call.read_json() if call.request.body_exists else {}
+    for name, value in body.items():
+        if name not in _FILTERS or not (value and isinstance(value, str)):
+            raise invalid("give a `model` or a `key` by name, or no field to clear everything", name[:100])
+    await fleet.clear_cache(body.get("model"), body.get("key"))
+    return call.json({"status": "cleared"})

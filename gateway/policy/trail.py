@@ -1,0 +1,58 @@
+"""How far two prompts agree, without their text or their tokens.
+
+This only chooses a state. llama-server compares the tokens, so a wrong guess costs time and never an answer.
+"""
+
+import zlib
+from bisect import bisect_left
+from collections.abc import Iterable
+from typing import NamedTuple
+
+BLOCK_BYTES = 1024
+BYTES_PER_TOKEN = 4  # until a backend has counted
+
+
+class Trail(NamedTuple):
+    """A checksum and a size of everything so far, after each block and at the end of each part."""
+
+    sums: tuple[int, ...] = ()
+    sizes: tuple[int, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return self.sizes[-1] if self.sizes else 0
+
+    def shared(self, other: "Trail") -> int:
+        """The bytes with which both begin."""
+        ours, theirs = self.sums, other.sums
+        blocks = bisect_left(range(min(len(ours), len(theirs))), True, key=lambda at: ours[at] != theirs[at])
+        return self.sizes[blocks - 1] if blocks else 0
+
+    def extends(self, other: "Trail") -> bool:
+        return 0 < other.size == other.shared(self)
+
+
+def trail_of(parts: Iterable[bytes]) -> Trail:
+    sums, sizes, running, size = [], [], 0, 0
+    for part in parts:
+        for at in range(0, len(part), BLOCK_BYTES):
+            block = part[at : at + BLOCK_BYTES]
+            running, size = zlib.crc32(block, running), size + len(block)
+            sums.append(running)
+            sizes.append(size)
+    return Trail(tuple(sums), tuple(sizes))
+
+
+class Content(NamedTuple):
+    """What a slot's state holds: a prompt and its answer."""
+
+    trail: Trail = Trail()
+    prompt: int = 0  # tokens
+    tokens: int = 0  # with the answer's
+
+    def reusable(self, trail: Trail) -> int:
+        """About how many of its tokens a prompt begins with. A next turn is taken to repeat the answer."""
+        shared = self.trail.shared(trail)
+        return (
+            self.tokens if 0 < shared == self.trail.size else self.prompt * shared // (self.trail.size or 1)
+        )
