@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Awaitable, Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 import psutil
@@ -49,6 +50,17 @@ class Meter:
             await asyncio.wait([task], timeout=SAMPLE_SECONDS)
             peak = max(peak, self.resident_mib())
         return peak, task.result()
+
+    def reset_peak(self) -> float:
+        """Returns the MiB that are resident now."""
+        for process in self._tree():
+            Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+        return self.peak_mib()
+
+    def peak_mib(self) -> float:
+        """The sum of each process's peak, by the kernel's own record, which misses no short one."""
+        statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in self._tree())
+        return sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) / 1024
 
     def _tree(self) -> list[psutil.Process]:
         root = psutil.Process(self.pid)

@@ -71,6 +71,8 @@ class Gateway:
         self.metrics.recent_requests.set_function(lambda: len(self.recent))
         self.metrics.state_up.set_function(lambda: not self.ledger.problem)
         self.metrics.usage_unsaved.set_function(lambda: self.ledger.unsaved_rows)
+        self.metrics.body_bytes.set_function(lambda: self.edge.bodies.share.used)
+        self.metrics.bodies_waiting.set_function(lambda: self.edge.bodies.share.waiting)
         self.metrics.verdict_bytes.set_function(lambda: verdicts.bytes)
         self.metrics.checks_waiting.set_function(lambda: self._sandbox.waiting)
         self.metrics.watch(self.fleet.status)

@@ -1,6 +1,5 @@
 """A route, and one request to it as its handler sees it."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -8,12 +7,11 @@ from typing import Any
 
 import orjson
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from gateway.api.access import Caller
+from gateway.api.bodies import Bodies, Upload
 from gateway.api.stream import EventStream
 from gateway.config.settings import Settings
-from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.sender import Sender
 from gateway.core.types import Json
 from gateway.dialects.base import Dialect
@@ -21,7 +19,7 @@ from gateway.dialects.framing import OPENAI, Framing
 from gateway.pipeline.job import Job
 from gateway.pipeline.request import Request
 from gateway.telemetry.observer import Observation
-from gateway.wire.json import decode_body
+from gateway.wire.json import SMALL, decode_body
 
 
 class Gate(Enum):
@@ -50,30 +48,30 @@ class Call:
     framing: Framing
     caller: Caller
     sender: Sender
+    bodies: Bodies
     headers: dict[str, str] = field(default_factory=dict)  # of the response
     stream: EventStream | None = None
+    upload: Upload | None = None
 
     async def read(self) -> bytes:
         """The body, whatever its Content-Type says: people use `curl -d`."""
-        limit, content = self.settings.limits.body, self.request.content
-        size = 0
-        chunks: list[bytes] = []
-        try:
-            while max(size, self.request.content_length or 0) <= limit:
-                if content.at_eof():
-                    return b"".join(chunks)
-                if not (chunk := content.read_nowait()):
-                    async with asyncio.timeout(self.settings.timeouts.client):
-                        chunk = await content.readany()
-                chunks.append(chunk)
-                size += len(chunk)
-        except (web.RequestPayloadError, HttpProcessingError, TimeoutError):
-            self.headers["Connection"] = "close"  # aiohttp drops it, and the client must know
-            raise invalid("the body did not arrive whole, or its encoding is broken") from None
-        raise GatewayError(Code.REQUEST_TOO_LARGE, f"the body is larger than {limit} bytes (`limits.body`)")
+        content, size = self.request.content, self.request.content.total_bytes
+        if (
+            content.is_eof()
+            and size <= SMALL
+            and size <= self.settings.limits.body
+            and not content.exception()
+        ):
+            return content.read_nowait()
+        self.upload = Upload(self.bodies, self.request, self.sender.key, self.settings)
+        return await self.upload.read()
 
     async def read_json(self) -> Json:
-        return await decode_body(await self.read())
+        raw = await self.read()
+        if self.upload is None or len(raw) <= SMALL:
+            return await decode_body(raw)
+        async with self.upload.turn(raw):
+            return await decode_body(raw)
 
     def job(self, dialect: Dialect, body: Json, payload: bytes | None = None) -> Job:
         request = Request(dialect, body, self.sender, payload)

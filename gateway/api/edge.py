@@ -3,6 +3,7 @@
 import asyncio
 import random
 import re
+import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,13 +14,16 @@ from aiohttp import web
 
 from gateway.api import limits
 from gateway.api.access import Access, Caller
+from gateway.api.bodies import READ_BUFFER, Bodies, discard_rest
 from gateway.api.call import Call, Gate, Route
+from gateway.api.delivery import PIECE, Deliveries
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.names import Names
 from gateway.core.sender import Priority, Sender
 from gateway.dialects.framing import ANTHROPIC, LLAMA, OLLAMA, OPENAI, Framing
 from gateway.ledger.ledger import Ledger
+from gateway.preflight.sandbox import ASKER
 from gateway.telemetry.observer import CLIENT_CLOSED, OK, Observer
 
 log = structlog.get_logger()
@@ -39,6 +43,7 @@ _ALIASES = {
     "/embeddings": ["/embedding"],
     "/health": ["/v1/health"],
 }
+_KEY_PARTS = 7  # a key may have this many requests in flight for each place that it leaves free
 _NOBODY = Caller("", models=frozenset(), keyed=False)
 _PRIORITIES = {each.name.lower(): each for each in Priority}
 _NO_SENDER = Sender("", 0)
@@ -50,6 +55,9 @@ class Edge:
     ) -> None:
         self._settings, self._observer, self._ledger = settings, observer, ledger
         self.access = Access(settings, names)
+        self.bodies, self._deliveries = Bodies(settings), Deliveries(settings)
+        self.capacity = sys.maxsize  # requests in flight that there are descriptors for
+        self.serving: set[object] = set()  # the connections that have a request
         self.draining = False
         self._in_flight: dict[asyncio.Task[Any], bool] = {}  # whether `abort` has cancelled it
         self._admitted = 0
@@ -60,10 +68,11 @@ class Edge:
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
-        self.access.configure(settings)
+        for part in (self.access, self.bodies, self._deliveries):
+            part.configure(settings)
 
     def application(self, routes: Sequence[Route]) -> web.Application:
-        app = web.Application()
+        app = web.Application(handler_args={"read_bufsize": READ_BUFFER})
         for route in routes:
             for path in _paths(route):
                 app.router.add_route(route.method, path, partial(self._serve, route))
@@ -100,13 +109,16 @@ class Edge:
         if work := route.gate in (Gate.WORK, Gate.ADMIN):
             observation.started(request.headers)
         headers = {"X-Request-Id": request_id}
-        call = Call(request, self._settings, observation, route.framing, _NOBODY, _NO_SENDER, headers)
+        call = Call(
+            request, self._settings, observation, route.framing, _NOBODY, _NO_SENDER, self.bodies, headers
+        )
         if route.framing is ANTHROPIC:
             call.headers["Request-Id"] = request_id
         if (origin := request.headers.get("Origin")) and self.access.allows_origin(origin):
             call.headers |= {"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": _EXPOSED}
             call.headers["Vary"] = "Origin"
         outcome, error = CLIENT_CLOSED, None
+        self.serving.add(request.protocol)
         try:
             try:
                 response = await self._admit_and_run(route, call)
@@ -121,6 +133,9 @@ class Edge:
             outcome = error.code
             return await self._render(error, call)
         finally:
+            self.serving.discard(request.protocol)
+            if not request.content.is_eof():
+                discard_rest(request)
             if call.stream:
                 call.stream.abandon()
             if work or outcome != OK:
@@ -128,7 +143,7 @@ class Edge:
 
     async def _admit_and_run(self, route: Route, call: Call) -> web.StreamResponse:
         if route.gate is Gate.OPEN:
-            return await route.handler(call)
+            return await self._run(route, call)
         caller = call.caller = self.access.identify(call.request.headers)
         call.sender = Sender(
             caller.name,
@@ -141,11 +156,16 @@ class Edge:
             _speak_for_client(call)
         call.observation.identified(call.sender.key, caller.name, caller.identity)
         if route.gate is Gate.LOOK:
-            return await route.handler(call)
+            return await self._run(route, call)
         if route.gate is Gate.ADMIN and not caller.admin:
             raise GatewayError(Code.FORBIDDEN, "this needs a key with `admin: true`")
         if self.draining:
             raise _shutting_down()
+        if caller.tally.running >= _KEY_PARTS * (self.capacity - len(self._in_flight)):
+            call.headers["Connection"] = "close"
+            message = "the gateway has no file descriptors for another request; send it again"
+            raise GatewayError(Code.MODEL_UNAVAILABLE, message)
+        ASKER.set(call.sender.key)
         task = asyncio.current_task()
         assert task is not None
         caller.begin()
@@ -160,7 +180,7 @@ class Edge:
                 await limits.hold_to_shared_concurrency(self._ledger, caller, own.concurrent, ended)
             if rate := own.rate:
                 await limits.hold_to_rate(self._ledger, caller, rate, call.headers)
-            return await route.handler(call)
+            return await self._run(route, call)
         except asyncio.CancelledError:
             if self._in_flight[task] and not task.uncancel():  # and the client has not left as well
                 raise _shutting_down() from None
@@ -171,10 +191,22 @@ class Edge:
             if ended:
                 ended.set()
 
+    async def _run(self, route: Route, call: Call) -> web.StreamResponse:
+        try:
+            response = await route.handler(call)
+        finally:
+            if call.upload:
+                call.upload.release()
+        if type(response) is web.Response and type(body := response.body) is bytes and len(body) > PIECE:
+            return await self._deliveries.send(call.request, call.sender.key, response, body)
+        return response
+
     async def _render(self, error: GatewayError, call: Call) -> web.StreamResponse:
         if call.stream and call.stream.begun:
             call.stream.send(call.framing.event(error))
             return await call.stream.finish()
+        if not call.request.content.is_eof() or call.request.content.exception():
+            call.headers["Connection"] = "close"  # aiohttp may drop it, and the client must know
         if error.status in (429, 503):
             call.headers["Retry-After"] = str(max(error.details.get("retry_after", 1), 1))
         elif error.status == 401:

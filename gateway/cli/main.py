@@ -95,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     sources = Sources(args.config, dict(os.environ), flags, models)
     try:
         settings = sources.load()
-        configure_logs(settings.log_level if args.command == "serve" else "warning")
+        configure_logs("warning")
         match args.command:
             case "serve":
                 check_exposure(settings)

@@ -1,9 +1,10 @@
 """`llama-gateway serve`: listen, load, say how to try it, and drain on a signal."""
 
 import asyncio
-import resource
 import shlex
 import signal
+import sys
+from contextlib import redirect_stderr, redirect_stdout
 
 import orjson
 import structlog
@@ -11,25 +12,39 @@ from aiohttp import web
 from prometheus_client import disable_created_metrics
 
 from gateway.app import Gateway
-from gateway.cli import memory
+from gateway.cli import descriptors, memory
+from gateway.cli.listener import Listener
 from gateway.config.load import ConfigError, Sources
 from gateway.config.settings import Settings
 from gateway.core.model import Kind
 from gateway.core.status import ModelStatus
 from gateway.core.types import Json
 from gateway.store.bars import progress_bars
+from gateway.telemetry.logs import configure_logs
+from gateway.telemetry.outlet import Outlet
 
 log = structlog.get_logger()
-MAX_DESCRIPTORS = 65_536
 # Longer than any usual load balancer's idle timeout, so that it is never the gateway that closes first.
 KEEPALIVE_SECONDS = 630
 
 
 async def serve(settings: Settings, sources: Sources) -> int:
-    _raise_descriptor_limit()
     memory.tune_allocator()
     disable_created_metrics()  # type: ignore[no-untyped-call]  # they would double the series
-    gateway = Gateway(settings, sources)
+    with (
+        Outlet(sys.stdout) as out,
+        Outlet(sys.stderr) as errors,
+        redirect_stdout(out.as_text()),
+        redirect_stderr(errors.as_text()),
+    ):
+        configure_logs(settings.log_level)
+        gateway = Gateway(settings, sources)
+        errors.on_drop = gateway.metrics.log_drops.inc
+        await _run(gateway)
+    return 0
+
+
+async def _run(gateway: Gateway) -> None:
     runner = web.AppRunner(
         gateway.application(),
         handler_cancellation=True,  # a client that hangs up frees its slot
@@ -38,11 +53,14 @@ async def serve(settings: Settings, sources: Sources) -> int:
         keepalive_timeout=KEEPALIVE_SECONDS,
     )
     await runner.setup()
+    assert runner.server is not None
+    gateway.edge.capacity, connections = descriptors.divide(descriptors.raise_limit())
+    listener = Listener(runner.server, connections, gateway.edge.serving)
     stopping = _handle_signals(gateway)
     with progress_bars() as on_progress:
         async with gateway.running(on_progress):
             try:
-                url = await _listen(runner, settings)
+                url = await _listen(listener, gateway.settings)
                 log.info("listening", url=url, role=gateway.fleet.status().role)
                 tidying = asyncio.create_task(memory.give_back_when_quiet(gateway.edge.activity))
                 greeting = asyncio.create_task(_greet(gateway, url))
@@ -52,9 +70,9 @@ async def serve(settings: Settings, sources: Sources) -> int:
                 log.info("draining")
                 await gateway.edge.drain()
             finally:
+                listener.close()
                 await runner.cleanup()
     log.info("stopped")
-    return 0
 
 
 def url_of(host: str, port: int) -> str:
@@ -62,15 +80,15 @@ def url_of(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-async def _listen(runner: web.AppRunner, settings: Settings) -> str:
+async def _listen(listener: Listener, settings: Settings) -> str:
     try:
-        await web.TCPSite(runner, settings.host, settings.port, backlog=4096).start()
+        port = await listener.start(settings.host, settings.port)
     except OSError as error:
         where = f"{settings.host}:{settings.port}"
         raise ConfigError(
             f"cannot listen on {where}: {error.strerror}; choose another --host or --port"
         ) from None
-    return url_of(settings.host, runner.addresses[0][1])
+    return url_of(settings.host, port)
 
 
 def _handle_signals(gateway: Gateway) -> asyncio.Event:
@@ -80,13 +98,6 @@ def _handle_signals(gateway: Gateway) -> asyncio.Event:
         loop.add_signal_handler(number, lambda: gateway.edge.abort() if stopping.is_set() else stopping.set())
     loop.add_signal_handler(signal.SIGHUP, gateway.reload)
     return stopping
-
-
-def _raise_descriptor_limit() -> None:
-    """A stream takes two descriptors, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MAX_DESCRIPTORS)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 async def _greet(gateway: Gateway, url: str) -> None:

@@ -49,6 +49,7 @@ class Timeouts(Section):
 
 class Limits(Section):
     body: Size = 64 * MIB
+    bodies: Size = 128 * MIB
     constraint: Size = MIB
     answer: Size = 128 * MIB
     queue: Annotated[int, Field(ge=0)] = 1024

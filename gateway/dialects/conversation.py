@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 
+from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.dialects.base import SPECIAL_TOKENS, AskBackend, Prompt, count_tokens
 from gateway.wire.outline import outline
@@ -14,6 +15,8 @@ from gateway.wire.structure import Allowance, punctuation
 SYSTEM_ROLES = ("system", "developer")
 PARAGRAPH = "\n\n"  # between the texts of messages that are joined
 ARGUMENT_KEYS = 1024  # in one object; llama-server parses them, in quadratic time
+# llama-server renders a history in quadratic time: 1,000 messages in 0.2 s, and 10,000 in 15 s.
+MANY_MESSAGES, MAX_MESSAGES = 256, 10_000
 SINGLE_PARTS = 64  # messages at either end of a history are parts of their own; those between make one
 
 
@@ -24,7 +27,7 @@ def read_history(head: list[Any], history: list[Any]) -> tuple[Prompt, list[byte
     """
     opening = orjson.dumps(head)
     first = next((at for at, item in enumerate(history) if item.get("role") == "user"), 0) + 1
-    parts = [opening + _encode(history[:first])]
+    parts = [_encode(history[:first], opening)]
     later = history[first:]
     if len(later) > 2 * SINGLE_PARTS:
         parts += [_encode([item]) for item in later[:SINGLE_PARTS]]
@@ -36,14 +39,35 @@ def read_history(head: list[Any], history: list[Any]) -> tuple[Prompt, list[byte
     return Prompt("messages", size), parts
 
 
-def _encode(items: list[Any]) -> bytes:
+def _encode(items: list[Any], before: bytes = b"") -> bytes:
     """The same bytes however a history is divided."""
-    return b"," + memoryview(orjson.dumps(items))[1:-1]
+    return before + b"," + memoryview(orjson.dumps(items))[1:-1]
 
 
 async def count_chat(body: Json, ask: AskBackend) -> int:
     rendered = await ask("/apply-template", body | {"stream": False})
     return await count_tokens(rendered["prompt"], ask)
+
+
+def check_count(history: list[Json]) -> None:
+    if len(history) > MAX_MESSAGES:
+        message = f"a history may hold at most {MAX_MESSAGES:,} messages"
+        raise GatewayError(Code.REQUEST_TOO_LARGE, message, param="messages")
+
+
+def count_turns(history: list[Json]) -> int:
+    return sum(item["role"] == "user" for item in history)
+
+
+def tail_sizes(history: list[Json]) -> list[int]:
+    """The bytes of no turn, of the last, of the last two and so on, while they stay within MAX_MESSAGES."""
+    room = MAX_MESSAGES - sum(item["role"] in SYSTEM_ROLES for item in history)
+    sizes, total = [0], 0
+    for item in reversed(without_media(history[max(len(history) - room, 0) :])):
+        total += len(orjson.dumps(item))
+        if item["role"] == "user":
+            sizes.append(total)
+    return sizes
 
 
 def without_oldest(history: list[Json], turns: int) -> list[Json] | None:

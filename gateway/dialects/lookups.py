@@ -10,7 +10,7 @@ from gateway.core.types import Json
 from gateway.dialects.base import Dialect, Reading
 from gateway.dialects.chat import Chat
 from gateway.dialects.constraints import read_raw_constraints
-from gateway.dialects.conversation import without_media
+from gateway.dialects.conversation import check_count, without_media
 from gateway.dialects.fields import optional, required
 from gateway.dialects.framing import LLAMA, OPENAI, Framing
 
@@ -60,6 +60,7 @@ class ApplyTemplate(Dialect):
 
     def read(self, body: Json) -> Reading:
         reading = Chat().read(body)
+        check_count(reading.body["messages"])
         check_size(without_media(reading.body["messages"]), "messages")
         return reading._replace(prompts=(), parts=(), slots=0)
 

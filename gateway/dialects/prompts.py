@@ -4,7 +4,7 @@ from typing import Any
 
 import orjson
 
-from gateway.core.errors import invalid
+from gateway.core.errors import Code, GatewayError, invalid
 from gateway.dialects.base import SPECIAL_TOKENS, Prompt
 
 MAX_INPUTS = 2048
@@ -16,8 +16,8 @@ def read_prompts(value: Any, param: str) -> tuple[list[Prompt], list[str]]:
     if value is None or value == []:
         raise invalid(f"`{param}` is required", param)
     several = isinstance(value, list) and not any(isinstance(part, int | float) for part in value)
-    if several and len(value) > MAX_INPUTS:
-        raise invalid(f"`{param}` takes at most {MAX_INPUTS} inputs", param)
+    if several:
+        check_count(value, param)
     prompts, media = [], []
     for at, item in enumerate(value if several else [value]):
         name = f"{param}[{at}]" if several else param
@@ -26,6 +26,13 @@ def read_prompts(value: Any, param: str) -> tuple[list[Prompt], list[str]]:
             item = item.get("prompt_string")
         prompts.append(Prompt(name, _size(item, name) + SPECIAL_TOKENS, item))
     return prompts, media
+
+
+def check_count(inputs: list[Any], param: str) -> None:
+    if len(inputs) > MAX_INPUTS:
+        raise GatewayError(
+            Code.REQUEST_TOO_LARGE, f"`{param}` takes at most {MAX_INPUTS} inputs", param=param
+        )
 
 
 def token_ids(prompts: list[Prompt]) -> dict[str, Any]:

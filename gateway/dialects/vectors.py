@@ -76,9 +76,10 @@ class Rerank(Dialect):
         documents: list[Any] = [
             each.get("text") if isinstance(each, dict) else each for each in required(body, key, list)
         ]
-        if not 0 < len(documents) <= prompts.MAX_INPUTS or not all(type(each) is str for each in documents):
+        prompts.check_count(documents, key)
+        if not documents or not all(type(each) is str for each in documents):
             what = "strings, or objects with a `text`"
-            raise invalid(f"`{key}` must be a list of 1 to {prompts.MAX_INPUTS} {what}", key)
+            raise invalid(f"`{key}` must be a list of one or more {what}", key)
         optional(body, "return_documents", bool)
         body = without(body, "texts", "documents") | {key: documents}
         if (optional(body, "top_n", int) or 0) < 0:

@@ -9,10 +9,12 @@ import orjson
 from gateway.checks.context import overflow
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import Code, GatewayError
+from gateway.core.types import Json
 from gateway.dialects.base import Dialect, Generative, Prompt
 from gateway.dialects.chat import Chat
-from gateway.dialects.conversation import media_of
+from gateway.dialects.conversation import MAX_MESSAGES, media_of
 from gateway.pipeline.admission import prepare_body, prepared
+from gateway.pipeline.chores import Chores
 from gateway.pipeline.failover import Failover
 from gateway.pipeline.images import ImageCounts
 from gateway.pipeline.job import Job
@@ -22,14 +24,14 @@ from gateway.preflight.context import Measure, PromptCounts
 
 
 class Length:
-    def __init__(self, failover: Failover) -> None:
-        self._failover = failover
+    def __init__(self, failover: Failover, chores: Chores) -> None:
+        self._failover, self._chores = failover, chores
         self._counts, self._images = PromptCounts(), ImageCounts()
 
     async def count(self, job: Job) -> None:
         """Finds the replicas that the request fits. Raises `context_length_exceeded` if there is none."""
         reading, reserve = job.reading, _reserve(job)
-        if reading.media and _has_media(job) and not _must_count_media(job):
+        if reading.media and _has_media(job) and not (_must_count_media(job) or _too_many_messages(job)):
             sizes = [job.capabilities.n_ctx - reserve]  # the backend will refuse it if need be
         else:
             sizes = await self._sizes(job)
@@ -59,11 +61,14 @@ class Length:
         return run
 
     def _measure(self, job: Job, dialect: Dialect, most: int) -> Measure:
-        ask, overflows_at = partial(self._failover.ask, job), job.capabilities.overflows_at
+        ask, overflows_at = partial(self._ask, job), job.capabilities.overflows_at
         if not (job.reading.media and overflows_at and dialect.templated):
             return Measure(dialect, most, ask)
         count = partial(self._images.count, identity=job.model.identity, overflows_at=overflows_at, ask=ask)
         return Measure(dialect, most, ask, count)
+
+    async def _ask(self, job: Job, path: str, body: Json) -> Json:
+        return await self._chores.run(job, body, partial(self._failover.ask, job, path, body))
 
     async def _sizes(self, job: Job) -> list[int]:
         """An upper bound of each prompt's tokens."""
@@ -74,7 +79,7 @@ class Length:
         except GatewayError as error:
             truncates = job.model.settings.overflow == "truncate"
             if not (
-                error.code is Code.CONTEXT_LENGTH_EXCEEDED
+                error.code in (Code.CONTEXT_LENGTH_EXCEEDED, Code.REQUEST_TOO_LARGE)
                 and truncates
                 and await _truncate(job, measure, most)
             ):
@@ -86,7 +91,7 @@ class Length:
         known, bound = self._counts.bound(job.model.identity, job.prefix)
         bound = min(prompt.size, bound or prompt.size)
         most = bound + (widest.template_bytes if prompt.templated else 0) + reserve
-        if not job.reading.media and all(
+        if not (job.reading.media or _too_many_messages(job)) and all(
             _will_do(each, most, bound - known) for each in job.replicas.values()
         ):
             return bound
@@ -104,6 +109,10 @@ def _will_do(replica: Capabilities, most: int, slack: int) -> bool:
 def _reserve(job: Job) -> int:
     """A prompt for generation must leave room for one token."""
     return isinstance(job.request.dialect, Generative)
+
+
+def _too_many_messages(job: Job) -> bool:
+    return job.request.dialect.templated and len(job.body["messages"]) > MAX_MESSAGES
 
 
 def _has_media(job: Job) -> bool:

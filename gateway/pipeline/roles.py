@@ -7,6 +7,7 @@ from gateway.dialects.lookups import GrammarCheck, InputTokens
 from gateway.fleet.base import Fleet
 from gateway.fleet.prompt_cache import PromptCache
 from gateway.pipeline import admission, answering, caching, grammar_route, pausing, replicas
+from gateway.pipeline.chores import Chores
 from gateway.pipeline.failover import Failover
 from gateway.pipeline.fallback import WithFallbacks
 from gateway.pipeline.final_answer import answer_in_schema
@@ -28,7 +29,8 @@ def node_pipeline(
     failover = Failover(
         fleet, retry.NODE, suspects, partial(caching.with_saved_state, cache) if cache else None
     )
-    length = Length(failover)
+    chores = Chores()
+    length, forward = Length(failover, chores), partial(answering.forward, failover)
     finishers: list[answering.Finisher] = [
         partial(answer_in_schema, checker),
         recover_held_text,
@@ -50,7 +52,7 @@ def node_pipeline(
             when(_generates, pausing.reserve),
             when(_generates, naming(length.learning(generate))),
             when(_counts, length.report),
-            naming(length.learning(partial(answering.forward, failover))),
+            naming(length.learning(lambda job: chores.run(job, job.body, partial(forward, job)))),
         ],
     )
 

@@ -9,6 +9,7 @@ from gateway.core.model import name_key
 
 KEPT_FIRST = 4
 KEPT_LAST = 60
+HASHED_BYTES = 8 * 2**20  # a longer part is known by an even sample, or hashing it would hold up streams
 
 
 class Mark(NamedTuple):
@@ -21,7 +22,7 @@ def marks(parts: Iterable[bytes]) -> tuple[Mark, ...]:
     running = hashlib.sha256()
     found, size = [], 0
     for part in parts:
-        running.update(part)
+        running.update(part if len(part) <= HASHED_BYTES else part[:: len(part) >> 18])
         size += len(part)
         found.append(Mark(running.digest()[:12], size))
     del found[KEPT_FIRST:-KEPT_LAST]

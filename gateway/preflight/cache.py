@@ -25,10 +25,16 @@ class _Verdict:
     refusal: GatewayError | None = None
 
 
+@dataclass(slots=True)
+class _Check:
+    task: asyncio.Task[_Verdict]
+    waiters: int = 0
+
+
 class VerdictCache:
     def __init__(self, max_bytes: int, on_lookup: Callable[[bool], None]) -> None:
         self._verdicts: LRUCache[Hashable, _Verdict] = LRUCache(max_bytes, lambda verdict: verdict.size)
-        self._checks: dict[Hashable, asyncio.Task[_Verdict]] = {}
+        self._checks: dict[Hashable, _Check] = {}
         self._on_lookup = on_lookup
 
     @property
@@ -44,13 +50,23 @@ class VerdictCache:
         self._on_lookup(verdict is not None or key in self._checks)
         if verdict is None:
             if key not in self._checks:
-                self._checks[key] = asyncio.create_task(self._check(key, size, compute))
-                # Everyone who waited may have left by the time that it fails.
-                self._checks[key].add_done_callback(lambda task: task.cancelled() or task.exception())
-            verdict = await asyncio.shield(self._checks[key])
+                self._checks[key] = _Check(asyncio.create_task(self._check(key, size, compute)))
+            verdict = await self._wait_for(key)
         if verdict.refusal:
             raise verdict.refusal.with_details()  # a copy, or each raise would lengthen one traceback
         return cast(T, verdict.result)
+
+    async def _wait_for(self, key: Hashable) -> _Verdict:
+        """A check ends when nobody waits for it, or a client could pile up work by hanging up."""
+        check = self._checks[key]
+        check.waiters += 1
+        try:
+            return await asyncio.shield(check.task)
+        finally:
+            check.waiters -= 1
+            if not check.waiters:
+                del self._checks[key]
+                check.task.cancel()
 
     async def _check(self, key: Hashable, size: int, compute: Callable[[], Awaitable[T]]) -> _Verdict:
         try:
@@ -62,8 +78,6 @@ class VerdictCache:
             if not _is_verdict(error):
                 raise
             verdict = _Verdict(size + len(error.message) + _ENTRY_BYTES, refusal=error.with_details())
-        finally:
-            del self._checks[key]
         if verdict.size <= self._verdicts.maxsize:
             self._verdicts[key] = verdict
         return verdict

@@ -82,6 +82,8 @@ class Checker:
             )
         elif contract.grammar:
             return await self._was_cut_short(contract, choice.text, stops)
+        elif contract.backend_grammar:
+            return stops  # it holds for some other text than the answer's, where a stop string may have hit
         return False
 
     async def test_samples(self, contract: Contract, grammar: str | None, samples: list[str]) -> list[Json]:
@@ -139,15 +141,17 @@ class Checker:
     async def _was_cut_short(self, contract: Contract, text: str, stops: bool) -> bool:
         """A stop string may end an answer in mid-grammar, and the backend calls that a natural end."""
         assert contract.grammar is not None
-        if await self.grammars.has_tokens(contract.grammar):
-            return False  # special tokens are left out of the text, so it cannot be matched
+        # Special tokens are left out of the text, so a mismatch proves nothing.
+        inexact = await self.grammars.has_tokens(contract.grammar)
+        if inexact and not stops:
+            return False  # the backend lets a model end only where its grammar may
         try:
             (result,) = await self.grammars.match(contract.grammar, [text], contract.target, ahead=True)
         except GatewayError as error:
             if error.code is Code.REQUEST_TOO_LARGE:
-                return False  # too costly to match; the backend's own parser has accepted the grammar
+                return True  # too costly to match
             raise
-        if result["valid"] or (stops and result["position"] == len(text)):
+        if result["valid"] or inexact or (stops and result["position"] == len(text)):
             return not result["valid"]
         raise _violation(f"the answer does not obey the grammar: {result['message']}", param="grammar")
 

@@ -6,17 +6,22 @@ import pickle
 import signal
 import sys
 from asyncio.subprocess import PIPE, Process
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from gateway.core.errors import Code, GatewayError
+from gateway.core.share import Share
 from gateway.preflight import worker
 from gateway.supervisor.process import child_environment
 
 T = TypeVar("T")
 _Outcome = tuple[Any, Exception | None]
+# The API key that a task works for. The tasks that it starts inherit it.
+ASKER = ContextVar("asker", default="")
 
 
 class SandboxExceeded(Exception):
@@ -43,30 +48,31 @@ class Caps:
     cpu_seconds: float = 10
     wall_seconds: float = 30
     memory_bytes: int = 2 << 30
-    lane_width: int = 2  # calls at once in each of the two lanes
+    lane_width: int = 2  # calls of one key at once in each of the two lanes, which have one place more
     quick_seconds: float = 0.5
     idle_seconds: float = 300
-    waiters: int = 256  # calls that may wait for a worker
+    waiters: int = 256  # calls that may wait for a lane, divided among the keys that wait
 
 
 class Sandbox:
     """Calls start in a quick lane and move to a slow one if they last, so cheap ones keep flowing.
 
     A call that finds the slow lane full is stopped and run again in its turn, so it must be pure.
+    No key can fill a lane, or use up the workers that are warm.
     """
 
     def __init__(self, caps: Caps | None = None) -> None:
         self._caps = caps or Caps()
-        self._quick = asyncio.Semaphore(self._caps.lane_width)
-        self._slow = asyncio.Semaphore(self._caps.lane_width)
+        self._quick = Share(self._caps.lane_width + 1)
+        self._slow = Share(self._caps.lane_width + 1)
         self._idle: dict[Process, asyncio.TimerHandle] = {}
         self._exits: dict[Process, asyncio.Task[int]] = {}
         self._closed = False
-        self._calls = self._running = 0
+        self._calls: Counter[str] = Counter()  # by key, waiting or running
 
     @property
     def waiting(self) -> int:
-        return self._calls - self._running
+        return self._quick.waiting + self._slow.waiting
 
     async def start(self) -> None:
         """Starts one worker ahead of the first call."""
@@ -89,21 +95,22 @@ class Sandbox:
 
         `ahead` is for checking an answer. Its work is done already, so it may join a queue twice as long.
         """
-        if self.waiting >= self._caps.waiters * (1 + ahead):
+        key, places = ASKER.get(), self._caps.waiters * (1 + ahead)
+        if self._quick.is_crowded(key, places) or self._slow.is_crowded(key, places):
             raise GatewayError(Code.QUEUE_FULL, "too many constraints wait to be checked", retry_after=1)
         try:
             request = worker.frame((fn, args))
         except RecursionError:
             raise SandboxExceeded("met input that nests too deeply") from None
-        self._calls += 1
+        self._calls[key] += 1
         try:
-            result, error = await self._schedule(request)
+            result, error = await self._schedule(key, request)
         except _WorkerLost:
             for process in list(self._idle):  # whatever killed one may have killed them all
                 self._retire(process)
-            result, error = await self._schedule(request)
+            result, error = await self._schedule(key, request)
         finally:
-            self._calls -= 1
+            self._calls -= Counter([key])
         if isinstance(error, MemoryError):
             raise SandboxExceeded("ran out of memory")
         if isinstance(error, RecursionError):
@@ -118,25 +125,28 @@ class Sandbox:
             self._retire(process)
         await asyncio.gather(*self._exits.values())
 
-    async def _schedule(self, request: bytes) -> _Outcome:
+    async def _schedule(self, key: str, request: bytes) -> _Outcome:
         async with AsyncExitStack() as quick_lane:
-            await quick_lane.enter_async_context(self._quick)
-            call = asyncio.create_task(self._call(await self._take(), request))
+            await quick_lane.enter_async_context(self._quick.place(key))
+            call = asyncio.create_task(self._call(await self._take(key), request))
             try:
                 await asyncio.wait([call], timeout=self._caps.quick_seconds)
                 if call.done():
                     return call.result()
-                if not self._slow.locked():
-                    async with self._slow:
+                if self._slow.try_take(key, 1):
+                    try:
                         await quick_lane.aclose()
                         return await call
+                    finally:
+                        self._slow.give_back(key)
             finally:
                 call.cancel()
-        async with self._slow:
-            return await self._call(await self._take(), request)
+        async with self._slow.place(key):
+            return await self._call(await self._take(key), request)
 
-    async def _take(self) -> Process:
-        while self._idle:
+    async def _take(self, key: str) -> Process:
+        left_for_others = self._calls[key] > self._caps.lane_width
+        while len(self._idle) > left_for_others:
             process, reaper = self._idle.popitem()  # the latest, so that spare workers go idle and end
             reaper.cancel()
             if process.returncode is None:
@@ -163,7 +173,6 @@ class Sandbox:
 
     async def _call(self, process: Process, request: bytes) -> _Outcome:
         assert process.stdin and process.stdout
-        self._running += 1
         try:
             async with asyncio.timeout(self._caps.wall_seconds):
                 if not process.stdin.is_closing():  # else it has died, as the read will show
@@ -178,8 +187,6 @@ class Sandbox:
         except BaseException:
             self._retire(process)
             raise
-        finally:
-            self._running -= 1
         reap_after = 0 if self._closed else self._caps.idle_seconds
         self._idle[process] = asyncio.get_running_loop().call_later(reap_after, self._retire, process)
         return cast(_Outcome, pickle.loads(reply))

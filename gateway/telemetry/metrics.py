@@ -67,6 +67,7 @@ class Metrics:
         self.cache_bytes = gauge("prompt_cache_bytes", "Size of the saved states.")
         self.verdicts = counter("verdict_cache_lookups", "Lookups of constraint verdicts.", "result")
         self.reloads = counter("config_reloads", "Reloads of the configuration.", "outcome")
+        self.log_drops = counter("log_lines_dropped", "Lines that the log's reader or disk did not take.")
         self.config_valid = gauge("config_valid", "0 while the config on disk is ignored as faulty.")
         self.verdict_bytes = gauge("verdict_cache_bytes", "Size of the verdict cache.")
         self.checks_waiting = gauge("checks_waiting", "Checks of constraints that wait for the sandbox.")
@@ -75,6 +76,8 @@ class Metrics:
         self.recent_requests = gauge("recent_requests", "Finished requests that /requests holds.")
         self.state_up = gauge("state_up", "0 while usage cannot be written, and each gateway counts alone.")
         self.usage_unsaved = gauge("usage_rows_unsaved", "Rows of usage that wait to be written.")
+        self.body_bytes = gauge("body_bytes", "What the bodies in flight hold of `limits.bodies`.")
+        self.bodies_waiting = gauge("bodies_waiting", "Requests whose bodies wait for room.")
         self.tasks = gauge("tasks", "Tasks on the event loop; a number that only grows is a leak.")
         self.config_valid.set(1)
         self._lookups = {True: self.verdicts.labels("hit"), False: self.verdicts.labels("miss")}

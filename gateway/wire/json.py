@@ -2,41 +2,57 @@
 
 import asyncio
 import codecs
+import contextlib
 import gc
 import time
+from collections.abc import Iterator
 
 import orjson
 
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
 from gateway.wire.outline import outline
-from gateway.wire.structure import Allowance, may_exceed, punctuation
+from gateway.wire.structure import Allowance, punctuation, rough_punctuation
 
 MAX_DEPTH = 254  # what orjson writes; llama-server's own parser recurses without a limit
 MAX_KEYS = 16_384  # of one object, which llama-server reads in quadratic time
+SMALL = 16_384  # bytes of a body that is too short to be costly
+STEPS_A_TURN = 8
 LONG_SECONDS = 0.005  # of work on a body, after which streams get as long a turn
 
 
+async def weigh(raw: bytes) -> int:
+    """Its length, or more if it has many tiny values. Raises `request_too_large` if they are too many."""
+    with contextlib.suppress(GatewayError):
+        if await _weight(rough_punctuation(raw)) <= len(raw):
+            return len(raw)
+    return max(len(raw), await _weight(punctuation(raw)))
+
+
 async def decode_body(raw: bytes) -> Json:
-    """Streams get a turn after each long step."""
-    if may_exceed(raw):
-        allowance = Allowance("a body")
-        for marks in punctuation(raw):
-            allowance.spend(marks)
-            await asyncio.sleep(0)
+    """For a body that is small, or has been weighed. Streams get a turn after each long step."""
+    if len(raw) <= SMALL and raw.count(b"[") + raw.count(b"{") < MAX_DEPTH:
+        return _parse(raw)
     started = time.monotonic()
     gc.disable()  # it would walk a large body again and again while that is being built
     try:
         body = _parse(raw)
-        if time.monotonic() - started > LONG_SECONDS:
-            await _make_way()
     finally:
         gc.enable()
-    if len(raw) > MAX_KEYS or raw.count(b"[") + raw.count(b"{") >= MAX_DEPTH:
-        _check_outline(body)
-        if time.monotonic() - started > LONG_SECONDS:
-            await _make_way()
+    await _make_way(started)
+    started = time.monotonic()
+    _check_outline(body)
+    await _make_way(started)
     return body
+
+
+async def _weight(steps: Iterator[bytes]) -> int:
+    allowance = Allowance("a body")
+    for done, marks in enumerate(steps, 1):
+        allowance.spend(marks)
+        if done % STEPS_A_TURN == 0:
+            await asyncio.sleep(0)
+    return allowance.weight
 
 
 def _parse(raw: bytes) -> Json:
@@ -61,6 +77,7 @@ def _check_outline(body: Json) -> None:
         )
 
 
-async def _make_way() -> None:
-    await asyncio.sleep(0)  # the loop's clock is stale until it has turned
-    await asyncio.sleep(LONG_SECONDS)
+async def _make_way(started: float) -> None:
+    if (seconds := time.monotonic() - started) > LONG_SECONDS:
+        await asyncio.sleep(0)  # the loop's clock is stale until it has turned
+        await asyncio.sleep(seconds)

@@ -7,6 +7,8 @@ from gateway.core.errors import Code, GatewayError
 MAX_VALUES = 1_000_000
 MAX_CONTAINERS = 120_000  # each costs ten times what a number does
 STEP_BYTES = 128 * 1024
+# Once parsed, each takes as much memory as this many bytes of text do.
+VALUE_WEIGHT, CONTAINER_WEIGHT = 12, 32
 _UNCOUNTED = bytes(set(range(256)) - set(b'"[{,'))
 
 
@@ -15,6 +17,10 @@ class Allowance:
 
     def __init__(self, what: str) -> None:
         self._what, self._containers, self._values = what, 0, 0
+
+    @property
+    def weight(self) -> int:
+        return self._values * VALUE_WEIGHT + self._containers * CONTAINER_WEIGHT
 
     def spend(self, marks: bytes) -> None:
         """Takes a step of `punctuation`. Raises `request_too_large`."""
@@ -25,14 +31,10 @@ class Allowance:
             raise GatewayError(Code.REQUEST_TOO_LARGE, f"{self._what} may hold at most {most}")
 
 
-def may_exceed(raw: bytes) -> bool:
-    """A quicker look, which also counts what is inside strings."""
-    if len(raw) <= MAX_CONTAINERS:
-        return False
-    containers = raw.count(b"[") + raw.count(b"{")
-    return containers > MAX_CONTAINERS or (
-        len(raw) > MAX_VALUES and containers + raw.count(b",") > MAX_VALUES
-    )
+def rough_punctuation(raw: bytes) -> Iterator[bytes]:
+    """A quicker look than `punctuation`, which also counts what is inside strings."""
+    for at in range(0, len(raw), STEP_BYTES):
+        yield raw[at : at + STEP_BYTES].translate(None, _UNCOUNTED + b'"')
 
 
 def punctuation(raw: bytes) -> Iterator[bytes]:

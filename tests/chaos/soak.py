@@ -2,6 +2,8 @@
 
 python -m tests.chaos.soak --seed 1 --minutes 30
 
+With --neighbour, the trouble is not faults but another key, which sends what is legal and costly.
+
 The seed fixes each client's requests and the order of the faults; how they interleave depends on timing.
 """
 
@@ -19,11 +21,12 @@ import psutil
 
 from gateway.preflight import worker
 from gateway.preflight.sandbox import Caps
+from tests.chaos.neighbour import soak_with_neighbour
 from tests.chaos.traffic import Client, generation, lookups
 from tests.support.served import Served, starters, until
 
 CLIENTS = 4
-CHECKERS = 2 * Caps().lane_width  # processes that check constraints; spare ones end after minutes
+CHECKERS = 2 * Caps().lane_width + 3  # processes that check constraints; spare ones end after minutes
 RECOVERY = 90  # seconds for every model to be back, and for what was borrowed to be returned
 MEMORY_SLACK = 12 * 2**20  # pages that a few live objects pin, and the backends' logs
 CLAIMS = (
@@ -206,8 +209,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--neighbour", action="store_true")
     options = parser.parse_args()
-    report = soak(options.seed, options.minutes * 60)
+    seconds = options.minutes * 60
+    report = soak_with_neighbour(seconds) if options.neighbour else soak(options.seed, seconds)
     print(report)
     return bool(report.failures)
 

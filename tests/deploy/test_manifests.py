@@ -17,6 +17,7 @@ from gateway.config.load import ENV_PREFIX, Sources
 from gateway.config.settings import Timeouts
 from gateway.ledger.book import default_folder
 from gateway.store.store import default_root
+from tests.chaos.neighbour import MEMORY_BOUND
 from tests.support.served import Served
 from tests.support.valkey import Valkey
 
@@ -399,3 +400,9 @@ def test_images_are_named_for_the_packages_version(objects):
     images = [objects.pod(name)["containers"][0]["image"] for name in objects.of("Deployment")]
     images.append(yaml.safe_load((COMPOSE / "compose.yaml").read_text())["services"]["gateway"]["image"])
     assert all(image.startswith(f"llama-gateway:{version}-") for image in images)
+
+
+def test_a_front_has_memory_for_the_stated_bound_and_its_streams(default):
+    (container,) = default.of("Deployment")[FRONT]["spec"]["template"]["spec"]["containers"]
+    gibibytes = int(container["resources"]["limits"]["memory"].removesuffix("Gi"))
+    assert gibibytes * 2**30 >= MEMORY_BOUND + 5000 * 75 * 1024

@@ -53,3 +53,19 @@ async def test_it_stays_within_its_bytes_and_forgets_the_oldest():
     held = cache.bytes
     assert await cache.get("large", 1, AsyncMock(return_value="x" * 20_000)) == "x" * 20_000
     assert cache.bytes == held
+
+
+async def test_a_check_that_nobody_waits_for_ends_and_the_next_asker_starts_anew():
+    cache, ended = VerdictCache(10_000, lambda _: None), asyncio.Event()
+
+    async def endless():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            ended.set()
+
+    asker = asyncio.create_task(cache.get("key", 1, endless))
+    await asyncio.sleep(0.01)
+    asker.cancel()
+    await asyncio.wait_for(ended.wait(), 20)
+    assert await cache.get("key", 1, AsyncMock(return_value=7)) == 7

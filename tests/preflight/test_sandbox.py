@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from gateway.core.errors import GatewayError
-from gateway.preflight.sandbox import Caps, Sandbox, SandboxExceeded
+from gateway.preflight.sandbox import ASKER, Caps, Sandbox, SandboxExceeded
 from tests.support import sandboxed
 
 
@@ -78,6 +78,21 @@ async def test_a_cheap_call_passes_more_slow_ones_than_there_are_workers():
         await asyncio.sleep(0)
         assert await sandbox.run(abs, -1) == 1
         assert not any(call.done() for call in slow)
+        for call in slow:
+            call.cancel()
+
+
+async def test_one_key_can_fill_neither_the_lane_nor_the_queue():
+    async def run_as(key, *call):
+        ASKER.set(key)
+        return await sandbox.run(*call)
+
+    async with pool(lane_width=1, quick_seconds=60, waiters=3) as sandbox:
+        slow = [asyncio.create_task(run_as("hostile", time.sleep, 60)) for _ in range(5)]
+        with pytest.raises(GatewayError, match="too many"):
+            await slow[-1]
+        assert await run_as("good", abs, -1) == 1
+        assert not any(call.done() for call in slow[:-1])
         for call in slow:
             call.cancel()
 

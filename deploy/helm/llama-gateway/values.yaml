@@ -32,7 +32,7 @@ front:
   config: {}  # gateway configuration, such as named api_keys, limits and cors_origins
   resources:
     requests: {cpu: 250m, memory: 256Mi}
-    limits: {memory: 1Gi}
+    limits: {memory: 2Gi}  # see Memory in docs/operations.md
   autoscaling:
     enabled: false
     minReplicas: 2

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from gateway.checks.gbnf import lexer
 from gateway.checks.gbnf.automaton import Automaton
-from gateway.checks.gbnf.matcher import Entry, Matcher, Mismatch, Thread
+from gateway.checks.gbnf.matcher import END, Entry, Matcher, Mismatch, Thread
 from gateway.checks.gbnf.model import Token
 from gateway.checks.gbnf.parser import parse
 from gateway.checks.gbnf.samples import has_tokens
@@ -16,16 +16,16 @@ def remainder(grammar: str, text: str) -> str | None:
     grammar = lexer.clean(grammar)
     if has_tokens(grammar):
         return None
-    matcher, start = Matcher(parse(grammar)), Entry()
-    threads = matcher.after(text, start)
-    return None if isinstance(threads, Mismatch) else _Writer(matcher.automaton, start).write(threads)
+    matcher = Matcher(parse(grammar))
+    state = matcher.after(text)
+    return None if isinstance(state, Mismatch) else _Writer(matcher.automaton).write(state.callers)
 
 
 class _Writer:
     """Writes a rule for one round of each old rule, and for what follows each entry that is open."""
 
-    def __init__(self, automaton: Automaton, start: Entry) -> None:
-        self._automaton, self._start = automaton, start
+    def __init__(self, automaton: Automaton) -> None:
+        self._automaton = automaton
         self._names: dict[int | Entry, str] = {}
         self._todo: list[int | Entry] = []
 
@@ -46,9 +46,11 @@ class _Writer:
 
     def _rest(self, thread: Thread) -> Iterator[str]:
         position, done, entry = thread
+        if position == END:
+            return
         yield from self._items(position)
         yield from self._rounds(self._automaton.owners[position], done + 1)
-        if entry is not self._start:
+        if any(caller[0] != END for caller in entry.callers):
             yield self._name(entry)
 
     def _items(self, position: int) -> Iterator[str]:

@@ -1,12 +1,14 @@
+import cProfile
 import itertools
 import random
 import re
 
 import pytest
 
-from gateway.checks.gbnf import matches
+from gateway.checks.gbnf import matcher, matches
+from gateway.checks.gbnf.lexer import clean
 from gateway.checks.gbnf.samples import match_samples, spell_tokens, token_ids
-from tests.support.grammars import ladder
+from tests.support.grammars import ladder, well_formed
 
 
 def random_expression(rng: random.Random, depth: int = 0) -> tuple[str, str]:
@@ -42,6 +44,34 @@ def test_it_agrees_with_regular_expressions():
 def test_it_matches_whole_sentences_only(grammar, good, bad):
     assert matches(grammar, good)
     assert not matches(grammar, bad)
+
+
+@pytest.mark.parametrize(
+    ("grammar", "text"),
+    [
+        (r'root ::= ([^\n]+ "\n"?)+ "\nEND"', lambda n: "ab\ncd" * n + "\nEND"),
+        ('root ::= ([a-z]+ " "?){1,20} "."', lambda n: "a" * n + "."),
+        ('root ::= [0-9] ("+" root)*', lambda n: "1" + "+1" * n),
+        ('root ::= "i" root ("e" root)? | "x"', lambda n: "i" * n + "x" + "ex" * n),
+        ('root ::= "a" root "a" | ""', lambda n: "aa" * n),
+    ],
+    ids=["lines", "words", "operators", "dangling else", "palindrome"],
+)
+def test_ten_times_the_text_takes_about_ten_times_the_steps(grammar, text):
+    def steps(sample):
+        profile = cProfile.Profile()
+        assert profile.runcall(matches, grammar, sample)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert steps(text(300)) < 12 * steps(text(30))
+
+
+def test_forgetting_its_states_changes_no_verdict(monkeypatch):
+    samples = ["".join(chars) for chars in itertools.product("ab", repeat=6)]
+    grammars = [well_formed(random.Random(seed), ['"a"', '"b"', "[ab]"]) for seed in range(20)]
+    expected = [match_samples(clean(each), samples) for each in grammars]
+    monkeypatch.setattr(matcher, "_REMEMBERED", 20)
+    assert [match_samples(clean(each), samples) for each in grammars] == expected
 
 
 def test_a_mismatch_says_where_and_what_was_expected():

@@ -1,0 +1,25 @@
+"""The process's file descriptors, and how many of them clients may have."""
+
+import resource
+
+MAX_DESCRIPTORS = 65_536
+RESERVE = 64  # and a sixteenth of all: for backends' pipes and probes, checks, downloads and the config
+
+
+def raise_limit() -> int:
+    """The usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MAX_DESCRIPTORS)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    return max(soft, wanted)
+
+
+def divide(limit: int) -> tuple[int, int]:
+    """The most requests in flight, and the most connections.
+
+    A request takes a connection and one more descriptor, for its backend. The connections that are left
+    over serve probes, and tell the excess to come back later.
+    """
+    rest = max(limit - RESERVE - limit // 16, limit // 4)
+    requests = rest * 4 // 9
+    return requests, rest - requests

@@ -1,0 +1,39 @@
+"""Costly work for which a backend needs no slot: rendering a long history, and tokenizing a long text.
+
+llama-server does any number of these at once, and finishes each even if its client has left.
+"""
+
+import asyncio
+import os
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from gateway.core.errors import Code, GatewayError
+from gateway.core.share import Share
+from gateway.core.types import Json
+from gateway.dialects.conversation import MANY_MESSAGES
+from gateway.pipeline.job import Job
+
+T = TypeVar("T")
+_COSTLY = {"messages": MANY_MESSAGES, "content": 256 * 1024}  # past these lengths
+
+
+class Chores:
+    def __init__(self) -> None:
+        self._share = Share((os.cpu_count() or 1) // 2 + 1)
+
+    async def run(self, job: Job, body: Json, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """`work` sends `body` to a backend. If that is costly, it takes its turn and keeps it to the end."""
+        if not any(
+            isinstance(body.get(key), list | str) and len(body[key]) > n for key, n in _COSTLY.items()
+        ):
+            return await work()
+        key, settings = job.request.sender.key, job.settings
+        if not await self._share.take_within(key, 1, settings.limits.queue, settings.timeouts.queue):
+            raise GatewayError(Code.QUEUE_FULL, "too many long prompts wait to be counted", retry_after=1)
+        task = asyncio.create_task(work())
+        try:
+            return await asyncio.shield(task)
+        finally:
+            task.add_done_callback(lambda _: self._share.give_back(key))
+            await asyncio.gather(task, return_exceptions=True)
