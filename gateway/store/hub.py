@@ -27,7 +27,7 @@ class Revision:
     def latest(cls, repository: str) -> Self:
         with explained(repository):
             commit = HfApi().model_info(repository, timeout=_LOOKUP_SECONDS).sha or ""
-            tree = HfApi().list_repo_tree(repository, revision=commit, recursive=True)
+            tree = HfApi().list_repo_tree(repository, recursive=True)  # some mirrors list only branches
             sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
         # Both become paths in the cache.
         if not commit.isalnum() or any({"", ".", ".."} & set(name.split("/")) for name in sizes):

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import unquote, urlsplit
 
-_API = re.compile(r"/api/models/([^/]+/[^/]+)(/tree/.*)?")
+_API = re.compile(r"/api/models/([^/]+/[^/]+)(/tree/main)?")  # as a mirror, it lists no commit
 _FILE = re.compile(r"/([^/]+/[^/]+)/resolve/[^/]+/(.+)")
 
 
