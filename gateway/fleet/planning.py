@@ -170,6 +170,7 @@ class Planner:
         choices = _alternatives(fit, wish, cards)[: model.replicas if model.pinned else None]
         layouts = tuple(each.shares for each in choices)
         plan = Plan(name, model.replicas, layouts=layouts, home=home, unified=unified, advice=advice(wish))
+        plan = replace(plan, headroom={card: margin[card] // 2 for card in cards})
         return with_lifetime(plan, model), tuple(each.launch for each in choices)
 
     async def _portion(self, name: str, wish: Wish, models: Mapping[str, ModelSettings]) -> Portion | None:

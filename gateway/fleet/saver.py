@@ -177,11 +177,15 @@ class Saver:
             saved = await slot_files.save(self._endpoint, slot.id, part.name, 2 * MAX_SECONDS)
             if not saved.size:
                 raise OSError("the backend could not write it; is the disk full?")
-            if abs(saved.tokens - tokens) <= 1:  # else it is another request's
-                costs.copying.note(saved.seconds, saved.size)
-                costs.bytes_per_token = saved.size / saved.tokens
-                archive.commit(part, replace(label, size=saved.size))
-                kept = True
+            if abs(saved.tokens - tokens) > 1:  # the answer never reported its count, or this is another's
+                if resident.tag not in await slot_files.by_tag(self._endpoint, MAX_SECONDS):
+                    return
+                prompt = max(content.prompt + saved.tokens - tokens, 1)
+                content = content._replace(prompt=prompt, tokens=saved.tokens)
+            costs.copying.note(saved.seconds, saved.size)
+            costs.bytes_per_token = saved.size / saved.tokens
+            archive.commit(part, replace(label, content=content, size=saved.size))
+            kept = True
         finally:
             if not kept:
                 with contextlib.suppress(RuntimeError):  # the gateway is closing; a later one removes it

@@ -64,7 +64,9 @@ class Length:
         ask, overflows_at = partial(self._ask, job), job.capabilities.overflows_at
         if not (job.reading.media and overflows_at and dialect.templated):
             return Measure(dialect, most, ask)
-        count = partial(self._images.count, identity=job.model.identity, overflows_at=overflows_at, ask=ask)
+        settings = job.model.settings
+        identity = repr((job.model.identity, settings.mmproj, settings.args))  # they set an image's size
+        count = partial(self._images.count, identity=identity, overflows_at=overflows_at, ask=ask)
         return Measure(dialect, most, ask, count)
 
     async def _ask(self, job: Job, path: str, body: Json) -> Json:

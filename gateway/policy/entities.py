@@ -40,6 +40,7 @@ class Plan:
     pinned: bool = False
     home: tuple[str, ...] = ()  # the devices on which it is least in the way of others
     unified: frozenset[str] = frozenset()  # the GPUs whose memory is the host's
+    headroom: Shares = field(default_factory=dict)  # for the driver, on a GPU where a model could make room
     advice: str = ""  # in case it does not fit
 
 

@@ -19,6 +19,9 @@ def find_room(
     if max_loaded is not None and len(others) >= max_loaded:
         return None
     free, lacked = free_beside(staying, usable), target.lacked
+    rivals = [each for each in staying if each.deployment in others and not each.deployment.plan.pinned]
+    for name in {name for each in rivals for name in each.shares} & free.keys():
+        free[name] -= target.plan.headroom.get(name, 0)
     fitting = [
         layout
         for layout in target.layouts

@@ -34,6 +34,7 @@ def assert_restored(turn):
 def test_the_starter_goes_on_after_each_disturbance_as_if_there_had_been_none(fetched, tmp_path):
     """The opening is read once. The second gateway begins with what the first had saved of it."""
     models = {"chat": chat_model(context=2048, slots=1), "other": puppet_model()}
+    models["chat"]["args"] += ["-fa", "off", "-ctk", "f32", "-ctv", "f32"]  # short turns are quicker so
     config = {"models": models, "max_loaded": 1, "timeouts": {"stall": 240}}
     first, conversation = Conversation(1, tokens=1500), Conversation(1)
 
@@ -75,7 +76,6 @@ def test_the_starter_goes_on_after_each_disturbance_as_if_there_had_been_none(fe
     for turn in turns:
         assert_restored(turn)
     assert [turn.text for turn in turns] == [turn.text for turn in undisturbed]
-    print("READ", [(t.read, t.prompt, t.text) for t in turns])
 
 
 @pytest.fixture(scope="module")

@@ -75,25 +75,28 @@ def test_the_model_sees_an_image_in_a_tool_result(served):
         {
             "role": "user",
             "content": [
-                {"type": "tool_result", "tool_use_id": "c1", "content": [block("blue")]},
+                {"type": "tool_result", "tool_use_id": "c1", "content": [block("red")]},
                 {"type": "text", "text": QUESTION},
             ],
         },
     ]
     said = answer(served, "/v1/messages", GREEDY | {"messages": messages, "max_tokens": 8})
-    assert "blue" in said["content"][0]["text"].lower()
+    assert "red" in said["content"][0]["text"].lower()
+    messages[2]["content"][0]["content"] = [block("blue")]  # the coarse projector is sure only of red
+    said = answer(served, "/v1/messages", GREEDY | {"messages": messages, "max_tokens": 2})
+    assert "red" not in said["content"][0]["text"].lower()
     items = [
         {"role": "user", "content": "Look."},
         {"type": "function_call", "call_id": "c1", "name": "view", "arguments": "{}"},
         {
             "type": "function_call_output",
             "call_id": "c1",
-            "output": [{"type": "input_image", "image_url": png_url("blue")}],
+            "output": [{"type": "input_image", "image_url": png_url("red")}],
         },
         {"role": "user", "content": QUESTION},
     ]
     said = answer(served, "/v1/responses", GREEDY | {"input": items, "max_output_tokens": 8})
-    assert "blue" in said["output"][0]["content"][0]["text"].lower()
+    assert "red" in said["output"][0]["content"][0]["text"].lower()
 
 
 def test_the_repository_alone_gives_a_model_that_sees(served):

@@ -139,7 +139,8 @@ async def test_others_are_planned_around_a_pinned_model(gpus):
 def test_the_check_of_a_gpu_passes_on_two_cards(gpus, capsys):
     gpus("CUDA0:4000,CUDA1:4000")
     assert main(["check-gpu", str(hollow("gemma3-tiny"))]) == 0
-    steps = [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
+    lines = capsys.readouterr().out.splitlines()
+    steps = [line.split()[:2] for line in lines if not line[:1].isdigit()]  # here the log is among them
     assert steps == [["ok", step] for step in ("install", "load", "swap", "split", "split", "resume")]
 
 

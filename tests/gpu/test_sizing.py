@@ -62,7 +62,7 @@ async def test_a_lone_model_gets_a_bare_servers_context_and_serves_four(gpus, sh
 async def test_a_mixture_that_is_too_large_spills_experts_after_idle_models_have_left(gpus):
     cards = gpus("CUDA0:16000")
     models = {
-        "idle": hollow_model("llama-1b", context=512),
+        "idle": hollow_model("llama-1b", context=4096),
         "m": hollow_model("qwen3-30b-a3b", real_vocabulary=True),
     }
     async with node(models) as running:

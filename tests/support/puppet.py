@@ -15,6 +15,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from filelock import FileLock
 
 from gateway.store.store import Store, default_root
 from tests.support.served import CHAT, chat_model
@@ -50,13 +51,14 @@ def puppet_model(text: str | list[str] = SMALL_TALK, **changes):
 
 
 def cached_file(name, write):
-    """Another process may be writing the same file, so each writes its own and renames it."""
+    """Another process may be writing the same file. The first one stays, since it may be in use already."""
     path = default_root().with_name("llama-gateway-tests") / name
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            write(Path(scratch, name))
-            Path(scratch, name).replace(path)
+        with FileLock(f"{path}.lock"), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            if not path.exists():
+                write(Path(scratch, name))
+                Path(scratch, name).replace(path)
     return path
 
 

@@ -50,7 +50,7 @@ class Scripted:
 
     async def _serve(self, request):
         self.paths.append(request.path)
-        body = await request.json() if request.can_read_body else {}
+        body = await request.json() if request.body_exists else {}
         props = {"default_generation_settings": {"n_ctx": self.n_ctx}, "total_slots": self.slots}
         answers = {
             "/health": dict,
