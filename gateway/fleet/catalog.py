@@ -246,7 +246,8 @@ class Catalog:
                 self._on_planned(entry)
         except (GatewayError, OSError) as error:
             entry.error = GatewayError(
-                Code.MODEL_UNAVAILABLE, f"model '{model.name}' is unavailable: {error}"
+                Code.MODEL_UNAVAILABLE,
+                f"model '{model.name}' {'failed to load' if model.replicas else 'is unavailable'}: {error}",
             )
             log.error("model unavailable", model=model.name, reason=str(error))
         else:

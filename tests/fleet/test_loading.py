@@ -22,7 +22,7 @@ async def test_header_plan_and_verdicts_follow_a_replaced_file(tmp_path, in_plac
         await running.client.post("/admin/unload", json={"model": "m"})
         other = shutil.copy(puppet("Hello there!", 2048), file if in_place else tmp_path / "new")
         Path(other).replace(file)
-        assert (await running.client.post("/v1/completions", json=body)).status == 400
+        assert (await running.client.post("/v1/completions", json=body)).status == 422
         assert not (await running.load("m")).restarts
         assert running.model("m").context == running.model("m").card.trained_context == 2048
 
