@@ -77,13 +77,11 @@ class ChoiceStream(Generative):
         response: Json = {}
         for event in events[:1] + closing:
             response |= event
-        by_index: defaultdict[int, list[Json]] = defaultdict(list)
-        for event in events + closing:
-            for chunk in event.get("choices") or ():
-                by_index[chunk.get("index", 0)].append(chunk)
+        chunks = _choices(events + closing)
         response.pop("prompt_progress", None)
         response["object"] = self.object
-        response["choices"] = [self._whole_choice(by_index[index]) for index in sorted(by_index)]
+        several = len(_choices(closing)) > 1
+        response["choices"] = list(map(self._whole_choice, _by_index(chunks) if several else [chunks]))
         return response
 
     def _whole_choice(self, chunks: list[Json]) -> Json:
@@ -105,6 +103,13 @@ def count_choices(body: Json) -> int:
 
 def _choices(events: list[Json]) -> list[Json]:
     return [choice for event in events for choice in event.get("choices") or ()]
+
+
+def _by_index(chunks: list[Json]) -> list[list[Json]]:
+    found: defaultdict[int, list[Json]] = defaultdict(list)
+    for chunk in chunks:
+        found[chunk.get("index", 0)].append(chunk)
+    return [found[index] for index in sorted(found)]
 
 
 def _merge_usage(closing: list[Json], body: Json) -> None:

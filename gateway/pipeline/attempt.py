@@ -104,9 +104,9 @@ class Attempt:
         except asyncio.CancelledError:
             if job.lease and job.lease.paused_for:
                 with contextlib.suppress(GatewayError, TransportError):  # then it begins again
-                    self.transcript.adopt(gatherer.read(holding))
+                    self.transcript.adopt(gatherer.read(holding, job.reading.slots))
             raise
-        self.transcript.adopt(gatherer.read(holding))
+        self.transcript.adopt(gatherer.read(holding, job.reading.slots))
         return self._ending(job.body, gatherer, _NOTHING)
 
     def _send(self, body: Json, reader: Relay | Gatherer) -> Awaitable[object]:

@@ -1,13 +1,13 @@
 """Whether a prompt fits the context. It is counted only when a bound from its bytes cannot tell."""
 
 import sys
+from collections.abc import Awaitable
 from dataclasses import replace
 from functools import partial
 
 import orjson
 
 from gateway.checks.context import overflow
-from gateway.core.capabilities import Capabilities
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.dialects.base import Dialect, Generative, Prompt
@@ -28,8 +28,15 @@ class Length:
         self._failover, self._chores = failover, chores
         self._counts, self._images = PromptCounts(), ImageCounts()
 
-    async def count(self, job: Job) -> None:
+    def count(self, job: Job) -> Awaitable[None] | None:
         """Finds the replicas that the request fits. Raises `context_length_exceeded` if there is none."""
+        bounds = [self._bound(job, prompt) for prompt in job.reading.prompts]
+        if None in bounds:
+            return self._count(job)
+        job.tokens = sum(filter(None, bounds))
+        return None
+
+    async def _count(self, job: Job) -> None:
         reading, reserve = job.reading, _reserve(job)
         if reading.media and _has_media(job) and not (_must_count_media(job) or _too_many_messages(job)):
             sizes = [job.capabilities.n_ctx - reserve]  # the backend will refuse it if need be
@@ -88,24 +95,27 @@ class Length:
                 raise
         return [await self._size(job, measure, job.reading.prompts[0])]
 
-    async def _size(self, job: Job, measure: Measure, prompt: Prompt) -> int:
-        widest, reserve = job.capabilities, _reserve(job)
+    def _bound(self, job: Job, prompt: Prompt) -> int | None:
+        """The most tokens that it can have, if that is as good as a count on every replica."""
+        if job.reading.media or _too_many_messages(job):
+            return None
         known, bound = self._counts.bound(job.model.identity, job.prefix)
         bound = min(prompt.size, bound or prompt.size)
-        most = bound + (widest.template_bytes if prompt.templated else 0) + reserve
-        if not (job.reading.media or _too_many_messages(job)) and all(
-            _will_do(each, most, bound - known) for each in job.replicas.values()
-        ):
+        most = bound + (job.capabilities.template_bytes if prompt.templated else 0) + _reserve(job)
+        for each in job.replicas.values():
+            # Where slots share a cache, a loose bound keeps others waiting.
+            if most > each.n_ctx or (each.shared_kv and bound - known > each.n_ctx // (2 * each.slots)):
+                return None
+        return bound
+
+    async def _size(self, job: Job, measure: Measure, prompt: Prompt) -> int:
+        if (bound := self._bound(job, prompt)) is not None:
             return bound
+        widest, reserve = job.capabilities, _reserve(job)
         tokens, estimated = await measure.count(job.body, prompt)
         if tokens + reserve > widest.n_ctx:
             raise overflow(job.model.name, prompt.param, tokens, widest, widest.n_ctx - reserve, estimated)
         return tokens
-
-
-def _will_do(replica: Capabilities, most: int, slack: int) -> bool:
-    """Whether a bound is as good as a count. Where slots share a cache, a loose one keeps others waiting."""
-    return most <= replica.n_ctx and not (replica.shared_kv and slack > replica.n_ctx // (2 * replica.slots))
 
 
 def _reserve(job: Job) -> int:

@@ -18,6 +18,7 @@ from gateway.wire import sse
 from gateway.wire.spool import Spool
 
 _STARTS = b"data: {"
+ENDING_EVENTS = 3  # at most: the finish, the usage, and an error
 
 
 class Relay:
@@ -131,15 +132,16 @@ class Gatherer:
             self.heard = monotonic()
             self._arrived(events)
 
-    def read(self, holding: Holding) -> list[Json]:
+    def read(self, holding: Holding, choices: int) -> list[Json]:
         """The events before the ending. Raises the error that the stream carries, if it carries one."""
         raw = b"".join(self._spool.blocks()).replace(b"\r", b"")
         try:
             events = sse.decode_all(raw[: raw.rfind(sse.END) + 2].removesuffix(sse.DONE))
         except ValueError:
             raise TransportError("the backend sent a broken event") from None
-        said: list[Json] = []
-        for event in events:
+        tail = -ENDING_EVENTS if choices == 1 else 0  # one of several may end at any point
+        said = events[:tail]
+        for event in events[tail:]:
             if event.get("error"):
                 raise translate(event["error"])
             (self.closing if self._dialect.is_closing(event) else said).append(event)

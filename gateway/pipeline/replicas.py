@@ -21,12 +21,17 @@ def wait_for_model(failover: Failover, job: Job) -> Awaitable[None] | None:
 
 def choose(job: Job) -> None:
     model = job.model
-    lacks = {address: _lack(job, each) for address, each in model.replicas.items()}
-    job.replicas = {address: model.replicas[address] for address in lacks if not lacks[address]}
+    job.replicas, lacks = {}, {}
+    for address, each in model.replicas.items():
+        if lack := _lack(job, each):
+            lacks[address] = lack
+        elif not job.replicas or (each.n_ctx, each.slots) > (job.capabilities.n_ctx, job.capabilities.slots):
+            job.replicas[address] = job.capabilities = each
+        else:
+            job.replicas[address] = each
     if not job.replicas:
-        raise next(filter(None, lacks.values()))
-    job.unfit = frozenset(lacks.keys() - job.replicas.keys())
-    job.capabilities = max(job.replicas.values(), key=lambda each: (each.n_ctx, each.slots))
+        raise next(iter(lacks.values()))
+    job.unfit = frozenset(lacks)
     if model.settings.checked:
         for param, ids in job.reading.token_ids.items():
             check_token_ids(ids, job.capabilities.n_vocab, param, job.request.dialect.token_advice)

@@ -3,27 +3,20 @@
 Label values come from the config or from a fixed list, never from a request.
 """
 
-from collections import Counter as Tally
+import collections
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
 from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
 from gateway.core.status import FleetStatus, State
+from gateway.telemetry.tallies import Spread, Tally
 
 PREFIX = "llama_gateway"
 SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 SHARES = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
 RESTART_REASONS = ("crash", "stall", "outside", "lost")
-
-
-class Timings(NamedTuple):
-    duration: Histogram
-    queue_wait: Histogram
-    first_token: Histogram
-    context_used: Histogram
 
 
 class Metrics:
@@ -37,17 +30,22 @@ class Metrics:
         def gauge(name: str, text: str) -> Gauge:
             return Gauge(name, text, namespace=PREFIX, registry=registry)
 
-        def histogram(name: str, text: str, buckets: tuple[float, ...] = SECONDS) -> Histogram:
-            return Histogram(name, text, ["model"], namespace=PREFIX, registry=registry, buckets=buckets)
+        def tally(name: str, text: str, *labels: str) -> collections.defaultdict[tuple[str, ...], int]:
+            registry.register(family := Tally(f"{PREFIX}_{name}", text, labels))
+            return family.counts
 
-        self.requests = counter("requests", "Requests, by how they ended.", "model", "api", "code")
+        def histogram(name: str, text: str, buckets: tuple[float, ...] = SECONDS) -> Spread:
+            registry.register(family := Spread(f"{PREFIX}_{name}", text, buckets))
+            return family
+
+        self.requests = tally("requests", "Requests, by how they ended.", "model", "api", "code")
         self.duration = histogram("request_duration_seconds", "From arrival to the last byte.")
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first event.")
         self.queue_wait = histogram("queue_wait_seconds", "Waiting for a slot, a load included.")
         self.context_used = histogram("context_used_ratio", "Share of the slot's context used.", SHARES)
-        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.", "model", "key")
-        self.cached_tokens = counter("cached_tokens", "Prompt tokens read from the cache.", "model", "key")
-        self.generated_tokens = counter("generated_tokens", "Generated tokens.", "model", "key")
+        self.prompt_tokens = tally("prompt_tokens", "Prompt tokens, cached ones included.", "model", "key")
+        self.cached_tokens = tally("cached_tokens", "Prompt tokens read from the cache.", "model", "key")
+        self.generated_tokens = tally("generated_tokens", "Generated tokens.", "model", "key")
         self.loads = counter("backend_loads", "Backend starts.", "model", "outcome")
         self.restarts = counter("backend_restarts", "Backends that failed once ready.", "model", "reason")
         self.evictions = counter("evictions", "Models unloaded to make room.", "model")
@@ -56,7 +54,7 @@ class Metrics:
         self.pauses = counter("pauses", "Answers that gave way, to be continued later.", "model", "reason")
         self.fallbacks = counter("fallbacks", "Requests that another model answered.", "model", "code")
         self.quarantines = counter("quarantines", "Requests put in quarantine.", "model")
-        self.cache_misses = counter(
+        self.cache_misses = tally(
             "prompt_cache_misses", "Prompts that were read anew, and why.", "model", "reason"
         )
         self.cache_operations = counter(
@@ -81,11 +79,6 @@ class Metrics:
         self.tasks = gauge("tasks", "Tasks on the event loop; a number that only grows is a leak.")
         self.config_valid.set(1)
         self._lookups = {True: self.verdicts.labels("hit"), False: self.verdicts.labels("miss")}
-        # Finding a labelled series costs more than updating it.
-        self._requests = cache(self.requests.labels)
-        self._tokens = cache(self._token_counters)
-        self.misses_of = cache(self.cache_misses.labels)
-        self.of_model = cache(self._timings)
         for outcome in ("ok", "error"):
             self.reloads.labels(outcome)
 
@@ -105,26 +98,8 @@ class Metrics:
             for value in values:
                 family.labels(model, value)
 
-    def count_request(self, model: str, api: str, code: str) -> None:
-        self._requests(model, api, code).inc()
-
-    def count_tokens(self, model: str, key: str, prompt: int, cached: int, generated: int) -> None:
-        for counter, tokens in zip(self._tokens(model, key), (prompt, cached, generated), strict=True):
-            if tokens > 0:
-                counter.inc(tokens)
-
     def count_verdict(self, hit: bool) -> None:
         self._lookups[hit].inc()
-
-    def _token_counters(self, model: str, key: str) -> list[Counter]:
-        return [
-            each.labels(model, key)
-            for each in (self.prompt_tokens, self.cached_tokens, self.generated_tokens)
-        ]
-
-    def _timings(self, model: str) -> Timings:
-        families = self.duration, self.queue_wait, self.first_token, self.context_used
-        return Timings(*(family.labels(model) for family in families))
 
     def snapshot(self) -> "Snapshot":
         return Snapshot(list(self.registry.collect()))
@@ -157,7 +132,9 @@ class _FleetCollector:
             ("queue_depth", "Requests waiting for a slot or a load.", "queued"),
         ):
             yield _family(name, text, ["model"], (([model.name], getattr(model, read)) for model in models))
-        states = {model.name: Tally(replica.state for replica in model.replicas) for model in models}
+        states = {
+            model.name: collections.Counter(replica.state for replica in model.replicas) for model in models
+        }
         yield _family(
             "backends",
             "Backends, by state.",
@@ -174,7 +151,7 @@ class _FleetCollector:
                 for kind in ("total", "usable", "reserved")
             ),
         )
-        nodes = Tally(node.state for node in status.nodes)
+        nodes = collections.Counter(node.state for node in status.nodes)
         yield _family("nodes", "Nodes known to a front.", ["state"], (([s], nodes[s]) for s in State))
 
 

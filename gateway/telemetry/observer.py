@@ -90,7 +90,15 @@ class Sink:
 
 class Observer:
     def __init__(self, sinks: Sequence[Sink]) -> None:
+        def takers(event: str) -> list[Callable[..., None]]:
+            return [
+                getattr(each, event)
+                for each in sinks
+                if getattr(type(each), event) is not getattr(Sink, event)
+            ]
+
         self.sinks = sinks
+        self.on_start, self.on_tokens, self.on_end = takers("on_start"), takers("on_tokens"), takers("on_end")
         self.generating: dict[Observation, Callable[[], int]] = {}  # and how many tokens each has so far
 
     def begin(self, request_id: str, api: str, route: str, client: str | None = None) -> "Observation":
@@ -118,8 +126,8 @@ class Observation:
     def started(self, headers: Mapping[str, str]) -> None:
         if forwarded := headers.get("X-Forwarded-For"):  # each proxy adds to the end
             self.record.forwarded_for = forwarded[-100:].encode("ascii", "replace").decode()
-        for sink in self._observer.sinks:
-            sink.on_start(self.record, headers)
+        for tell in self._observer.on_start:
+            tell(self.record, headers)
 
     def identified(self, key: str, account: str, identity: str) -> None:
         record = self.record
@@ -168,13 +176,17 @@ class Observation:
 
     def count(self, usage: Usage) -> None:
         """Passes on what `usage` holds beyond all that was counted before."""
-        before = self._counted
-        prompt = max(usage.prompt - before.prompt, 0)
-        cached = max(usage.cached - before.cached, 0)
-        generated = max(usage.generated - before.generated, 0)
-        self._counted = Usage(before.prompt + prompt, before.cached + cached, before.generated + generated)
-        for sink in self._observer.sinks:
-            sink.on_tokens(self.record, prompt, cached, generated)
+        if (before := self._counted) is _NOTHING:
+            self._counted, (prompt, cached, generated, _) = usage, usage
+        else:
+            prompt = max(usage.prompt - before.prompt, 0)
+            cached = max(usage.cached - before.cached, 0)
+            generated = max(usage.generated - before.generated, 0)
+            self._counted = Usage(
+                before.prompt + prompt, before.cached + cached, before.generated + generated
+            )
+        for tell in self._observer.on_tokens:
+            tell(self.record, prompt, cached, generated)
 
     def incident(self, incident: Incident) -> None:
         self.record.incidents = (*self.record.incidents, incident)[-MAX_INCIDENTS:]
@@ -185,8 +197,8 @@ class Observation:
         self._observer.generating.pop(self, None)
         record = self.record
         record.outcome, record.error, record.seconds = outcome, error, time.monotonic() - record.arrived
-        for sink in self._observer.sinks:
-            sink.on_end(record)
+        for tell in self._observer.on_end:
+            tell(record)
 
     def aside(self) -> "Observation":
         """For a step on the way to the answer, which is no attempt at it."""

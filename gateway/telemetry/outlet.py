@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, TextIO
 
 BACKLOG_BYTES = 2**20
-GATHER_SECONDS = 0.01  # between writes, so that a busy gateway does not wake the thread for each line
+GATHER_SECONDS = 0.05  # between writes, so that a busy gateway does not wake the thread for each line
 CLOSE_SECONDS = 1
 
 

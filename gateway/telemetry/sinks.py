@@ -55,7 +55,10 @@ class MetricsSink(Sink):
         self._metrics = metrics
 
     def on_tokens(self, record: Record, prompt: int, cached: int, generated: int) -> None:
-        self._metrics.count_tokens(record.model, record.account, prompt, cached, generated)
+        metrics, labels = self._metrics, (record.model, record.account)
+        metrics.prompt_tokens[labels] += prompt
+        metrics.cached_tokens[labels] += cached
+        metrics.generated_tokens[labels] += generated
 
     def on_incident(self, record: Record, incident: Incident) -> None:
         if incident.kind == "retry":
@@ -70,18 +73,18 @@ class MetricsSink(Sink):
             self._metrics.quarantines.labels(record.model).inc()
 
     def on_end(self, record: Record) -> None:
-        self._metrics.count_request(record.model, record.api, record.outcome)
+        metrics, model, usage = self._metrics, record.model, record.usage
+        metrics.requests[model, record.api, record.outcome] += 1
         if not record.attempts:
             return
-        timed, usage = self._metrics.of_model(record.model), record.usage
-        timed.duration.observe(record.seconds)
-        timed.queue_wait.observe(record.queue_wait)
+        metrics.duration.observe(model, record.seconds)
+        metrics.queue_wait.observe(model, record.queue_wait)
         if record.first_token is not None:
-            timed.first_token.observe(record.first_token)
+            metrics.first_token.observe(model, record.first_token)
         if record.cache_miss:
-            self._metrics.misses_of(record.model, record.cache_miss).inc()
+            metrics.cache_misses[model, record.cache_miss] += 1
         if usage and record.n_ctx:
-            timed.context_used.observe(min((usage.prompt + usage.generated) / record.n_ctx, 1))
+            metrics.context_used.observe(model, min((usage.prompt + usage.generated) / record.n_ctx, 1))
 
 
 class JournalSink(Sink):
