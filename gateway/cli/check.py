@@ -33,11 +33,7 @@ def check_config(settings: Settings, file: Path) -> int:
         else:
             advice = "" if ".args: " in key else " (a repository is written hf:owner/repo)"
             warnings.append(f"{key}: warning: there is no file {path} on this machine{advice}")
-    warnings += [f"warning: the key `{each.name}` has expired" for each in settings.api_keys if each.expired]
-    names = settings.names
-    for grant in filter(None, (*settings.api_keys, settings.anonymous)) if settings.models else ():
-        unknown = [name for name in grant.models or () if not names.meant_by(name)]
-        warnings += [f"warning: access is granted to `{name}`, which is no model here" for name in unknown]
+    warnings += [f"warning: {doubt}" for doubt in (*_about_keys(settings), *_about_models(settings))]
     for warning in warnings:
         print(f"{file}: {warning}", file=sys.stderr)
     if faults:
@@ -45,6 +41,27 @@ def check_config(settings: Settings, file: Path) -> int:
     role = "a front" if settings.is_front else f"models: {', '.join(settings.models) or 'none'}"
     print(f"{file}: ok ({role}; keys: {len(settings.api_keys)})")
     return 0
+
+
+def _about_keys(settings: Settings) -> Iterator[str]:
+    for key in settings.api_keys:
+        if key.expired:
+            yield f"the key `{key.name}` has expired"
+        if key.key and re.search(r"""^["']|[,;]""", key.key.get_secret_value()):
+            yield f"the secret of `{key.name}` holds a quote, a comma or a semicolon; clients must send it"
+    names = settings.names
+    for grant in filter(None, (*settings.api_keys, settings.anonymous)) if settings.models else ():
+        unknown = (name for name in grant.models or () if not names.meant_by(name))
+        yield from (f"access is granted to `{name}`, which is no model here" for name in unknown)
+
+
+def _about_models(settings: Settings) -> Iterator[str]:
+    if not (settings.models or settings.models_dir or settings.allow_pull or settings.is_front):
+        yield "it names no model and no node, so there is nothing to serve"
+    local = {name: model for name, model in settings.models.items() if model.source}
+    if sum(model.pinned for model in local.values()) == settings.max_loaded:
+        unpinned = (name for name, model in local.items() if not model.pinned)
+        yield from (f"pinned models fill `max_loaded`, so `{name}` cannot load" for name in unpinned)
 
 
 def _fault(key: str, missing: Path, folder: Path) -> str | None:

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections.abc import Sequence
 from datetime import UTC, date, datetime, time
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -129,6 +130,15 @@ Expiry = Annotated[datetime, BeforeValidator(_expiry)]
 AnyCase = BeforeValidator(_lower)
 
 
+def unknown(what: str, key: object, value: object, known: Sequence[str], otherwise: str) -> ValueError:
+    """YAML reads `{system: Be brief, be kind}` and `{temperature: 0,7}` as two entries, the second empty."""
+    near = difflib.get_close_matches(str(key).lower(), known, n=1)
+    fix = f"did you mean `{near[0]}`?" if near else otherwise
+    if value is None and not near:
+        fix += ". In { }, a comma ends a value: put text in quotes, and write numbers like 2000 or 0.7"
+    return ValueError(f"unknown {what} `{key}`; {fix}")
+
+
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
@@ -143,9 +153,10 @@ class Section(BaseModel):
         for key, value in data.items():
             name = str(key).lower()
             if name not in known:
-                near = difflib.get_close_matches(name, known, n=1)
-                fix = f"did you mean `{near[0]}`?" if near else f"the keys here are {', '.join(known)}"
-                raise ValueError(f"unknown key `{key}`; {fix}")
+                for parent, field in cls.model_fields.items():
+                    if isinstance(field.default, Section) and name in type(field.default).model_fields:
+                        raise ValueError(f"`{name}` goes under `{parent}`")
+                raise unknown("key", key, value, known, f"the keys here are {', '.join(known)}")
             if name in cleaned:
                 raise ValueError(f"`{name}` is given twice")
             cleaned[name] = value

@@ -32,8 +32,17 @@ _PLAIN_WORDS = {
     "dict_type": "write `key: value` entries here",
     "model_type": "write `key: value` entries here",
     "int_parsing": "write a whole number, like 4096",
+    "int_from_float": "write a whole number, like 4096",
+    "bool_parsing": "write true or false",
+    "bool_type": "write true or false",
     "missing": "this key is required",
     "string_pattern_mismatch": "a name is 1 to 200 characters with no spaces",
+}
+_YAML_ADVICE = {
+    "\\t": "; indent with spaces, not tabs",
+    "'`'": "; leave out Markdown's ``` lines",
+    "but got ':'": "; put text that holds a colon in quotes",
+    "mapping values are not allowed": "; check the indentation, and put text that holds a colon in quotes",
 }
 
 
@@ -91,10 +100,7 @@ class Sources:
                     f"api_keys_file: {settings.api_keys_file} holds no key, and there is no other"
                 )
         resolved = [key.completed(self._secret_of(key), number) for number, key in enumerate(keys, start=1)]
-        if len({key.key for key in resolved}) < len(resolved):
-            raise ValueError("api_keys: one key is listed twice")
-        if len({key.name for key in resolved} | {"anonymous"}) <= len(resolved):
-            raise ValueError("api_keys: each key needs a name of its own, and `anonymous` is taken")
+        _check_distinct(resolved)
         return settings.model_copy(update={"api_keys": tuple(resolved)})
 
     def _secret_of(self, key: ApiKey) -> SecretStr:
@@ -128,6 +134,18 @@ def check_guarded(settings: Settings) -> None:
         )
 
 
+def _check_distinct(keys: list[ApiKey]) -> None:
+    names: set[str | None] = {"anonymous"}
+    owners: dict[SecretStr | None, str | None] = {}
+    for key in keys:
+        if key.name in names:
+            raise ValueError(f"api_keys: the name `{key.name}` is taken; each key needs a name of its own")
+        if key.key in owners:
+            raise ValueError(f"api_keys: one key is listed twice, as `{owners[key.key]}` and `{key.name}`")
+        names.add(key.name)
+        owners[key.key] = key.name
+
+
 def _read_keys(file: Path) -> list[ApiKey]:
     keys = []
     for number, line in enumerate(read_text(file).splitlines(), start=1):
@@ -144,10 +162,18 @@ def _key(entry: Json, origin: str) -> ApiKey:
     try:
         return ApiKey.model_validate(entry)
     except ValidationError as error:
-        raise ValueError(f"{origin}: {_message(error.errors()[0])}") from None
+        fault = error.errors()[0]
+        fields = [part for part in fault["loc"] if isinstance(part, str) and part not in ("key", "limits")]
+        raise ValueError(": ".join((origin, *fields, _message(fault)))) from None
 
 
 class _Loader(yaml.SafeLoader):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """YAML would read `007` as 7 and `010` as 8, and give no place for a wrong date."""
+        kind = node.tag.rpartition(":")[2]
+        odd = kind == "int" and re.fullmatch(r"0\d+", str(node.value))
+        return node.value if odd or kind == "timestamp" else super().construct_object(node, deep)
+
     def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> list[Any]:
         """Lists hold text, and YAML would change the `on` of `[--flash-attn, on]`, or an alias `3.10`."""
         items = super().construct_sequence(node, deep)
@@ -183,7 +209,7 @@ def _parse_yaml(text: str, path: Path) -> Json:
     except yaml.MarkedYAMLError as error:
         # The line itself is left out: it may hold a key.
         where = f"{path}:{error.problem_mark.line + 1}" if error.problem_mark else str(path)
-        advice = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
+        advice = "".join(fix for sign, fix in _YAML_ADVICE.items() if sign in str(error.problem))
         raise ConfigError(f"{where}: {error.problem}{advice}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise ConfigError(f"{path}: not YAML: {str(error).splitlines()[0]}") from None
@@ -212,4 +238,6 @@ def _describe(fault: ErrorDetails, origins: Mapping[str, str], file: Path | None
 
 
 def _message(fault: ErrorDetails) -> str:
-    return _PLAIN_WORDS.get(fault["type"], fault["msg"].removeprefix("Value error, "))
+    return _PLAIN_WORDS.get(
+        fault["type"], fault["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    )

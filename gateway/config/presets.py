@@ -1,28 +1,42 @@
 """A model's `defaults` and `overrides`: a chat request's parameters, checked as a request's would be."""
 
-import difflib
-from typing import Annotated
+import re
+from typing import Annotated, Any
 
 import orjson
 from pydantic import AfterValidator
 
 from gateway.checks.parameters import TUNING, check_parameters
+from gateway.config.fields import unknown
 from gateway.core.errors import GatewayError
 from gateway.core.types import Json
 from gateway.dialects import thinking
 from gateway.dialects.fields import optional
 
 _KNOWN = sorted({*TUNING, "system", "reasoning_effort", "chat_template_kwargs"})
+_TEXTS = ("system", "stop", "dry_sequence_breakers")
+
+
+def _numbers(value: Any) -> Any:
+    """YAML reads `1e-3` as text, and so does the loader read the pairs of `logit_bias`."""
+    if isinstance(value, list):
+        return [_numbers(each) for each in value]
+    is_json = isinstance(value, str) and re.fullmatch(
+        r"false|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d\d?)?", value, re.ASCII
+    )
+    return orjson.loads(value) if is_json else value
 
 
 def _checked(given: Json) -> Json:
+    for key, value in given.items():
+        if key.lower() not in _KNOWN:
+            raise unknown(
+                "parameter", key, value, _KNOWN, "set sampling, limits, `reasoning_effort` or `system`"
+            )
     values = {key.lower(): value for key, value in given.items() if value is not None}
     if len(values) < sum(value is not None for value in given.values()):
         raise ValueError("a parameter is given twice")
-    for key in sorted(values.keys() - _KNOWN):
-        near = difflib.get_close_matches(key, _KNOWN, n=1)
-        fix = f"did you mean `{near[0]}`?" if near else "set sampling, limits, `reasoning_effort` or `system`"
-        raise ValueError(f"unknown parameter `{key}`; {fix}")
+    values |= {key: _numbers(value) for key, value in values.items() if key not in _TEXTS}
     if (effort := values.get("reasoning_effort")) is not None:
         values["reasoning_effort"] = thinking.OFF if effort is False else str(effort).lower()  # YAML's `off`
     try:

@@ -347,9 +347,8 @@ class Settings(Section):
                 if owners.setdefault(name_key(label), name) != name:
                     other = owners[name_key(label)]
                     raise ValueError(f"`{label}` names both `{other}` and `{name}`; names ignore case")
-        preloaded = sum(bool(model.loads_at_start and model.source) for model in self.models.values())
         self._check_references()
-        preloaded = sum(bool(model.preload and model.source) for model in self.models.values())
+        preloaded = sum(bool(model.loads_at_start and model.source) for model in self.models.values())
         if preloaded > (self.max_loaded or preloaded):
             raise ValueError(
                 f"{preloaded} models have `preload` or `pinned`, but `max_loaded` is {self.max_loaded}"

@@ -73,7 +73,21 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved, tmp_path):
         ("port: 1\nPort: 2", "`port` is given twice"),
         ("models:\n\ta: {}", "indent with spaces"),
         ("api_keys: [{key_env: UNSET}]", "UNSET is not set"),
-        ("api_keys: [{key: 0123}]", "put it in quotes"),
+        ("api_keys: [{key: 1.10}]", "put it in quotes"),
+        (
+            "max_loaded: 1\nmodels: {a: {source: x, pinned: on}, b: {source: y, preload: on}}",
+            "`max_loaded` is 1",
+        ),
+        ("models: {a: {source: x, defaults: {temperature: 0,7}}}", "a comma ends a value"),
+        ("models: {a: {source: x, defaults: {system: Be brief, be kind}}}", "a comma ends a value"),
+        ("api_keys: [{key: a, limits: {tokens: 2,000/day}}]", "a comma ends a value"),
+        ("models: {a: {source: x, defaults: {system: Rule: none}}}", "a colon in quotes"),
+        ("models:\n  a:\n    source: a: b", "a colon in quotes"),
+        ("models: {a: {source: x, pinned: ja}}", "pinned: write true or false"),
+        ("api_keys: [{key: a, tokens: 2M/day}]", "`tokens` goes under `limits`"),
+        ("api_keys: [{key: a, expires: 2030-02-30}]", "expires: write a date"),
+        ("api_keys: [{key: a, name: ann}, {key: b, name: ann}]", "the name `ann` is taken"),
+        ("```yaml\nport: 1\n```", "leave out Markdown's"),
         ("api_keys: [{key: a, models: }]", "`models` has no value; write `[]` for none"),
         ("api_keys: [{key_env: TWO_WORDS}]", "api_keys: the environment variable TWO_WORDS: a key is one"),
         ("api_keys: [{key_file: gateway.yaml}]", "gateway.yaml: a key is one word"),
@@ -83,7 +97,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved, tmp_path):
         (f"limits: {{body: {'9' * 400}}}", "limits.body: write a size"),
         (f"timeouts: {{stall: {'9' * 400}}}", "timeouts.stall: write a duration"),
         ("models:\n  a:\n    source:\xa0x\n    slots: 2", "line 3 has a no-break space"),
-        ("api_keys: [secret, secret]", "listed twice"),
+        ("api_keys: [secret, secret]", "listed twice, as `key-1` and `key-2`"),
         ("api_keys: ['secret word']", "one word"),
         ("port: 1".encode("utf-16"), "save it as UTF-8"),
     ],
@@ -100,6 +114,15 @@ def test_the_items_of_a_list_are_text_as_it_was_written(load):
         "chat"
     ]
     assert (chat.aliases, chat.args) == (("3.10",), ("--flash-attn", "on", "--seed", "010"))
+
+
+def test_a_number_is_read_as_it_was_meant(load):
+    defaults = "{top_p: 1e-3, logit_bias: [[15, -1.5], [16, false]], stop: [1]}"
+    keys = "api_keys: [{name: 007, key: 0123}]"
+    settings = load(f"{keys}\nmodels:\n  a: {{source: x, slots: 010, defaults: {defaults}}}")
+    [key], chat = settings.api_keys, settings.models["a"]
+    assert (key.name, key.key.get_secret_value(), chat.slots) == ("007", "0123", 10)
+    assert chat.defaults == {"top_p": 0.001, "logit_bias": [[15, -1.5], [16, False]], "stop": ["1"]}
 
 
 def test_a_source_may_name_any_file_that_the_store_can_pick(load):

@@ -47,6 +47,11 @@ def test_a_line_of_keys_may_carry_a_name_limits_and_an_expiry(load):
         ("name=ann", "comes first"),
         ("hush name=a name=b", "given twice"),
         ("hush expires=01/02/2030", "write a date"),
+        ('hush name="ann"', "no quotes"),
+        ("hush models=[a,b]", "no quotes or brackets"),
+        ("hush name=ann, admin=true", "nothing but a space"),
+        ("hush admin=ja", "admin: write true or false"),
+        ("hush concurrent=0", "concurrent: it must be greater than 0"),
         ("hush tokens=5/m", "write a budget"),
         ("hush tokens=2.000/day", "write a budget"),
         ("hush tokens=0/day", "write a budget"),
@@ -134,6 +139,13 @@ def test_models_dir_is_searched_as_downloads_lie(load, tmp_path):
         ("models:\n\xa0\xa0a:\n\xa0\xa0\xa0\xa0source: hf:o/r", 1, "line 2 has a no-break space"),
         ("# a\xa0b\nmodels:\n  a:\n  \u2003 source: hf:o/r", 1, "line 4 has an em space"),
         ("api_keys: [{key: a, expires: 2001-01-01}]", 0, "`key-1` has expired"),
+        ("api_keys: ['sk-1,ann']", 0, "`key-1` holds a quote, a comma"),
+        ("", 0, "nothing to serve"),
+        (
+            "max_loaded: 1\nmodels: {a: {source: 'hf:o/a', pinned: on}, b: {source: 'hf:o/b'}}",
+            0,
+            "`b` cannot load",
+        ),
     ],
 )
 def test_check_config_names_the_cause(tmp_path, capsys, content, status, said):
