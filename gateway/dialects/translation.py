@@ -19,6 +19,8 @@ from gateway.dialects.chat import whole_calls
 from gateway.wire import sse
 
 _NOTHING: Json = {}
+# A refusal would end an agent's conversation for good, since every later turn holds the tool's result.
+UNREAD_FILE = "[A file was returned here, but this model can read only its text. Extract that.]"
 
 
 @dataclass

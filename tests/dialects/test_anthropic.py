@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from gateway.dialects.anthropic.request import translate
 from gateway.dialects.chat import Chat
+from gateway.dialects.translation import UNREAD_FILE
 from tests.support.translated import play, read, refusal
 
 HELLO = {"role": "user", "content": "Hello"}
@@ -113,6 +114,18 @@ def test_media_is_found_inside_tool_results_too():
 )
 def test_blocks_reach_the_model_as_text(blocks, text):
     assert [each["content"] for each in read(translate, request(*blocks)).body["messages"]] == [text]
+
+
+def test_a_file_that_a_tool_returned_becomes_a_note():
+    pdf = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBE"}}
+    body = read(translate, request({"type": "tool_result", "content": [pdf]}, pdf)).body
+    assert [each["content"] for each in body["messages"]] == [UNREAD_FILE] * 2
+
+
+def test_the_blocks_of_a_system_prompt_do_not_run_together():
+    texts = ("x-anthropic-billing-header: cch=a5145;", "Be brief", "Be kind")
+    body = translate(request(system=[{"type": "text", "text": text} for text in texts])).body
+    assert body["messages"][0]["content"] == "Be brief\nBe kind"
 
 
 def test_claude_codes_stamp_does_not_reach_the_prompt():

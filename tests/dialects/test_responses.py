@@ -11,6 +11,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from gateway.core.errors import Code
 from gateway.dialects.chat import Chat
 from gateway.dialects.responses.request import translate
+from gateway.dialects.translation import UNREAD_FILE
 from tests.support.translated import play, read, refusal
 
 PATCH = {"type": "custom", "name": "patch", "format": {"syntax": "lark", "definition": "start: hunk+"}}
@@ -84,6 +85,21 @@ def test_custom_and_namespaced_calls_go_out_and_come_back_as_they_were():
     body = read(translate, request(tools, HELLO, *output, tools)).body
     assert [tuple(each["function"].values()) for each in body["messages"][-1]["tool_calls"]] == calls
     assert "start: hunk+" in body["tools"][0]["function"]["description"]
+
+
+def test_a_namespaces_description_reaches_the_model_once():
+    namespace = MAIL | {
+        "description": "Never send twice.",
+        "tools": [TOOLS[0] | {"description": "A"}, TOOLS[1]],
+    }
+    again = {"type": "additional_tools", "tools": [namespace]}
+    tools = read(translate, request(again, HELLO, again)).body["tools"]
+    assert [each["function"]["description"] for each in tools] == ["Never send twice.\n\nA", ""]
+
+
+def test_a_file_that_a_tool_returned_becomes_a_note():
+    result = RESULT | {"output": [{"type": "input_file", "file_data": "JVBE"}]}
+    assert read(translate, request(HELLO, CALL, result)).body["messages"][-1]["content"] == UNREAD_FILE
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import orjson
 from gateway.core.errors import invalid
 from gateway.core.types import Json
 from gateway.dialects.fields import objects, optional, required
-from gateway.dialects.translation import image_part, text_part, tool_call
+from gateway.dialects.translation import UNREAD_FILE, image_part, text_part, tool_call
 
 # Claude Code opens its system prompt with a line that is new in each conversation and means nothing to a
 # model. Left in, it would keep conversations from sharing a cached prompt.
@@ -32,7 +32,7 @@ def _system(request: Json) -> str:
         texts = [system]
     else:
         texts = [required(block, "text", str, "system[].text") for block in objects(request, "system")]
-    return "".join(_BILLING_LINE.sub("", text) for text in texts)
+    return "\n".join(filter(None, (_BILLING_LINE.sub("", text) for text in texts)))
 
 
 def _message(message: Json, param: str) -> list[Json]:
@@ -52,7 +52,7 @@ def _message(message: Json, param: str) -> list[Json]:
         elif kind == "thinking":
             thoughts.append(optional(block, "thinking", str, f"{where}.thinking") or "")
         else:
-            parts += _parts(block, where)
+            parts += _parts(block, where, from_tool=bool(results))
     said: Json = {"role": role, "content": list(dropwhile(text_part("").__eq__, parts))}
     said |= {"tool_calls": calls} if calls else {}
     said |= {"reasoning_content": "".join(thoughts)} if any(thoughts) else {}
@@ -63,12 +63,12 @@ def _result(block: Json, param: str) -> Json:
     content = block.get("content")
     if not isinstance(content, str):
         inner = objects(block, "content", f"{param}.content")
-        content = [part for each in inner for part in _parts(each, f"{param}.content[]")]
+        content = [part for each in inner for part in _parts(each, f"{param}.content[]", from_tool=True)]
     call_id = optional(block, "tool_use_id", str, f"{param}.tool_use_id") or ""
     return {"role": "tool", "tool_call_id": call_id, "content": content}
 
 
-def _parts(block: Json, param: str) -> list[Json]:
+def _parts(block: Json, param: str, from_tool: bool = False) -> list[Json]:
     """Nothing for a block that only Anthropic's own models can read, such as redacted thinking."""
     kind = block.get("type")
     if kind == "text":
@@ -91,9 +91,11 @@ def _parts(block: Json, param: str) -> list[Json]:
         return required(source, key, str, f"{param}.source.{key}")
 
     if kind == "document":
-        if source.get("type") != "text":
-            raise invalid("llama.cpp reads only documents of plain text; send this one's text", param)
-        return [text_part(field("data"))]
+        if source.get("type") == "text":
+            return [text_part(field("data"))]
+        if from_tool:
+            return [text_part(UNREAD_FILE)]
+        raise invalid("llama.cpp reads only documents of plain text; send this one's text", param)
     if source.get("type") == "url":
         return [image_part(field("url"))]
     if source.get("type") == "base64":

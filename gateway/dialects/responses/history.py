@@ -6,7 +6,7 @@ from gateway.core.errors import invalid
 from gateway.core.types import Json
 from gateway.dialects.fields import objects, optional, required
 from gateway.dialects.responses.tools import function_name
-from gateway.dialects.translation import image_part, text_part, tool_call
+from gateway.dialects.translation import UNREAD_FILE, image_part, text_part, tool_call
 
 _ROLES = ("user", "assistant", "system", "developer")
 _TEXTS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}  # the key, by a part's type
@@ -82,6 +82,8 @@ def _part(part: Json, role: str | None, param: str) -> Json:
     kind = required(part, "type", str, f"{param}[].type")
     if kind in _TEXTS:
         return text_part(required(part, _TEXTS[kind], str, f"{param}[].text"))
+    if kind == "input_file" and role is None:  # in a tool's result
+        return text_part(UNREAD_FILE)
     if kind != "input_image" or role == "assistant":
         raise invalid(f"`{param}` may hold only text and input images; send a file's text", param)
     return image_part(required(part, "image_url", str, f"{param}[].image_url"))

@@ -59,7 +59,9 @@ class Toolbox:
                 continue
             name = required(tool, "name", str, f"{where}.name")
             if kind == "namespace":
+                first = len(self.offer.functions)
                 self._add_all(tool, f"{where}.tools", name)
+                self._introduce(first, optional(tool, "description", str, f"{where}.description"))
                 continue
             function = function_name(name, namespace)
             if (
@@ -76,6 +78,12 @@ class Toolbox:
             else:
                 strict = tool.get("strict") in (None, True)
                 self.offer.add(function, tool, tool.get("parameters"), f"{where}.parameters", strict)
+
+    def _introduce(self, first: int, about: str | None) -> None:
+        """A namespace's description, such as an MCP server's instructions, opens its first tool's."""
+        if about and first < len(self.offer.functions):
+            function = self.offer.functions[first]["function"]
+            function["description"] = f"{about}\n\n{function['description'] or ''}".rstrip()
 
 
 def function_name(name: str, namespace: str | None) -> str:
