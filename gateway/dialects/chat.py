@@ -130,12 +130,16 @@ class _History:
                 self._call(each, param) for each in objects(message, "tool_calls", f"{param}.tool_calls")
             ]
             message = message | {"tool_calls": calls} if calls else without(message, "tool_calls")
+        if type(message.get("tool_call_id")) is int:
+            message = message | {"tool_call_id": str(message["tool_call_id"])}
+        if "content" not in message and message["role"] == "assistant":  # an empty answer, less its nulls
+            return message | {"content": None}
         if isinstance(message.get("content"), str | None):
             return message
         parts, texts = objects(message, "content", f"{param}.content"), []
         for part in parts:
-            if part.get("type") == "text":
-                texts.append(required(part, "text", str, f"{param}.content[].text"))
+            if (kind := part.get("type")) in ("text", "refusal"):
+                texts.append(required(part, kind, str, f"{param}.content[].{kind}"))
             else:
                 self.media += _media_urls(part)
         # llama-server joins them too, unless its probe of the template failed: then it renders nothing.
@@ -144,7 +148,12 @@ class _History:
     def _call(self, call: Json, param: str) -> Json:
         function = required(call, "function", dict, f"{param}.tool_calls[].function")
         arguments = conversation.whole_arguments(function.get("arguments") or "", self._allowance)
-        return call | {"function": function | {"arguments": arguments}}
+        if type(call.get("id")) is int:
+            call = call | {"id": str(call["id"])}
+        return call | {
+            "type": call.get("type") or "function",
+            "function": function | {"arguments": arguments},
+        }
 
 
 def _media_urls(part: Json) -> Iterator[str]:

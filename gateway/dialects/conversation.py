@@ -91,6 +91,8 @@ def prefill(messages: list[Json]) -> str:
     if messages[-1]["role"] != "assistant":
         return ""
     last = list(takewhile(lambda message: message["role"] == "assistant", reversed(messages)))
+    if any(each.get("tool_calls") for each in last):
+        return ""  # that turn is over
     return PARAGRAPH.join(filter(None, map(text_of, reversed(last))))
 
 
@@ -121,6 +123,7 @@ def whole_arguments(arguments: Any, allowance: Allowance | None = None) -> Any:
             allowance.spend(marks)
     with contextlib.suppress(orjson.JSONDecodeError):
         parsed = orjson.loads(arguments)
-        if len(arguments) < ARGUMENT_KEYS or outline(parsed).comparisons <= ARGUMENT_KEYS**2 // 2:
+        quick = len(arguments) < ARGUMENT_KEYS or outline(parsed).comparisons <= ARGUMENT_KEYS**2 // 2
+        if quick and isinstance(parsed, dict | None):  # templates go through an object's items
             return arguments
     return orjson.dumps({"unparsed_arguments": arguments} if arguments.strip() else {}).decode()

@@ -45,6 +45,11 @@ def one_prefill(history: History) -> History:
     return [*history[:start], _joined(said)] if said else history[:start] or history
 
 
+def turn_after_calls(history: History) -> History:
+    """llama-server would take a last turn with calls for a prefill, and drop the calls."""
+    return [*history, GO_ON] if history[-1].get("tool_calls") else history
+
+
 def developer_as_system(history: History) -> History:
     return [each | {"role": "system"} if each["role"] == "developer" else each for each in history]
 
@@ -181,6 +186,7 @@ REPAIRS: dict[str, Callable[[History], History]] = {
     for repair in (
         tool_images_as_notes,
         one_prefill,
+        turn_after_calls,
         developer_as_system,
         calls_as_text,
         stray_results_as_text,

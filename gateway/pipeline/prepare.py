@@ -69,6 +69,8 @@ def reasoning(body: Json, given: Given) -> Json:
         return body
     habits, found = given.capabilities.habits, given.reading.constraints
     body = thinking.with_arguments(body, habits)
+    if found.output and habits.thought_end:
+        body = body | {"reasoning_format": "auto"}  # any other puts the thought into the content
     if not habits.continues_reasoning or body.get("add_generation_prompt") is False:
         return body
     if found.grammar and not body.get("grammar_lazy") and not thinking.is_in_grammar(found.grammar, habits):
@@ -121,4 +123,7 @@ def _repairs(given: Given) -> frozenset[str]:
     needed = habits.repairs_with_tools if body.get("tools") else habits.repairs
     if given.reading.media and not given.capabilities.vision:
         needed |= {"tool-images-as-notes"}
-    return needed | {"one-prefill"} if body["messages"][-1]["role"] == "assistant" else needed
+    if body["messages"][-1]["role"] != "assistant":
+        return needed
+    answered = body.get("add_generation_prompt") is not False
+    return needed | ({"one-prefill", "turn-after-calls"} if answered else {"one-prefill"})

@@ -35,6 +35,7 @@ _SITUATIONS = (
     Situation(("SSU",), ("system-merged",)),
     Situation(("SUSASUAUS",), ("late-system-as-user",), in_place=True),
     Situation(("UCTAUCT",), ("calls-as-text",)),
+    Situation(("SUCT",), ("system-as-user",)),  # it may be rendered only with a user's turn that is last
     Situation(("ULT",), ("short-tool-ids",)),
     Situation(("UPTT",), ("calls-one-by-one",)),
     Situation(("UXTAUXT",), ("text-before-calls", "text-a-turn-before-calls")),

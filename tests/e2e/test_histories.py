@@ -11,6 +11,8 @@ from tests.support.served import Served
 from tests.support.templates import HABITS, REAL, SHOW_PROMPTS, last_prompt, model_with, template
 
 TEMPLATES = [*HABITS, "channels", "xml-thinking", *sorted(REAL)]
+WITHOUT_TOOLS = ("drops-tools", "google-gemma-2-2b-it", "deepseek-ai-DeepSeek-V3.1")
+MOVES_TOOLS = ("mistralai-Mistral-Nemo-Instruct-2407",)  # to the last user turn, whatever it is sent
 SAYS = "Fine, that is noted."
 TOOLS = [tool("look", path={"type": "string"})]
 # A letter for each message. C calls a tool, X does so after some text, and P makes two calls; T is a result.
@@ -26,6 +28,8 @@ HISTORIES = {
     "two assistants last": "UAA",
     "greeting": "SAU",
     "no user": "SCT",
+    "a result last": "SUCT",
+    "a call last": "SUX",
     "empty last turn": "SUE",
     "parallel calls": "UPTT",
     "an agent's turns": "SUSXTCTUCTSAU",
@@ -85,7 +89,7 @@ def rendered(served, model, messages, **fields):
 def offers(served, model):
     """No tools, and tools too unless they are refused."""
     said = ask(served, "chat", {"model": model, "messages": history("U"), "tools": TOOLS, "max_tokens": 1})
-    assert (said.status == 400) == (model in ("drops-tools", "google-gemma-2-2b-it"))
+    assert (said.status == 400) == (model in WITHOUT_TOOLS)
     return [{}] if said.status == 400 else [{}, {"tools": TOOLS}]
 
 
@@ -107,7 +111,7 @@ def test_every_text_of_a_history_reaches_the_model(served, model):
 
 def test_one_turns_prompt_begins_the_next(served, model):
     messages = history("DDAUSPTTSXTUUAU")
-    for fields in offers(served, model):
+    for fields in [{}] if model in MOVES_TOOLS else offers(served, model):
         turns = [messages[:at] for at in (5, 9, 13, 15)]
         prompts = [
             rendered(served, model, each, add_generation_prompt=False, **fields).json()["prompt"]
@@ -115,6 +119,21 @@ def test_one_turns_prompt_begins_the_next(served, model):
         ]
         for before, after in pairwise(prompts):
             assert after.startswith(before)
+
+
+def test_a_history_as_a_loose_client_keeps_it_is_rendered_whole(served):
+    loose = {"id": 1, "function": {"name": "look", "arguments": '["alpaca1x"]'}}
+    messages = [
+        *history("U"),
+        {"role": "assistant", "tool_calls": [loose]},
+        {"role": "tool", "tool_call_id": 1, "content": "alpaca2x"},
+        {"role": "assistant"},
+        {"role": "user", "content": "alpaca3x"},
+        {"role": "assistant", "content": [{"type": "refusal", "refusal": "alpaca4x"}]},
+        {"role": "user", "content": "alpaca5x"},
+    ]
+    answer = rendered(served, "xml-thinking", messages, tools=TOOLS).text
+    assert re.findall(r"alpaca(\d)x", answer) == list("012345"), answer
 
 
 def test_a_tools_schema_suits_the_template_if_the_original_does(served, model):

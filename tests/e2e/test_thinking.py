@@ -66,6 +66,13 @@ def test_a_schema_holds_for_the_content(served, model, tools, stream, api):
     assert said.reasoning.count(THOUGHT) == 1
 
 
+@pytest.mark.parametrize("model", THINKERS)
+def test_a_schema_keeps_the_thought_out_of_the_content_in_any_reasoning_format(served, model):
+    said = ask(served, "chat", chat(model=model, schema=WET, max_tokens=30, reasoning_format="none"))
+    assert said.error is None
+    assert json.loads(said.text) in ({"wet": True}, {"wet": False})
+
+
 @every_api
 @both_ways
 def test_a_schema_lets_a_tool_be_called(served, stream, api):

@@ -65,6 +65,7 @@ HABITS = {
     "short-ids": {"for_message": _SHORT_IDS},
     "one-call": {"for_message": _raises("message.tool_calls and message.tool_calls | length > 1")},
     "drops-system": {"keep": "loop.first or message.role != 'system'"},
+    "system-by-last-user": {"keep": "message.role != 'system' or messages[-1].role == 'user'"},
     "drops-calls": {"call": "loop.first", "text": "not message.tool_calls"},
     "drops-greeting": {
         "keep": "not (tools and loop.index0 == 1 and messages[0].role == 'system' and message.role != 'user')"
