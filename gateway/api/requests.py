@@ -19,8 +19,8 @@ from gateway.telemetry.summary import describe, status_of
 DEFAULT_LIMIT, MAX_LIMIT = 100, 1000
 FILTERS: dict[str, Callable[[Record, str], bool]] = {
     "id": lambda record, value: record.id == value,
-    "key": lambda record, value: record.key == value,
-    "model": lambda record, value: name_key(record.model) == name_key(value),
+    "key": lambda record, value: value in (record.key, record.identity),
+    "model": lambda record, value: name_key(value) in map(name_key, (record.model, record.first_model)),
     "code": lambda record, value: record.outcome == value or (value == "error" and bool(record.error)),
     "status": lambda record, value: str(status_of(record)) == value,
 }

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+import structlog
+
 from gateway.core.errors import Code, GatewayError
 from gateway.dialects.base import Generative
 from gateway.dialects.vectors import Embeddings, Rerank
@@ -12,6 +14,7 @@ from gateway.pipeline.pipeline import Phase, Pipeline
 from gateway.telemetry.observer import Incident
 from gateway.wire.headers import header_list
 
+log = structlog.get_logger()
 CAUSES = (
     Code.MODEL_UNAVAILABLE,
     Code.QUEUE_FULL,
@@ -43,12 +46,18 @@ class WithFallbacks(Pipeline):
             other = Job(again, job.settings, job.allowed, observation, job.headers, job.send)
             try:
                 response = await self.run(other, recover=False)
-            except GatewayError:
+            except GatewayError as refusal:
                 if other.output_began:
                     raise
+                observation.incident(Incident("attempt_failed", refusal.code, f"the fallback {name}"))
             else:
-                observation.incident(Incident("fallback", error.code, first))
                 return response
+            finally:
+                if other.output_began or other.response is not None:  # also if the client then leaves
+                    observation.incident(Incident("fallback", error.code, first))
+                    log.info(
+                        "fell back", request_id=observation.record.id, model=first, to=name, cause=error.code
+                    )
             _forget_headers(job.headers)
             observation.resolved(first)
         raise error

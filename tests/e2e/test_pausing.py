@@ -1,5 +1,6 @@
 """Real answers give way to a full cache or to a higher priority, and their clients see only a wait."""
 
+import contextlib
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.answers import RECITAL, chat, read
-from tests.support.apis import ask
+from tests.support.apis import APIS, ask
+from tests.support.cluster import SECRET, front_config
 from tests.support.puppet import puppet
 from tests.support.served import Served, chat_model, until
 
@@ -19,8 +21,8 @@ KEYS = [{"name": name, "key": name, "priority": name, "admin": True} for name in
 @pytest.fixture(scope="module")
 def served(fetched):
     shared = chat_model(source=str(puppet(WORDS, resumes=True)), context=512, slots=4, shared_kv=True)
-    models = {"chat": chat_model(slots=1), "shared": shared}
-    with Served({"models": models, "api_keys": KEYS}, key="normal") as served:
+    models = {"chat": chat_model(slots=1), "two": chat_model(slots=2), "shared": shared}
+    with Served({"models": models, "api_keys": KEYS, "cluster_secret": SECRET}, key="normal") as served:
         yield served
 
 
@@ -77,3 +79,21 @@ def test_a_low_answer_gives_way_and_loses_nothing(served, undisturbed, api, stre
         assert (urgent.generated, low.done()) == (1, False)
     assert (low.result().text, low.result().generated) == (undisturbed.text, 24)
     assert served.metric("pauses_total") == pauses + 1
+
+
+def test_through_a_front_no_api_waits_for_the_low_streams_that_hold_every_slot(served):
+    endless = chat(model="two", stream=True, max_tokens=900, ignore_eos=True)
+    with (
+        Served(front_config([served.url], api_keys=KEYS), key="high") as front,
+        contextlib.ExitStack() as stack,
+    ):
+        for _ in range(2):
+            stack.enter_context(
+                front.http.stream("POST", "/v1/chat/completions", json=endless, headers=as_key("low"))
+            )
+        for api in APIS:
+            until(lambda: served.model("two")["replicas"][0]["holders"] == {"low": 2})
+            assert ask(front, api, chat("Hi", model="two", max_tokens=1)).generated == 1
+        low = front.http.get("/requests", params={"key": "low"}).json()["requests"]
+    assert [each["code"] for each in low] == ["running"] * 2
+    assert served.metric("pauses_total", model="two", reason="priority") == len(APIS)

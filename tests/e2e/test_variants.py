@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gateway.store.store import Store
 from tests.support.answers import chat
 from tests.support.apis import APIS, ask
 from tests.support.cluster import SECRET, front_config
 from tests.support.puppet import SMALL_TALK, puppet_model
-from tests.support.served import Served, until
+from tests.support.served import CHAT, Served, chat_model, until
 
 SPARE_TALK = "The spare model is the one that speaks here."
 KEYS = [
@@ -82,6 +83,17 @@ def test_a_fallback_answers_under_its_own_name(served, body, stream, api):
     assert (said.text, said.model, said.headers["X-Gateway-Model"]) == (SPARE_TALK, "spare", "spare")
 
 
+def test_a_fallback_is_logged_and_found_under_the_model_that_was_asked_for(served):
+    request_id = ask(served, "chat", chat("word " * 300, model="small")).headers["X-Request-Id"]
+    [record] = served.http.get("/requests", params={"model": "small", "limit": 1}).json()["requests"]
+    assert (record["id"], record["model"]) == (request_id, "spare")
+    assert [tuple(each.values()) for each in record["incidents"]][-2:] == [
+        ("attempt_failed", "model_unavailable", "the fallback broken"),
+        ("fallback", "context_length_exceeded", "small"),
+    ]
+    until(lambda: any("fell back" in line and request_id in line for line in served.log.splitlines()))
+
+
 def test_there_is_none_for_a_fault_of_the_request_or_beyond_a_keys_models(served):
     for body, headers, code in (
         (chat(model="small", grammar="root ::= answr"), None, "invalid_grammar"),
@@ -135,3 +147,18 @@ def test_a_model_whose_backend_dies_for_good_falls_back(fetched, tmp_path):
         file.unlink()
         served.signal_busy("chat")
         assert pending.result().text == SPARE_TALK
+
+
+def test_there_is_none_once_output_has_begun(fetched, tmp_path):
+    (file := tmp_path / "doomed.gguf").symlink_to(Store().cached(CHAT))
+    models = {"chat": chat_model(source=str(file), fallback=["spare"]), "spare": puppet_model(SPARE_TALK)}
+    body = chat(stream=True, max_tokens=900, ignore_eos=True)
+    with Served({"models": models}) as served:
+        with served.http.stream("POST", "/v1/chat/completions", json=body) as response:
+            lines = filter(None, response.iter_lines())
+            next(line for line in lines if '"content":"' in line)
+            file.unlink()
+            served.signal_busy("chat")
+            rest = "".join(lines)
+        assert '"error"' in rest and "spare" not in rest
+        assert not served.model("spare")["replicas"]

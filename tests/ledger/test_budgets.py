@@ -103,7 +103,13 @@ async def test_deleting_a_line_of_keys_gives_nobody_anothers_usage_or_requests(f
             await send(client, key)
         client.gateway.edge.configure(settings_with("second"))
         [row] = (await (await usage(client, "second")).json())["usage"]
-        recent = await (await client.get("/requests", headers={"X-Api-Key": "second"})).json()
+        assert (
+            len((await (await client.get("/requests", headers={"X-Api-Key": "second"})).json())["requests"])
+            == 1
+        )
+        recent = await (
+            await client.get(f"/requests?key={row['key']}", headers={"X-Api-Key": "second"})
+        ).json()
     assert (row["key"], row["requests"], len(recent["requests"])) == ("key-16367aacb67a", 1, 1)
 
 

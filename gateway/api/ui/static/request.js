@@ -12,19 +12,21 @@ export const STAGES = [
   { field: "generation_seconds", label: "generation", tone: "accent", doing: "generating" },
 ];
 const OUTCOMES = { ok: ["good", "ok"], running: ["accent", "running"], client_closed: ["idle", "left"] };
+const PAUSES = { priority: "paused for a higher priority", cache: "paused as the slots' cache was full" };
 
 /** A check that finds a fault in a grammar has done its job. */
 export const isVerdict = ({ api, status }) => api === "grammar" && (status === 400 || status === 422);
 
 export function requestRow(record, place, longest, open) {
   const { usage, status } = record;
+  const asked = record.incidents.find(({ kind }) => kind === "fallback")?.detail;
   const [tone, outcome] = OUTCOMES[record.code] ?? (isVerdict(record) ? ["idle", "checked"] : [status < 500 ? "warn" : "bad", status]);
   const line = el(
     "button",
     { type: "button", class: "request", "aria-expanded": open, "data-place": place },
     el("time", { class: "detail" }, moment(new Date(record.time * 1000))),
     el("span", {}, badge(tone, outcome)),
-    el("span", {}, el("strong", {}, record.model), " ", el("span", { class: "detail" }, facts(record.key, record.route))),
+    el("span", {}, el("strong", {}, record.model), " ", el("span", { class: "detail" }, facts(asked && `for ${asked}`, record.key, record.route))),
     el("span", { class: "detail figure" }, usage && facts(`${rough(usage.prompt_tokens)} in`, usage.generated_tokens && `${rough(usage.generated_tokens)} out`)),
     el("span", { class: "figure" }, duration(record.seconds)),
     timeline(record, longest),
@@ -44,7 +46,7 @@ function story(record) {
     Tokens: usage && `${whole(usage.prompt_tokens)} in the prompt, ${whole(usage.generated_tokens)} generated${speed || ""}`,
     Cache: usage && cacheText(record.cache),
     Replica: facts(record.replica, record.attempts > 1 && count(record.attempts, "attempt")),
-    Incidents: incidents.map(({ kind, reason, detail }) => facts(words(kind), reason, detail)).join("\n"),
+    Incidents: [...Map.groupBy(incidents, incidentText)].map(([text, { length }]) => facts(text, length > 1 && `${length} times`)).join("\n"),
     Client: facts(record.client, record.forwarded_for && `forwarded for ${record.forwarded_for}`),
   };
   const stages = STAGES.filter(({ field }) => record[field]);
@@ -57,6 +59,11 @@ function story(record) {
     el("p", { class: "legend" }, stages.map(({ field, label, tone }) => swatch(tone, label, " ", el("b", {}, duration(record[field]))))),
     el("dl", {}, Object.entries(entries).flatMap(([name, value]) => (value ? [el("dt", {}, name), el("dd", {}, value)] : []))),
   );
+}
+
+function incidentText({ kind, reason, detail }) {
+  if (kind === "fallback") return `fell back from ${detail} · ${reason}`;
+  return kind === "pause" ? (PAUSES[reason] ?? "paused") : facts(words(kind), reason, detail);
 }
 
 function cacheText({ source, tokens, reason }) {
