@@ -10,7 +10,8 @@ api_keys:
     admin: true               # may reload, unload and pull
   - name: app
     key_env: APP_KEY
-    models: [coder, remote]
+    models: [coder, coder-quick, small, remote]
+    priority: low             # its answers pause while others need the slots
     limits: {concurrent: 8, rate: 120/m, tokens: 20M/day}
 
 anonymous:                    # the `ollama` command sends no key
@@ -31,6 +32,11 @@ models:
     replicas: 2               # on different GPUs where there are several
     preload: true
     args: [--cache-type-k, q8_0]  # passed to llama-server
+    fallback: [small]         # when it cannot take a request
+
+  coder-quick:                # the same processes, under another name
+    base: coder
+    overrides: {max_tokens: 512}
 
   small:
     source: hf:HuggingFaceTB/SmolLM2-135M-Instruct
