@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
 
 from gateway.api import listing
 from gateway.api.call import Call, Gate, Route
@@ -31,6 +32,11 @@ def _as_seen_by(key: str, model: ModelStatus) -> ModelStatus:
         for each in model.replicas
     )
     return replace(model, replicas=tuple(replicas)) if model.busy else model
+
+
+def _total(metric: Collector) -> float:
+    samples = (each for family in metric.collect() for each in family.samples)
+    return sum(each.value for each in samples if not each.name.endswith("_created"))
 
 
 @dataclass(frozen=True)
@@ -97,9 +103,21 @@ class Operations:
         ]
         fields = {name: getattr(status, name) for name in status.__slots__ if name != "saved" or caller.front}
         fields["caller"] = {"name": caller.name, "admin": caller.admin, "sees_traffic": sees_traffic(call)}
-        fault = self.journal.config_error
-        fields["config_error"] = fault if caller.admin or not fault else "an admin can see why"
+        for name in ("config_error", "state_error"):
+            fault = getattr(self.journal, name)
+            fields[name] = fault if caller.admin or not fault else "an admin can see why"
+        fields["prompt_cache"] = self._disk_cache(call)
         return call.json(fields | {"draining": self.edge.draining, "events": events})
+
+    def _disk_cache(self, call: Call) -> Json | None:
+        if not (call.settings.prompt_cache and sees_traffic(call)):
+            return None
+        return {
+            "size": call.settings.prompt_cache.size,
+            "used": int(_total(self.metrics.cache_bytes)),
+            "restored_tokens": int(_total(self.metrics.cache_restored)),
+            "saved_seconds": round(_total(self.metrics.cache_spared), 3),
+        }
 
     async def _models(self, call: Call) -> web.Response:
         await self.fleet.described()

@@ -1,6 +1,7 @@
 """`llama-gateway status`: a running gateway as tables."""
 
 import time
+from collections.abc import Iterator
 
 import orjson
 
@@ -21,7 +22,7 @@ def render(status: Json) -> str:
     models = status["models"]
     state = "draining" if status["draining"] else "ready" if status["ready"] else "not ready"
     parts = [
-        f"{status['role']}, {state}",
+        "\n".join((f"{status['role']}, {state}", *_cautions(status))),
         table(
             ("MODEL", "KIND", "STATE", "CONTEXT", "SLOTS", "QUEUED"),
             [(m["name"], m["kind"], _state(m), m["context"], _slots(m), m["queued"]) for m in models],
@@ -60,7 +61,19 @@ def render(status: Json) -> str:
     return "\n\n".join(filter(None, parts))
 
 
+def _cautions(status: Json) -> Iterator[str]:
+    """A gateway of the first release says none of this."""
+    if fault := status.get("config_error"):
+        yield f"The config on disk is faulty, so the last good one is in use: {fault}"
+    if fault := status.get("state_error"):
+        yield f"Usage cannot be written, so this gateway counts alone: {fault}"
+    if (caller := status.get("caller")) and not caller["admin"]:
+        yield f"`{caller['name']}` is no admin, and sees only its own models, slots and refusals."
+
+
 def _state(model: Json) -> str:
+    if base := model.get("base"):
+        return f"variant of {base}"
     loading = any(replica["state"] == "starting" for replica in model["replicas"])
     return (
         "loaded" if model["loaded"] else "loading" if loading else "failed" if model["error"] else "unloaded"

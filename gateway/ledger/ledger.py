@@ -52,7 +52,6 @@ class Ledger(Sink):
 
     def __init__(self, book: Book | None, journal: Journal) -> None:
         self.book, self._journal = book, journal
-        self.problem: str | None = None  # why the book is down
         self.shared = book if isinstance(book, Shared) else None
         self.sharing = Sharing(lambda: None if self.problem else self.shared)
         self._allowances: dict[str, Allowance] = {}
@@ -60,6 +59,11 @@ class Ledger(Sink):
         self._waiting = Batch(1)
         self._sent: Batch | None = None  # it may have arrived, so it is sent again unchanged
         self._due, self._settled = asyncio.Event(), asyncio.Event()
+
+    @property
+    def problem(self) -> str | None:
+        """Why the book is down."""
+        return self._journal.state_error
 
     @property
     def unsaved_rows(self) -> int:
@@ -156,11 +160,11 @@ class Ledger(Sink):
                 message = f"usage cannot be kept in {book.name} (`state`): {error}"
                 self._journal.note("state", "", "usage_unavailable", message)
                 log.error("state unavailable", state=book.name, reason=str(error))
-            self.problem = f"{book.name}: {error}"
+            self._journal.state_error = f"{book.name}: {error}"
         else:
             if self.problem:
                 log.info("state available", state=book.name)
-            self.problem = None
+            self._journal.state_error = None
 
     async def _write_and_read(self, book: Book) -> None:
         now = self._gather()

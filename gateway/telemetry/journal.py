@@ -12,6 +12,7 @@ Topic = Literal["refusal", "crash", "load_failure", "config", "state"]
 class Journal:
     def __init__(self, size: int = 50) -> None:
         self.config_error: str | None = None  # while the config on disk is ignored as faulty
+        self.state_error: str | None = None  # while usage cannot be written
         # Apart, so that a flood of refusals pushes out no crash, and a flood of wrong keys no refusal.
         self._keyless: deque[Json] = deque(maxlen=size // 5)
         self._refusals: deque[Json] = deque(maxlen=size)

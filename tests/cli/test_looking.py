@@ -62,3 +62,22 @@ def test_logs_show_an_admin_the_running_backend_and_the_one_that_failed(cluster,
         ]
         assert len(printed.splitlines()) == 8
         assert "admin: true" in command(served, "ann", "logs", "chat")
+
+
+def test_status_says_what_is_wrong_now_and_what_a_key_does_not_see(command, tmp_path):
+    (blocked := tmp_path / "a-file").touch()
+    models = {"chat": puppet_model(), "quick": {"base": "chat"}}
+    with Served({"models": models, "api_keys": KEYS, "state": str(blocked)}, key="boss-key") as served:
+        good = served.config
+        served.write_config(good | {"mistake": 1})
+        served.post("/admin/reload", {})
+        until(lambda: served.metric("state_up") == 0)
+        for _ in range(10):  # which push both out of the list of events
+            served.post("/v1/chat/completions", chat(model="nope"))
+        admin, other = (command(served, name, "status") for name in ("boss", "ann"))
+        served.reconfigure(good)
+        assert "is faulty" not in command(served, "boss", "status")
+    assert re.search("is faulty.*`mistake`.*\nUsage cannot be written.*a-file", admin)
+    assert "variant of chat" in admin and "no admin" not in admin
+    assert re.search("is faulty.*\nUsage cannot be written.*\n`ann` is no admin", other)
+    assert "mistake" not in other and "a-file" not in other

@@ -14,6 +14,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.console.browsing import LONG, chat, opened, seconds_in
+from tests.support.puppet import puppet_model
 from tests.support.served import Served, chat_model, until
 
 
@@ -180,3 +181,24 @@ def test_usage_stands_against_its_budget_and_the_cache_shows_what_was_reused(adm
     cached = usage["prompt_tokens_details"]["cached_tokens"]
     expect(admin_page.locator("#requests .story")).to_contain_text(f"{cached} tokens reused from memory")
     admin_page.get_by_label("Request id").clear()
+
+
+def test_a_fallback_the_disk_cache_and_unsaved_usage_are_shown(browser, fetched, tmp_path):
+    (blocked := tmp_path / "<b>a-file").touch()
+    models = {"short": puppet_model(context=256, fallback=["chat"]), "chat": puppet_model(context=8192)}
+    config = {"models": models, "prompt_cache": {"size": "1GiB", "dir": str(tmp_path / "cache")}}
+    messages = [{"role": "user", "content": "word " * 4000}]
+    with Served(config | {"state": str(blocked)}) as served, opened(browser, served.url) as page:
+        expect(page.locator("#disk")).to_have_text("On disk0 MiB of 1.0 GiB")
+        chat(served, model="short", messages=messages).raise_for_status()
+        served.post("/admin/unload", {"model": "chat"})
+        until(lambda: not served.pids("chat") and served.metric("prompt_cache_bytes"))
+        chat(served, messages=messages).raise_for_status()
+        expect(page.locator("#disk")).to_contain_text(
+            re.compile(r"[1-9] MiB of 1.0 GiB4[.\d]*K tokens restored")
+        )
+        page.get_by_label("Requests for").select_option("short")
+        page.locator("#requests button").filter(has_text="chat for short").click()
+        expect(page.locator(".story")).to_contain_text("fell back from short · context_length_exceeded")
+        expect(page.locator("#alerts")).to_have_text("Usage not saved")
+        expect(page.locator("#notices")).to_contain_text("<b>a-file")

@@ -5,11 +5,12 @@ import { badge, byId, el, notice, patch } from "./dom.js";
 import { count } from "./format.js";
 
 export function showHealth(status) {
-  const { caller, config_error: fault, models } = status;
+  const { caller, config_error: fault, state_error: unsaved, models } = status;
   const failing = models.filter((model) => model.error && !model.loaded && !model.base).length;
   const anonymous = !storedKey.get();
   showState(...stateOf(status));
-  patch(byId("alerts"), failing && badge("bad", `${count(failing, "model")} failing`), fault && badge("bad", "Config ignored"));
+  const alerts = [failing && `${count(failing, "model")} failing`, fault && "Config ignored", unsaved && "Usage not saved"];
+  patch(byId("alerts"), alerts.map((text) => text && badge("bad", text)));
   patch(byId("caller"), !anonymous && `${caller.name}${caller.admin ? " (admin)" : ""}`);
   byId("reload").hidden = !caller.admin;
   byId("key-toggle").hidden = anonymous && caller.admin; // there are no keys
@@ -17,6 +18,7 @@ export function showHealth(status) {
   patch(
     byId("notices"),
     fault && notice("bad", "The config on disk is faulty, so the last good one is in use", el("pre", {}, fault)),
+    unsaved && notice("bad", "Usage cannot be written, so this gateway counts alone", el("pre", {}, unsaved)),
     !caller.admin && el("p", { class: "notice idle" }, `${who} models, requests, usage and refusals.`),
   );
 }

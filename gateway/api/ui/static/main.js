@@ -2,6 +2,7 @@
 
 import { actions } from "./actions.js";
 import { requestJson, storedKey } from "./api.js";
+import { showDisk } from "./cache.js";
 import { byId } from "./dom.js";
 import { showEvents } from "./events.js";
 import { showHealth, showState } from "./health.js";
@@ -54,6 +55,7 @@ function watch(signal) {
     showHealth(status);
     showModels(status, pending);
     showMemory(status);
+    showDisk(status);
     showNodes(status);
     showEvents(status);
     requests.offerFilters(status);

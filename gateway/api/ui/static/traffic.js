@@ -1,6 +1,6 @@
 // Draws the history that the gateway keeps.
 
-import { showCache } from "./cache.js";
+import { showReuse } from "./cache.js";
 import { chart } from "./chart.js";
 import { byId, el, notice, patch } from "./dom.js";
 import { duration, rate, rough } from "./format.js";
@@ -34,7 +34,6 @@ export function watchTraffic(caller, signal) {
   const [charts, spans] = ["traffic", "span"].map(byId);
   const span = () => Number(spans.querySelector(":checked").value);
   spans.hidden = !caller.sees_traffic;
-  showCache(null);
   if (!caller.sees_traffic) return patch(charts, notice("idle", "No charts", el("p", {}, "The gateway's traffic is shown to callers with a key.")));
 
   const draws = CHARTS.map((each) => chart(charts, each, signal));
@@ -42,7 +41,7 @@ export function watchTraffic(caller, signal) {
     for (const step of history.steps) step.tokens_per_second = step.generated_tokens / step.seconds;
     history.span = span();
     for (const draw of draws) draw(history);
-    showCache(history);
+    showReuse(history);
     charts.classList.remove("old");
   }
   const onError = () => charts.classList.add("old");
