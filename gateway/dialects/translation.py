@@ -123,6 +123,17 @@ def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
+def now_callable(name: str) -> str:
+    return f"The tool {name} can now be called."
+
+
+def parsed_arguments(call: Json) -> object:
+    try:
+        return orjson.loads(call["function"]["arguments"])
+    except orjson.JSONDecodeError:
+        return {}  # it was cut, and the answer says so
+
+
 def image_part(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 

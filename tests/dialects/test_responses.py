@@ -87,6 +87,21 @@ def test_custom_and_namespaced_calls_go_out_and_come_back_as_they_were():
     assert "start: hunk+" in body["tools"][0]["function"]["description"]
 
 
+def test_the_model_can_search_for_tools_on_the_client_and_is_offered_what_it_finds():
+    search = {"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}
+    streamed, plain = play(translate, request(tools=[search]), calls=[("tool_search", '{"query":"mail"}')])
+    call = streamed[-2]["item"]
+    assert (call["type"], call["arguments"]) == ("tool_search_call", {"query": "mail"})
+    assert [each["type"] for each in plain["output"]] == ["tool_search_call"]
+    found = {"type": "tool_search_output", "call_id": call["call_id"], "tools": [MAIL]}
+    body = read(translate, request(HELLO, call, found, call, found, tools=[search])).body
+    assert [each["function"]["name"] for each in body["tools"]] == ["tool_search", "mcp__mail__count"]
+    *_, asked, answered = body["messages"]
+    assert asked["tool_calls"][0]["function"] == {"name": "tool_search", "arguments": '{"query":"mail"}'}
+    assert answered["content"] == "The tool mcp__mail__count can now be called."
+    assert translate(request(tools=[{"type": "tool_search"}])).dropped == ["tool_search"]
+
+
 def test_a_namespaces_description_reaches_the_model_once():
     namespace = MAIL | {
         "description": "Never send twice.",

@@ -9,7 +9,7 @@ import orjson
 from gateway.core.errors import invalid
 from gateway.core.types import Json
 from gateway.dialects.fields import objects, optional, required
-from gateway.dialects.translation import UNREAD_FILE, image_part, text_part, tool_call
+from gateway.dialects.translation import UNREAD_FILE, image_part, now_callable, text_part, tool_call
 
 # Claude Code opens its system prompt with a line that is new in each conversation and means nothing to a
 # model. Left in, it would keep conversations from sharing a cached prompt.
@@ -75,7 +75,7 @@ def _parts(block: Json, param: str, from_tool: bool = False) -> list[Json]:
         return [text_part(required(block, "text", str, f"{param}.text"))]
     if kind == "tool_reference":
         name = required(block, "tool_name", str, f"{param}.tool_name")
-        return [text_part(f"The tool {name} can now be called.")]
+        return [text_part(now_callable(name))]
     if kind == "search_result":
         about = [str(block[key]) for key in ("title", "source") if block.get(key)]
         inner = objects(block, "content", f"{param}.content")

@@ -3,11 +3,9 @@
 import secrets
 from collections.abc import Iterator
 
-import orjson
-
 from gateway.core.types import Json
 from gateway.dialects.answer import Channel
-from gateway.dialects.translation import Reply
+from gateway.dialects.translation import Reply, parsed_arguments
 
 _BLOCKS = {Channel.REASONING: "thinking", Channel.TEXT: "text"}
 
@@ -40,7 +38,7 @@ class MessageReply(Reply):
             blocks.append({"type": "thinking", "thinking": thinking, "signature": ""})
         if text := "".join(self._texts[Channel.TEXT]):
             blocks.append({"type": "text", "text": text})
-        blocks += [_tool_use(call, _input(call)) for call in self._offered_calls()]
+        blocks += [_tool_use(call, parsed_arguments(call)) for call in self._offered_calls()]
         return self._message() | {"content": blocks} | self._why()
 
     def _start(self, block: Json) -> Iterator[Json]:
@@ -95,10 +93,3 @@ class MessageReply(Reply):
 
 def _tool_use(call: Json, arguments: object) -> Json:
     return {"type": "tool_use", "id": call["id"], "name": call["function"]["name"], "input": arguments}
-
-
-def _input(call: Json) -> object:
-    try:
-        return orjson.loads(call["function"]["arguments"])
-    except orjson.JSONDecodeError:
-        return {}  # it was cut, and `stop_reason` says so

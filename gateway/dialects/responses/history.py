@@ -5,13 +5,14 @@ import orjson
 from gateway.core.errors import invalid
 from gateway.core.types import Json
 from gateway.dialects.fields import objects, optional, required
-from gateway.dialects.responses.tools import function_name
-from gateway.dialects.translation import UNREAD_FILE, image_part, text_part, tool_call
+from gateway.dialects.responses.tools import SEARCH, found_by_search, function_name
+from gateway.dialects.translation import UNREAD_FILE, image_part, now_callable, text_part, tool_call
 
 _ROLES = ("user", "assistant", "system", "developer")
 _TEXTS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}  # the key, by a part's type
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
+_SEARCHES = ("tool_search_call", "tool_search_output")
 
 
 def messages(request: Json) -> list[Json]:
@@ -49,6 +50,8 @@ def _message(item: Json, param: str) -> Json | None:
     if kind in _RESULTS:
         call_id = required(item, "call_id", str, f"{param}.call_id")
         return {"role": "tool", "tool_call_id": call_id, "content": _content(item, "output", param)}
+    if kind in _SEARCHES:
+        return _search(item, param)
     if kind == "reasoning":
         # Reasoning that comes back encrypted or as a summary holds nothing that a local model wrote.
         parts = objects(item, "content", f"{param}.content")
@@ -56,7 +59,7 @@ def _message(item: Json, param: str) -> Json | None:
         return {"role": "assistant", "content": "", "reasoning_content": thought} if thought else None
     if kind == "additional_tools":
         return None
-    kinds = ", ".join(("message", *_CALLS, *_RESULTS, "reasoning"))
+    kinds = ", ".join(("message", *_CALLS, *_RESULTS, *_SEARCHES, "reasoning"))
     raise invalid(f"`{param}.type` must be one of {kinds} and additional_tools", f"{param}.type")
 
 
@@ -68,6 +71,17 @@ def _call(item: Json, param: str) -> Json:
     custom = item["type"] == "custom_tool_call"
     arguments = orjson.dumps({"input": field("input")}).decode() if custom else field("arguments")
     return tool_call(call_id, function_name(name, field("namespace")), arguments)
+
+
+def _search(item: Json, param: str) -> Json | None:
+    """A search for tools, or what it found. One that the vendor ran has no id, and leaves only its tools."""
+    if not (call_id := optional(item, "call_id", str, f"{param}.call_id")):
+        return None
+    if item["type"] == "tool_search_call":
+        call = tool_call(call_id, SEARCH, orjson.dumps(item.get("arguments") or {}).decode())
+        return {"role": "assistant", "content": "", "tool_calls": [call]}
+    text = "\n".join(map(now_callable, found_by_search(item, param))) or "No tool was found."
+    return {"role": "tool", "tool_call_id": call_id, "content": text}
 
 
 def _content(item: Json, key: str, param: str) -> str | list[Json]:

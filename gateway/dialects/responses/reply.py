@@ -9,7 +9,7 @@ import orjson
 from gateway.core.types import Json
 from gateway.dialects.answer import Channel
 from gateway.dialects.responses.tools import Tool
-from gateway.dialects.translation import Reply
+from gateway.dialects.translation import Reply, parsed_arguments
 
 _EVENTS = {Channel.REASONING: "response.reasoning_text", Channel.TEXT: "response.output_text"}
 _ID_PREFIXES = {Channel.REASONING: "rs", Channel.TEXT: "msg"}
@@ -47,7 +47,7 @@ class ResponseReply(Reply):
         yield from self._begin()
         response = self._whole()
         for index, item in enumerate(response["output"]):
-            yield from self._send_call(item, index) if item["type"] in _CALLS else self._end_prose(item)
+            yield from self._send_call(item, index) if "call_id" in item else self._end_prose(item)
             yield self._event("response.output_item.done", output_index=index, item=item)
         yield self._event(f"response.{response['status']}", response=response)
 
@@ -84,6 +84,10 @@ class ResponseReply(Reply):
             yield self._event("response.content_part.done", **place, part=part)
 
     def _send_call(self, item: Json, index: int) -> Iterator[Json]:
+        if item["type"] not in _CALLS:  # a search has no events of its own
+            begun = item | {"status": "in_progress"}
+            yield self._event("response.output_item.added", output_index=index, item=begun)
+            return
         (events, key), place = _CALLS[item["type"]], {"item_id": item["id"], "output_index": index}
         begun = item | {"status": "in_progress", key: ""}
         yield self._event("response.output_item.added", output_index=index, item=begun)
@@ -119,8 +123,15 @@ class ResponseReply(Reply):
     def _call(self, call: Json) -> Json:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         tool = self._tools.get(name) or Tool(name, None, {})
-        item = {"id": f"fc_{call['id']}", "call_id": f"call_{call['id']}", "name": tool.name}
-        item |= {"namespace": tool.namespace} if tool.namespace else {}
+        item = {"id": f"fc_{call['id']}", "call_id": f"call_{call['id']}"}
+        if tool.is_search:
+            return {
+                "type": "tool_search_call",
+                **item,
+                "execution": "client",
+                "arguments": parsed_arguments(call),
+            }
+        item |= {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
         if tool.is_custom:
             return {"type": "custom_tool_call", **item, "input": _free_text(arguments)}
         return {"type": "function_call", **item, "arguments": arguments}

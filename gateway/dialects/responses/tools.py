@@ -7,6 +7,7 @@ from gateway.core.types import Json
 from gateway.dialects.fields import objects, optional, required
 from gateway.dialects.translation import Offer
 
+SEARCH = "tool_search"  # a type of tool, and the function that stands for it
 _DEFAULT_NAMESPACE = "functions"
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -22,15 +23,19 @@ class Tool(NamedTuple):
     def is_custom(self) -> bool:
         return self.given.get("type") == "custom"
 
+    @property
+    def is_search(self) -> bool:
+        return self.given.get("type") == SEARCH
+
 
 class Toolbox:
     def __init__(self, request: Json) -> None:
         self.offer = Offer()
         self.by_function: dict[str, Tool] = {}
-        self._add_all(request, "tools")
+        self.add_all(request, "tools")
         for at, item in enumerate(request["input"] if isinstance(request.get("input"), list) else ()):
-            if isinstance(item, dict) and item.get("type") == "additional_tools":
-                self._add_all(item, f"input[{at}].tools")
+            if isinstance(item, dict) and item.get("type") in ("additional_tools", "tool_search_output"):
+                self.add_all(item, f"input[{at}].tools")
 
     def choice(self, given: Any) -> Any:
         """`tool_choice`, for the chat."""
@@ -51,16 +56,17 @@ class Toolbox:
         allowed = [_chosen(each, "tool_choice.tools[]") for each in tools]
         return {"type": kind, kind: {"mode": given.get("mode") or "auto", "tools": allowed}}
 
-    def _add_all(self, holder: Json, param: str, namespace: str | None = None) -> None:
+    def add_all(self, holder: Json, param: str, namespace: str | None = None) -> None:
         for at, tool in enumerate(objects(holder, "tools", param)):
             where, kind = f"{param}[{at}]", tool.get("type")
-            if kind not in ("function", "custom", "namespace"):
+            searches = kind == SEARCH and tool.get("execution") == "client"
+            if not searches and kind not in ("function", "custom", "namespace"):
                 self.offer.drop(tool)
                 continue
-            name = required(tool, "name", str, f"{where}.name")
+            name = SEARCH if searches else required(tool, "name", str, f"{where}.name")
             if kind == "namespace":
                 first = len(self.offer.functions)
-                self._add_all(tool, f"{where}.tools", name)
+                self.add_all(tool, f"{where}.tools", name)
                 self._introduce(first, optional(tool, "description", str, f"{where}.description"))
                 continue
             function = function_name(name, namespace)
@@ -84,6 +90,13 @@ class Toolbox:
         if about and first < len(self.offer.functions):
             function = self.offer.functions[first]["function"]
             function["description"] = f"{about}\n\n{function['description'] or ''}".rstrip()
+
+
+def found_by_search(output: Json, param: str) -> list[str]:
+    """The functions that a `tool_search_output` brings."""
+    toolbox = Toolbox({})
+    toolbox.add_all(output, f"{param}.tools")
+    return list(toolbox.by_function)
 
 
 def function_name(name: str, namespace: str | None) -> str:
