@@ -110,6 +110,8 @@ def test_media_is_found_inside_tool_results_too():
             [{"type": "tool_result", "content": [{"type": "tool_reference", "tool_name": "b"}]}],
             "The tool b can now be called.",
         ),
+        ([{"type": "tool_result", "is_error": True}], "[The tool failed.]"),
+        ([{"type": "tool_result", "is_error": True, "content": "a.txt"}], "[The tool failed.]\na.txt"),
     ],
 )
 def test_blocks_reach_the_model_as_text(blocks, text):

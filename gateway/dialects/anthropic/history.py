@@ -64,6 +64,11 @@ def _result(block: Json, param: str) -> Json:
     if not isinstance(content, str):
         inner = objects(block, "content", f"{param}.content")
         content = [part for each in inner for part in _parts(each, f"{param}.content[]", from_tool=True)]
+    if block.get("is_error") is True:  # for which a chat has no field
+        content = [
+            text_part("[The tool failed.]"),
+            *([text_part(content)] if isinstance(content, str) else content),
+        ]
     call_id = optional(block, "tool_use_id", str, f"{param}.tool_use_id") or ""
     return {"role": "tool", "tool_call_id": call_id, "content": content}
 
