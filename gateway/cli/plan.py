@@ -93,25 +93,36 @@ def _describe(entry: Entry, pinned: list[Plan], usable: Shares, max_loaded: int 
     own = [replica for replica in started if replica.deployment.plan is plan]
     shares = own[0].shares if own else plan.layouts[0]
     launch = entry.launch_on(shares)
-    why_not = None if own else why_no_room(Deployment(plan, plan.layouts, 0), started, usable)
+    problem = None
+    if not own:
+        problem = why_no_room(Deployment(plan, plan.layouts, 0), started, usable)
+    elif launch.spilled:
+        problem = f"spills to the CPU, which is slower. {plan.advice}"
+    if 0 < len(own) < plan.replicas:
+        problem = f"has room for {len(own)} of its {plan.replicas} replicas" + (
+            f", and {problem}" if problem else f". {plan.advice}"
+        )
     return described | {
         "fits": bool(own),
         "slots": launch.slots,
         "memory": shares,
         "shared_kv": launch.shared_kv,
         "replicas": len(own),
+        "placements": [replica.shares for replica in own],
         "spilled": launch.spilled,
-        "problem": why_not and f"model '{plan.name}' {why_not}",
+        "problem": f"model '{plan.name}' {problem}" if problem else None,
     }
 
 
 def render(report: Json) -> str:
     def row(model: Json) -> tuple[object, ...]:
         slots = f"{model['slots']}, sharing it" if model.get("shared_kv") else model["slots"]
-        where = memory(model["memory"], model.get("spilled"))
+        placements = model.get("placements") or [model["memory"]]
+        where = "; ".join(memory(shares, model.get("spilled")) for shares in placements)
+        unknown = model["problem"] and not model["memory"]  # its files or its engine could not be had
         return (
             model["name"],
-            "yes" if model["fits"] else "no",
+            "yes" if model["fits"] else "unknown" if unknown else "no",
             model["context"],
             slots,
             model.get("replicas"),

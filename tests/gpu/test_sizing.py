@@ -115,8 +115,21 @@ async def test_a_dense_model_spills_layers_and_one_that_may_not_is_told_what_to_
     )
     free, bound = report["models"]
     assert free["fits"] and free["spilled"].endswith("of 32 layers") and free["memory"]["CUDA0"] > 3300 * MIB
+    assert free["problem"].endswith("spills to the CPU, which is slower. Use a smaller quantization")
     assert not bound["fits"] and "only 3.9 GiB on CUDA0. Lower `context`" in bound["problem"]
     assert "spilled to the CPU" in render(report) and "take the offload flags out" in render(report)
+
+
+async def test_the_plan_shows_each_replica_and_says_what_falls_short(gpus):
+    gpus("CUDA0:6000,CUDA1:6000")
+    models = {"m": hollow_model("llama-1b", context=16384, replicas=3), "far": {"source": "hf:o/absent"}}
+    with Hub() as hub, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_ENDPOINT", hub.url)
+        report = await make_plan(settings_of(models))
+    assert [list(on_gpus(each)) for each in report["models"][0]["placements"]] == [["CUDA0"], ["CUDA1"]]
+    _, own, far, *rest = render(report).splitlines()
+    assert "; CUDA1" in own and far.split()[:2] == ["far", "unknown"]
+    assert any(line.startswith("model 'm' has room for 2 of its 3 replicas. Lower") for line in rest)
 
 
 async def test_models_that_can_be_resident_together_are(gpus):
