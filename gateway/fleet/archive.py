@@ -10,6 +10,7 @@ from typing import TypeVar
 import structlog
 
 from gateway.policy.trail import Trail
+from gateway.policy.worth import guess_copying
 from gateway.store.states import Label, StateFolder
 from gateway.telemetry.metrics import Metrics
 
@@ -21,6 +22,7 @@ LOOK_SECONDS = 1  # that a request waits for a listing
 class Archive:
     def __init__(self, folder: StateFolder, metrics: Metrics) -> None:
         self.folder, self.metrics = folder, metrics
+        self.copying = guess_copying()
         self.committing: dict[asyncio.Task[None], Label] = {}
         # Threads of its own, so that a disk which hangs holds up nothing else.
         self.threads = ThreadPoolExecutor(4, "prompt-cache")

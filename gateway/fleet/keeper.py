@@ -51,7 +51,7 @@ class Keeper:
         self.model, self.terms = model, terms
         self._backend, self._archive, self._peers = backend, archive, peers
         self._residents = Residents(backend.capabilities.slots, backend.capabilities.shared_kv)
-        self._costs = Costs(terms.bytes_per_token)
+        self._costs = Costs(terms.bytes_per_token, archive.copying)
         self.saver = Saver(model, backend.endpoint, self._residents, self._costs, archive)
         self._restoring = asyncio.Lock()
         self._clocked = 0.0
@@ -153,9 +153,8 @@ class Keeper:
                 archive.threads.submit(archive.folder.remove, name)  # it may be what the backend died of
             return
         if copied:
-            costs.copying.note(copied.seconds, copied.size)
+            costs.copied(copied.seconds, label.size, label.content.tokens)
             costs.reading.note(label.content.prompt * label.token_seconds, label.content.prompt)
-            costs.bytes_per_token = label.size / label.content.tokens
             archive.metrics.cache_operations.labels(self.model, "restore", "ok").inc()
             stay.restored, stay.waited, stay.miss = label, time.monotonic() - began, None
 

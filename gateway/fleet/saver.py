@@ -182,8 +182,7 @@ class Saver:
                     return
                 prompt = max(content.prompt + saved.tokens - tokens, 1)
                 content = content._replace(prompt=prompt, tokens=saved.tokens)
-            costs.copying.note(saved.seconds, saved.size)
-            costs.bytes_per_token = saved.size / saved.tokens
+            costs.copied(saved.seconds, saved.size, saved.tokens)
             archive.commit(part, replace(label, content=content, size=saved.size))
             kept = True
         finally:

@@ -1,4 +1,4 @@
-"""Whether saving or restoring a state pays, by what one backend has been seen to take."""
+"""Whether saving or restoring a state pays, by what reading and copying have been seen to take."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,7 @@ MIN_TOKENS = 256  # of a state
 MAX_SECONDS = 15  # for which one save may hold a backend's main loop
 ROUND_TRIPS = 0.01  # seconds that a restore takes beside the copying
 IDLE_SHARE = 0.03  # an idle backend saves a state that has grown by this much, whatever that takes
+TRIAL = 4  # a backend's first idle save is tried even if it is thought this many times slower than reading
 # Saves that requests wait for may take this share of the time that the backend works, and half of the time
 # that restores have spared it.
 BUDGET_SHARE, FIRST_BUDGET, MAX_BUDGET = 0.015, 0.25, 30
@@ -26,20 +27,30 @@ class Rate:
             self.seconds, self.units = self.seconds * 0.8 + seconds, self.units * 0.8 + units
 
 
+def guess_copying() -> Rate:
+    """By bytes, to or from the disk."""
+    return Rate(0.02, 10_000_000)
+
+
 class Costs:
-    def __init__(self, bytes_per_token: float) -> None:
+    def __init__(self, bytes_per_token: float, copying: Rate) -> None:
+        """`copying` outlives the backend, since the next one decides on a restore before it has copied."""
         self.bytes_per_token = max(bytes_per_token, 1)
         self.reading = Rate(0.001, 1)  # by tokens
-        self.copying = Rate(0.02, 10_000_000)  # by bytes, to or from the disk
+        self.copying, self._has_copied = copying, False
         self.budget = FIRST_BUDGET
+
+    def copied(self, seconds: float, size: int, tokens: int) -> None:
+        self.copying.note(seconds, size)
+        self.bytes_per_token, self._has_copied = size / tokens, True
 
     def to_save(self, tokens: int) -> float:
         return self.copying(tokens * self.bytes_per_token)
 
     def worth_saving(self, tokens: int, at_stake: int, idle: bool = False) -> bool:
         """`at_stake` is how many of the tokens would otherwise be read again."""
-        seconds = self.to_save(tokens)
-        if tokens < MIN_TOKENS or seconds > min(MAX_SECONDS, self.reading(tokens)):
+        seconds, doubt = self.to_save(tokens), TRIAL if idle and not self._has_copied else 1
+        if tokens < MIN_TOKENS or seconds > min(MAX_SECONDS, doubt * self.reading(tokens)):
             return False
         return self.reading(at_stake) > seconds or (idle and at_stake > IDLE_SHARE * tokens)
 

@@ -15,7 +15,7 @@ from gateway.policy.misses import Sketch, Sketches
 from gateway.policy.residents import Resident, Residents
 from gateway.policy.route import Candidates, to_holder
 from gateway.policy.trail import BLOCK_BYTES, Content, Trail, trail_of
-from gateway.policy.worth import BUDGET_SHARE, FIRST_BUDGET, Costs
+from gateway.policy.worth import BUDGET_SHARE, FIRST_BUDGET, Costs, guess_copying
 
 PARTS = st.lists(st.builds(bytes.__mul__, st.sampled_from([b"a", b"b"]), st.integers(1, 3000)), max_size=4)
 
@@ -67,9 +67,9 @@ def test_a_conversation_with_the_same_long_opening_overwrites_the_other():
 
 
 def measured(token_seconds, byte_seconds):
-    costs = Costs(100_000)
+    costs = Costs(100_000, guess_copying())
     costs.reading.note(token_seconds * 10**5, 10**5)
-    costs.copying.note(byte_seconds * 10**11, 10**11)
+    costs.copied(byte_seconds * 10**11, 10**11, 10**6)
     return costs
 
 
@@ -79,6 +79,17 @@ def test_a_state_is_copied_only_where_reading_is_slower():
     assert fast_disk.worth_restoring(5 * 10**8, 2.5) and not slow_disk.worth_restoring(5 * 10**8, 2.5)
     assert not fast_disk.worth_saving(5000, 300) and fast_disk.worth_saving(5000, 300, idle=True)
     assert not fast_disk.worth_saving(100, 100)
+
+
+@pytest.mark.parametrize(("bytes_a_second", "pays"), [(2e9, True), (3e8, False)])
+def test_a_gpu_that_outruns_the_guess_measures_the_disk_when_idle_for_the_next_load_too(bytes_a_second, pays):
+    """An 8B Llama that reads 8,000 tokens a second."""
+    copying, size = guess_copying(), 130_000 * 30_000
+    first, second = Costs(130_000, copying), Costs(130_000, copying)
+    first.reading.note(3.75, 30_000)
+    assert not first.worth_saving(30_000, 30_000) and first.worth_saving(30_000, 30_000, idle=True)
+    first.copied(size / bytes_a_second, size, 30_000)
+    assert first.worth_saving(30_000, 30_000, idle=True) == second.worth_restoring(size, 3.75) == pays
 
 
 def test_endless_new_prompts_spend_only_their_share_on_saves():
