@@ -5,6 +5,8 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import gguf
+import numpy as np
 import pytest
 
 from tests.support.answers import RECITAL, chat, stream
@@ -34,12 +36,12 @@ def assert_restored(turn):
 def test_the_starter_goes_on_after_each_disturbance_as_if_there_had_been_none(fetched, tmp_path):
     """The opening is read once. The second gateway begins with what the first had saved of it."""
     models = {"chat": chat_model(context=2048, slots=1), "other": puppet_model()}
-    models["chat"]["args"] += ["-fa", "off", "-ctk", "f32", "-ctv", "f32"]  # short turns are quicker so
     config = {"models": models, "max_loaded": 1, "timeouts": {"stall": 240}}
     first, conversation = Conversation(1, tokens=1500), Conversation(1)
 
     def next_turn(served, of=conversation):
-        return of.turn(served, RECITAL, max_tokens=6)
+        """On the CPU, attention takes several times longer for a batch of under 64 tokens."""
+        return of.turn(served, f"Here is your next task, which is easy. {RECITAL}", max_tokens=6)
 
     with Served(config | cached_in(tmp_path / "first")) as served:
         served.http.timeout = 280
@@ -90,6 +92,7 @@ def running(fetched, folder):
         "shared": roomy(shared_kv=True, slots=4),
         "cramped": roomy(slots=1, args=[*ONE_THREAD, "--cache-ram", "0"]),
         "pair": roomy(slots=1, replicas=2),
+        "recurrent": hollow_model("mamba-tiny", context=4096, slots=1),
         "windowed": hollow_model("gemma3-tiny", context=4096, slots=1),
     }
     with Served(
@@ -241,7 +244,49 @@ def test_a_sliding_window_goes_on_from_the_end_and_stops_trying_from_further_bac
     assert restores == [2, 2] and turn.source != "disk"
 
 
-def test_other_weights_builds_adapters_or_cache_settings_get_no_state(fetched, tmp_path):
+def test_a_recurrent_state_goes_on_from_its_end_and_is_tried_once_from_further_back(served):
+    conversation, says = Conversation(16, "recurrent", 300), {"logit_bias": [[1, 100]]}
+    conversation.turn(served, **says)
+    unload(served, "recurrent")
+    assert_restored(conversation.turn(served, **says))
+    unload(served, "recurrent")
+    for text in ("One.", "Two."):
+        served.post(CHAT, chat(filler(10, text), model="recurrent", max_tokens=1))
+        turn = Conversation(16, "recurrent", 300).turn(served, text, **says)
+        assert turn.source != "disk" and turn.text == "ab" * 8
+        assert served.metric("prompt_cache_operations_total", model="recurrent", operation="restore") == 2
+
+
+def write_adapter(path, alpha):
+    """Of the puppet, whose words it leaves as they are."""
+    tensor = next(each for each in gguf.GGUFReader(puppet(SMALL_TALK)).tensors if "attn_q" in each.name)
+    out, (inputs, outputs) = gguf.GGUFWriter(path, "llama"), map(int, tensor.shape)
+    out.add_type("adapter")
+    out.add_string("adapter.type", "lora")
+    out.add_float32("adapter.lora.alpha", alpha)
+    out.add_tensor(f"{tensor.name}.lora_a", np.zeros((1, inputs), np.float32))
+    out.add_tensor(f"{tensor.name}.lora_b", np.zeros((outputs, 1), np.float32))
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()
+
+
+def test_a_state_is_tied_to_its_adapter_and_not_kept_while_callers_may_scale_that(fetched, tmp_path):
+    write_adapter(adapter := tmp_path / "adapter.gguf", 1)
+    model = roomy(slots=1, args=[*ONE_THREAD, "--lora-scaled", f"{adapter}:0.5"])
+    with Served({"models": {"chat": model}} | cached_in(tmp_path / "prompts")) as served:
+        conversation = stored(served, Conversation(17, tokens=1000))
+        assert_restored(conversation.turn(served))
+        unload(served)
+        write_adapter(adapter, 2)
+        assert conversation.turn(served).source == "none"
+        unload(served)
+        served.reconfigure(served.config | {"open": ["lora"]})
+        assert conversation.turn(served).source == "none" and "`lora` is open" in served.log
+
+
+def test_other_weights_builds_files_or_cache_settings_get_no_state(fetched, tmp_path):
     weights, extra = tmp_path / "weights.gguf", tmp_path / "template.jinja"
     shutil.copy(puppet(SMALL_TALK), weights)
     shutil.copy(chat_model()["args"][-1], extra)
@@ -264,7 +309,7 @@ def test_other_weights_builds_adapters_or_cache_settings_get_no_state(fetched, t
         assert source({"context": 4096}) == "disk"
         assert source({"args": [*model["args"], "--cache-type-k", "f32"]}) == "none"
         assert [source(llama_build=5649), source(llama_build=5649)] == ["none", "disk"]
-        extra.write_bytes(extra.read_bytes())  # any file that `args` name, as they do an adapter
+        extra.write_bytes(extra.read_bytes())  # any file that `args` name
         assert source() == "none"
         times = weights.stat()
         flip(weights)

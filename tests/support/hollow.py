@@ -145,6 +145,25 @@ def gpt_oss(layers, count):
     )
 
 
+def mamba(layers, embd):
+    inner, state, rank = 2 * embd, 16, 32
+    block = {
+        "attn_norm.weight": (embd,),
+        "ssm_in.weight": (embd, 2 * inner),
+        "ssm_conv1d.weight": (4, inner),
+        "ssm_conv1d.bias": (inner,),
+        "ssm_x.weight": (inner, rank + 2 * state),
+        "ssm_dt.weight": (rank, inner),
+        "ssm_dt.bias": (inner,),
+        "ssm_a": (state, inner),
+        "ssm_d": (inner,),
+        "ssm_out.weight": (inner, embd),
+    }
+    ssm = {"conv_kernel": 4, "inner_size": inner, "state_size": state, "time_step_rank": rank}
+    settings = keys(layers, embd, 0, 0, 0, 0, 2**20) | {f"ssm.{key}": value for key, value in ssm.items()}
+    return "mamba", 50280, True, settings, block
+
+
 SHAPES = {
     "llama-1b": llama(16, 2048, 8192, 16),
     "llama-8b": llama(32, 4096, 14336, 32),
@@ -155,6 +174,7 @@ SHAPES = {
     "gemma3-tiny": gemma3(6, 64, 128, 2, 1, 32, n_vocab=49152, window=128),
     "qwen3-30b-a3b": qwen3moe(48, 2048, 768, 32),
     "gpt-oss-20b": gpt_oss(24, 32),
+    "mamba-tiny": mamba(6, 64),
 }
 
 
@@ -197,7 +217,7 @@ def _write(name, n_vocab, path):
         header += _packed(key) + struct.pack("<I", _TYPES[type(value)]) + _packed(value)
     total = 0
     for key, shape in tensors.items():
-        kind = F if len(shape) == 1 or key.endswith("bias") or "gate_inp" in key else Q
+        kind = F if len(shape) == 1 or shape[0] % 32 or key.endswith("bias") or "gate_inp" in key else Q
         per_block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
         header += _packed(key) + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, kind, total)
         total += -(-math.prod(shape) // per_block * block_bytes // 32) * 32
