@@ -48,6 +48,11 @@ class Answer:
         """llama-server's own account of the request."""
         return dict(self._events()[-1]["timings"])
 
+    @property
+    def usage(self) -> Json:
+        """Of a stream that asked for it."""
+        return dict(self._events()[-1]["usage"])
+
     def text(self) -> str:
         """Raises Broken unless the answer ran to its token limit and said so."""
         events = self._events()

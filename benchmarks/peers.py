@@ -154,12 +154,12 @@ async def fetch_ollama() -> Path:
 
 @contextlib.contextmanager
 def ollama(program: Path, models: Sequence[Path], context: int) -> Iterator[Peer]:
-    """With room for one model, one thread, and itself for a proxy, so that it calls nobody."""
+    """With one model, one thread, llama-server's attention, and itself for a proxy, so it calls nobody."""
     port = _free_port()
     with tempfile.TemporaryDirectory() as home:
         address = f"http://127.0.0.1:{port}"
         env = {"HOME": home, "OLLAMA_HOST": address, "HTTPS_PROXY": address, "OLLAMA_NO_CLOUD": "1"}
-        env |= {"OLLAMA_MAX_LOADED_MODELS": "1", "OLLAMA_NUM_PARALLEL": "1"}
+        env |= {"OLLAMA_MAX_LOADED_MODELS": "1", "OLLAMA_NUM_PARALLEL": "1", "OLLAMA_FLASH_ATTENTION": "1"}
         with _running([program, "serve"], port, "/", env) as peer:
             for file in models:
                 recipe = Path(home, "Modelfile")

@@ -6,13 +6,13 @@ import time
 from statistics import median
 
 from benchmarks import peers
-from benchmarks.client import Client
+from benchmarks.client import Broken, Client
 from benchmarks.figures import Figure, Result, Scale, number, table
 from benchmarks.sections.swaps import Talk
 from tests.support.conversations import saves
 from tests.support.served import ONE_THREAD, Served
 
-CHATS, TOKENS, TURNS, ROUNDS = 3, 500, 4, 2
+CHATS, TOKENS, TURNS, ROUNDS = 3, 500, 4, 3
 
 
 async def measure(scale: Scale) -> Result:
@@ -33,7 +33,9 @@ async def measure(scale: Scale) -> Result:
         ):
             # Side by side, on a core each, so that both meet the same noise.
             without, with_it = await asyncio.gather(*(_converse(each.url, scale) for each in (plain, saving)))
-            rows.append((number(without, "s"), number(with_it, "s"), f"{saves(saving):.0f}"))
+            if not (count := saves(saving)):
+                raise Broken("the prompt cache saved nothing")
+            rows.append((number(without, "s"), number(with_it, "s"), f"{count:.0f}"))
             costs.append(100 * (1 - without / with_it))
     figure = Figure("Throughput lost to the prompt cache, with no swaps", median(costs), "%", "at most", 3)
     return Result([figure], [table(("Without the cache", "With it", "Saves"), rows)])

@@ -5,30 +5,32 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import peers
-from benchmarks.client import Answer, Client, chat
+from benchmarks.client import Answer, Broken, Client, chat
 from benchmarks.figures import Figure, Result, Scale, number, table
 from benchmarks.prose import prose
 from gateway.core.types import Json
 from tests.support.served import ONE_THREAD, Served
 
-TOKENS, TURN_WORDS, REPLY_TOKENS = 6000, 10, 8
+TOKENS, REPLY_TOKENS = 6000, 4
+TURN_WORDS = 60  # on the CPU, llama.cpp's attention takes several times longer for a batch of under 64 tokens
 CONTEXT = 8192
-LAYERS = 6  # of the starter's 30, with which one reading takes over four minutes
+LAYERS = 6  # of the starter's 30, with which each of the six readings takes minutes
 ROUNDS = 3
 _HELLO = [{"role": "system", "content": "Hi"}, {"role": "user", "content": "Hi"}]
 
 
 class Talk:
-    def __init__(self, client: Client, model: str, tokens: int, seed: str = "") -> None:
-        self._client, self._model = client, model
+    def __init__(self, client: Client, model: str, tokens: int, seed: str) -> None:
+        self._client, self._model, self._tokens = client, model, tokens
         self.history: list[Json] = [{"role": "system", "content": prose(tokens, seed)}]
 
     async def turn(self) -> Answer:
         text = f"{prose(TURN_WORDS, f'{self._model}{len(self.history)}')} Write a long story about that."
         self.history.append({"role": "user", "content": text})
-        answer = await self._client.ask(
-            chat(REPLY_TOKENS, history=self.history, model=self._model, temperature=0)
-        )
+        options = {"model": self._model, "temperature": 0, "stream_options": {"include_usage": True}}
+        answer = await self._client.ask(chat(REPLY_TOKENS, history=self.history, **options))
+        if (read := answer.usage["prompt_tokens"]) < self._tokens:
+            raise Broken(f"a prompt of over {self._tokens} tokens was cut to {read}")
         self.history.append({"role": "assistant", "content": answer.text()})
         return answer
 
@@ -39,13 +41,8 @@ async def measure(scale: Scale) -> Result:
         models = peers.two_models(starter, Path(scratch, "models"), LAYERS)
         config = {
             "models": {
-                name: {
-                    "source": str(models[0]),
-                    "context": CONTEXT,
-                    "slots": 1,
-                    "args": ONE_THREAD,
-                }
-                for name in "ab"
+                file.stem: {"source": str(file), "context": CONTEXT, "slots": 1, "args": ONE_THREAD}
+                for file in models
             },
             "max_loaded": 1,
             "prompt_cache": {"size": "2GiB", "dir": str(Path(scratch, "prompts"))},
@@ -83,7 +80,7 @@ async def _ours(url: str, tokens: int, rounds: int) -> tuple[float, float, float
     """Medians of a load, a warm turn and a turn after a swap; and the most that such a turn read."""
     loads, warm, swapped = [], [], []
     async with Client(url) as client:
-        talks = [Talk(client, model, tokens) for model in "ab"]
+        talks = [Talk(client, model, tokens, model) for model in "ab"]
         for talk in talks:
             await talk.turn()
         for _ in range(rounds):
@@ -103,7 +100,7 @@ async def _ours(url: str, tokens: int, rounds: int) -> tuple[float, float, float
 async def _theirs(url: str, tokens: int) -> tuple[float, float]:
     """They keep nothing, so the other model's conversation can be short, and one swap is enough."""
     async with Client(url, reuse=False) as client:
-        talk = Talk(client, "a", tokens)
+        talk = Talk(client, "a", tokens, "a")
         await talk.turn()
         warm = await talk.turn()
         await Talk(client, "b", 10, "short").turn()
