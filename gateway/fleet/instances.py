@@ -138,8 +138,10 @@ class LocalInstance(Instance):
     async def serve(self) -> None:
         assert self._process is not None
         stop: asyncio.Future[Any] = asyncio.ensure_future(self.stopping.wait())
-        await asyncio.wait([stop, self._process.exited], return_when=asyncio.FIRST_COMPLETED)
-        stop.cancel()
+        try:
+            await asyncio.wait([stop, self._process.exited], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            stop.cancel()
         if not self.stopping.is_set():
             self.failure = self._exit()
         elif self._cache and not self.failure:

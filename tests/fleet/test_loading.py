@@ -1,5 +1,6 @@
 """What holds across the loads of a model: its file, its context, its folder, and who may unload it."""
 
+import asyncio
 import json
 import shutil
 import tempfile
@@ -91,3 +92,10 @@ def test_an_answer_in_another_format_is_asked_for_again(tmp_path):
     for content in ('{"format": 2, "answer": "answer"}', "[", "[]"):
         file.write_text(content)
         assert answers.get("question") is None
+
+
+async def test_closing_with_a_model_loaded_leaves_no_task():
+    before = asyncio.all_tasks()
+    async with node({"m": puppet_model()}) as running:
+        await running.load("m")
+    await until(lambda: asyncio.all_tasks() <= before, 10)
