@@ -100,8 +100,7 @@ class Saver:
             self._start(due, False, lambda _: not self._residents.running)
 
     def _unsaved(self) -> list[Resident]:
-        """Those thought to be in RAM too: /slots has the last word."""
-        return [each for each in (*self._residents.seated, *self._residents.parked) if each.unsaved]
+        return [each for each in self._residents.maybe_seated if each.unsaved]
 
     def _due(self, idle: bool) -> list[Resident]:
         stakes = {each: self._at_stake(each, Trail()) for each in self._unsaved()}
@@ -177,6 +176,8 @@ class Saver:
             saved = await slot_files.save(self._endpoint, slot.id, part.name, 2 * MAX_SECONDS)
             if not saved.size:
                 raise OSError("the backend could not write it; is the disk full?")
+            if not saved.tokens:  # the server had emptied the slot, which /slots does not show
+                return
             if abs(saved.tokens - tokens) > 1:  # the answer never reported its count, or this is another's
                 if resident.tag not in await slot_files.by_tag(self._endpoint, MAX_SECONDS):
                     return

@@ -33,6 +33,11 @@ class Residents:
         self.seated: list[Resident] = []  # in idle slots, the least recently used first
         self.parked: list[Resident] = []  # in RAM, likewise
 
+    @property
+    def maybe_seated(self) -> list[Resident]:
+        """/slots shows when one has lost its slot to another, but not when a shared cache has emptied it."""
+        return self.seated if self._shared_kv else self.seated + self.parked
+
     def reusable(self, trail: Trail) -> int:
         """The tokens of a prompt that the backend would find by itself."""
         similar, tokens = self._similar(trail)
