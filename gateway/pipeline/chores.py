@@ -13,9 +13,10 @@ from gateway.core.share import Share
 from gateway.core.types import Json
 from gateway.dialects.conversation import MANY_MESSAGES
 from gateway.pipeline.job import Job
+from gateway.preflight.rendering import loops
 
 T = TypeVar("T")
-_COSTLY = {"messages": MANY_MESSAGES, "content": 256 * 1024}  # past these lengths
+LONG_TEXT = 256 * 1024
 
 
 class Chores:
@@ -24,9 +25,7 @@ class Chores:
 
     async def run(self, job: Job, body: Json, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """`work` sends `body` to a backend. If that is costly, it takes its turn and keeps it to the end."""
-        if not any(
-            isinstance(body.get(key), list | str) and len(body[key]) > n for key, n in _COSTLY.items()
-        ):
+        if not _is_costly(job, body):
             return await work()
         key, settings = job.request.sender.key, job.settings
         if not await self._share.take_within(key, 1, settings.limits.queue, settings.timeouts.queue):
@@ -37,3 +36,11 @@ class Chores:
         finally:
             task.add_done_callback(lambda _: self._share.give_back(key))
             await asyncio.gather(task, return_exceptions=True)
+
+
+def _is_costly(job: Job, body: Json) -> bool:
+    """Raises `request_too_large` for what would take so long that its backend would seem to hang."""
+    if job.request.dialect.templated and "messages" in body:
+        (rounds := loops(body)).check()
+        return max(rounds) > MANY_MESSAGES
+    return isinstance(text := body.get("content"), list | str) and len(text) > LONG_TEXT

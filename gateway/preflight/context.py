@@ -11,6 +11,7 @@ from gateway.dialects import conversation
 from gateway.dialects.base import AskBackend, Dialect, Prompt, Reading, count_tokens
 from gateway.dialects.conversation import MANY_MESSAGES, media_of, without_media
 from gateway.policy.prefix import Mark
+from gateway.preflight.rendering import count_messages
 
 # No tokenizer averages this many bytes a token on real text. Past it, only a sample is tokenized.
 HOPELESS_BYTES_PER_TOKEN = 64
@@ -55,7 +56,7 @@ class Measure:
             body = body | {"messages": without_media(body["messages"])}
             tokens, estimated = await self.count(body, prompt._replace(size=len(orjson.dumps(body))))
             return tokens + sum([await self._count_media(part) for part in media]), estimated
-        is_long = self._dialect.templated and len(body["messages"]) > MANY_MESSAGES
+        is_long = self._dialect.templated and count_messages(body["messages"]) > MANY_MESSAGES
         if is_long and (estimate := await self._surely_over(body, prompt)):
             return estimate, True
         hopeless = prompt.size > max(self._most * HOPELESS_BYTES_PER_TOKEN, 4 * SAMPLE_BYTES)
@@ -86,7 +87,7 @@ class Measure:
     async def _surely_over(self, body: Json, prompt: Prompt) -> int | None:
         """An estimate for a long history, if its number of messages or its newest turns are too much."""
         history = body["messages"]
-        if (least := LEAST_TOKENS_PER_MESSAGE * len(history)) > self._most:
+        if (least := LEAST_TOKENS_PER_MESSAGE * count_messages(history)) > self._most:
             return least
         conversation.check_count(history)
         if prompt.size < 2 * USUAL_BYTES_PER_TOKEN * self._most:

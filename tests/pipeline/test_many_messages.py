@@ -1,6 +1,7 @@
 """llama-server renders a history in quadratic time, so it is given little more than can fit."""
 
 import asyncio
+import json
 import random
 
 import pytest
@@ -50,6 +51,44 @@ async def test_too_many_messages_are_refused_before_any_is_rendered(fronted, pat
     assert max(backend.rendered, default=0) < 20 and not backend.bodies
 
 
+def calling(calls, arguments=0):
+    function = {"name": "f", "arguments": json.dumps(dict.fromkeys(map(str, range(arguments)), 1))}
+    made = [{"id": str(at), "type": "function", "function": function} for at in range(calls)]
+    return {"messages": [*letters(1), {"role": "assistant", "content": "", "tool_calls": made}, *letters(1)]}
+
+
+def offering(properties):
+    schema = {"type": "object", "properties": {f"p{at}": {"type": "string"} for at in range(properties)}}
+    return {
+        "tools": [{"type": "function", "function": {"name": name, "parameters": schema}} for name in "abcd"]
+    }
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "code"),
+    [
+        (CHAT, calling(20_000), "context_length_exceeded"),
+        *(
+            (path, fields, "request_too_large")
+            for path in (CHAT, "/apply-template")
+            for fields in (calling(5000), calling(201, 100), offering(2500))
+        ),
+    ],
+)
+async def test_too_many_calls_arguments_or_properties_are_not_rendered_either(fronted, path, fields, code):
+    async with fronted(backend := rendering(32768), {"validate": False}) as client:
+        await client.post(CHAT, json=chat())
+        backend.rendered.clear()
+        error = (await (await client.post(path, json=chat(**fields))).json())["error"]
+    assert (error.get("reason", error["code"]), backend.rendered) == (code, [])
+
+
+async def test_truncation_drops_a_turn_with_too_many_calls(fronted):
+    async with fronted(backend := rendering(32768), {"overflow": "truncate"}) as client:
+        assert (await client.post(CHAT, json=chat(**calling(5000)))).status == 200
+    assert backend.bodies[0]["messages"] == letters(1)
+
+
 async def test_a_history_far_too_long_is_refused_on_its_newest_turns(fronted):
     async with fronted(backend := rendering(8192)) as client:
         error = (await (await client.post(CHAT, json=chat(messages=history([50] * 4001)))).json())["error"]
@@ -78,24 +117,28 @@ async def test_truncation_also_cuts_down_to_the_limit_on_messages(fronted):
     assert len(backend.bodies[0]["messages"]) == 9999
 
 
-@pytest.mark.parametrize("path", [CHAT, "/apply-template"])
-async def test_abandoned_histories_are_not_all_rendered_at_once(fronted, monkeypatch, path):
-    def send(key, messages):
-        return asyncio.create_task(
-            client.post(path, json=chat(messages=letters(messages)), headers=bearer(key))
-        )
+@pytest.mark.parametrize(
+    ("path", "length", "fields"),
+    [(CHAT, 501, {}), ("/apply-template", 501, {}), (CHAT, 3, calling(200)), (CHAT, 5, offering(100))],
+    ids=["chat", "template", "calls", "tools"],
+)
+async def test_abandoned_histories_are_not_all_rendered_at_once(fronted, monkeypatch, path, length, fields):
+    def send(key, length, **fields):
+        body = chat(messages=letters(length)) | fields
+        return asyncio.create_task(client.post(path, json=body, headers=bearer(key)))
 
     monkeypatch.setattr("os.cpu_count", lambda: 2)
     async with fronted(backend := rendering(8192), api_keys=KEYS) as client:
         await send("good", 1)
+        backend.rendered.clear()
         gate = backend.gates["/apply-template"] = asyncio.Event()
         for _ in range(5):
-            abandoned = send("hostile", 501)
-            await eventually(lambda: 501 in backend.rendered)
+            abandoned = send("hostile", length, **fields)
+            await eventually(lambda: length in backend.rendered)
             await asyncio.sleep(0.05)
             abandoned.cancel()
         other = send("good", 503)
         await eventually(lambda: 503 in backend.rendered)
-        assert backend.rendered.count(501) == 1
+        assert backend.rendered.count(length) == 1
         gate.set()
         assert (await other).status == (await send("hostile", 501)).status == 200
