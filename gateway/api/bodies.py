@@ -1,6 +1,7 @@
 """Request bodies in flight. They share a budget, and those of one key take turns on the event loop."""
 
 import asyncio
+import gc
 import io
 import time
 from collections.abc import AsyncIterator
@@ -21,18 +22,26 @@ LARGE = 2**20  # smaller bodies do not wait for the turn of larger ones
 # Parsing cannot pause. The delay that it adds to other requests grows with the square of a body's size,
 # and so does the rest that follows it, which is a second for this many bytes.
 REST_BYTES = 24 * 2**20
+COLLECT_BYTES = 16 * 2**20
 
 
 class Bodies:
     def __init__(self, settings: Settings) -> None:
         self.share = Share(settings.limits.bodies)
         self._turns: WeakValueDictionary[tuple[str, bool], asyncio.Lock] = WeakValueDictionary()
+        self.released = 0  # bytes since the last collection
 
     def configure(self, settings: Settings) -> None:
         self.share.resize(settings.limits.bodies)
 
     def turn_of(self, key: str, size: int) -> asyncio.Lock:
         return self._turns.setdefault((key, size > LARGE), asyncio.Lock())
+
+    def collect(self) -> None:
+        """An error's traceback can hold a body in a cycle, and the collector counts objects, not bytes."""
+        if self.released > COLLECT_BYTES:
+            self.released = 0
+            gc.collect()
 
 
 class Upload:
@@ -78,6 +87,7 @@ class Upload:
 
     def release(self) -> None:
         self._bodies.share.give_back(self._key, self._held)
+        self._bodies.released += self._held
         self._held = 0
 
     async def _next_chunk(self) -> bytes:
@@ -102,6 +112,7 @@ class Upload:
             message = "too many large bodies are in flight (`limits.bodies`); send the request again"
             raise GatewayError(Code.QUEUE_FULL, message, retry_after=1)
         self._held = amount
+        self._bodies.collect()
 
 
 def discard_rest(request: web.Request) -> None:

@@ -6,6 +6,7 @@ import json
 import socket
 
 import aiohttp
+import psutil
 import pytest
 
 from tests.chaos.cases import CHAT
@@ -38,15 +39,17 @@ def test_a_long_answer_is_finished_only_if_it_reaches_the_end_of_its_grammar(ser
 
 
 async def test_a_check_passes_the_many_of_another_key(served):
+    """They are too quick to be moved to the slow lane, even on a busy machine."""
+
     async def check(key, schema):
         async with http.post("/grammar", json={"json_schema": schema}, headers=bearer(key)) as response:
             assert response.status == 200
 
     async with aiohttp.ClientSession(served.url) as http:
-        slow = [asyncio.create_task(check("hostile", slow_schema(at))) for at in range(24)]
+        slow = [asyncio.create_task(check("hostile", slow_schema(at, 30))) for at in range(96)]
         await asyncio.wait(slow, return_when=asyncio.FIRST_COMPLETED)
         await check("good", {"enum": ["mine"]})
-        assert sum(each.done() for each in slow) < 12
+        assert sum(each.done() for each in slow) < 72
         for each in slow:
             each.cancel()
     await eventually(lambda: not served.metric("checks_waiting"))
@@ -63,6 +66,15 @@ async def test_large_bodies_together_take_little_more_memory_than_two(served):
     assert peak_memory(served.process.pid) < 700 * 2**20
     assert {"context_length_exceeded"} <= set(codes) <= {"context_length_exceeded", "queue_full"}
     assert served.metric("body_bytes") == 0
+
+
+def test_refused_bodies_do_not_pile_up(served):
+    body = chat("\N{LLAMA}" + "x" * 10_000_000, model="absent")
+    gateway, resident = psutil.Process(served.process.pid), []
+    for _ in range(8):
+        assert served.post(CHAT, body).status_code == 404
+        resident.append(gateway.memory_info().rss)
+    assert resident[-1] - resident[1] < 150 * 2**20  # each takes about 40
 
 
 async def test_a_body_waits_for_its_keys_share_and_others_pass(fronted):
@@ -122,7 +134,7 @@ async def test_a_plain_response_that_is_not_read_is_dropped(fronted, config, cli
     answer = {"data": "x" * 20_000_000}
     async with fronted(Scripted((200, answer)), **config) as client:
         connections = [await ask_without_reading(client) for _ in range(clients)]
-        await eventually(lambda: client.gateway.edge.in_flight < clients)
+        await eventually(lambda: len(client.server.runner.server.connections) < clients)
         reader, _ = connections[-1]
         assert len(await reader.read()) < 20_000_000
         for _, writer in connections:
