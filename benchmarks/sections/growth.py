@@ -76,7 +76,7 @@ async def _answer(client: Client, size: int, serial: int) -> None:
 
 
 async def _verification(client: Client, size: int, serial: int) -> None:
-    text = prose(size // 4 + 1, serial).replace(". ", ".\n")[:size].strip() + "\nEND"
+    text = prose(size // 4 + 1, serial)[:size].strip() + "\nEND"
     answer = await client.ask(orjson.dumps({"grammar": LINES, "samples": [text]}), "/grammar")
     if orjson.loads(b"".join(answer.reads))["samples"] != [{"valid": True}]:
         raise Broken("the text was not found to obey its grammar")

@@ -19,7 +19,6 @@ import psutil
 
 from gateway.preflight import worker
 from tests.chaos.cases import CHAT
-from tests.chaos.traffic import SCHEMA
 from tests.support.answers import chat
 from tests.support.puppet import puppet_model
 from tests.support.served import Served
@@ -28,7 +27,9 @@ MEMORY_BOUND = 1536 * 2**20  # as docs/operations.md states it, for the gateway 
 DELAY_BOUND = 0.25
 VISITS_A_SECOND = 10
 LINES = r'root ::= ([^\n]+ "\n"?)+ "\nEND"'
-POEM = "".join(f"This is line {at} of a poem that goes on and on.\n" for at in range(96)) + "HALT here\nEND"
+# On one line, since the grammar lets a new round begin at each of a line's characters.
+POEM = "".join(f"This is verse {at} of a poem that goes on and on. " for at in range(96)) + "HALT here\nEND"
+SCHEMA = {"enum": [1, 2]}
 KEYS = [{"name": name, "key": f"{name}-key", "admin": name == "good"} for name in ("good", "hostile")]
 
 
@@ -64,9 +65,9 @@ def letters(messages):
     return [{"role": ("user", "assistant")[at % 2], "content": "a"} for at in range(messages)]
 
 
-def slow_schema(serial):
-    """Its patterns all differ, so that its check takes about half a second."""
-    patterns = (f"^[a-f]{{2}}-{serial}-{at}-(x|y[0-9]+)$" for at in range(900))
+def slow_schema(serial, size=900):
+    """Its patterns all differ, so that its check takes about half a second at the default size."""
+    patterns = (f"^[a-f]{{2}}-{serial}-{at}-(x|y[0-9]+)$" for at in range(size))
     properties = {f"p{at}": {"type": "string", "pattern": each} for at, each in enumerate(patterns)}
     return {"type": "object", "properties": properties, "required": list(properties)}
 
@@ -109,14 +110,17 @@ def soak_with_neighbour(seconds, timed=True):
 
 
 async def _visit(served, seconds, report):
-    """The seconds that each request took, by kind. They keep to a timetable, so a stall hides none."""
+    """The seconds that each request took, by kind. They keep to a timetable, so a stall hides none.
+
+    Each takes two tokens. Longer answers would fill the backend, and the delay would be their own doing.
+    """
     taken, gateway = defaultdict(list), psutil.Process(served.process.pid)
     kinds = {
-        "plain": lambda _: chat(max_tokens=8),
-        "stream": lambda _: chat(max_tokens=8, stream=True),
-        "known schema": lambda _: chat(json_schema=SCHEMA, max_tokens=40),
-        "new schema": lambda at: chat(json_schema=SCHEMA | {"title": f"{seconds} {at}"}, max_tokens=40),
-        "large": lambda _: chat(max_tokens=8, metadata={"padding": "x" * 300_000}),
+        "plain": lambda _: chat(max_tokens=2),
+        "stream": lambda _: chat(max_tokens=2, stream=True),
+        "known schema": lambda _: chat(json_schema=SCHEMA, max_tokens=4),
+        "new schema": lambda at: chat(json_schema=SCHEMA | {"title": f"{seconds} {at}"}, max_tokens=4),
+        "large": lambda _: chat(max_tokens=2, metadata={"padding": "x" * 300_000}),
     }
 
     async def ask(kind, body):

@@ -58,7 +58,7 @@ async def logging_to(descriptor, config, folder):
 
 async def dropped(http):
     scraped = await (await http.get("/metrics")).text()
-    return float(re.search(r"^llama_gateway_log_lines_dropped_total (\S+)", scraped, re.M)[1])
+    return re.search(r"^llama_gateway_log_lines_dropped_total [1-9]", scraped, re.M)
 
 
 async def log_until_some_is_dropped(http):
@@ -80,9 +80,10 @@ async def test_a_log_that_takes_nothing_harms_no_request(aiohttp_server, tmp_pat
         else:
             reader, descriptor = os.pipe()
             stack.callback(os.close, reader)
-        if log == "closed pipe":
-            stack.close()
         async with logging_to(descriptor, config, tmp_path) as http:
+            if log == "closed pipe":
+                assert (await http.get("/health")).status == 200
+                stack.close()
             await log_until_some_is_dropped(http)
             for stream in (False, True):
                 assert "fine" in await (await http.post(CHAT, json=chat(stream=stream))).text()

@@ -49,7 +49,7 @@ def test_it_matches_whole_sentences_only(grammar, good, bad):
 @pytest.mark.parametrize(
     ("grammar", "text"),
     [
-        (r'root ::= ([^\n]+ "\n"?)+ "\nEND"', lambda n: "ab\ncd" * n + "\nEND"),
+        (r'root ::= ([^\n]+ "\n"?)+ "\nEND"', lambda n: "ab" * n + "\ncd" * n + "\nEND"),
         ('root ::= ([a-z]+ " "?){1,20} "."', lambda n: "a" * n + "."),
         ('root ::= [0-9] ("+" root)*', lambda n: "1" + "+1" * n),
         ('root ::= "i" root ("e" root)? | "x"', lambda n: "i" * n + "x" + "ex" * n),
