@@ -149,6 +149,16 @@ def test_requests_are_found_by_id_key_model_and_outcome(admin_page, team):
     page.get_by_label("Request id").clear()
 
 
+def test_a_request_that_is_opened_at_the_lists_foot_comes_into_view(admin_page, team):
+    for number in range(20):
+        ask(team, "app-key", f"filler-{number}", model="nope")
+    rows = admin_page.locator("#requests .request")
+    expect(rows.nth(19)).to_contain_text("nope")
+    rows.last.click()
+    expect(admin_page.locator("#requests .story dd").last).to_be_in_viewport(ratio=0.9)
+    rows.last.click()
+
+
 def test_a_slow_request_says_where_its_time_went(admin_page, team):
     page, story = admin_page, admin_page.locator("#requests .story")
     chat(team)

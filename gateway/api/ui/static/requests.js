@@ -48,7 +48,9 @@ export function watchRequests(caller, signal) {
     opened = record === opened ? null : record;
     searched = false;
     draw();
-    if (opened) fetchOpened();
+    if (!opened) return;
+    list.children[records.indexOf(opened)].scrollIntoView({ block: "nearest" });
+    fetchOpened();
   }
 
   function onFilter() {
