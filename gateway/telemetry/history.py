@@ -44,7 +44,7 @@ class History(Sink):
     def on_tokens(self, record: Record, prompt: int, cached: int, generated: int) -> None:
         counts = self._counts
         counts["generated_tokens"] += generated
-        if record.first_token is not None:  # an input to embed has no cache to miss
+        if record.first_token is not None or generated:  # an input to embed has no cache to miss
             counts["prompt_tokens"] += prompt
             counts["cached_tokens"] += cached
 

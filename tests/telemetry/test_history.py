@@ -106,3 +106,11 @@ async def test_the_route_shows_a_running_answer_to_those_who_may_read_the_metric
             report = await (await client.get("/history", headers=key)).json()
     assert (report["generated_tokens"], report["served"]) == (3, 0)
     assert report["first_token_p50"] > 0
+
+
+def test_a_plain_answer_through_a_front_counts_its_prompt_and_an_embedding_does_not():
+    traffic = Traffic()
+    traffic.observer.begin("id", "chat", "/").used(Usage(prompt=40, cached=30, generated=5))
+    traffic.observer.begin("id", "embeddings", "/").used(Usage(prompt=7))
+    report = traffic.history.report(SPAN)
+    assert (report["prompt_tokens"], report["cached_tokens"]) == (40, 30)
