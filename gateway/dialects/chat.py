@@ -115,6 +115,17 @@ def _is_simple(message: Json) -> bool:
     return len(message) == 2 and type(message.get("role")) is type(message.get("content")) is str
 
 
+def _without_legacy_calls(message: Json, at: int) -> Json:
+    """Templates know `function_call` and the `function` role that answers it only as tool calls."""
+    if message["role"] == "function":
+        return message | {"role": "tool", "tool_call_id": f"call_{at - 1}"}
+    if (function := message.get("function_call")) and not message.get("tool_calls"):
+        return without(message, "function_call") | {
+            "tool_calls": [{"id": f"call_{at}", "function": function}]
+        }
+    return message
+
+
 class _History:
     """Checks a request's messages one by one, and gathers their media."""
 
@@ -125,6 +136,7 @@ class _History:
     def read(self, message: Json, at: int) -> Json:
         param = f"messages[{at}]"
         required(message, "role", str, f"{param}.role")
+        message = _without_legacy_calls(message, at)
         if "tool_calls" in message:
             calls = [
                 self._call(each, param) for each in objects(message, "tool_calls", f"{param}.tool_calls")

@@ -71,6 +71,7 @@ class Sketches:
         for key in (turns[0], *latest, *(opening + each for each in latest)):
             if (found := self._young.get((scope, key)) or self._old.get((scope, key))) and found is not best:
                 common, theirs = len(ours.intersection(found.messages)), set(found.turns)
+                common += 2 * (found.messages[0] == opening)  # more than a twin that is one exchange ahead
                 if common > most and 2 * len(ours & theirs) >= len(theirs):
                     best, most = found, common
         return best

@@ -41,3 +41,14 @@ def test_many_small_messages_take_little_memory():
 def test_arguments_that_the_backend_would_take_long_to_parse_stay_text(keys, parsed):
     arguments = json.dumps({"nested": [dict.fromkeys(map(str, range(keys)), 0)]})
     assert (whole_arguments(arguments) == arguments) is parsed
+
+
+def test_a_legacy_function_call_and_its_result_become_a_tool_call_and_its_result():
+    function = {"name": "weather", "arguments": "{}"}
+    legacy = [
+        {"role": "assistant", "function_call": function},
+        {"role": "function", "name": "weather", "content": "wet"},
+    ]
+    _, call, result = Chat().read({"messages": [*history(1), *legacy]}).body["messages"]
+    assert call["tool_calls"] == [{"id": result["tool_call_id"], "type": "function", "function": function}]
+    assert (result["role"], result["content"]) == ("tool", "wet")

@@ -135,7 +135,8 @@ def test_conversations_that_differ_only_in_their_system_prompts_are_kept_apart()
     sketches = Sketches()
     for system in "st":
         sketches.explain("", sketch(f"{system} u1"), 0)
-    assert sketches.explain("", sketch("s u1 a1 u2"), 0) == misses.EVICTED
+    for system in "st":
+        assert sketches.explain("", sketch(f"{system} u1 a1 u2"), 0) == misses.EVICTED
 
 
 def test_old_sketches_are_forgotten():
