@@ -165,7 +165,9 @@ class Sandbox:
             stdin=PIPE,
             stdout=PIPE,
             env=child_environment() | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,  # Ctrl-C starts a drain, which still needs its checks
+            # Ctrl-C starts a drain, which still needs its checks. A session of its own would undo the
+            # worker's `nice`, since Linux first divides the processor between sessions.
+            preexec_fn=os.setpgrp,
         )
         self._exits[process] = asyncio.create_task(process.wait())
         self._exits[process].add_done_callback(lambda _: self._exits.pop(process))

@@ -34,6 +34,13 @@ def has_ended(pid: int) -> bool:
         return True
 
 
+async def test_a_worker_yields_the_processor_and_is_out_of_reach_of_ctrl_c():
+    async with pool() as sandbox:
+        pid = await sandbox.run(os.getpid)
+        assert (os.getpgid(pid), os.getsid(pid)) == (pid, os.getsid(0))
+        assert psutil.Process(pid).nice() > os.nice(0)
+
+
 async def test_one_worker_serves_results_refusals_and_bugs_until_it_is_closed():
     async with pool() as sandbox:
         pid = await sandbox.run(os.getpid)
