@@ -19,6 +19,7 @@ import psutil
 
 from gateway.preflight import worker
 from tests.chaos.cases import CHAT
+from tests.chaos.traffic import SCHEMA
 from tests.support.answers import chat
 from tests.support.puppet import puppet_model
 from tests.support.served import Served
@@ -29,7 +30,6 @@ VISITS_A_SECOND = 10
 LINES = r'root ::= ([^\n]+ "\n"?)+ "\nEND"'
 # On one line, since the grammar lets a new round begin at each of a line's characters.
 POEM = "".join(f"This is verse {at} of a poem that goes on and on. " for at in range(96)) + "HALT here\nEND"
-SCHEMA = {"enum": [1, 2]}
 KEYS = [{"name": name, "key": f"{name}-key", "admin": name == "good"} for name in ("good", "hostile")]
 
 
@@ -86,6 +86,7 @@ def soak_with_neighbour(seconds, timed=True):
     models = {
         "chat": puppet_model(POEM, context=8192, slots=4, preload=True),
         "forgetful": puppet_model(context=4096, overflow="truncate", preload=True),
+        "painter": puppet_model(['{"color": "red"}'], preload=True),
     }
     report = Report()
     with (
@@ -118,8 +119,8 @@ async def _visit(served, seconds, report):
     kinds = {
         "plain": lambda _: chat(max_tokens=2),
         "stream": lambda _: chat(max_tokens=2, stream=True),
-        "known schema": lambda _: chat(json_schema=SCHEMA, max_tokens=4),
-        "new schema": lambda at: chat(json_schema=SCHEMA | {"title": f"{seconds} {at}"}, max_tokens=4),
+        "known schema": lambda _: chat(model="painter", json_schema=SCHEMA),
+        "new schema": lambda at: chat(model="painter", json_schema=SCHEMA | {"title": f"{seconds} {at}"}),
         "large": lambda _: chat(max_tokens=2, metadata={"padding": "x" * 300_000}),
     }
 
@@ -128,7 +129,8 @@ async def _visit(served, seconds, report):
         async with http.post(CHAT, json=body) as response:
             text = await response.text()
         taken[kind].append(time.monotonic() - began)
-        if not re.search(r'"finish_reason": ?"(stop|length)"', text):
+        finish = "stop" if "schema" in kind else "length"  # one that stops has been verified
+        if not re.search(f'"finish_reason": ?"{finish}"', text):
             report.failures.append(f"{kind}: {response.status} {text[-300:]}")
 
     async with (
