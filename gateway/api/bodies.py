@@ -22,6 +22,8 @@ LARGE = 2**20  # smaller bodies do not wait for the turn of larger ones
 # Parsing cannot pause. The delay that it adds to other requests grows with the square of a body's size,
 # and so does the rest that follows it, which is a second for this many bytes.
 REST_BYTES = 24 * 2**20
+# For a body that outgrows its room. Refused at once, it could be sent and inflated again without pause.
+GRACE_SECONDS = 1
 COLLECT_BYTES = 16 * 2**20
 
 
@@ -47,7 +49,7 @@ class Bodies:
 class Upload:
     """One body, and its part of the budget until `release`.
 
-    It waits for room only while it holds none, so that no two can wait for each other.
+    It queues for room only while it holds none, so that no two can wait for each other for long.
     """
 
     def __init__(self, bodies: Bodies, request: web.Request, key: str, settings: Settings) -> None:
@@ -58,7 +60,7 @@ class Upload:
         limit, content = self._settings.limits.body, self._request.content
         announced, body = self._request.content_length or 0, io.BytesIO()  # which needs no copy at the end
         while (expected := max(body.tell(), announced)) <= limit:
-            await self._hold(expected)
+            await self._hold(expected, min(GRACE_SECONDS, self._settings.timeouts.queue))
             if content.at_eof():
                 return body.getvalue()
             if body.tell() > READ_BUFFER:
@@ -100,12 +102,14 @@ class Upload:
         except (web.RequestPayloadError, HttpProcessingError, TimeoutError):
             raise invalid("the body did not arrive whole, or its encoding is broken") from None
 
-    async def _hold(self, amount: int) -> None:
+    async def _hold(self, amount: int, grace: float = 0) -> None:
         share = self._bodies.share
         if amount <= max(self._held, SMALL):
             return
         if self._held:
-            taken = share.try_take(self._key, amount, self._held)
+            if not (taken := share.try_take(self._key, amount, self._held)):
+                await asyncio.sleep(grace)
+                taken = share.try_take(self._key, amount, self._held)
         else:
             taken = await share.take_within(self._key, amount, WAITERS, self._settings.timeouts.queue)
         if not taken:

@@ -12,6 +12,8 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
+from gateway.checks import schema
+from gateway.checks.gbnf import samples
 from gateway.core.errors import GatewayError
 
 HEADER = struct.Struct("!Q")  # the length of the pickle that follows
@@ -26,6 +28,7 @@ def frame(value: object) -> bytes:
 def main(parent: int, memory_bytes: int, cpu_seconds: float) -> None:
     _confine(parent, memory_bytes)
     gc.disable()  # a large check makes millions of small objects, and needs those in cycles to its end
+    _warm_up()
     replies = os.fdopen(os.dup(1), "wb")
     # Native code prints freely: libllama echoes each grammar that it rejects.
     nowhere = os.open(os.devnull, os.O_WRONLY)
@@ -50,6 +53,12 @@ def _confine(parent: int, memory_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # a lower cap is already in force
         resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, resource.getrlimit(resource.RLIMIT_AS)[1]))
+
+
+def _warm_up() -> None:
+    """The call that needs a new worker pays for what each kind of check loads, and not another key's."""
+    samples.match_samples('root ::= "a"', ["a"])
+    schema.prepare(b'{"type": "null"}', False)
 
 
 def _answer(request: bytes) -> bytes:

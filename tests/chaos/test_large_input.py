@@ -117,6 +117,19 @@ async def test_a_body_that_finds_no_room_gets_429(fronted, request_):
         assert (await client.post(CHAT, **request_)).status == 200
 
 
+async def test_a_compressed_body_goes_on_if_room_comes_soon(fronted):
+    go = asyncio.Event()
+    async with fronted(Scripted([*text("a"), go, *whole()], whole("a")), limits={"bodies": "1MiB"}) as client:
+        share = client.gateway.edge.bodies.share
+        first = await client.post(CHAT, json=padded(500_000, stream=True))
+        held, body = share.used, gzip.compress(json.dumps(padded(900_000)).encode())
+        second = asyncio.create_task(client.post(CHAT, data=body, headers=GZIP))
+        await eventually(lambda: share.used > held or second.done())
+        go.set()
+        await first.read()
+        assert (await second).status == 200
+
+
 async def ask_without_reading(client):
     connection = socket.create_connection((client.host, client.port))
     connection.setblocking(False)

@@ -41,6 +41,11 @@ async def test_a_worker_yields_the_processor_and_is_out_of_reach_of_ctrl_c():
         assert psutil.Process(pid).nice() > os.nice(0)
 
 
+async def test_a_worker_has_loaded_the_checks_whatever_its_first_call_was():
+    async with pool() as sandbox:
+        assert await sandbox.run(eval, "'jsonschema_rs' in __import__('sys').modules")
+
+
 async def test_one_worker_serves_results_refusals_and_bugs_until_it_is_closed():
     async with pool() as sandbox:
         pid = await sandbox.run(os.getpid)
