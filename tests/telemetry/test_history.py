@@ -112,5 +112,6 @@ def test_a_plain_answer_through_a_front_counts_its_prompt_and_an_embedding_does_
     traffic = Traffic()
     traffic.observer.begin("id", "chat", "/").used(Usage(prompt=40, cached=30, generated=5))
     traffic.observer.begin("id", "embeddings", "/").used(Usage(prompt=7))
+    traffic.wait(STEP)
     report = traffic.history.report(SPAN)
     assert (report["prompt_tokens"], report["cached_tokens"]) == (40, 30)
