@@ -21,7 +21,7 @@ WAITERS = 256
 LARGE = 2**20  # smaller bodies do not wait for the turn of larger ones
 # Parsing cannot pause. The delay that it adds to other requests grows with the square of a body's size,
 # and so does the rest that follows it, which is a second for this many bytes.
-REST_BYTES = 24 * 2**20
+REST_BYTES = 12 * 2**20
 # For a body that outgrows its room. Refused at once, it could be sent and inflated again without pause.
 GRACE_SECONDS = 1
 COLLECT_BYTES = 16 * 2**20

@@ -62,19 +62,24 @@ async def test_large_bodies_together_take_little_more_memory_than_two(served):
 
     body = packed()
     async with aiohttp.ClientSession(served.url) as http:
-        codes = await asyncio.gather(*(send() for _ in range(10)))
+        sending = [asyncio.create_task(send()) for _ in range(10)]
+        for done in asyncio.as_completed(sending):
+            if (code := await done) != "queue_full":
+                break
+        for each in sending:  # the next would have to wait out the rest that follows a large body
+            each.cancel()
     assert peak_memory(served.process.pid) < 700 * 2**20
-    assert {"context_length_exceeded"} <= set(codes) <= {"context_length_exceeded", "queue_full"}
-    assert served.metric("body_bytes") == 0
+    assert code == "context_length_exceeded"
+    await eventually(lambda: not served.metric("body_bytes"))
 
 
 def test_refused_bodies_do_not_pile_up(served):
-    body = chat("\N{LLAMA}" + "x" * 10_000_000, model="absent")
+    body = chat("\N{LLAMA}" + "x" * 6_000_000, model="absent")
     gateway, resident = psutil.Process(served.process.pid), []
-    for _ in range(8):
+    for _ in range(11):
         assert served.post(CHAT, body).status_code == 404
         resident.append(gateway.memory_info().rss)
-    assert resident[-1] - resident[1] < 150 * 2**20  # each takes about 40
+    assert resident[-1] - resident[1] < 150 * 2**20  # each takes about 23
 
 
 async def test_a_body_waits_for_its_keys_share_and_others_pass(fronted):
