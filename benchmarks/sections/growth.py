@@ -17,7 +17,7 @@ from tests.support.served import Served
 
 MODELS = 30
 ROUNDS = 3
-LEAST_MIB = 1  # less than this may fit in what the allocator already has
+LEAST_MIB = 3  # about half of this fits in what the allocator already has, so less is no measure
 Work = Callable[[Client, int, int], Awaitable[object]]  # of a size, and different in each round
 
 
