@@ -85,7 +85,7 @@ class Gateway:
             *ollama.routes(self.pipeline, self.fleet),
             *operations.routes(),
             *prompt_cache.routes(self.fleet),
-            *requests.routes(self.recent),
+            *requests.routes(self.recent, of_nodes=self.settings.is_front),
             *Loading(self.fleet, self.pipeline).routes(),
             *history.routes(self.history, self.observer),
             *usage.routes(self.ledger, self.edge.access),

@@ -74,8 +74,8 @@ class Access:
             for key in settings.api_keys
             if key.key and key.name
         }
-        if settings.cluster_secret and not settings.is_front:
-            secret = settings.cluster_secret.get_secret_value()
+        if settings.key_of_fronts:
+            secret = settings.key_of_fronts.get_secret_value()
             self._keys.setdefault(_digest(secret), Caller("front", admin=True, front=True))
         self._stranger = None
         if settings.anonymous:

@@ -26,10 +26,12 @@ FILTERS: dict[str, Callable[[Record, str], bool]] = {
 }
 
 
-def routes(recent: Recent) -> list[Route]:
+def routes(recent: Recent, of_nodes: bool) -> list[Route]:
+    """With `of_nodes`, the backends keep records too."""
+    one = partial(_one, recent, of_nodes)
     return [
         Route("GET", "/requests", partial(_list, recent), "Recent requests, newest first", gate=Gate.LOOK),
-        Route("GET", "/requests/{id}", partial(_one, recent), "A request, by its id", gate=Gate.LOOK),
+        Route("GET", "/requests/{id}", one, "A request, by its id", gate=Gate.LOOK),
     ]
 
 
@@ -40,14 +42,14 @@ async def _list(recent: Recent, call: Call) -> web.Response:
     return call.json({"requests": [_shown(record, call) for record in islice(found, limit)]})
 
 
-async def _one(recent: Recent, call: Call) -> web.Response:
+async def _one(recent: Recent, of_nodes: bool, call: Call) -> web.Response:
     wanted = call.request.match_info["id"]
     record = next((each for each in _visible(recent, call) if each.id == wanted), None)
     if record is None:
         message = "this gateway has no recent request with that id that this key may see"
         raise GatewayError(Code.REQUEST_NOT_FOUND, message)
     shown = _shown(record, call)
-    if call.settings.is_front and record.replica:
+    if of_nodes and record.replica:
         key = record.key.encode("unicode_escape").decode()  # as the node was told it
         answer = await ask_node(call.settings, record.replica, "/requests", id=record.id, key=key, limit=1)
         for on_node in answer.get("requests", ()):

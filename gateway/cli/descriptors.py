@@ -1,9 +1,18 @@
 """The process's file descriptors, and how many of them clients may have."""
 
+import os
 import resource
+import sys
 
 MAX_DESCRIPTORS = 65_536
 RESERVE = 64  # and a sixteenth of all: for backends' pipes and probes, checks, downloads and the config
+
+
+def fill_standard_streams() -> None:
+    """Where one was closed at the start, a socket would take its number."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115, PTH123
 
 
 def raise_limit() -> int:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import uvloop
 
-from gateway.cli import check, check_gpu, connect, logs, plan, pull, serve, status, usage
+from gateway.cli import check, check_gpu, connect, descriptors, logs, plan, pull, serve, status, usage
 from gateway.cli.agents import AGENTS
 from gateway.config.load import ENV_PREFIX, ConfigError, Sources, check_exposure, check_guarded
 from gateway.core.errors import GatewayError
@@ -87,6 +87,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    descriptors.fill_standard_streams()
     args = build_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

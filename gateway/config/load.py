@@ -126,7 +126,7 @@ def check_exposure(settings: Settings) -> None:
 
 
 def check_guarded(settings: Settings) -> None:
-    guarded = settings.api_keys or settings.anonymous or (settings.cluster_secret and not settings.is_front)
+    guarded = settings.api_keys or settings.anonymous or settings.key_of_fronts
     if not (settings.on_loopback or guarded or settings.allow_keyless):
         raise ConfigError(
             f"host: {settings.host} lets anyone on the network in; set `api_keys`, or pass --allow-keyless "

@@ -257,6 +257,11 @@ class Settings(Section):
         return bool(self.nodes or self.kubernetes)
 
     @property
+    def key_of_fronts(self) -> SecretStr | None:
+        """What lets a front in. A front only sends the secret, and does not take it."""
+        return None if self.is_front else self.cluster_secret
+
+    @property
     def on_loopback(self) -> bool:
         try:
             return ipaddress.ip_address(self.host).is_loopback
@@ -290,6 +295,9 @@ class Settings(Section):
     @property
     def names(self) -> Names:
         return Names({name: model.aliases for name, model in self.models.items()})
+
+    def model_named(self, label: str) -> str | None:
+        return self.names.find(label)
 
     def having_searched(self, folders: Sequence[Path]) -> Self:
         copy = self.model_copy()

@@ -21,6 +21,7 @@ from gateway.pipeline.job import Job
 from gateway.pipeline.pipeline import Phase
 from gateway.policy.prefix import marks
 from gateway.preflight.context import Measure, PromptCounts
+from gateway.preflight.rendering import LEAST_BYTES, loops
 
 
 class Length:
@@ -101,6 +102,8 @@ class Length:
             return None
         known, bound = self._counts.bound(job.model.identity, job.prefix)
         bound = min(prompt.size, bound or prompt.size)
+        if prompt.templated and bound - known > LEAST_BYTES and loops(job.body).are_too_many:
+            return None
         most = bound + (job.capabilities.template_bytes if prompt.templated else 0) + _reserve(job)
         for each in job.replicas.values():
             # Where slots share a cache, a loose bound keeps others waiting.

@@ -1,5 +1,6 @@
 """What a chat template loops over. llama-server takes quadratic time for each such loop."""
 
+from operator import gt
 from typing import Any, NamedTuple
 
 import orjson
@@ -11,12 +12,17 @@ from gateway.wire.structure import punctuation
 
 # Each of these takes about as long to render as MAX_MESSAGES.
 MAX_ARGUMENTS, MAX_TOOL_OBJECTS = 20_000, 10_000
+LEAST_BYTES = 30_000  # of a chat that passes any of these
 
 
 class Loops(NamedTuple):
     messages: int  # a tool call counts as two
     arguments: int  # of all calls
     tool_objects: int
+
+    @property
+    def are_too_many(self) -> bool:
+        return any(map(gt, self, (MAX_MESSAGES, MAX_ARGUMENTS, MAX_TOOL_OBJECTS)))
 
     def check(self) -> None:
         if self.messages > MAX_MESSAGES:

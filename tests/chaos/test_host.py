@@ -29,12 +29,13 @@ async def config_for(backend, aiohttp_server):
 
 
 @contextlib.asynccontextmanager
-async def logging_to(descriptor, config, folder):
+async def logging_to(descriptor, config, folder, redirections=""):
     """A client of the real command, which must then stop at SIGTERM."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     (folder / "gateway.yaml").write_text(json.dumps(config | {"port": port}))
     command = [sys.executable, "-m", "gateway", "serve", "--config", folder / "gateway.yaml"]
+    command = ["sh", "-c", f'exec "$@" {redirections}', "sh", *command]
     process = subprocess.Popen(command, stdout=descriptor, stderr=descriptor)
     os.close(descriptor)
 
@@ -69,6 +70,12 @@ async def log_until_some_is_dropped(http):
         if await dropped(http):
             return
     pytest.fail("no line was dropped")
+
+
+async def test_closed_standard_streams_harm_no_request(aiohttp_server, tmp_path):
+    config = await config_for(Scripted(whole("fine")), aiohttp_server)
+    async with logging_to(os.open(os.devnull, os.O_WRONLY), config, tmp_path, "<&- >&- 2>&-") as http:
+        assert "fine" in await (await http.post(CHAT, json=chat())).text()
 
 
 @pytest.mark.parametrize("log", ["closed pipe", "full disk", "unread pipe"])

@@ -89,6 +89,13 @@ async def test_truncation_drops_a_turn_with_too_many_calls(fronted):
     assert backend.bodies[0]["messages"] == letters(1)
 
 
+@pytest.mark.parametrize("fields", [calling(5000), calling(201, 100), offering(2500)])
+async def test_those_limits_hold_where_the_context_would_take_anything(fronted, fields):
+    async with fronted(backend := rendering(2**24), {"validate": False}) as client:
+        assert (await client.post(CHAT, json=chat(**fields))).status == 413
+    assert not backend.bodies
+
+
 async def test_a_history_far_too_long_is_refused_on_its_newest_turns(fronted):
     async with fronted(backend := rendering(8192)) as client:
         error = (await (await client.post(CHAT, json=chat(messages=history([50] * 4001)))).json())["error"]
