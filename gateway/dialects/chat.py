@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from itertools import chain
 
 from gateway.core.edits import without
 from gateway.core.errors import invalid
@@ -97,17 +97,11 @@ class Chat(ChoiceStream):
         return [set(choice.get("delta") or ()) for choice in event.get("choices") or ()] == [{"content"}]
 
     def _content(self, chunks: list[Json]) -> Json:
-        parts: defaultdict[str, list[Any]] = defaultdict(list, content=[])
-        for chunk in chunks:
-            for key, value in (chunk.get("delta") or {}).items():
-                if value:
-                    parts[key].append(value)
-        message: Json = {"role": "assistant"}
-        for key, values in parts.items():
-            if key == "tool_calls":
-                message[key] = whole_calls(call for calls in values for call in calls)
-            elif key != "role":
-                message[key] = "".join(values)
+        deltas = [delta for chunk in chunks if (delta := chunk.get("delta"))]
+        message: Json = {"role": "assistant", "content": ""}
+        for key in sorted(set().union(*deltas) - {"role"}):
+            if values := [value for delta in deltas if (value := delta.get(key))]:
+                message[key] = whole_calls(chain(*values)) if key == "tool_calls" else "".join(values)
         return {"message": message}
 
 

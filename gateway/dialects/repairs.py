@@ -210,8 +210,8 @@ REPAIRS: dict[str, Callable[[History], History]] = {
 def repaired(history: History, names: Collection[str]) -> tuple[History, list[str]]:
     """The history after these repairs, and the names of those that changed it."""
     changes = []
-    for name, repair in REPAIRS.items() if names else ():
-        if name in names and (after := repair(history)) != history:
+    for name in filter(names.__contains__, REPAIRS):
+        if (after := REPAIRS[name](history)) != history:
             history = after
             changes.append(name)
     return history, changes
