@@ -97,16 +97,18 @@ class Attempt:
 
     async def _gather(self) -> Ending:
         job = self.job
-        gatherer = Gatherer(self.dialect, self.transcript.expect, job.settings.limits.answer)
+        gatherer = Gatherer(
+            self.dialect, self.transcript.expect, job.settings.limits.answer, job.reading.slots
+        )
         holding = holding_for(job.reading, job.body)
         try:
             await self._send(job.body, gatherer)
         except asyncio.CancelledError:
             if job.lease and job.lease.paused_for:
                 with contextlib.suppress(GatewayError, TransportError):  # then it begins again
-                    self.transcript.adopt(gatherer.read(holding, job.reading.slots))
+                    self.transcript.adopt(gatherer.read(holding))
             raise
-        self.transcript.adopt(gatherer.read(holding, job.reading.slots))
+        self.transcript.adopt(gatherer.read(holding))
         return self._ending(job.body, gatherer, _NOTHING)
 
     def _send(self, body: Json, reader: Relay | Gatherer) -> Awaitable[object]:

@@ -115,10 +115,23 @@ class Relay:
 class Gatherer:
     """Stands in for a relay when the client does not stream. The events are read together, at the end."""
 
-    __slots__ = ("_arrived", "_dialect", "_limit", "_spool", "closing", "heard", "held")
+    __slots__ = (
+        "_arrived",
+        "_choices",
+        "_dialect",
+        "_limit",
+        "_spool",
+        "_uncounted",
+        "closing",
+        "heard",
+        "held",
+    )
 
-    def __init__(self, dialect: Generative, arrived: Callable[[int], None], limit: int) -> None:
-        self._dialect, self._arrived, self._limit = dialect, arrived, limit
+    def __init__(self, dialect: Generative, arrived: Callable[[int], None], limit: int, choices: int) -> None:
+        self._dialect, self._arrived, self._limit, self._choices = dialect, arrived, limit, choices
+        self._uncounted = (
+            2 * choices
+        )  # a finish and a usage are no tokens, and are not told apart until `read`
         self._spool = Spool()
         self.held: list[Json] = []
         self.closing: list[Json] = []
@@ -130,16 +143,17 @@ class Gatherer:
             raise _too_large()
         if events := data.count(b"data: {"):  # a ping is no progress
             self.heard = monotonic()
-            self._arrived(events)
+            self._uncounted -= (skipped := min(events, self._uncounted))
+            self._arrived(events - skipped)
 
-    def read(self, holding: Holding, choices: int) -> list[Json]:
+    def read(self, holding: Holding) -> list[Json]:
         """The events before the ending. Raises the error that the stream carries, if it carries one."""
         raw = b"".join(self._spool.blocks()).replace(b"\r", b"")
         try:
             events = sse.decode_all(raw[: raw.rfind(sse.END) + 2].removesuffix(sse.DONE))
         except ValueError:
             raise TransportError("the backend sent a broken event") from None
-        tail = -ENDING_EVENTS if choices == 1 else 0  # one of several may end at any point
+        tail = -ENDING_EVENTS if self._choices == 1 else 0  # one of several may end at any point
         said = events[:tail]
         for event in events[tail:]:
             if event.get("error"):

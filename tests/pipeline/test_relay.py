@@ -2,7 +2,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.dialects.chat import Chat
-from gateway.pipeline.relay import Relay
+from gateway.pipeline.holding import Holding
+from gateway.pipeline.relay import Gatherer, Relay
 from gateway.pipeline.splice import Splice
 from gateway.wire import sse
 from gateway.wire.spool import Spool
@@ -59,3 +60,13 @@ def test_a_spool_gives_back_what_it_was_given(steps):
             taken += spool.take()
     assert taken + b"".join(spool.blocks()) == added
     assert spool.size == len(added) - len(taken)
+
+
+def test_a_gathered_answer_never_counts_its_ending_as_tokens():
+    choices = [*[{"delta": {"content": "a"}}] * 5, {"delta": {}, "finish_reason": "stop"}]
+    events = [*({"choices": [each]} for each in choices), {"choices": [], "usage": {}}]
+    counted = []
+    gatherer = Gatherer(Chat(), counted.append, 10_000, choices=1)
+    for event in events:
+        gatherer.feed(sse.encode(event))
+    assert sum(counted) == len(gatherer.read(Holding.NOTHING)) == 5
