@@ -6,9 +6,7 @@ that the gateway does with it.
 
 import asyncio
 import contextlib
-import ipaddress
 import math
-import socket
 import ssl
 import time
 from collections.abc import Callable, Mapping
@@ -21,7 +19,6 @@ import httptools
 from pydantic import SecretStr
 
 from gateway.upstream.idle import IdleConnections
-from gateway.upstream.local import MAX_REQUEST, Address, send_at_once
 
 CONNECT_SECONDS = 5
 MAX_BODY = 512 * 2**20
@@ -171,7 +168,6 @@ class Endpoint:
         fixed = {"Host": self._url.netloc, "Content-Type": "application/json"}
         self._headers = _header_lines(fixed | dict(headers or {}))
         self._idle = IdleConnections()
-        self._local = None if self._tls else _local(address, self._peer)
 
     @classmethod
     def with_key(cls, url: str, key: SecretStr | None) -> Self:
@@ -201,9 +197,6 @@ class Endpoint:
             exchange.connection_made(transport)
         else:
             self._idle.make_room()
-            at_once = self._local if not keep_idle and len(body) < MAX_REQUEST else None
-            if at_once and send_at_once(*at_once, head + body, exchange):
-                return exchange
             transport = await self._connect(exchange)
         if not exchange.done.done():
             transport.writelines((head, body))
@@ -240,16 +233,6 @@ async def _wait_awake(done: asyncio.Future[None], seconds: float) -> None:
         began = time.monotonic()
         await asyncio.wait([done], timeout=seconds / 4)
         quarters -= time.monotonic() - began < seconds / 2
-
-
-def _local(address: Path | str, peer: tuple[str, int]) -> tuple[int, Address] | None:
-    """The socket family and address, if it is on this machine and needs no lookup."""
-    if isinstance(address, Path):
-        return socket.AF_UNIX, str(address)
-    with contextlib.suppress(ValueError):
-        if (host := ipaddress.ip_address(peer[0])).is_loopback:
-            return socket.AF_INET if host.version == 4 else socket.AF_INET6, peer
-    return None
 
 
 def _header_lines(headers: Mapping[str, str]) -> str:
