@@ -10,9 +10,9 @@ from gateway.config.settings import ApiKey, Grant, Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import name_key
 from gateway.core.names import Names
+from gateway.core.sender import ANONYMOUS
 from gateway.policy.bucket import Bucket
 
-ANONYMOUS = "anonymous"
 _PRIVATE_SUFFIXES = (".local", ".internal", ".svc")  # nobody outside can make these resolve to us
 
 

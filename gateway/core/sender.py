@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple, Self
 
+ANONYMOUS = "anonymous"  # the key of callers who have none
+
 
 class Priority(IntEnum):
     LOW = 0

@@ -12,13 +12,16 @@ from contextlib import AsyncExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
+from weakref import WeakSet
 
 from gateway.core.errors import Code, GatewayError
+from gateway.core.sender import ANONYMOUS
 from gateway.core.share import Share
 from gateway.preflight import worker
 from gateway.supervisor.process import child_environment
 
 T = TypeVar("T")
+NICER = 7
 _Outcome = tuple[Any, Exception | None]
 # The API key that a task works for. The tasks that it starts inherit it.
 ASKER = ContextVar("asker", default="")
@@ -67,6 +70,8 @@ class Sandbox:
         self._slow = Share(self._caps.lane_width + 1)
         self._idle: dict[Process, asyncio.TimerHandle] = {}
         self._exits: dict[Process, asyncio.Task[int]] = {}
+        self._lowered: WeakSet[Process] = WeakSet()
+        self._spare: asyncio.Task[None] | None = None
         self._closed = False
         self._calls: Counter[str] = Counter()  # by key, waiting or running
 
@@ -121,6 +126,9 @@ class Sandbox:
 
     async def close(self) -> None:
         self._closed = True
+        if self._spare:
+            self._spare.cancel()
+            await asyncio.wait([self._spare])
         for process in list(self._exits):
             self._retire(process)
         await asyncio.gather(*self._exits.values())
@@ -145,12 +153,40 @@ class Sandbox:
             return await self._call(await self._take(key), request)
 
     async def _take(self, key: str) -> Process:
-        left_for_others = self._calls[key] > self._caps.lane_width
-        while len(self._idle) > left_for_others:
-            process, reaper = self._idle.popitem()  # the latest, so that spare workers go idle and end
-            reaper.cancel()
+        """A key's further calls leave one worker idle, and with a backlog they run at a lower priority."""
+        backlog = self._calls[key] > self._caps.lane_width
+        process = self._take_idle(self._calls[key] > 1, backlog) or await self._start_worker()
+        if backlog:
+            self._lower_priority(process)
+        if len(self._exits) == 1 and not self._spare and key not in ("", ANONYMOUS):
+            self._spare = asyncio.create_task(self._start_spare())
+        return process
+
+    def _take_idle(self, leave: int, lowered: bool) -> Process | None:
+        while len(self._idle) > leave:
+            # Of the right priority, the latest, so that spare workers go idle and end.
+            process = max(reversed(self._idle), key=lambda each: (each in self._lowered) == lowered)
+            self._idle.pop(process).cancel()
             if process.returncode is None:
                 return process
+        return None
+
+    async def _start_spare(self) -> None:
+        """So that one key's first slow call does not leave the others to wait for a start."""
+        try:
+            with suppress(SandboxExceeded):
+                await self._call(await self._start_worker(), worker.frame((os.getpid, ())))
+        finally:
+            self._spare = None
+
+    def _lower_priority(self, process: Process) -> None:
+        """It cannot be raised again, so the last worker that has its own keeps it."""
+        if any(each is not process and each not in self._lowered for each in self._exits):
+            self._lowered.add(process)
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, process.pid, os.getpriority(os.PRIO_PROCESS, 0) + NICER)
+
+    async def _start_worker(self) -> Process:
         if self._closed:
             raise SandboxExceeded("was stopped by a shutdown", transient=True)
         try:
@@ -166,7 +202,7 @@ class Sandbox:
             stdout=PIPE,
             env=child_environment() | {"PYTHONPATH": os.pathsep.join(sys.path)},
             # Ctrl-C starts a drain, which still needs its checks. A session of its own would undo the
-            # worker's `nice`, since Linux first divides the processor between sessions.
+            # worker's lower priority, since Linux first divides the processor between sessions.
             preexec_fn=os.setpgrp,
         )
         self._exits[process] = asyncio.create_task(process.wait())

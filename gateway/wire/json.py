@@ -18,7 +18,7 @@ MAX_DEPTH = 254  # what orjson writes; llama-server's own parser recurses withou
 MAX_KEYS = 16_384  # of one object, which llama-server reads in quadratic time
 SMALL = 16_384  # bytes of a body that is too short to be costly
 STEPS_A_TURN = 8
-LONG_SECONDS = 0.005  # of work on a body, after which streams get as long a turn
+LONG_SECONDS = 0.005  # of work on a body, after which streams get a turn
 
 
 async def weigh(raw: bytes) -> int:
@@ -80,4 +80,4 @@ def _check_outline(body: Json) -> None:
 async def _make_way(started: float) -> None:
     if (seconds := time.monotonic() - started) > LONG_SECONDS:
         await asyncio.sleep(0)  # the loop's clock is stale until it has turned
-        await asyncio.sleep(seconds)
+        await asyncio.sleep(3 * seconds)  # so that a short request meets only one such step

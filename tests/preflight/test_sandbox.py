@@ -34,11 +34,28 @@ def has_ended(pid: int) -> bool:
         return True
 
 
-async def test_a_worker_yields_the_processor_and_is_out_of_reach_of_ctrl_c():
+async def test_a_worker_is_in_our_session_and_out_of_reach_of_ctrl_c():
     async with pool() as sandbox:
         pid = await sandbox.run(os.getpid)
         assert (os.getpgid(pid), os.getsid(pid)) == (pid, os.getsid(0))
-        assert psutil.Process(pid).nice() > os.nice(0)
+
+
+async def test_a_backlog_yields_the_processor_and_leaves_a_started_worker_to_others():
+    async def run_as(key, *call):
+        ASKER.set(key)
+        return await sandbox.run(*call)
+
+    async with pool(quick_seconds=60) as sandbox:
+        await run_as("good", abs, -1)
+        await until(lambda: len(sandbox._idle) == 2)
+        started = {each.pid for each in sandbox._idle}
+        slow = [asyncio.create_task(run_as("hostile", time.sleep, 60)) for _ in range(2)]
+        await until(lambda: len(sandbox._exits) == 3)
+        assert await run_as("good", os.getpid) in started
+        assert await run_as("good", os.nice, 0) == os.nice(0)
+        for call in slow:
+            call.cancel()
+        assert max(await asyncio.gather(*(run_as("hostile", os.nice, 0) for _ in range(6)))) > os.nice(0)
 
 
 async def test_a_worker_has_loaded_the_checks_whatever_its_first_call_was():
