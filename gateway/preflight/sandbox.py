@@ -21,7 +21,7 @@ from gateway.preflight import worker
 from gateway.supervisor.process import child_environment
 
 T = TypeVar("T")
-NICER = 7
+NICER = 10
 _Outcome = tuple[Any, Exception | None]
 # The API key that a task works for. The tasks that it starts inherit it.
 ASKER = ContextVar("asker", default="")

@@ -16,15 +16,15 @@ async def locked(path: Path) -> AsyncIterator[int]:
     """Yields the descriptor. A child that inherits it holds the lock too."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
-        if not _try_lock(file.fileno()):
+        if not try_lock(file.fileno()):
             structlog.get_logger().info("waiting for another download", lock=str(path))
             # A thread blocked in flock could not be cancelled.
-            while not _try_lock(file.fileno()):
+            while not try_lock(file.fileno()):
                 await asyncio.sleep(_POLL_SECONDS)
         yield file.fileno()
 
 
-def _try_lock(descriptor: int) -> bool:
+def try_lock(descriptor: int) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

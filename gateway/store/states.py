@@ -9,7 +9,6 @@ Nothing is synced: a file that a power cut has torn fails its checksum.
 
 import contextlib
 import errno
-import fcntl
 import os
 import re
 import secrets
@@ -25,6 +24,7 @@ import structlog
 from pydantic import TypeAdapter
 
 from gateway.policy.trail import Content
+from gateway.store.lock import try_lock
 
 log = structlog.get_logger()
 VERSION = "v1"
@@ -147,7 +147,7 @@ class StateFolder:
         self.prepare()
         descriptor, give_up = os.open(self.path, os.O_RDONLY), time.monotonic() + LOCK_SECONDS
         try:
-            while not _try_lock(descriptor):
+            while not try_lock(descriptor):
                 if time.monotonic() > give_up:
                     raise TimeoutError("another gateway keeps the folder locked")
                 time.sleep(0.005)
@@ -212,14 +212,6 @@ class StateFolder:
                 break
             self.remove(name)
             held -= sizes[name]
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _stamp(file: Path) -> tuple[int, int, int]:

@@ -13,7 +13,7 @@ from tests.support.scripted import CUT, DONE, HANG, Scripted, chunk, eventually,
 PATH = "/v1/chat/completions"
 OBJECT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": OBJECT, "strict": True}}]
-CALLING = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f"}}]}
+
 ERROR = json.dumps({"code": 500, "message": "boom", "type": "server_error"}).encode()
 
 
@@ -252,15 +252,16 @@ async def test_the_queue_is_bounded_and_has_a_deadline(fronted):
     ("fields", "together"),
     [
         ({"max_tokens": 600}, 3),
-        ({"max_tokens": 600, "messages": [CALLING]}, 1),
+        ({"max_tokens": 100, "grammar_lazy": True}, 3),
+        ({"max_tokens": 600, "grammar_lazy": True}, 1),
         ({"messages": [{"role": "user", "content": "word " * 600}]}, 1),
     ],
-    ids=["it can be paused", "it cannot", "long prompts"],
+    ids=["it can be paused", "it is short", "it cannot", "long prompts"],
 )
 async def test_slots_that_share_a_cache_get_no_more_tokens_than_fit(fronted, fields, together):
     go = asyncio.Event()
     backend = Scripted([go, *whole("a")], slots=4, n_ctx=1000)
-    async with fronted(backend) as client:
+    async with fronted(backend, {"validate": False}) as client:
         requests = asyncio.gather(*(client.post(PATH, json=chat(**fields)) for _ in range(3)))
         await eventually(
             lambda: backend.running + client.gateway.fleet.status().models[0].queued == 3 and backend.running
