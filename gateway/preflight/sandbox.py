@@ -22,6 +22,7 @@ from gateway.supervisor.process import child_environment
 
 T = TypeVar("T")
 NICER = 10
+_PING = worker.frame((os.getpid, ()))
 _Outcome = tuple[Any, Exception | None]
 # The API key that a task works for. The tasks that it starts inherit it.
 ASKER = ContextVar("asker", default="")
@@ -155,11 +156,15 @@ class Sandbox:
     async def _take(self, key: str) -> Process:
         """A key's further calls leave one worker idle, and with a backlog they run at a lower priority."""
         backlog = self._calls[key] > self._caps.lane_width
-        process = self._take_idle(self._calls[key] > 1, backlog) or await self._start_worker()
+        warm = self._take_idle(self._calls[key] > 1, backlog)
+        process = warm or await self._start_worker()
         if backlog:
             self._lower_priority(process)
         if len(self._exits) == 1 and not self._spare and key not in ("", ANONYMOUS):
             self._spare = asyncio.create_task(self._start_spare())
+        if not warm:  # or its start would count as the call's time, and a cheap call would pass for slow
+            await self._call(process, _PING)
+            self._idle.pop(process).cancel()
         return process
 
     def _take_idle(self, leave: int, lowered: bool) -> Process | None:
@@ -175,7 +180,7 @@ class Sandbox:
         """So that one key's first slow call does not leave the others to wait for a start."""
         try:
             with suppress(SandboxExceeded):
-                await self._call(await self._start_worker(), worker.frame((os.getpid, ())))
+                await self._call(await self._start_worker(), _PING)
         finally:
             self._spare = None
 

@@ -101,11 +101,15 @@ async def test_an_overrun_is_reported_and_the_next_call_is_served(caps, call, re
         assert await sandbox.run(abs, -1) == 1
 
 
-async def test_a_cheap_call_passes_more_slow_ones_than_there_are_workers():
-    async with pool(lane_width=1, quick_seconds=0.2) as sandbox:
+async def test_a_cheap_call_passes_more_slow_ones_than_there_are_workers(tmp_path, monkeypatch):
+    late = tmp_path / "python"  # as on a busy machine, starting takes longer than a quick call may
+    late.write_text(f'#!/bin/sh\nsleep {Caps().quick_seconds}\nexec "{sys.executable}" "$@"\n')
+    late.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(late))
+    async with pool(lane_width=1) as sandbox:
         slow = [asyncio.create_task(sandbox.run(time.sleep, 60)) for _ in range(4)]
         await asyncio.sleep(0)
-        assert await sandbox.run(abs, -1) == 1
+        assert await asyncio.wait_for(sandbox.run(abs, -1), 40) == 1
         assert not any(call.done() for call in slow)
         for call in slow:
             call.cancel()
