@@ -163,8 +163,7 @@ class Sandbox:
         if len(self._exits) == 1 and not self._spare and key not in ("", ANONYMOUS):
             self._spare = asyncio.create_task(self._start_spare())
         if not warm:  # or its start would count as the call's time, and a cheap call would pass for slow
-            await self._call(process, _PING)
-            self._idle.pop(process).cancel()
+            await self._exchange(process, _PING)
         return process
 
     def _take_idle(self, leave: int, lowered: bool) -> Process | None:
@@ -215,13 +214,19 @@ class Sandbox:
         return process
 
     async def _call(self, process: Process, request: bytes) -> _Outcome:
+        reply = await self._exchange(process, request)
+        reap_after = 0 if self._closed else self._caps.idle_seconds
+        self._idle[process] = asyncio.get_running_loop().call_later(reap_after, self._retire, process)
+        return cast(_Outcome, pickle.loads(reply))
+
+    async def _exchange(self, process: Process, request: bytes) -> bytes:
         assert process.stdin and process.stdout
         try:
             async with asyncio.timeout(self._caps.wall_seconds):
                 if not process.stdin.is_closing():  # else it has died, as the read will show
                     process.stdin.write(request)
                 (length,) = worker.HEADER.unpack(await process.stdout.readexactly(worker.HEADER.size))
-                reply = await process.stdout.readexactly(length)
+                return await process.stdout.readexactly(length)
         except asyncio.IncompleteReadError:
             raise self._cause_of_death(await process.wait()) from None
         except TimeoutError:
@@ -230,9 +235,6 @@ class Sandbox:
         except BaseException:
             self._retire(process)
             raise
-        reap_after = 0 if self._closed else self._caps.idle_seconds
-        self._idle[process] = asyncio.get_running_loop().call_later(reap_after, self._retire, process)
-        return cast(_Outcome, pickle.loads(reply))
 
     def _retire(self, process: Process) -> None:
         if reaper := self._idle.pop(process, None):
