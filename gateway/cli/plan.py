@@ -14,7 +14,7 @@ from gateway.config.units import format_size
 from gateway.core.errors import GatewayError
 from gateway.core.types import Json
 from gateway.fleet.catalog import Catalog, Entry
-from gateway.fleet.planning import fetch_files
+from gateway.fleet.files import fetch_files
 from gateway.policy.entities import Deployment, Plan, Replica
 from gateway.policy.evict import find_room, why_no_room
 from gateway.policy.place import HOST, Shares

@@ -1,7 +1,7 @@
 """`llama-gateway pull`: fetch now what `serve` would fetch at first use."""
 
 from gateway.config.settings import Settings
-from gateway.fleet.planning import fetch_files
+from gateway.fleet.files import fetch_files
 from gateway.store.bars import progress_bars
 from gateway.store.header import read_card
 from gateway.store.store import Store

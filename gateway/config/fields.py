@@ -119,6 +119,16 @@ def _lower(value: object) -> object:
 
 
 Located = Annotated[Path, AfterValidator(_located)]
+
+
+def _build(given: Any) -> int | str:
+    name = str(given).strip().lower()
+    if not re.fullmatch(r"[1-9]\d{0,8}|b\d{1,9}|v\d+(\.\d+){2}(-[a-z0-9.]+)?|latest", name, re.ASCII):
+        raise ValueError("write a tag such as v1.0.0 or b11500, a number such as 9222, or latest")
+    return int(name) if name.isdecimal() else name
+
+
+BuildName = Annotated[int | str, PlainValidator(_build)]
 Program = Annotated[Path, AfterValidator(_program)]
 Source = Annotated[str, Field(min_length=1), AfterValidator(_source)]
 Url = Annotated[str, AfterValidator(_url)]

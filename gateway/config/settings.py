@@ -16,6 +16,7 @@ from pydantic import Field, SecretStr, ValidationInfo, field_validator, model_va
 from gateway.config import flags
 from gateway.config.fields import (
     AnyCase,
+    BuildName,
     Expiry,
     Located,
     Name,
@@ -30,11 +31,12 @@ from gateway.config.fields import (
 )
 from gateway.config.presets import Preset
 from gateway.config.units import Count, Duration, Lifetime, RequestRate, Size, TokenBudget
-from gateway.core.model import Kind, name_key
+from gateway.core.model import EngineChoice, Kind, name_key
 from gateway.core.names import Names
 
 MIB = 2**20
 _OF_A_VARIANT = {"base", "aliases", "defaults", "overrides", "fallback"}
+_OF_A_PROCESS = {"mmproj", "replicas", "args", "speculate", "llama_server", "llama_build", "env"}
 
 
 class Timeouts(Section):
@@ -134,7 +136,9 @@ class ModelSettings(Section):
     defaults: Preset = Field(default_factory=dict)
     overrides: Preset = Field(default_factory=dict)
     fallback: tuple[Name, ...] = ()
+    speculate: bool | None = None
     llama_server: Program | None = None
+    llama_build: BuildName | None = None
     env: dict[str, str] = Field(default_factory=dict)
 
     @property
@@ -185,7 +189,7 @@ class ModelSettings(Section):
             return self
         if bool(self.source) == bool(self.urls):
             raise ValueError("give either `source` (a GGUF path or hf:owner/repo) or `urls`")
-        other = {"mmproj", "replicas", "args", "llama_server", "env"} if self.urls else {"api_key"}
+        other = _OF_A_PROCESS if self.urls else {"api_key"}
         if misplaced := sorted(other & self.model_fields_set):
             raise ValueError(f"`{misplaced[0]}` has no effect with `{'urls' if self.urls else 'source'}`")
         if self.pinned and self.lifetime != math.inf:
@@ -220,7 +224,7 @@ class Settings(Section):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
 
     llama_server: Program | None = None
-    llama_build: Count = 9222
+    llama_build: BuildName | None = None
     models: dict[Name, ModelSettings] = Field(default_factory=dict)
     models_dir: Located | None = None
     max_loaded: Count | None = None
@@ -312,8 +316,12 @@ class Settings(Section):
         base = self.models[name].base
         return (base and self.names.exact(base)) or name
 
-    def engine_of(self, model: ModelSettings) -> Path | int:
-        return model.llama_server or self.llama_server or self.llama_build
+    @property
+    def usual_engine(self) -> EngineChoice:
+        return self.llama_server or self.llama_build
+
+    def engine_of(self, model: ModelSettings) -> EngineChoice:
+        return model.llama_server or model.llama_build or self.usual_engine
 
     def with_models(self, models: dict[str, ModelSettings]) -> Self:
         """A copy with these models too. Raises ValueError if they do not go with the rest."""

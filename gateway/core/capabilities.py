@@ -17,6 +17,7 @@ class Capabilities:
     identity: str = ""  # of its build and vocabulary
     seed: int | None = None  # that it uses for a request without one, unless that is random
     vision: bool = False
+    speculation: str = ""  # the kinds that the gateway has turned on, as `--spec-type` names them
     shared_kv: bool = False
     kv_tokens: int | None = None  # of a shared cache, if known. It may hold more than one request can use
     several_choices: bool = True

@@ -47,6 +47,8 @@ class Shape:
     output: int
     heads: int
     window: int  # of sliding-window attention, or 0
+    mtp_layers: int = 0  # of a head that drafts the next tokens, if the file has its weights
+    recurrent: bool = False  # some layers keep a state that cannot be rolled back token by token
     short_context: int = 0  # above which the model scales positions by other factors, if it has two sets
 
 
@@ -65,6 +67,12 @@ class Engine:
     server: Path
     library: Path | None  # libllama; None for a statically linked server
     identity: str  # changes whenever the build does
+    name: str = ""  # as `engine list` shows it, or the path of the user's own server
+
+
+# What a config asks for: the user's own llama-server, conda-forge's build of a number, a tag of llama.cpp
+# or `latest`. None stands for the default engine.
+EngineChoice = Path | int | str | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -49,6 +49,23 @@ class LoadProgress:
 
 
 @dataclass(frozen=True, slots=True)
+class EngineStatus:
+    """A build of llama.cpp that is in use."""
+
+    name: str
+    kernels: tuple[str, ...] = ()  # the CPU's vector instructions that it uses
+    advice: str | None = None  # what of this machine it leaves unused, and the command that cures that
+
+
+@dataclass(frozen=True, slots=True)
+class Speeds:
+    """Tokens a second of a model's recent requests. None until one was long enough to time."""
+
+    reading: float | None = None
+    writing: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class ModelStatus:
     name: str
     aliases: tuple[str, ...] = ()
@@ -69,6 +86,11 @@ class ModelStatus:
     pinned: bool = False
     base: str | None = None  # of a variant, which has that model's slots and no replicas of its own
     fallback: tuple[str, ...] = ()
+    engine: str | None = None  # the name of one of the fleet's `engines`
+    speculation: str | None = None  # as `--spec-type` names it
+    speeds: Speeds = Speeds()
+    changing: bool = False  # a new engine, flag or file is being tried
+    change_error: str | None = None  # why the last change was refused, so that the model runs as before
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,4 +116,5 @@ class FleetStatus:
     models: tuple[ModelStatus, ...] = ()
     devices: tuple[DeviceStatus, ...] = ()
     nodes: tuple[NodeStatus, ...] = ()
+    engines: tuple[EngineStatus, ...] = ()
     saved: str = ""  # the prompt cache's conversations, for fronts

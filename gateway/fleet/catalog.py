@@ -27,6 +27,7 @@ from gateway.fleet.base import (
     only_of_kind,
     removed,
 )
+from gateway.fleet.files import fetch_files, own_projector
 from gateway.fleet.hardware import Hardware
 from gateway.fleet.planning import Planner
 from gateway.policy.entities import Plan
@@ -92,7 +93,7 @@ class Catalog:
         """Applies the difference, and returns the entries that were removed or replaced."""
         before, self._settings, self._planner.settings = self._settings, settings, settings
         self._revision += 1
-        usual = settings.llama_server or settings.llama_build
+        usual = settings.usual_engine
         self.hardware.keep_only({usual, *map(settings.engine_of, settings.models.values())})
         old, self.entries = self.entries, {}
         pulled = {name: model for name, model in self._pulled.items() if self._hub_source(name)}
@@ -176,7 +177,7 @@ class Catalog:
                 with contextlib.suppress(GatewayError):
                     card = entry.card = (await self._planner.header(file, settings.kind)).card
                     entry.model.kind = card.kind
-                    entry.own_projector = bool(planning.own_projector(self._store, settings))
+                    entry.own_projector = bool(own_projector(self._store, settings))
         for name, entry in list(self.entries.items()):
             with contextlib.suppress(GatewayError, OSError):
                 if self.entries.get(name) is not entry or not entry.card:
@@ -234,8 +235,8 @@ class Catalog:
         try:
             if settings.source:
                 here = self._store.cached(settings.source) and self._has_engine(settings)
-                await self._planner.build(settings, report)
-                await planning.fetch_files(self._store, settings, report)
+                build = await self._planner.build(settings, report)
+                await fetch_files(self._store, settings, report, build.engine)
                 self._revision += not here
                 basis = self._basis
                 plan, launches = await self._plan(entry, {})
@@ -293,7 +294,7 @@ class Catalog:
         return (await self._plan(entry, {}, context_only=True))[1][0].n_ctx
 
     def _has_engine(self, model: ModelSettings) -> bool:
-        return self._store.has_engine(self._settings.engine_of(model))
+        return self._store.engines.find(self._settings.engine_of(model)) is not None
 
     def _hub_source(self, name: str) -> str | None:
         """The source behind one of Ollama's Hugging Face names, if the config allows pulling it."""

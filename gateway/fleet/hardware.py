@@ -4,14 +4,13 @@ import asyncio
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 
 import structlog
 
 from gateway.core.errors import GatewayError
-from gateway.core.model import OnProgress
+from gateway.core.model import EngineChoice, OnProgress
 from gateway.policy.place import HOST, Shares
-from gateway.store.gpu import detect_gpus
+from gateway.store.engines.gpu import detect_gpus
 from gateway.store.store import Store
 from gateway.supervisor.devices import Build, Device, Env, host_memory, list_devices
 
@@ -23,20 +22,20 @@ _NOISE = 256 << 20
 class Hardware:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._surveys: dict[tuple[Path | int, Env], asyncio.Task[Build]] = {}
+        self._surveys: dict[tuple[EngineChoice, Env], asyncio.Task[Build]] = {}
         self._names: dict[Build, dict[str, str]] = {}
         self.devices: dict[str, Device] = {}  # under the name that the first build to list each gave it
         self._free: Shares = {}  # as last read, if our backends' buffers were freed
         self._steady: Shares = {}  # the same, without the ups and downs that are not worth a new plan
         self.revision = 0  # counts the changes to that
 
-    async def build(self, choice: Path | int, env: Env, on_progress: OnProgress | None) -> Build:
+    async def build(self, choice: EngineChoice, env: Env, on_progress: OnProgress | None) -> Build:
         survey = self._surveys.get((choice, env))
         if survey is None or (survey.done() and survey.exception()):
             survey = self._surveys[choice, env] = asyncio.create_task(self._survey(choice, env, on_progress))
         return await asyncio.shield(survey)
 
-    def keep_only(self, choices: Collection[Path | int]) -> None:
+    def keep_only(self, choices: Collection[EngineChoice]) -> None:
         """So that a build that comes back into the config is looked at anew."""
         self._surveys = {key: survey for key, survey in self._surveys.items() if key[0] in choices}
 
@@ -92,7 +91,7 @@ class Hardware:
         for survey in self._surveys.values():
             survey.cancel()
 
-    async def _survey(self, choice: Path | int, env: Env, on_progress: OnProgress | None) -> Build:
+    async def _survey(self, choice: EngineChoice, env: Env, on_progress: OnProgress | None) -> Build:
         engine = await self._store.engine(choice, on_progress)
         build = await Build.survey(engine, env)
         # The variant's name does not tell: a CPU build may include Vulkan, and any build may lack a driver.

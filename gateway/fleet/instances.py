@@ -13,7 +13,6 @@ from gateway.config import flags
 from gateway.config.settings import ModelSettings
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError
-from gateway.core.model import Kind
 from gateway.fleet.hardware import Hardware
 from gateway.fleet.prompt_cache import PromptCache
 from gateway.policy.blame import Cause, cause_of_exit
@@ -215,10 +214,6 @@ class RemoteInstance(Instance):
             await wait_until_up(self._endpoint, lambda: time.monotonic() < give_up)
             capabilities = await read_capabilities(self._endpoint, before)
             kind = self._settings.kind
-            if not (capabilities.refuses_wrong_kind or kind) and await do_least_work(
-                self._endpoint, Kind.RERANK, self._stall
-            ):
-                kind = Kind.RERANK  # which a chat would abort
             if not await shows_slots(self._endpoint, self._stall):
                 structlog.get_logger().warning(
                     "without /slots a long prompt looks like a hang; start the server with --slots",
@@ -228,7 +223,7 @@ class RemoteInstance(Instance):
         except (TransportError, GatewayError, ValueError) as error:
             raise LoadFailed(f"{self._endpoint.address}: {error}") from None
         given = self._settings
-        automatic = capabilities.shares_kv_by_default and capabilities.slots == AUTO_SLOTS
+        automatic = capabilities.slots == AUTO_SLOTS
         capabilities = replace(
             capabilities,
             n_ctx=min(capabilities.n_ctx, given.context or capabilities.n_ctx),

@@ -13,6 +13,7 @@ from gateway.config import flags
 from gateway.config.settings import ModelSettings, Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Card, Kind, ModelFile, OnProgress
+from gateway.fleet.files import own_projector
 from gateway.fleet.fitting import Fit, Fitter, Wish, advice
 from gateway.fleet.hardware import OVERHEAD, Hardware
 from gateway.policy.allot import MAX_CLAIMS, Claim, Portion, allot
@@ -27,21 +28,6 @@ from gateway.supervisor.devices import Build
 from gateway.supervisor.estimator import Estimator
 
 DEFAULT_SLOTS = 4
-
-
-async def fetch_files(
-    store: Store, settings: ModelSettings, on_progress: OnProgress | None
-) -> tuple[Path, Path | None]:
-    assert settings.source is not None
-    file = await store.fetch(settings.source, on_progress)
-    if settings.mmproj:
-        return file, await store.fetch(settings.mmproj, on_progress, projector=True)
-    return file, own_projector(store, settings)
-
-
-def own_projector(store: Store, settings: ModelSettings) -> Path | None:
-    wanted = not flags.has(settings.args, flags.NO_PROJECTOR)
-    return store.own_projector(settings.source) if wanted and settings.source else None
 
 
 def plan_remote(name: str, settings: ModelSettings) -> Plan:
@@ -73,9 +59,9 @@ class Planner:
 
     async def build(self, model: ModelSettings, on_progress: OnProgress | None = None) -> Build:
         settings = self.settings
-        usual = settings.llama_server or settings.llama_build
+        usual = settings.usual_engine
         # The first build to list a card names it, and that should not depend on which model is asked for.
-        if (model.env or model.llama_server) and self._store.has_engine(usual):
+        if (model.env or model.llama_server) and self._store.engines.find(usual):
             with suppress(GatewayError):
                 await self._hardware.build(usual, (), None)
         return await self._hardware.build(settings.engine_of(model), tuple(model.env.items()), on_progress)
@@ -188,7 +174,7 @@ class Planner:
 
     async def _claim(self, name: str, model: ModelSettings, on_gpu: bool) -> Claim | None:
         """None for a model that is not here yet, that is broken, or that runs elsewhere."""
-        if not self._store.has_engine(self.settings.engine_of(model)):
+        if not self._store.engines.find(self.settings.engine_of(model)):
             return None
         try:
             wish = await self.wish(name, model)

@@ -158,7 +158,14 @@ def _shape(
         if "rope_factors_long.weight" in sizes
         else 0
     )
-    return Shape(layers, embeddings, rest + tied, _number(shape.get("attention.head_count")), window, short)
+    return Shape(
+        layers,
+        embeddings,
+        rest + tied,
+        _number(shape.get("attention.head_count")),
+        window,
+        short_context=short,
+    )
 
 
 def _has_infill_tokens(keys: dict[str, Value], vocabulary: Strings) -> bool:

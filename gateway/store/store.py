@@ -6,12 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from gateway.core.errors import GatewayError
-from gateway.core.model import Engine, OnProgress
-from gateway.store import conda
+from gateway.core.model import Engine, EngineChoice, OnProgress
 from gateway.store.answers import Answers
-from gateway.store.engine import locate
+from gateway.store.engines.engines import Engines
 from gateway.store.failure import unavailable, writing_to
-from gateway.store.gpu import detect_gpus, variants_for
 from gateway.store.job import run_job
 from gateway.store.lock import locked
 from gateway.store.shelf import Shelf
@@ -36,16 +34,10 @@ class Store:
         self.root = (root or default_root()).absolute()
         self._home = self.root / LAYOUT
         self.answers = Answers(self._home / "answers")
+        self.engines = Engines(self._home / "engines")
 
-    def has_engine(self, choice: Path | int) -> bool:
-        """Whether `engine` would return without installing anything."""
-        return not isinstance(choice, int) or self._prefix(choice, variants_for(detect_gpus())).is_dir()
-
-    async def engine(self, choice: Path | int, on_progress: OnProgress | None = None) -> Engine:
-        """The user's own llama-server, or a conda-forge build by its number."""
-        if isinstance(choice, int):
-            choice = await self._install(choice, variants_for(detect_gpus()), on_progress)
-        return locate(choice)
+    async def engine(self, choice: EngineChoice = None, on_progress: OnProgress | None = None) -> Engine:
+        return await self.engines.get(choice, on_progress)
 
     async def fetch(
         self, source: str, on_progress: OnProgress | None = None, *, projector: bool = False
@@ -90,21 +82,6 @@ class Store:
 
     def _shelf(self, source: str, projector: bool) -> Shelf:
         return Shelf(self._home / "models", HubSource.parse(source), projector)
-
-    def _prefix(self, build: int, variants: tuple[str, ...]) -> Path:
-        return self._home / "engines" / f"{build}-{variants[0]}"
-
-    async def _install(self, build: int, variants: tuple[str, ...], on_progress: OnProgress | None) -> Path:
-        prefix = self._prefix(build, variants)
-        best, *others = ([f"llama.cpp {build}.* {variant}*"] for variant in variants)
-        try:
-            await conda.install(best, prefix, on_progress, fallbacks=others, label=f"llama.cpp {build}")
-        except GatewayError as error:
-            raise unavailable(f"{error} `llama_server:` names a llama-server of your own.") from error
-        server = prefix / "bin" / "llama-server"
-        if not server.exists():
-            raise unavailable(f"{prefix} has no llama-server. Remove the folder, or choose a newer build.")
-        return server
 
 
 class HeaderStore(Store):

@@ -9,7 +9,7 @@ from gateway.app import Gateway
 from gateway.config.settings import Settings
 from gateway.fleet import hardware, planning
 from gateway.fleet.catalog import Catalog
-from gateway.store.gpu import Gpu
+from gateway.store.engines.gpu import Gpu
 from gateway.store.store import Store
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from gateway.core.errors import GatewayError
-from gateway.store.gpu import Gpu, detect_gpus, variants_for
+from gateway.store.engines.gpu import Gpu, detect_gpus, variants_for
 from gateway.store.store import Store
 
 

@@ -1,0 +1,1 @@
+"""The builds of llama.cpp on this machine: installing, compiling and choosing them."""
