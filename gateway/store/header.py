@@ -17,6 +17,11 @@ _BLOCK = re.compile(r"blk\.(\d{1,4})\.", re.ASCII)
 # Every so many layers, one sees the whole context. These headers do not say so, because llama.cpp knows.
 # Only a build too old for an estimator goes by this, so it need not follow new models.
 _WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "cohere2": 4, "gpt-oss": 2}
+# The keys that size or place a layer's running state.
+_STATE_KEYS = (
+    *("ssm.", "wkv.", "kda.", "shortconv."),
+    *("full_attention_interval", "attention.recurrent_layers", "attention.compress_ratios"),
+)
 
 # llama.cpp takes each fill-in-the-middle token from a key or, failing that, finds it by its spelling.
 _INFILL_ROLES = (
@@ -158,12 +163,17 @@ def _shape(
         if "rope_factors_long.weight" in sizes
         else 0
     )
+    # Conversions often keep the key and drop the head, whose layers are the last of the file.
+    mtp = _number(shape.get("nextn_predict_layers"))
+    has_head = mtp < len(layers) and f"blk.{len(layers) - mtp}.nextn.eh_proj.weight" in sizes
     return Shape(
         layers,
         embeddings,
         rest + tied,
         _number(shape.get("attention.head_count")),
         window,
+        mtp_layers=mtp if has_head else 0,
+        recurrent=any(key.startswith(_STATE_KEYS) for key in shape),
         short_context=short,
     )
 

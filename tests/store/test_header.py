@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gateway.core.errors import GatewayError
 from gateway.core.model import Card, Kind
 from gateway.store import ggml
-from gateway.store.header import read_card
+from gateway.store.header import read_card, read_model
 from tests.store.samples import write_model
 
 SHAPE = {
@@ -84,6 +84,29 @@ def test_the_kv_cache_counts_only_layers_that_have_one(path, keys, expected):
 )
 def test_infill_tokens_are_found_by_key_or_by_spelling(path, keys):
     assert read_card(write_model(path, keys=keys)).infill
+
+
+@pytest.mark.parametrize(
+    ("declared", "tensor", "layers"),
+    [(1, "blk.3", 1), (2, "blk.2", 2), (1, "other", 0), (0, "blk.3", 0), (4, "blk.0", 0)],
+)
+def test_an_mtp_head_counts_only_with_its_weights_and_a_trunk(path, declared, tensor, layers):
+    keys = SHAPE | {".nextn_predict_layers": declared}
+    write_model(path, keys=keys, tensors=[f"{tensor}.nextn.eh_proj.weight"])
+    assert read_model(path).shape.mtp_layers == layers
+
+
+@pytest.mark.parametrize(
+    ("key", "recurrent"),
+    [
+        (".ssm.state_size", True),
+        (".wkv.head_size", True),
+        (".shortconv.l_cache", True),
+        (".attention.sliding_window", False),
+    ],
+)
+def test_a_running_state_is_found_by_its_keys_whatever_the_architecture(path, key, recurrent):
+    assert read_model(write_model(path, "unheard-of", SHAPE | {key: 4})).shape.recurrent is recurrent
 
 
 def test_a_vocabulary_larger_than_one_read_is_counted(path):
