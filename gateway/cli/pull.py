@@ -19,6 +19,7 @@ async def pull(settings: Settings, names: list[str]) -> int:
             engine = await store.engine(choice, on_progress)
             print(f"llama-server: {engine.server}")
         for name, model in local.items():
-            file, _ = await fetch_files(store, model, on_progress)
+            engine = await store.engine(settings.engine_of(model))
+            file, _ = await fetch_files(store, model, on_progress, engine)
             print(f"{name} ({model.kind or read_card(file).kind}): {file}")
     return 0

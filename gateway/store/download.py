@@ -6,30 +6,54 @@ from pathlib import Path
 
 from gateway.core.errors import GatewayError
 from gateway.core.model import OnProgress
-from gateway.store.container import read_container
+from gateway.store.architecture import check_architecture
+from gateway.store.container import Container, read_container
 from gateway.store.disk import check_space, publish
 from gateway.store.failure import unavailable
 from gateway.store.header import read_card
 from gateway.store.hollow import HollowRevision
 from gateway.store.hub import Revision
 from gateway.store.shelf import Shelf
-from gateway.store.source import HubSource, is_gguf, pick_files
+from gateway.store.source import HubSource, is_gguf, pick_files, projector_for
 
 
 def download(
-    scratch: Path, report: OnProgress, *, models: str, source: str, projector: bool, hollow: bool = False
+    scratch: Path,
+    report: OnProgress,
+    *,
+    models: str,
+    source: str,
+    projector: bool,
+    hollow: bool = False,
+    with_projector: bool = False,
+    server: str | None = None,
 ) -> None:
+    """`server` is the llama-server that must know the model's architecture."""
     shelf = Shelf(Path(models), HubSource.parse(source), projector)
     revision = (HollowRevision if hollow else Revision).latest(shelf.source.repository)
     if not any(map(is_gguf, revision.sizes)):
         _convert(shelf, revision, scratch, report)
         return
-    first = _download_gguf(shelf, revision, scratch, report)
+    names, home = (
+        pick_files(shelf.source, revision.sizes, projector=projector),
+        shelf.folder / revision.commit,
+    )
+    if server:
+        start = HollowRevision(revision.repository, revision.commit, revision.sizes)
+        header = _read(start.download(names[0], scratch / "header"), revision)
+        architecture = header.keys.get("general.architecture")
+        if isinstance(architecture, str) and architecture != "clip":  # `read_card` explains those
+            check_architecture(Path(server), architecture)
+    offered = None if projector else projector_for(names[0], revision.sizes)
+    own = offered if with_projector else None
+    _download_ggufs([*names, *filter(None, [own])], home, revision, scratch, report)
+    first = home / names[0]
     if not projector:
         read_card(first)
-    elif read_container(first).keys.get("general.architecture") != "clip":
+    elif not _is_projector(first):
         raise unavailable(f"{first.name} is not a projector. Write `mmproj: hf:{shelf.source.repository}`.")
-    shelf.record(first, scratch)
+    sees = home / own if own and _is_projector(home / own) else None
+    shelf.record(first, scratch, sees, skipped=offered != own)
 
 
 def _convert(shelf: Shelf, revision: Revision, scratch: Path, report: OnProgress) -> None:
@@ -43,22 +67,29 @@ def _convert(shelf: Shelf, revision: Revision, scratch: Path, report: OnProgress
     replace(shelf, projector=False).record(model, scratch, projector)
 
 
-def _download_gguf(shelf: Shelf, revision: Revision, scratch: Path, report: OnProgress) -> Path:
-    names = pick_files(shelf.source, revision.sizes, projector=shelf.projector)
-    home = shelf.folder / revision.commit
+def _download_ggufs(
+    names: list[str], home: Path, revision: Revision, scratch: Path, report: OnProgress
+) -> None:
     # An interrupted fetch, or another spelling of the source, may have brought some shards already.
     wanted = [name for name in names if _size(home / name) != revision.sizes[name]]
-    check_space(shelf.source, scratch, sum(map(revision.cost, wanted)))
+    check_space(revision.repository, scratch, sum(map(revision.cost, wanted)))
     for name in wanted:
         file = revision.download(name, scratch, report)
-        try:
-            read_container(file)
-        except GatewayError as error:
-            raise unavailable(
-                f"{name} in {revision.repository} is damaged or is not GGUF. Choose another file."
-            ) from error
+        _read(file, revision)
         publish(file, home / name)
-    return home / names[0]
+
+
+def _read(file: Path, revision: Revision) -> Container:
+    try:
+        return read_container(file)
+    except GatewayError as error:
+        raise unavailable(
+            f"{file.name} in {revision.repository} is damaged or is not GGUF. Choose another file."
+        ) from error
+
+
+def _is_projector(file: Path) -> bool:
+    return read_container(file).keys.get("general.architecture") == "clip"
 
 
 def _size(path: Path) -> int | None:

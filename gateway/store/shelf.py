@@ -35,16 +35,25 @@ class Shelf:
             return None
 
     def own_projector(self) -> Path | None:
-        """The projector that was converted together with this model."""
+        """The projector that was downloaded or converted together with this model."""
         try:
             return self.folder / str(json.loads(self.ref.read_bytes())["projector"])
         except (OSError, ValueError, LookupError, TypeError):
             return None
 
-    def record(self, first: Path, scratch: Path, own_projector: Path | None = None) -> None:
+    def lacks_projector(self) -> bool:
+        """Whether the repository has one that was not wanted when the model was fetched."""
+        try:
+            return bool(json.loads(self.ref.read_bytes())["projector_skipped"])
+        except (OSError, ValueError, LookupError, TypeError):
+            return False
+
+    def record(
+        self, first: Path, scratch: Path, own_projector: Path | None = None, *, skipped: bool = False
+    ) -> None:
         """The last step of a fetch: only a ref makes files count."""
         paths = [first.with_name(name) for name in shards_of(first.name)]
-        ref: Json = {"source": str(self.source)}
+        ref: Json = {"source": str(self.source)} | ({"projector_skipped": True} if skipped else {})
         if own_projector:
             paths.append(own_projector)
             ref["projector"] = str(own_projector.relative_to(self.folder))

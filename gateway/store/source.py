@@ -11,8 +11,13 @@ _NAME = r"\w[\w.-]{0,95}"
 _SOURCE = re.compile(rf"hf:({_NAME}/{_NAME})(?::([\w.+/ -]{{1,200}}))?", re.ASCII | re.IGNORECASE)
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf\Z", re.ASCII)
 _QUANT = re.compile(r"(?<![^-_./])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?FP?(?:16|32)|MXFP4)(?![^-_./])")
-_DRAFT = re.compile(r"(?:^|/)(?:mtp|eagle3|dflash)-[^/]*\Z", re.IGNORECASE)
-_DEFAULT_QUANTS = ("Q4_K_M", "Q4_K_S", "Q4_0", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16", "F32")
+_DRAFT = re.compile(r"(?:^|/)(?:mtp|eagle3|dflash|dspark)-[^/]*\Z", re.IGNORECASE)
+# llama.cpp passes over these too, but some models have such a word within their names.
+_LIKELY_SIDECAR = re.compile(r"(?:(?:mtp|eagle3|dflash|dspark)-|imatrix)[^/]*\Z")
+_DEFAULT_QUANTS = (
+    *("Q4_K_M", "Q4_K_S", "Q4_0", "MXFP4", "Q4_K_XL"),
+    *("Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16", "F32"),
+)
 _DEFAULT_PROJECTOR_QUANTS = ("F16", "BF16", "Q8_0", "F32")
 
 
@@ -65,7 +70,8 @@ def pick_files(source: HubSource, files: Iterable[str], *, projector: bool = Fal
             raise unavailable(f"{source.repository} holds no {role}. Name a repository that does.")
         # A draft lies beside its model, under the same quantization. It is picked only by its file name.
         models = [name for name in offered if not _DRAFT.search(name)]
-        matches = _quantized(source.selector.upper(), models or offered, projector)
+        models = [name for name in models if not _LIKELY_SIDECAR.search(name)] or models
+        matches = _quantized(source.selector.upper(), models, projector)
         if projector and not matches:  # the quantization is the model's, and projectors come in few
             matches = _quantized("", offered, projector)
         matches = _one_of_each(matches, ggufs)
@@ -80,6 +86,21 @@ def pick_files(source: HubSource, files: Iterable[str], *, projector: bool = Fal
     if missing := [name for name in shards if name not in ggufs]:
         raise unavailable(f"{source} is split, and its part {missing[0]} is missing. Choose another file.")
     return shards
+
+
+def projector_for(model: str, files: Iterable[str]) -> str | None:
+    """As in llama.cpp, the nearest in the model's folder or above. Then the one most like it in name."""
+
+    def words(name: str) -> set[str]:
+        return set(re.split(r"[-_./]", _QUANT.sub("", name.upper())))
+
+    nearness = {
+        name: (name.count("/"), len(words(name) & words(model)))
+        for name in sorted(files)
+        if is_gguf(name) and "mmproj" in name.lower() and model.startswith(name[: name.rfind("/") + 1])
+    }
+    nearest = [name for name in nearness if nearness[name] == max(nearness.values())]
+    return next(iter(_quantized("", nearest, projector=True)), None)
 
 
 def _one_of_each(matches: list[str], ggufs: set[str]) -> list[str]:
@@ -103,7 +124,11 @@ def _named(selector: str, offered: list[str]) -> list[str]:
 
 def _quantized(wanted: str, offered: list[str], projector: bool) -> list[str]:
     def with_quant(quant: str) -> list[str]:
-        return [name for name in offered if _QUANT.findall(name.upper())[-1:] == [quant]]
+        plain, dynamic = (
+            [name for name in offered if _QUANT.findall(name.upper())[-1:] == [spelling]]
+            for spelling in (quant, f"UD-{quant}")
+        )
+        return plain or dynamic
 
     if not wanted:
         defaults = _DEFAULT_PROJECTOR_QUANTS if projector else _DEFAULT_QUANTS

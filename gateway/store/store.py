@@ -40,17 +40,32 @@ class Store:
         return await self.engines.get(choice, on_progress)
 
     async def fetch(
-        self, source: str, on_progress: OnProgress | None = None, *, projector: bool = False
+        self,
+        source: str,
+        on_progress: OnProgress | None = None,
+        *,
+        projector: bool = False,
+        with_projector: bool = False,
+        engine: Engine | None = None,
     ) -> Path:
-        """The GGUF (its first shard) for a path or for `hf:owner/repo[:quant]`."""
-        if found := self.cached(source, projector=projector):
+        """The GGUF (its first shard) for a path or for `hf:owner/repo[:quant]`.
+
+        `projector` picks a projector in place of a model, and `with_projector` brings a model's own along.
+        A model whose architecture `engine` lacks is refused before its weights are downloaded.
+        """
+
+        def here() -> Path | None:
+            partly = with_projector and on_hub(source) and self._shelf(source, False).lacks_projector()
+            return None if partly else self.cached(source, projector=projector)
+
+        if found := here():
             return found
         if not on_hub(source):
             raise unavailable(f"{source} is not a file. Name a GGUF file, or a repository as hf:owner/repo.")
         shelf = self._shelf(source, projector)
         with writing_to(self.root):
             async with locked(shelf.folder / ".lock") as lock:
-                if shelf.find() is None:
+                if here() is None:
                     await run_job(
                         "download",
                         {
@@ -58,6 +73,8 @@ class Store:
                             "source": source,
                             "projector": projector,
                             "hollow": self._hollow,
+                            "with_projector": with_projector,
+                            "server": str(engine.server) if engine else None,
                         },
                         scratch=shelf.folder / ".partial",
                         lock=lock,
@@ -77,7 +94,7 @@ class Store:
             return None
 
     def own_projector(self, source: str) -> Path | None:
-        """Of a fetched model that was converted from a checkpoint with a vision encoder."""
+        """The projector that came with a fetched model."""
         return self._shelf(source, False).own_projector() if on_hub(source) else None
 
     def _shelf(self, source: str, projector: bool) -> Shelf:
@@ -95,4 +112,4 @@ class HeaderStore(Store):
 
     def _shelf(self, source: str, projector: bool) -> Shelf:
         shelf = super()._shelf(source, projector)
-        return shelf if shelf.find() else replace(shelf, models=self._scratch)
+        return shelf if shelf.find() and not shelf.lacks_projector() else replace(shelf, models=self._scratch)

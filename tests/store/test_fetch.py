@@ -8,8 +8,10 @@ from subprocess import PIPE
 import psutil
 import pytest
 
+from gateway.config.settings import ModelSettings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Progress
+from gateway.fleet.files import fetch_files
 from gateway.store.download import download
 from gateway.store.header import read_card
 from gateway.store.hub import Revision
@@ -58,6 +60,33 @@ async def test_a_model_and_its_projector_are_fetched_once(hub, store, model, mon
     monkeypatch.setattr(sys, "executable", "/no/worker/can/start")
     assert await Store(store.root).fetch("hf:O/R") == store.cached("hf:o/r:Q4_K_M") == path
     assert hub.requests == []
+
+
+async def test_a_repositorys_projector_comes_along_once_it_is_wanted(hub, store, model, monkeypatch):
+    blind, seeing = ModelSettings(source="hf:o/r", args=["--no-mmproj"]), ModelSettings(source="hf:o/r")
+    file, projector = await fetch_files(store, blind, None)
+    assert (projector, hub.downloads) == (None, [model.name])
+    with monkeypatch.context() as offline:
+        offline.setenv("HF_HUB_OFFLINE", "1")
+        assert await fetch_files(store, seeing, None) == (file, None)
+    assert await fetch_files(store, seeing, None) == (file, file.with_name("mmproj-F16.gguf"))
+    assert hub.downloads == [model.name, "mmproj-F16.gguf"]
+    hub.requests.clear()
+    assert (await fetch_files(store, seeing, None))[1] and await fetch_files(store, blind, None) == (
+        file,
+        None,
+    )
+    assert hub.requests == []
+
+
+async def test_an_architecture_that_the_engine_lacks_is_refused_before_its_weights(hub, store, model):
+    engine = await Store().engine()
+    hub.add("o/new", {"m.gguf": write_model(model.with_name("new.gguf"), "unheard-of")})
+    with pytest.raises(GatewayError, match=r"'unheard-of'.*engine install latest.*engine build.*llama_build"):
+        await fetch_files(store, ModelSettings(source="hf:o/new"), None, engine)
+    assert (hub.headers, hub.downloads, store.cached("hf:o/new")) == (["m.gguf"], [], None)
+    file, _ = await fetch_files(store, ModelSettings(source="hf:o/r"), None, engine)
+    assert file.read_bytes() == model.read_bytes()
 
 
 async def test_a_split_model_comes_whole_and_a_lost_shard_is_fetched_again(hub, store, tmp_path):
@@ -160,7 +189,7 @@ async def test_a_local_file_is_used_where_it_lies(store, model):
     assert not store.root.exists()
 
 
-def test_layout_v1_stays_readable(store):
+async def test_layout_v1_stays_readable_without_the_network(hub, store):
     folder = store.root / "v1/models/owner/repo"
     for name in ("refs", "abc"):
         (folder / name).mkdir(parents=True)
@@ -168,6 +197,8 @@ def test_layout_v1_stays_readable(store):
     ref = {"source": "hf:Owner/Repo:Q8_0", "files": [{"path": "abc/m.gguf", "bytes": 4}]}
     (folder / "refs/model-fddc27701d571b88.json").write_text(json.dumps(ref))
     assert store.cached("hf:Owner/Repo:Q8_0") == folder / "abc/m.gguf"
+    settings = ModelSettings(source="hf:Owner/Repo:Q8_0")
+    assert (await fetch_files(store, settings, None), hub.requests) == ((folder / "abc/m.gguf", None), [])
 
 
 def test_the_default_root_honours_an_absolute_xdg_cache_home(monkeypatch, tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 
 from gateway.core.errors import GatewayError
-from gateway.store.source import HubSource, pick_files
+from gateway.store.source import HubSource, pick_files, projector_for
 
 SPLIT = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
 FILES = [
@@ -79,10 +79,48 @@ def test_a_quantization_that_is_there_split_and_merged_is_one_model():
     assert pick("Q4_K_M", ["m-q4_k_m.gguf", split[0]]) == ["m-q4_k_m.gguf"]
 
 
-@pytest.mark.parametrize("draft", ["mtp-m-Q4_K_M.gguf", "drafts/EAGLE3-m-Q4_K_M.gguf", "dflash-m-Q8_0.gguf"])
-def test_a_draft_is_picked_only_when_it_is_named_or_alone(draft):
+@pytest.mark.parametrize(
+    ("quants", "expected"),
+    [
+        (["UD-Q4_K_M", "Q8_0"], "UD-Q4_K_M"),
+        (["UD-Q4_K_M", "Q4_K_M"], "Q4_K_M"),
+        (["UD-Q4_K_XL", "Q8_0", "BF16"], "UD-Q4_K_XL"),
+        (["UD-Q6_K", "Q8_0"], "UD-Q6_K"),
+    ],
+)
+def test_a_dynamic_quantization_stands_for_the_plain_one(quants, expected):
+    files = [f"m-{quant}.gguf" for quant in quants]
+    assert pick("", files) == pick(expected.removeprefix("UD-"), files) == [f"m-{expected}.gguf"]
+
+
+@pytest.mark.parametrize("name", ["m-dspark-Q4_K_M.gguf", "m-imatrix-Q4_K_M.gguf"])
+def test_a_name_that_only_mentions_a_sidecar_is_the_last_choice(name):
+    assert pick("", [name, "m-Q8_0.gguf"]) == ["m-Q8_0.gguf"]
+    assert pick("", [name]) == [name]
+
+
+@pytest.mark.parametrize(
+    ("model", "files", "expected"),
+    [
+        ("Q8_0/m-Q8_0.gguf", FILES, "mmproj-m-F16.gguf"),
+        ("b/m.gguf", ["mmproj-F16.gguf", "a/mmproj-F16.gguf", "b/mmproj-F32.gguf"], "b/mmproj-F32.gguf"),
+        ("m-9b-Q8_0.gguf", ["mmproj-m-2b-Q8_0.gguf", "mmproj-m-9b-F16.gguf"], "mmproj-m-9b-F16.gguf"),
+        ("m.gguf", ["other/mmproj.gguf", "mmproj.txt"], None),
+    ],
+)
+def test_a_models_own_projector_is_the_nearest(model, files, expected):
+    assert projector_for(model, files) == expected
+
+
+@pytest.mark.parametrize(
+    "draft",
+    ["mtp-m-Q4_K_M.gguf", "drafts/EAGLE3-m-Q4_K_M.gguf", "dflash-m-Q8_0.gguf", "dspark-m-Q4_K_M.gguf"],
+)
+def test_a_draft_is_picked_only_when_it_is_named(draft):
     files = [draft, "m-Q8_0.gguf"]
     assert pick("", files) == pick("Q8_0", files) == ["m-Q8_0.gguf"]
-    assert pick(draft, files) == pick("", [draft]) == [draft]
+    assert pick(draft, files) == [draft]
+    with pytest.raises(GatewayError, match="matches no file"):
+        pick("", [draft])
     with pytest.raises(GatewayError, match="matches no file"):
         pick("Q4_K_M", files)

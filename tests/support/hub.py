@@ -32,6 +32,7 @@ class Hub:
     def __init__(self) -> None:
         self.requests: list[str] = []  # every path asked for
         self.downloads: list[str] = []  # the files whose content was asked for
+        self.headers: list[str] = []  # and those of which only the start was
         self.stall_on: str | None = None  # this file stops half way, until `resume` is set
         self.sizes: dict[str, int] = {}  # listed in place of the true ones
         self.stalled = threading.Event()
@@ -106,10 +107,11 @@ class _Handler(BaseHTTPRequestHandler):
         self._start(200, len(data), {"X-Repo-Commit": repository.commit, "ETag": f'"{etag}"'})
         if self.command == "HEAD":
             return
-        self.hub.downloads.append(name)
+        only_header = self.headers.get("Range", "").startswith("bytes=0-")
+        (self.hub.headers if only_header else self.hub.downloads).append(name)
         with suppress(ConnectionError):
             self.wfile.write(data[: len(data) // 2])
-            if name == self.hub.stall_on:
+            if name == self.hub.stall_on and not only_header:
                 self.hub.stalled.set()
                 self.hub.resume.wait()
             self.wfile.write(data[len(data) // 2 :])
