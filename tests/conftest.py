@@ -62,11 +62,11 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def fetched():
-    """Both builds and the starter models, in the user's cache."""
+    """The newest build under None, build 9222, and the starter models under their sources."""
 
     async def fetch():
         store = Store()
-        engines = {build: await store.engine(build) for build in (9222, 5649)}
+        engines = {build: await store.engine(build) for build in (None, 9222)}
         return engines | {source: await store.fetch(source) for source in (CHAT, EMBED, RERANK)}
 
     return asyncio.run(fetch())
@@ -83,7 +83,7 @@ def gateway(fetched):
 def old_gateway(fetched):
     models = starters()
     models["chat"]["args"] += ["--cache-type-k", "f32", "--cache-type-v", "f32"]  # it reads twice as fast
-    with Served({"llama_build": 5649, "models": models}) as served:
+    with Served({"llama_build": 9222, "models": models}) as served:
         yield served
 
 
@@ -95,13 +95,13 @@ def _puppets(build):
 @pytest.fixture(scope="session")
 def puppet_gateway(fetched):
     """Shared as `gateway` is. Its `chat` makes small talk, and its `caller` calls tools."""
-    with _puppets(9222) as served:
+    with _puppets(None) as served:
         yield served
 
 
 @pytest.fixture(scope="session")
 def old_puppet_gateway(fetched):
-    with _puppets(5649) as served:
+    with _puppets(9222) as served:
         yield served
 
 

@@ -51,19 +51,15 @@ def read_triggers(body: Json, n_vocab: int | None) -> tuple[Trigger, ...]:
     return triggers if lazy else ()
 
 
-def check_triggers(triggers: tuple[Trigger, ...], grammar: str, whole_match: bool = False) -> list[str]:
+def check_triggers(triggers: tuple[Trigger, ...], grammar: str) -> list[str]:
     """Raises unless each trigger is safe to run, and starts text that the grammar takes.
 
     Returns those texts. A token terminal matches none of them, unless the caller has spelled it out.
-    With `whole_match`, a PATTERN starts the grammar where it matches, and not at its first group.
     """
     matcher = Matcher(parse(grammar)) if grammar else None
     found = []
     for trigger in triggers:
-        from_group = trigger.kind is TriggerKind.FULL_PATTERN or not whole_match
-        openings = (
-            [trigger.value] if trigger.kind <= TriggerKind.WORD else _check_pattern(trigger.value, from_group)
-        )
+        openings = [trigger.value] if trigger.kind <= TriggerKind.WORD else _check_pattern(trigger.value)
         for opening in openings:
             found.append(opening)
             mismatch = matcher and matcher.mismatch(opening)
@@ -125,7 +121,7 @@ def _read_trigger(entry: object, n_vocab: int | None) -> Trigger:
     return Trigger(kind, value, token)
 
 
-def _check_pattern(pattern: str, from_group: bool) -> list[str]:
+def _check_pattern(pattern: str) -> list[str]:
     """Refuses a pattern that std::regex rejects or is slow on. Returns texts that it may fire on."""
     try:
         whole = read_pattern(pattern)
@@ -139,7 +135,7 @@ def _check_pattern(pattern: str, from_group: bool) -> list[str]:
         )
     if not all(sample.text for sample in whole.samples):
         raise _unsafe(pattern, "matches the empty text, so it fires on any token. Remove grammar_lazy.")
-    return [sample.text[sample.capture or 0 :] if from_group else sample.text for sample in whole.samples]
+    return [sample.text[sample.capture or 0 :] for sample in whole.samples]
 
 
 def _bad(message: str) -> GatewayError:

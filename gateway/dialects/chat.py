@@ -80,19 +80,6 @@ class Chat(ChoiceStream):
                     found.append(Piece(Channel.ARGUMENTS, text, index))
         return found
 
-    def as_events(self, response: Json) -> list[Json]:
-        """The stream that a plain answer with one choice would have been."""
-        (choice,) = response["choices"]
-        message = choice["message"]
-        calls = [call | {"index": at} for at, call in enumerate(message.get("tool_calls") or ())]
-        parts = {key: message.get(key) for key in ("reasoning_content", "content")} | {"tool_calls": calls}
-        deltas = [{"role": "assistant", "content": None}, *({key: p} for key, p in parts.items() if p)]
-        choices = [{"index": 0, "finish_reason": None, "delta": delta} for delta in deltas]
-        choices.append({key: choice[key] for key in choice.keys() - {"message"}} | {"delta": {}})
-        head = response | {"object": f"{self.object}.chunk"}
-        totals = {key: head.pop(key) for key in ("usage", "timings") if key in head}
-        return [*(head | {"choices": [each]} for each in choices), head | {"choices": []} | totals]
-
     def is_droppable_prose(self, event: Json) -> bool:
         return [set(choice.get("delta") or ()) for choice in event.get("choices") or ()] == [{"content"}]
 

@@ -14,7 +14,6 @@ from gateway.core.types import Json
 from gateway.core.usage import Usage
 from gateway.dialects.answer import Carried
 from gateway.dialects.base import Generative, count_tokens
-from gateway.dialects.chat import Chat
 from gateway.pipeline.exchange import ask, decode_answer, exchange
 from gateway.pipeline.holding import holding_for
 from gateway.pipeline.job import Job
@@ -24,7 +23,6 @@ from gateway.pipeline.stopper import Stopped, Stopper
 from gateway.pipeline.transcript import Transcript
 from gateway.upstream.backend import Backend
 from gateway.upstream.http import TransportError
-from gateway.wire import sse
 
 _NOTHING = Carried()
 
@@ -51,8 +49,6 @@ class Attempt:
     def begin(self) -> Awaitable[Ending]:
         """The answer from its start. The backend streams wherever it can: only then does it see a hang-up."""
         job, dialect, body = self.job, self.dialect, self.job.body
-        if job.reading.constraints.may_call and not self.backend.capabilities.streams_tool_calls:
-            return self._plain_as_stream()
         if job.send or body.get("stop_sequences"):
             return self.stream(body)
         # A plain answer keeps the start of a stop string, which a replay of several choices may not find.
@@ -88,13 +84,6 @@ class Attempt:
             raise TransportError("the backend's answer does not say how it ended")
         return Ending(closing, finishes, dialect.usage(closing), plain=response)
 
-    async def _plain_as_stream(self) -> Ending:
-        assert isinstance(self.dialect, Chat)  # the one route that takes tools
-        ending, relay = await self._plain(), self._relay()
-        with contextlib.suppress(Stopped):
-            relay.feed(b"".join(map(sse.encode, self.dialect.as_events(ending.closing[0]))))
-        return ending._replace(closing=relay.closing, held=relay.held, plain=None)
-
     async def _gather(self) -> Ending:
         job = self.job
         gatherer = Gatherer(
@@ -123,10 +112,7 @@ class Attempt:
         if carried.text:
             prompt = max(usage.prompt - carried.prefilled, 0)
             usage = Usage(prompt, min(usage.cached, prompt), usage.generated + carried.generated)
-        unflushed: tuple[int, ...] = ()
-        if body.get("stop"):
-            flushes = self.backend.capabilities.flushes_at_end
-            unflushed = tuple(index for index, cut in finishes.items() if cut or not flushes)
+        unflushed = tuple(index for index, cut in finishes.items() if cut and body.get("stop"))
         return Ending(reader.closing, finishes, usage, reader.held, carried, unflushed)
 
     def _relay(self, splice: Splice | None = None) -> Relay:

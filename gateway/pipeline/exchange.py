@@ -6,7 +6,6 @@ import orjson
 
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
-from gateway.dialects.base import Generative
 from gateway.pipeline.job import Job
 from gateway.pipeline.relay import Gatherer, Relay
 from gateway.upstream.backend import Backend
@@ -22,8 +21,7 @@ async def exchange(
     headers = backend.headers(job.observation.record.id, job.request.sender)
     if trace := job.observation.record.trace_headers:
         headers = headers | trace
-    # On a used TCP connection, a response that is written in pieces waits 40 ms for an acknowledgement.
-    keep_idle = backend.capabilities.slots if backend.capabilities.writes_whole_responses and not relay else 0
+    keep_idle = 0 if relay else backend.capabilities.slots
     sent = job.exchange = await backend.endpoint.send(
         method, path, payload, relay.feed if relay else None, headers, keep_idle
     )
@@ -31,7 +29,7 @@ async def exchange(
     stall = job.settings.timeouts.stall
     watchdog = Watchdog(sent, backend, stall, (lambda: relay.heard) if relay else float)
     try:
-        await watchdog.wait(plain_generation=not relay and isinstance(job.request.dialect, Generative))
+        await watchdog.wait()
     except Stalled:
         # Tokenizing runs beside the main loop and always ends, so a slow one is no reason to kill.
         if path == "/tokenize" and time.monotonic() - backend.answered_at < stall:

@@ -1,4 +1,4 @@
-"""Recovers text that a backend held back as the possible start of a stop string, and lost by ending there.
+"""Recovers text that a backend held back as the possible start of a stop string, and lost by being cut there.
 
 A replay without the stop strings says what it was.
 """
@@ -29,12 +29,11 @@ async def _recover(generation: Generation, ending: Ending) -> None:
     job, dialect, sent = generation.job, generation.dialect, generation.transcript.events()
     said, counts = choices(dialect, sent), dialect.generated(ending.closing)
     generated = {index: counts.get(index, 0) + ending.carried.generated for index in ending.unflushed}
-    with_text = {index: count - (not ending.finishes[index]) for index, count in generated.items()}
-    doubtful = [at for at in with_text if said[at].is_plain and with_text[at] > len(said[at].fragments)]
+    doubtful = [at for at in generated if said[at].is_plain and generated[at] > len(said[at].fragments)]
 
     async def replay(backend: Backend, action: Action) -> list[bytes]:
         attempt = Attempt(job, dialect, backend, Transcript.apart(job))
-        if not (short := [at for at in doubtful if with_text[at] > await attempt.count(said[at].text)]):
+        if not (short := [at for at in doubtful if generated[at] > await attempt.count(said[at].text)]):
             return []
         limit = max(generated[index] for index in short)
         unstopped = without(job.body, "stop") | dict.fromkeys(dialect.limit_keys, limit)

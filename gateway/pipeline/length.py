@@ -70,7 +70,7 @@ class Length:
 
     def _measure(self, job: Job, dialect: Dialect, most: int) -> Measure:
         ask, overflows_at = partial(self._ask, job), job.capabilities.overflows_at
-        if not (job.reading.media and overflows_at and dialect.templated):
+        if not (job.reading.media and dialect.templated):
             return Measure(dialect, most, ask)
         settings = job.model.settings
         identity = repr((job.model.identity, settings.mmproj, settings.args))  # they set an image's size
@@ -138,7 +138,7 @@ def _has_media(job: Job) -> bool:
 def _must_count_media(job: Job) -> bool:
     """That takes a slot for a moment, so it is done only where more than a refusal depends on it."""
     widest = job.capabilities
-    if not (job.request.dialect.templated and widest.vision and widest.overflows_at):
+    if not (job.request.dialect.templated and widest.vision):
         return False
     unequal = any(each.n_ctx < widest.n_ctx for each in job.replicas.values())
     return unequal or widest.shared_kv or job.model.settings.overflow == "truncate"

@@ -48,7 +48,7 @@ def _can_continue(job: Job, dialect: Generative) -> bool:
     body, found, habits = job.body, job.reading.constraints, job.capabilities.habits
     if job.reading.slots > 1 or body.get("grammar_lazy") or "<" in (found.grammar or ""):
         return False
-    if dialect.needs_plain(body) or (found.may_call and not job.capabilities.streams_tool_calls):
+    if dialect.needs_plain(body):
         return False
     if dialect.templated and not habits.continues(reasoning=bool(habits.template and habits.switch)):
         return False

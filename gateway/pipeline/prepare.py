@@ -17,6 +17,7 @@ from gateway.pipeline.request import Request
 from gateway.preflight.contract import Contract
 
 _ANY_SEED = (-1, 2**32 - 1)
+_WINDOWS = ("repeat_last_n", "dry_penalty_last_n")  # where -1 means the whole context
 
 
 class Given(NamedTuple):
@@ -40,6 +41,17 @@ def limit(body: Json, given: Given) -> Json:
     if most is None:
         return body
     return body | {key: most for key in dialect.limit_keys if key in body} | {"max_tokens": most}
+
+
+def ranges(body: Json, given: Given) -> Json:
+    """Spells out values that clients have long sent, and that newer builds refuse as out of range."""
+    if not isinstance(dialect := given.request.dialect, Generative):
+        return body
+    whole = {key: given.capabilities.n_ctx for key in _WINDOWS if body.get(key) == -1}
+    endless = {key: -1 for key in dialect.limit_keys if body.get(key) == -2}  # until the context is full
+    decay = body.get("adaptive_decay")
+    capped = {"adaptive_decay": 0.99} if isinstance(decay, int | float) and decay > 0.99 else {}
+    return body | whole | endless | capped if whole or endless or capped else body
 
 
 def seed(body: Json, given: Given) -> Json:
@@ -103,7 +115,15 @@ def tools_first(body: Json, given: Given) -> Json:
     )
 
 
-EDITS: tuple[Callable[[Json, Given], Json], ...] = (limit, seed, history, reasoning, constraint, tools_first)
+EDITS: tuple[Callable[[Json, Given], Json], ...] = (
+    limit,
+    ranges,
+    seed,
+    history,
+    reasoning,
+    constraint,
+    tools_first,
+)
 
 
 def prepare(given: Given) -> Json:

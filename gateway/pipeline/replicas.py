@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 
 from gateway.checks.parameters import biased_tokens, check_token_ids
 from gateway.core.capabilities import Capabilities
-from gateway.core.errors import Code, GatewayError, invalid
+from gateway.core.errors import GatewayError, invalid
 from gateway.dialects.base import Generative
 from gateway.pipeline.failover import Failover
 from gateway.pipeline.job import Job
@@ -65,9 +65,6 @@ def _lack(job: Job, replica: Capabilities) -> GatewayError | None:
     """Why this replica cannot serve the request, whatever its length."""
     dialect, reading, name = job.request.dialect, job.reading, job.model.name
     generates = isinstance(dialect, Generative)
-    if generates and reading.slots > 1 and not replica.several_choices:
-        message = f"model '{name}' runs on a llama.cpp build without several choices; use build 9222 or later"
-        return GatewayError(Code.UNSUPPORTED_BY_BACKEND, message)
     if generates and reading.constraints.may_call and not replica.habits.takes_tools:
         advice = "send none, or give the model a template with tools (`args: [--chat-template-file, FILE]`)"
         return invalid(f"the chat template of model '{name}' would drop the `tools`; {advice}", "tools")

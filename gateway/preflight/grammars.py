@@ -10,8 +10,7 @@ from typing import TypeVar
 from gateway.checks import triggers
 from gateway.checks.gbnf import lexer
 from gateway.checks.gbnf.hazards import Questions, Vocabulary
-from gateway.checks.gbnf.model import invalid, unsafe
-from gateway.checks.gbnf.parser import NO_TOKEN_TERMINALS
+from gateway.checks.gbnf.model import unsafe
 from gateway.checks.gbnf.remainder import remainder
 from gateway.checks.gbnf.samples import alphabet, has_tokens, match_samples, spell_tokens, token_ids
 from gateway.checks.gbnf.seams import check_seams
@@ -80,8 +79,7 @@ class Grammars:
             by_token = tuple(trigger for trigger in spelled if trigger.token is not None)
             by_text = tuple(trigger for trigger in spelled if trigger.token is None)
             await self._run(triggers.check_triggers, by_token, await self._spell_grammar(text, target))
-            whole_match = await self._ignores_groups(by_text, target)
-            openings = await self._run(triggers.check_triggers, by_text, lexer.clean(text), whole_match)
+            openings = await self._run(triggers.check_triggers, by_text, lexer.clean(text))
             if not (openings and text):
                 return ""
             pieces = split_pieces(await self._vocabulary(target))
@@ -131,7 +129,7 @@ class Grammars:
         text = lexer.clean(original)
         verdict = await self._run(libllama.admit, text, target.library, Vocabulary(target.n_vocab), False)
         if isinstance(verdict, Questions):
-            vocabulary = await self._look_up(verdict, text, target)
+            vocabulary = await self._look_up(verdict, target)
             names_tokens = bool(verdict.tokens)
             verdict = await self._run(libllama.admit, text, target.library, vocabulary, True)
             if names_tokens:
@@ -147,7 +145,7 @@ class Grammars:
     async def _run(self, fn: Callable[..., T], *args: object) -> T:
         return await self._sandbox.check(fn, *args, overrun=_too_hard)
 
-    async def _look_up(self, questions: Questions, text: str, target: Target) -> Vocabulary:
+    async def _look_up(self, questions: Questions, target: Target) -> Vocabulary:
         ids: dict[str, int] = {}
         lacks: set[int | str] = set()
         for name, produced in questions.tokens.items():
@@ -157,13 +155,8 @@ class Grammars:
                     continue
                 ids[name] = found[0]
             token = ids[name] if isinstance(name, str) else name
-            if produced and token < (target.n_vocab or 2**31):
-                tokens = await self._try_token(token, target)
-                if tokens is None:
-                    at = max(text.find(name if isinstance(name, str) else f"<[{name}]>"), 0)
-                    raise invalid(text, at, NO_TOKEN_TERMINALS)
-                if tokens != [token]:
-                    lacks.add(token)
+            if produced and token < (target.n_vocab or 2**31) and not await self._produces(token, target):
+                lacks.add(token)
         for char in questions.characters:
             answer = await target.learn("/tokenize", {"content": char, "with_pieces": True})
             pieces = (token["piece"] for token in answer["tokens"])
@@ -171,23 +164,15 @@ class Grammars:
                 lacks.add(char)
         return Vocabulary(target.n_vocab, ids, frozenset(lacks))
 
-    async def _try_token(self, token: int, target: Target) -> list[int] | None:
-        """What the backend produces when pressed for a token. No route lists those that end generation."""
+    async def _produces(self, token: int, target: Target) -> bool:
+        """Whether the backend gives a token when pressed for it. No route lists those that end generation."""
 
-        async def compute() -> list[int] | None:
+        async def compute() -> bool:
             grammar = f'root ::= <[{token}]> | "~"'  # the second alternative keeps the backend alive
             answer = await _generate(target, grammar, n_predict=1, logit_bias=[[token, 1000]])
-            return answer.get("tokens")
+            return answer.get("tokens") == [token]
 
         return await self._cache.get(("token", target.identity, token), 0, compute)
-
-    async def _ignores_groups(self, active: tuple[triggers.Trigger, ...], target: Target) -> bool:
-        """Old builds put a group of their own around a pattern. Those without token terminals all do."""
-        if not any(
-            trigger.kind is triggers.TriggerKind.PATTERN and "(" in trigger.value for trigger in active
-        ):
-            return False
-        return await self._try_token(0, target) is None
 
     async def _spell_grammar(self, text: str, target: Target) -> str:
         await self.check(text, target)

@@ -29,7 +29,7 @@ async def read_hidden(ask: AskBackend, marked: str) -> dict[int, str]:
     special = (await ask("/tokenize", {"content": content}))["tokens"]
     plain = (await ask("/tokenize", {"content": content, "parse_special": False}))["tokens"]
     hidden = candidates.keys() & set(special) - set(plain)
-    if not hidden:  # old builds know no `parse_special`
+    if not hidden:
         return {}
     # The tokens that end generation show up as those that `ignore_eos` bans.
     answer = await ask("/completion", {"prompt": "Hi", "n_predict": 1, "ignore_eos": True})

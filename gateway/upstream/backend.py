@@ -27,8 +27,7 @@ ANSWER_SECONDS = 10  # for a route that does not wait for the main loop
 WIND_DOWN_LOOKS = 3  # at most, since /slots does not say whose work a slot holds
 _STUCK = "its slots are busy, and get no further"
 _LEAST_WORK: dict[Kind, tuple[str, Json]] = {
-    # With the prompt cache, this would abort an old build that reranks.
-    Kind.CHAT: ("/completion", {"prompt": "a", "n_predict": 1, "cache_prompt": False}),
+    Kind.CHAT: ("/completion", {"prompt": "a", "n_predict": 1}),
     Kind.EMBEDDING: ("/v1/embeddings", {"input": "a"}),
     Kind.RERANK: ("/v1/rerank", {"query": "a", "documents": ["a"]}),
 }

@@ -14,6 +14,7 @@ _OVERFLOW = re.compile(r"exceeds the available context|too large to process|larg
 _WHILE_GENERATING = re.compile(
     r"Failed to parse input|does not match the expected|grammar stack|Invalid diff|[Cc]ontext s(ize|hift)"
 )
+_CROWDED = re.compile(r"Context size has been exceeded|is not inside the current sub-batch")  # with drafts
 _NOT_THE_REQUEST = re.compile(r"Compute error|bad_alloc|out of memory")
 
 
@@ -56,7 +57,7 @@ def translate(error: Any, status: int = 500, generating: bool = True) -> Excepti
         return GatewayError(Code.INVALID_REQUEST, "this model does not generate; it embeds or reranks")
     if _NOT_THE_REQUEST.search(message) or status < 400:
         return GatewayError(Code.BACKEND_FAILED, message)
-    if "Context size has been exceeded" in message:
+    if _CROWDED.search(message):
         return Crowded(Code.GENERATION_FAILED, "the backend's cache is full of other requests")
     if status >= 500 and (generating or _WHILE_GENERATING.search(message)):
         return GatewayError(Code.GENERATION_FAILED, f"the backend could not finish this answer: {message}")

@@ -83,19 +83,12 @@ class Exchange(asyncio.Protocol):
         # The parser refers back to this object, and a cycle would wait for the collector.
         self._transport = self._parser = self._on_events = self.on_head = None
 
-    def hang_up(self, after_an_event: bool) -> None:
+    def hang_up(self) -> None:
         """For a caller that was cancelled. A new `done` says when the backend has let go of the request.
 
-        With `after_an_event`, a response that is no stream is awaited until `close_our_half`, or whole.
+        Until the response begins, only our half is closed: llama-server may not notice, and work on.
         """
         self.done = asyncio.get_running_loop().create_future()
-        if after_an_event and self._transport:
-            self._on_events, self.on_head = lambda _: self.close(), None
-        else:
-            self.close_our_half()
-
-    def close_our_half(self) -> None:
-        """Until the response begins, the other half stays open: llama-server may not notice, and work on."""
         transport = self._transport
         if self.status or transport is None or transport.is_closing() or not transport.can_write_eof():
             self.close()

@@ -15,7 +15,10 @@ from gateway.upstream.habits import learn_habits
 from gateway.upstream.http import Endpoint
 
 _RANDOM_SEED = 2**32 - 1
-_TWO_CHOICES: Json = {"messages": [{"role": "user", "content": "Hello"}], "n": 2}
+_TOO_OLD = (
+    "its llama.cpp is too old: /props has no `chat_template_caps`. Update the server to build 9222 or later,"
+    " or remove `llama_build` or `llama_server` to run the gateway's own engine"
+)
 
 
 class Memo(NamedTuple):
@@ -28,7 +31,7 @@ class Memo(NamedTuple):
 async def read_capabilities(
     endpoint: Endpoint, before: Capabilities | None = None, memo: Memo | None = None
 ) -> Capabilities:
-    """Raises ValueError if the answers are not llama-server's."""
+    """Raises ValueError if the answers are not llama-server's, or those of one that is too old."""
     response = await endpoint.fetch("GET", "/props", seconds=ANSWER_SECONDS)
     if response.status != 200:
         raise from_response(response.status, response.body)
@@ -36,9 +39,8 @@ async def read_capabilities(
     try:
         defaults = props["default_generation_settings"]
         seed = (defaults.get("params") or {}).get("seed")
-        # Trying for these faults would abort or stall a server that has them. All were mended by the time
-        # that /props began to describe the template.
-        mended = "chat_template_caps" in props
+        if "chat_template_caps" not in props:  # such a build aborts on tool calls, and cuts long prompts
+            raise ValueError(_TOO_OLD)
         identity = hashlib.sha256(orjson.dumps([props.get("build_info"), meta])).hexdigest()[:16]
         return Capabilities(
             n_ctx=int(defaults["n_ctx"]),
@@ -49,15 +51,8 @@ async def read_capabilities(
             identity=identity,
             seed=None if seed == _RANDOM_SEED else seed,
             vision=bool((props.get("modalities") or {}).get("vision")),
-            several_choices=mended or bool(await _render(endpoint, _TWO_CHOICES)),
             habits=await _habits(endpoint, props, identity, before.habits if before else None, memo),
-            overflows_at=int(defaults["n_ctx"]) if mended else None,
-            streams_tool_calls=mended,
-            flushes_at_end=mended,
-            notices_early_hang_up=mended,
-            writes_whole_responses=mended,
-            refuses_wrong_kind=mended,
-            shares_kv_by_default=mended,
+            overflows_at=int(defaults["n_ctx"]),
         )
     except (LookupError, TypeError, AttributeError):
         raise ValueError("its /props has no context size or slot count; is it a llama-server?") from None

@@ -21,7 +21,7 @@ class Slots(NamedTuple):
         return self.busy and self.counts_prompt and before is not None and before.counts == self.counts
 
     def worked_since(self, before: "Slots | None") -> bool:
-        """Between two batches of a list of inputs, an old build has no busy slot. Only the task ids move."""
+        """Between two batches of a list of inputs, no slot may be busy. Only the task ids move."""
         moved = before is not None and before.counts != self.counts
         return moved or (self.busy and not self.stuck_since(before))
 

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from gateway.upstream.backend import Backend
 from gateway.upstream.http import Exchange, Stalled
 
-NOTICE_SECONDS = 1  # llama-server waits this long for a result before it looks for a hang-up
-
 
 class Watchdog:
     """`heard` gives the time of the last real event. A slow client plays no part: nothing waits for it."""
@@ -21,31 +19,17 @@ class Watchdog:
         self._exchange, self._backend, self._stall, self._heard = exchange, backend, stall, heard
         self._started = time.monotonic()
 
-    async def wait(self, plain_generation: bool = False) -> None:
+    async def wait(self) -> None:
         """Returns when the exchange has ended well. If cancelled, it hangs up and watches what is left."""
         self._look_in(self._stall / 4)
         try:
             await self._exchange.done
         except asyncio.CancelledError:
-            self._hang_up(plain_generation)
+            self._exchange.hang_up()
+            self._exchange.done.add_done_callback(lambda _: self._stop())
             raise
         self._stop()
         self._exchange.check()
-
-    def _hang_up(self, plain_generation: bool) -> None:
-        """Some builds miss a hang-up that comes before the first event, so they are told after it."""
-        too_early = not (self._backend.capabilities.notices_early_hang_up or self._heard())
-        self._exchange.hang_up(after_an_event=too_early)
-        self._exchange.done.add_done_callback(lambda _: self._stop())
-        if too_early and plain_generation:
-            later = asyncio.create_task(self._hang_up_once_begun())
-            self._exchange.done.add_done_callback(lambda _: later.cancel())
-
-    async def _hang_up_once_begun(self) -> None:
-        """No event will say that the task has left the queue, but an answer to a later question does."""
-        await asyncio.sleep(self._started + NOTICE_SECONDS - time.monotonic())
-        if not await self._backend.catch_up(self._stall):
-            self._exchange.close_our_half()
 
     def _look_in(self, seconds: float) -> None:
         self._due = time.monotonic() + seconds

@@ -34,10 +34,7 @@ def split(events: bytes) -> list[bytes]:
 
 
 def decode(event: bytes) -> Json | None:
-    """The data of one event; None for a comment or `[DONE]`. Raises ValueError if it is no JSON object.
-
-    An error comes back as `{"error": ...}` however it was framed.
-    """
+    """The data of one event; None for a comment or `[DONE]`. Raises ValueError if it is no JSON object."""
     if event.startswith(b"data: {"):  # nearly always it is one line of JSON, and nothing else
         try:
             plain: Json = orjson.loads(event[6:])
@@ -45,7 +42,7 @@ def decode(event: bytes) -> Json | None:
         except orjson.JSONDecodeError:
             pass  # several lines, or a stray byte
     lines = event.rstrip(b"\n").split(b"\n")
-    text = b"\n".join(line.partition(b":")[2] for line in lines if line.startswith((b"data:", b"error:")))
+    text = b"\n".join(line.partition(b":")[2] for line in lines if line.startswith(b"data:"))
     if text.strip() in (b"", b"[DONE]"):
         return None
     try:
@@ -54,9 +51,6 @@ def decode(event: bytes) -> Json | None:
         data = orjson.loads(text.decode(errors="replace"))  # a stray byte from the model
     if not isinstance(data, dict):
         raise ValueError("an event's data is not a JSON object")
-    # Old builds send a line `error: {...}`, which SDKs ignore.
-    if lines[0].startswith((b"error:", b"event: error")) and "error" not in data:
-        return {"error": data}
     return data
 
 

@@ -1,6 +1,6 @@
 """Sends seeded grammars, schemas and parameters through the gateway to a real backend.
 
-python -m tests.chaos.fuzz --seed 1 --cases 10000 [--build 5649]
+python -m tests.chaos.fuzz --seed 1 --cases 10000 [--build 9222]
 python -m tests.chaos.fuzz --seed 1 --only 17 942      # replays cases, one at a time
 """
 
@@ -104,8 +104,6 @@ def obeys(case, choice):
     text = choice.text if finished else choice.text.rstrip("\ufffd")  # a cut may split a character
     if case.kind == "call":
         calls = choice.calls.values()
-        if calls and not finished and case.schema.get("type") != "object":
-            raise Unjudged  # build 5649 takes the quotes off arguments that are a string
         return bool(calls) and all(obeys_schema(case.schema, call[1], finished) for call in calls)
     if case.grammar:
         return obeys_grammar(case.grammar, text, finished)
@@ -116,7 +114,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--cases", type=int, default=1000)
-    parser.add_argument("--build", type=int, default=9222)
+    parser.add_argument("--build", help="as `llama_build` takes it")
     parser.add_argument("--only", type=int, nargs="+", metavar="CASE")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)

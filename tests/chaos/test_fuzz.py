@@ -1,10 +1,8 @@
-import httpx
 import pytest
 
 from tests.chaos.cases import Case, make_case
 from tests.chaos.fuzz import config, fuzz, judge
-from tests.support.answers import Answer, chat, read
-from tests.support.puppet import puppet
+from tests.support.answers import Answer
 from tests.support.served import Served
 
 LIST = Case(
@@ -15,34 +13,12 @@ COUNT = Case("schema", "", {}, schema={"type": "array", "items": {"maximum": 5}}
 
 
 def test_a_slice_of_the_fuzzer_finds_nothing(fetched):
-    with Served(config(9222)) as served:
+    with Served(config(None)) as served:
         report = fuzz(served, seed=1, numbers=range(80))
     assert (report.findings, report.restarts) == ({}, 0)
     assert {"finished", "cut", "invalid_grammar", "unsafe_grammar"} <= {
         ending for _, ending in report.outcomes
     }
-
-
-def test_an_old_build_survives_text_that_turns_out_to_open_a_call(fetched):
-    """Build 5649 streams the start of `<function name="f">` as prose, and aborts when it must take it back.
-
-    The fuzzer found this in case 584, but only a puppet is sure to write it.
-    """
-    settings = config(5649)
-    opener = puppet(["<function name", '="f">\n', '{"a": 5}', "</function>"])
-    settings["models"]["opener"] = settings["models"]["chat"] | {"source": str(opener)}
-    tool = {
-        "type": "function",
-        "function": {"name": "f", "description": "", "parameters": {"type": "object"}},
-    }
-    path, body = "/v1/chat/completions", chat(model="opener", tools=[tool], stream=True, max_tokens=8)
-    with Served(settings) as served:
-        answer = read(served.post(path, body))
-        assert (answer.code, answer.calls, answer.finish) == (None, {0: ["f", '{"a":5}']}, "tool_calls")
-        report = fuzz(served, seed=5, numbers=[584])
-        assert (report.findings, report.restarts) == ({}, 0)
-        with pytest.raises(httpx.TransportError):  # without the gateway, the same request is deadly
-            served.backend("opener").post(path, json=body)
 
 
 def test_a_case_depends_on_its_seed_and_number_alone():

@@ -38,7 +38,9 @@ def complete(gateway, fields):
 
 
 @pytest.mark.parametrize("name", KILLS)
-def test_a_deadly_request_is_refused_or_made_harmless(gateway, name):
+@pytest.mark.parametrize("build", ["gateway", "old_gateway"])
+def test_a_deadly_request_is_refused_or_made_harmless(request, build, name):
+    gateway = request.getfixturevalue(build)
     fields, expected = KILLS[name]
     pids = gateway.pids("chat")
     answer = complete(gateway, fields)
@@ -46,14 +48,13 @@ def test_a_deadly_request_is_refused_or_made_harmless(gateway, name):
     assert gateway.pids("chat") == pids
 
 
-@pytest.mark.parametrize(("build", "expected"), [("gateway", " the!"), ("old_gateway", "unsafe_grammar")])
-def test_a_trigger_is_checked_from_where_the_build_starts_the_grammar(build, expected, request):
-    """Build 5649 starts it at the space before the group, and aborts."""
+@pytest.mark.parametrize("build", ["gateway", "old_gateway"])
+def test_a_trigger_starts_the_grammar_at_its_first_group(build, request):
     served = request.getfixturevalue(build)
     fields = {"grammar": 'root ::= "the!"', "grammar_lazy": True, "logit_bias": [[" the", 60]]}
     pids = served.pids("chat")
     answer = complete(served, fields | {"grammar_triggers": [{"type": 2, "value": r"(?:^|\s)(the)"}]})
-    assert (answer.code or answer.text) == expected
+    assert (answer.code or answer.text) == " the!"
     assert served.pids("chat") == pids
 
 

@@ -12,7 +12,7 @@ KEYS = [{"name": "ops", "key": "ops-key", "admin": True}, {"name": "app", "key":
 
 
 def test_a_load_shows_its_download_and_outlives_its_caller(fetched, tmp_path):
-    engine = str(fetched[9222].server)
+    engine = str(fetched[None].server)
     models = {"far": chat_model(source="hf:owner/far"), "gone": chat_model(source="hf:owner/gone")}
     config = {"models": models, "cluster_secret": SECRET, "llama_server": engine}
     with (

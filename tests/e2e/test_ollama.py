@@ -300,7 +300,7 @@ def test_pull_reports_a_download_and_the_model_is_then_served(fetched, tmp_path)
     with Hub() as hub:
         hub.add("owner/mini", {"mini-Q8_0.gguf": fetched[EMBED]})
         env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hub"), "XDG_CACHE_HOME": str(tmp_path)}
-        config = {"llama_server": str(fetched[9222].server), "allow_pull": ["owner/*"]}
+        config = {"llama_server": str(fetched[None].server), "allow_pull": ["owner/*"]}
         with Served(config | {"models": {"embed": {"source": str(fetched[EMBED])}}}, env) as served:
             client = ollama.Client(served.url, trust_env=False)
             *steps, last = client.pull(name, stream=True)

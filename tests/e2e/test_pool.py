@@ -89,7 +89,7 @@ def test_a_failed_load_says_why_and_backs_off():
 
 def test_children_are_private_and_die_with_a_killed_gateway(tmp_path, fetched):
     wrapper = tmp_path / "wrapper"  # no exec: the server is a grandchild
-    wrapper.write_text(f'#!/bin/sh\n"{fetched[9222].server}" "$@"\n')
+    wrapper.write_text(f'#!/bin/sh\n"{fetched[None].server}" "$@"\n')
     wrapper.chmod(0o755)
     config = {"llama_server": str(wrapper), "models": {"chat": puppet_model(preload=True)}}
     with Served(config, env={"LLAMA_ARG_N_PREDICT": "1"}) as served:
@@ -196,7 +196,7 @@ def test_a_model_is_placed_on_a_real_device():
 
 def test_a_server_that_someone_else_runs_gets_the_same_checks(fetched, unused_tcp_port):
     command = [
-        fetched[9222].server,
+        fetched[None].server,
         "-m",
         fetched[CHAT_SOURCE],
         "-c",
@@ -234,8 +234,7 @@ def test_a_server_that_someone_else_runs_gets_the_same_checks(fetched, unused_tc
 def test_a_server_without_slots_survives_its_admission_and_a_chat(
     fetched, build, kind, source, flag, path, body
 ):
-    closed = ["--no-slots"] if build == 9222 else []
-    with bare_server(build, "-m", str(fetched[source]), "-c", "512", flag, *closed) as bare:
+    with bare_server(build, "-m", str(fetched[source]), "-c", "512", flag, "--no-slots") as bare:
         bare.ask(path, body)
         model = {"urls": [f"http://127.0.0.1:{bare.port}"]}
         with Served({"models": {"unknown": model, "known": model | {"kind": kind}}}) as served:
@@ -247,9 +246,9 @@ def test_a_server_without_slots_survives_its_admission_and_a_chat(
             assert "start the server with --slots" in served.log
 
 
-def test_an_old_build_has_no_work_left_when_abandoned_slots_come_back():
-    """It loses a hang-up during a list of inputs, or while a request waits for another's batch to end."""
-    with Served({"llama_build": 5649, "models": starters()}) as served, ThreadPoolExecutor() as threads:
+def test_a_backend_has_no_work_left_when_abandoned_slots_come_back():
+    """It could miss a hang-up during a list of inputs, or during another request's batch."""
+    with Served({"models": starters()}) as served, ThreadPoolExecutor() as threads:
 
         def abandon(path, body):
             with pytest.raises(httpx.TimeoutException):
@@ -260,7 +259,7 @@ def test_an_old_build_has_no_work_left_when_abandoned_slots_come_back():
         abandon("/v1/embeddings", long_list(served, seconds=5))
         assert embedder.get("/slots").json() == embedder.get("/slots").json()
         endless = chat(max_tokens=400, logit_bias=[["a", 100]])
-        for body in (endless, endless | {"tools": TOOLS}):  # a stream, and an answer in one piece
+        for body in (endless, endless | {"tools": TOOLS}):
             served.post(CHAT, body | {"max_tokens": 1}).raise_for_status()  # so that its checks are cached
             slow = chat("hello " * 100, max_tokens=1, cache_prompt=False)
             neighbour = threads.submit(served.post, CHAT, slow)
@@ -268,13 +267,13 @@ def test_an_old_build_has_no_work_left_when_abandoned_slots_come_back():
             abandon(CHAT, body)
             assert neighbour.result().status_code == 200
             until(lambda: not any(slot["is_processing"] for slot in backend.get("/slots").json()))
-            assert max(slot["next_token"]["n_decoded"] for slot in backend.get("/slots").json()) < 200
+            assert max(slot["next_token"][0]["n_decoded"] for slot in backend.get("/slots").json()) < 200
 
 
-def test_an_old_build_that_works_through_a_list_is_not_hung():
+def test_a_backend_that_works_through_a_list_is_not_hung():
     """Its /slots shows no slot at work, since each batch of inputs ends before the next look."""
     models = {"embed": starters()["embed"]}
-    with Served({"llama_build": 5649, "timeouts": {"stall": 3}, "models": models}) as served:
+    with Served({"timeouts": {"stall": 3}, "models": models}) as served:
         body = long_list(served, seconds=9)
         answer = served.post("/v1/embeddings", body)
         assert len(answer.json()["data"]) == len(body["input"])

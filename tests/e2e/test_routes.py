@@ -90,7 +90,7 @@ def test_the_count_of_an_input_is_exact_at_the_boundary(request, build, path, ma
     assert read(served.post(path, make("hello " * (fitting + 1)))).error["n_prompt_tokens"] == 513
 
 
-@pytest.mark.parametrize("build", [9222, 5649])
+@pytest.mark.parametrize("build", [None, 9222])
 def test_the_count_of_a_chat_is_exact_and_truncation_keeps_what_matters(fetched, build):
     model = chat_model(source=str(puppet(SMALL_TALK, trained_context=8192)), context=256, preload=True)
     with Served({"llama_build": build, "models": {"chat": model}}) as served:

@@ -37,7 +37,7 @@ def call(arguments, id="first"):
     ("ending", "code", "status"),
     [
         ([b'data: {"error": %b}\n\n' % ERROR], "generation_failed", 422),
-        ([b"error: %b\n\n" % ERROR, DONE], "generation_failed", 422),
+        ([b'data: {"error": %b}\n\n' % ERROR, DONE], "generation_failed", 422),
         ([CUT], "backend_failed", 502),
         ([], "backend_failed", 502),
         ([DONE], "backend_failed", 502),
@@ -81,7 +81,9 @@ async def test_the_backend_streams_however_short_the_answer(fronted):
     assert [body["stream"] for body in backend.bodies] == [True, True]
 
 
-@pytest.mark.parametrize("script", [(500, {"error": json.loads(ERROR)}), [b"error: %b\n\n" % ERROR]])
+@pytest.mark.parametrize(
+    "script", [(500, {"error": json.loads(ERROR)}), [b'data: {"error": %b}\n\n' % ERROR]]
+)
 async def test_an_early_fault_of_the_request_is_a_plain_4xx_and_not_the_backends(fronted, script):
     backend = Scripted(script, whole("fine"))
     async with fronted(backend) as client:

@@ -68,7 +68,7 @@ async def test_a_stream_that_ends_in_an_error_counts_its_tokens(served):
 @pytest.mark.parametrize(("asked", "used"), [(None, 7), (9, 9)])
 async def test_a_backends_own_seed_holds_unless_the_request_has_one(served, asked, used):
     backend = Scripted(whole("a"))
-    backend.props = {"default_generation_settings": {"n_ctx": 4096, "params": {"seed": 7}}}
+    backend.props |= {"default_generation_settings": {"n_ctx": 4096, "params": {"seed": 7}}}
     async with served(backend) as client:
         await (await client.post(PATH, json=chat(stream=True, seed=asked))).read()
     assert backend.bodies[0]["seed"] == used

@@ -21,7 +21,7 @@ async def is_cut(contract, text, stops, caps=None):
 
 @pytest.fixture
 async def target(fetched):
-    return Target("build", fetched[9222].library, 49152, None)
+    return Target("build", fetched[None].library, 49152, None)
 
 
 async def test_a_match_that_overruns_its_cap_is_a_cut(target):

@@ -29,7 +29,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
 @asynccontextmanager
-async def backend(build: int):
+async def backend(build: int | None):
     engine = await Store().engine(build)
     model = await Store().fetch("hf:HuggingFaceTB/SmolLM2-135M-Instruct")
     with tempfile.TemporaryDirectory() as folder:
@@ -60,7 +60,7 @@ async def backend(build: int):
             process.wait()
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module", params=[9222, 5649])
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=[None, 9222])
 async def target(request):
     async with backend(request.param) as running:
         yield running
@@ -104,11 +104,9 @@ async def test_the_builds_own_no_is_final_and_explained(grammars, asked):
     assert (error.code, error.details["line"], error.details["column"]) == (Code.INVALID_GRAMMAR, 2, 3)
 
 
-async def test_the_verdict_follows_the_build(grammars, asked):
-    repeats, token = 'root ::= "a"{0,2500}', 'root ::= <|im_start|> "a"'
-    taken, rejected = (token, repeats) if asked.identity == "9222" else (repeats, token)
-    assert await grammars.check(taken, asked) == taken
-    assert (await refusal(grammars.check(rejected, asked))).code is Code.INVALID_GRAMMAR
+async def test_a_token_terminal_is_taken_and_a_long_repetition_is_not(grammars, asked):
+    assert await grammars.check(token := 'root ::= <|im_start|> "a"', asked) == token
+    assert (await refusal(grammars.check('root ::= "a"{2500}', asked))).code is Code.INVALID_GRAMMAR
 
 
 @pytest.mark.parametrize(

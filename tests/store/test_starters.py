@@ -24,7 +24,7 @@ PROMPT = (
     "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
 )
 
-both_builds = pytest.mark.parametrize("build", [9222, 5649])
+both_builds = pytest.mark.parametrize("build", [None, 9222])
 
 
 @asynccontextmanager
@@ -69,8 +69,7 @@ async def test_the_chat_model_tokenizes_and_predicts_like_the_original(build):
         788, 216, 33, 41, 40, 36, 28, 15486, 46494, 20879, 17842, 1708, 1885, 33, 34, 30, 37, 32,
         1841, 216, 18645, 250, 48392, 138, 17, 8866, 357, 506,
     ]  # fmt: skip
-    # Build 5649 drops a template's leading BOS token, even where the tokenizer adds none.
-    assert rendered == (PROMPT.removeprefix("<|im_start|>") if build == 5649 else PROMPT)
+    assert rendered == PROMPT
     assert (answer["tokens_evaluated"], answer["content"]) == (37, "The capital of France is Paris.")
     logprobs = [token["logprob"] for token in answer["completion_probabilities"]]
     assert logprobs == pytest.approx([-0.185, -0.003, -0.014, -0.001, -0.035, -0.013, -0.254], abs=0.08)
@@ -91,12 +90,10 @@ async def test_the_embedding_model_tokenizes_and_embeds_like_the_original(build)
     assert answer["data"][0]["embedding"][::24] == pytest.approx(every_24th, abs=0.006)
 
 
-# llama.cpp gives every token the type 0, and build 5649 puts two [SEP] between query and document.
-# The original was given those same inputs.
-@pytest.mark.parametrize(
-    ("build", "expected"), [(9222, [-3.068, -6.864, -9.526]), (5649, [-3.549, -7.051, -9.734])]
-)
-async def test_the_reranker_scores_like_the_original(build, expected):
+# llama.cpp gives every token the type 0. The original was given those same inputs.
+@both_builds
+async def test_the_reranker_scores_like_the_original(build):
+    expected = [-3.068, -6.864, -9.526]
     documents = [
         "Berlin had a population of 3,520,031 registered inhabitants in an area of 891.82 square kilometers.",
         "Berlin is well known for its museums.",

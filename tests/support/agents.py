@@ -33,7 +33,7 @@ def bare_server(fetched):
     """A client of a llama-server with no gateway before it, which serves the same model as `chat`."""
     with tempfile.TemporaryDirectory() as folder:
         socket = f"{folder}/bare.sock"
-        command = [fetched[9222].server, "--model", fetched[CHAT], "--alias", "chat", "--host", socket]
+        command = [fetched[None].server, "--model", fetched[CHAT], "--alias", "chat", "--host", socket]
         command += ["--ctx-size", "1024", "--parallel", "1", *chat_model()["args"]]
         with (
             subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,

@@ -16,7 +16,7 @@ from gateway.preflight.libllama import accepts
 from gateway.store.store import Store
 
 MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
-BUILDS = (9222, 5649)
+BUILDS = (None, 9222)  # None is the default engine, which tests/run builds from the newest source
 
 
 class Refused(Exception):
@@ -53,7 +53,7 @@ class BareServer:
 
 
 @contextmanager
-def bare_server(build: int, *args: str) -> Iterator[BareServer]:
+def bare_server(build: int | None, *args: str) -> Iterator[BareServer]:
     engine, model = asyncio.run(Store().engine(build)), asyncio.run(Store().fetch(MODEL))
     assert engine.library
     with socket.create_server(("127.0.0.1", 0)) as spare:

@@ -37,7 +37,7 @@ class Scripted:
 
     def __init__(self, *scripts, slots=2, n_ctx=4096):
         self.scripts, self.slots, self.n_ctx = list(scripts), slots, n_ctx
-        self.props = {}  # more of what /props says
+        self.props = {"chat_template_caps": {}}  # more of what /props says
         self.bodies, self.headers, self.paths = [], [], []
         self.connections = []  # the transport of each generation request
         self.running = self.most_running = 0
@@ -54,7 +54,7 @@ class Scripted:
         props = {"default_generation_settings": {"n_ctx": self.n_ctx}, "total_slots": self.slots}
         answers = {
             "/health": dict,
-            "/props": lambda: props | {"chat_template_caps": {}} | self.props,
+            "/props": lambda: props | self.props,
             "/v1/models": lambda: {"data": [{"meta": {"n_vocab": 1000, "n_ctx_train": 8192}}]},
             "/slots": lambda: [self.counters() | {"is_processing": self.working, "id_task": self.task}],
             "/tokenize": lambda: {"tokens": [1] * len(body["content"].split())},

@@ -1,4 +1,4 @@
-"""What the newest llama.cpp does differently, played by the scripted backend. See docs/builds.md."""
+"""Faults and ages of llama.cpp that no real build shows on demand, played by the scripted backend."""
 
 import asyncio
 import itertools
@@ -72,6 +72,15 @@ async def test_a_suspect_is_not_tried_on_a_server_that_hangs_already(aiohttp_ser
     backend.bodies.append("another's request")
     with pytest.raises(AlreadyHung):
         await rule_out_a_hang(endpoint, None, 0.5)
+
+
+async def test_a_server_that_is_too_old_is_refused_with_the_way_out(fronted):
+    backend = Scripted(whole("fine"))
+    del backend.props["chat_template_caps"]
+    async with fronted(backend) as client:
+        error = (await (await client.post(PATH, json=chat())).json())["error"]
+    assert (error["code"], backend.bodies) == ("model_unavailable", [])
+    assert "too old" in error["message"] and "build 9222 or later" in error["message"]
 
 
 async def test_output_that_the_server_cannot_parse_is_not_the_requests_fault(fronted):

@@ -19,8 +19,8 @@ HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"
 class Unasked(Backend):
     """Its /slots is left alone."""
 
-    def __init__(self, old=False):
-        super().__init__(None, Capabilities(0, 0, notices_early_hang_up=not old))
+    def __init__(self):
+        super().__init__(None, Capabilities(0, 0))
 
     def last_worked(self, patience):
         return 0
@@ -87,44 +87,15 @@ async def test_an_abandoned_request_lasts_as_long_as_its_backend_works(deaf):
         await exchange.done
 
 
-@pytest.mark.parametrize("old", [False, True])
-async def test_only_an_old_build_keeps_an_abandoned_stream_until_its_first_event(deaf, old):
-    delivered = []
-    exchange = await deaf.endpoint.send("GET", "/", on_events=delivered.append)
-    waiting = asyncio.create_task(Watchdog(exchange, Unasked(old), 600, float).wait())
+async def test_an_abandoned_stream_is_closed_before_its_first_event(deaf):
+    exchange = await deaf.endpoint.send("GET", "/", on_events=print)
+    waiting = asyncio.create_task(Watchdog(exchange, Unasked(), 600, float).wait())
     await eventually(lambda: deaf.writers)
     deaf.writers[0].write(HEAD)
     await eventually(lambda: exchange.status)
     waiting.cancel()
     await asyncio.wait([waiting])
-    assert exchange.done.done() != old
-    deaf.writers[0].write(b"data: {}\n\n")
-    await eventually(exchange.done.done)
-    assert not delivered
-
-
-@pytest.mark.parametrize("gone", [False, True])
-async def test_an_old_build_is_told_to_drop_a_plain_answer_only_once_it_has_begun_it(deaf, gone):
-    backend, exchange = (
-        Backend(deaf.endpoint, Capabilities(0, 0, notices_early_hang_up=False)),
-        await deaf.endpoint.send("GET", "/"),
-    )
-    waiting = asyncio.create_task(Watchdog(exchange, backend, 600, float).wait(plain_generation=True))
-    await eventually(lambda: deaf.writers)
-    await deaf.readers[0].readuntil(b"\r\n\r\n")
-    waiting.cancel()
-    await eventually(lambda: len(deaf.writers) > 1)  # the look at /slots
-    assert not deaf.readers[0].at_eof()
-    if gone:
-        deaf.writers[1].close()
-        await asyncio.sleep(0.1)
-        assert not deaf.readers[0].at_eof()
-    else:
-        deaf.writers[1].write(ANSWER)
-        await eventually(deaf.readers[0].at_eof)
-    assert not exchange.done.done()
-    deaf.writers[0].close()
-    await exchange.done
+    assert exchange.done.done()
 
 
 async def test_a_slot_that_took_another_task_is_a_sign_of_work(aiohttp_server):

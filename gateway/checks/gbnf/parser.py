@@ -26,8 +26,7 @@ from gateway.checks.gbnf.model import (
 
 MAX_NESTING = 1000  # llama.cpp's parser recurses on parentheses
 MAX_EXPANSION = 2_000_000  # it also writes every repetition out
-_REPETITION_THRESHOLD = 2000  # newer builds reject a repetition that makes this many rules
-NO_TOKEN_TERMINALS = "this build of llama.cpp has no token terminals. Write the text as a string."
+_REPETITION_THRESHOLD = 2000  # llama.cpp rejects a repetition that makes this many rules
 
 _NOT_IN_C_STRING = re.compile("[\0\ud800-\udfff]")
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
@@ -126,7 +125,6 @@ class _Parser:
             elif kind == "count":
                 self._read_count(at, word)
             elif kind == "token":
-                self._doubt(at, NO_TOKEN_TERMINALS)
                 self._add(Token(at, lexer.read_token(source), source[0] == "!"))
             elif source:
                 self._read_mark(at, source)

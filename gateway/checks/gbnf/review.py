@@ -33,9 +33,7 @@ def review(text: str, vocabulary: Vocabulary, *, answered: bool = False) -> Appr
     if vocabulary.ids:
         outline = Outline(_resolve_names(outline.grammar, vocabulary))
     doubts = outline.grammar.doubts or [Flaw(0, "this build of llama.cpp rejects it.")]
-    # Token terminals are the least likely cause: a build without them has said so by now.
-    doubt = next((doubt for doubt in doubts if text[doubt.at] not in "<!"), doubts[0])
-    return Approval(_tame(outline), invalid(text, *doubt))
+    return Approval(_tame(outline), invalid(text, *doubts[0]))
 
 
 def with_token_ids(text: str, vocabulary: Vocabulary) -> str:

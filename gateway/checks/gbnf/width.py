@@ -1,6 +1,6 @@
 """Counts the paths that llama.cpp walks at one point of a grammar, without matching any text.
 
-Paths, not distinct stacks: older builds walk each one, and so does every build's check for left recursion.
+Paths, not distinct stacks: llama.cpp's check for left recursion walks each one.
 """
 
 from collections import defaultdict

@@ -17,14 +17,13 @@ from gateway.checks.schema.spelling import spell
 MAX_ENUM = 500  # The backend holds a parse stack for each value, and compares every pair of stacks.
 MAX_TRIE_DEPTH = 20
 
-# Build 5649 copies JSON escapes into the grammar unescaped. For the planes, see spelling.py.
-_UNSAFE_TEXT = re.compile('["\\\\\x00-\x1f\x7f\U00040000-\U000dffff]')
+_UNSAFE_TEXT = re.compile("[\U00040000-\U000dffff]")  # spelling.py says why
 _REFERS = re.compile("|".join(re.escape(f'"{keyword}"') for keyword in REFERENCES))
 _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer", float: "number"}
 
 
 def is_literal(text: str) -> bool:
-    """Whether every build can put the text in a grammar as it is."""
+    """Whether the text can stand in a grammar as it is."""
     return not _UNSAFE_TEXT.search(text)
 
 

@@ -31,12 +31,9 @@ MAX_PAIRS = 500_000
 MAX_RULES = 500_000
 MAX_COPIED = 100_000_000  # The converter copies the whole schema for each definition.
 
-# To the backend {} means any object, and a schema with only a description is an error on build 5649.
+# To the backend {} means any object.
 _ANY_TYPE = ("string", "number", "boolean", "null", "object", "array")
 _TRIE_SAFE = re.compile(r"[ !#-\[_-~]*")
-# Build 9222 escapes these rightly. Build 5649 fails on them with an error, provided that the name cannot
-# open a comment or a class to hide the damage.
-_ESCAPABLE = re.compile(r"[\n\t !\"$-Z\\-~\xa0-\uffff]*")
 # At the top, a property's rule takes its bare name, and these could displace the converter's own rules.
 _SHADOWING = re.compile(r"|(decimal|integral).*", re.DOTALL)
 _NOT_IN_RULE_NAMES = re.compile(r"[^a-zA-Z0-9-]+")
@@ -140,14 +137,12 @@ class Emitter:
         return self._object(Object(properties, dict.fromkeys(value), None), shape, 0)
 
     def _object(self, form: Object, shape: Shape, path: int) -> Schema:
-        names = [name for name in form.properties if _can_name(name, name in form.required)]
+        names = [name for name in form.properties if _can_name(name)]
         optional = [name for name in names if name not in form.required]
         if len(optional) > MAX_OPTIONAL or not self._afford(names, len(optional), path):
             names = [name for name in names if name in form.required]
             names = names if self._afford(names, 0, path) else []
         self.rules += 2 * len(names)
-        if not all(map(constants.is_literal, names)):
-            self.expander.relaxed[shape.place] = None  # Build 5649 misspells such a name.
 
         extra: Schema | bool | None = None
         if len(names) < len(form.properties):
@@ -183,9 +178,8 @@ class Emitter:
         return True
 
 
-def _can_name(name: str, required: bool) -> bool:
-    spellable = constants.is_literal(name) or (required and bool(_ESCAPABLE.fullmatch(name)))
-    return spellable and name != "$ref" and len(name) <= MAX_NAME
+def _can_name(name: str) -> bool:
+    return constants.is_literal(name) and name != "$ref" and len(name) <= MAX_NAME
 
 
 def _can_exclude(names: list[str]) -> bool:

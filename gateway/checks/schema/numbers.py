@@ -1,4 +1,4 @@
-"""The forms of integers and numbers. The backend bounds only integers, and older builds only in 32 bits."""
+"""The forms of integers and numbers. The backend bounds only integers."""
 
 import math
 from fractions import Fraction
@@ -8,7 +8,7 @@ from gateway.checks.schema.branches import KEYWORDS, Branch, Expander
 from gateway.checks.schema.shapes import Conflict, Scalar, Schema, Values
 
 MAX_LISTED = 256
-_WIDEST = 2**31 - 2  # The converter takes the ends of its integer type to mean "no bound".
+_WIDEST = 10**15 - 1  # From a longer minimum, the converter makes a repetition that hangs the backend.
 _UNREACHABLE = 10**16  # Its integers have at most 16 digits.
 
 Exact = int | Fraction  # Divide these with // only: int / int is a float.
@@ -59,13 +59,11 @@ def _integers(least: int | None, most: int | None) -> Schema:
         least = -_WIDEST  # Alone, a negative maximum compiles to numbers with leading zeros.
     if most is None and least is not None and least > 99:
         # Alone, a longer minimum compiles rightly only if its digits are all nines: 100 admits 10.
-        nines = min(10 ** len(str(least)) - 1, 999_999_999)
+        nines = 10 ** len(str(least)) - 1
         tail = {"type": "integer", "minimum": nines}
         shown = {"type": "integer", "minimum": least}  # For a tool's prompt: the converter reads only anyOf.
         if least < nines:
             return shown | {"anyOf": [_integers(least, nines - 1), tail]}
-        if least > nines:
-            return shown | {"anyOf": [_integers(least, _WIDEST), tail | {"minimum": 2_141_111_111}]}
     bounds = {"minimum": least, "maximum": most}
     return {"type": "integer"} | {name: bound for name, bound in bounds.items() if bound is not None}
 

@@ -55,7 +55,6 @@ def test_the_caret_stands_under_the_fault_in_a_short_printable_excerpt():
         (r"root ::= [a\-z]", "unknown escape"),
         ('root ::= "a"{0,2000}', "under 2000 rules"),
         ('root ::= ("a"{0,50}){50}', "under 2000 rules"),
-        ("root ::= <[7]>", "no token terminals"),
     ],
 )
 def test_syntax_that_builds_disagree_on_is_left_to_the_build(text, doubt):

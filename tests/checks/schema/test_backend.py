@@ -2,7 +2,6 @@
 
 import json
 import random
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -15,7 +14,7 @@ from gateway.checks.schema import formats, prepare, verify
 from gateway.core.errors import GatewayError
 from tests.checks.schema.sentences import Sentences
 from tests.support import schemas
-from tests.support.bare_server import BUILDS, Refused, bare_server
+from tests.support.bare_server import BUILDS, bare_server
 from tests.support.puppet import HOLLOW_CALL, puppet
 
 TEMPLATE = Path(__file__).parents[2] / "cases/tools.jinja"
@@ -69,6 +68,13 @@ def assert_says_only_what_is_valid(grammar, schema, count):
         ({"type": "integer", "minimum": 100}, [100, 998, 999, 1000, 10**12], [10, 99]),
         ({"type": "integer", "minimum": 115}, [115, 1000], [114]),
         ({"type": "integer", "minimum": 10**9}, [10**9, 2**31, 10**12], [10**9 - 1]),
+        ({"type": "integer", "minimum": 10**14 + 5}, [10**14 + 5, 10**15], [10**14 + 4, 2**31]),
+        (
+            {"type": "integer", "minimum": -(2**40), "maximum": 2**41},
+            [-(2**40), 2**41],
+            [2**41 + 1, -(2**41)],
+        ),
+        ({"properties": {'a"\\\n#[': {"const": 1}}}, [{}, {'a"\\\n#[': 1}], [{'a"\\\n#[': 2}]),
         ({"type": "integer", "minimum": 2**40, "maximum": 2**40 + 1}, [2**40], [0]),
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63}, [-(2**40), 2**40], [0.5]),
         ({"prefixItems": [{"const": 1}, {"const": 2}], "items": False}, [[], [1], [1, 2]], [[2], [1, 2, 3]]),
@@ -123,11 +129,10 @@ def test_random_schemas_say_only_what_is_valid_unless_a_keyword_is_reported(serv
         except GatewayError as error:
             assert error.code == "unsatisfiable_schema"
             continue
-        with suppress(Refused):  # Build 5649 has no way to spell a required name that needs an escape.
-            grammar = safe_grammar(server, rewrite.schema)
-            if not rewrite.relaxed:
-                assert_says_only_what_is_valid(grammar, schema, 8)
-                checked += 1
+        grammar = safe_grammar(server, rewrite.schema)
+        if not rewrite.relaxed:
+            assert_says_only_what_is_valid(grammar, schema, 8)
+            checked += 1
     assert checked >= 40
 
 
