@@ -8,3 +8,4 @@ class Usage(NamedTuple):
     cached: int = 0
     generated: int = 0
     prompt_seconds: float = 0
+    generation_seconds: float = 0  # as the backend measured both

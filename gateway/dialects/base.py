@@ -103,6 +103,9 @@ class Generative(Dialect):
 
     # The request.
 
+    def path_for(self, body: Json) -> str:
+        return self.path
+
     def for_backend(self, body: Json) -> Json:
         return body | {"stream": True}
 

@@ -16,9 +16,7 @@ _NO_TIMINGS: Json = {}
 
 class ChoiceStream(Generative):
     # It starts at the colon, because a search for one literal first byte takes half the time.
-    notable = re.compile(
-        rb':(?:(?<=reason":) ?"|(?<="usage":) ?\{|(?<=_calls":)|(?<=error:)|(?<=error":)| ?\[DONE\])'
-    )
+    notable = re.compile(rb':(?:(?<=reason":) ?"|(?<="usage":) ?\{|(?<=_calls":)|(?<=error":)| ?\[DONE\])')
     terminator = sse.DONE
     object: str
 
@@ -45,7 +43,7 @@ class ChoiceStream(Generative):
                 prompt, timings = usage.get("prompt_tokens", 0), event.get("timings") or _NO_TIMINGS
                 generated += usage.get("completion_tokens", 0)
         cached = max(prompt - timings.get("prompt_n", prompt), 0)
-        return Usage(prompt, cached, generated, timings.get("prompt_ms", 0) / 1000)
+        return Usage(prompt, cached, generated, *seconds_of(timings))
 
     def generated(self, closing: list[Json]) -> dict[int, int]:
         """A choice's usage comes with its last chunk, or directly after it."""
@@ -95,6 +93,11 @@ class ChoiceStream(Generative):
     @abstractmethod
     def _content(self, chunks: list[Json]) -> Json:
         """The fields of a whole choice that its chunks add up to."""
+
+
+def seconds_of(timings: Json) -> tuple[float, float]:
+    """Spent on the prompt, and on the answer."""
+    return timings.get("prompt_ms", 0) / 1000, timings.get("predicted_ms", 0) / 1000
 
 
 def count_choices(body: Json) -> int:

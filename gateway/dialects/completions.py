@@ -11,7 +11,7 @@ from gateway.core.usage import Usage
 from gateway.dialects import prompts
 from gateway.dialects.answer import Carried, Channel, Piece
 from gateway.dialects.base import Generative, Reading
-from gateway.dialects.choices import ChoiceStream, carry_timings, count_choices
+from gateway.dialects.choices import ChoiceStream, carry_timings, count_choices, seconds_of
 from gateway.dialects.constraints import read_raw_constraints
 from gateway.dialects.fields import objects, optional, required
 from gateway.dialects.framing import LLAMA
@@ -93,7 +93,7 @@ class Native(Generative):
         prompt, timings = closing[0].get("tokens_evaluated", 0), closing[0].get("timings") or {}
         generated = sum(event.get("tokens_predicted", 0) for event in closing)
         cached = max(prompt - timings.get("prompt_n", prompt), 0)
-        return Usage(prompt, cached, generated, timings.get("prompt_ms", 0) / 1000)
+        return Usage(prompt, cached, generated, *seconds_of(timings))
 
     def generated(self, closing: list[Json]) -> dict[int, int]:
         return {event.get("index", 0): event.get("tokens_predicted", 0) for event in closing}
@@ -138,6 +138,9 @@ class Infill(Native):
         return reading._replace(
             token_ids={key: side for key, side in sides.items() if isinstance(side, list)}
         )
+
+    def path_for(self, body: Json) -> str:
+        return self.path if "input_prefix" in body else Native.path  # the gateway has built the prompt
 
     def continued(self, body: Json, text: str, reasoning: str = "") -> Json | None:
         return None  # the prompt lies before the suffix, so the model would not see its own text last

@@ -177,7 +177,7 @@ class Observation:
     def count(self, usage: Usage) -> None:
         """Passes on what `usage` holds beyond all that was counted before."""
         if (before := self._counted) is _NOTHING:
-            self._counted, (prompt, cached, generated, _) = usage, usage
+            self._counted, (prompt, cached, generated, _, _) = usage, usage
         else:
             prompt = max(usage.prompt - before.prompt, 0)
             cached = max(usage.cached - before.cached, 0)

@@ -83,7 +83,7 @@ class MessageReply(Reply):
         return {"stop_reason": "max_tokens" if self._cut else natural, "stop_sequence": sequence}
 
     def _counts(self) -> Json:
-        prompt, cached, generated, _ = self._usage
+        prompt, cached, generated, *_ = self._usage
         return {
             "input_tokens": prompt - cached,
             "cache_read_input_tokens": cached,

@@ -54,7 +54,7 @@ class ResponseReply(Reply):
     def _whole(self) -> Json:
         prose = [self._prose(channel, "".join(self._texts[channel])) for channel in self._places]
         output = [item | {"status": "completed"} for item in (*prose, *map(self._call, self._calls()))]
-        prompt, cached, generated, _ = self._usage
+        prompt, cached, generated, *_ = self._usage
         usage = {
             "input_tokens": prompt,
             "output_tokens": generated,

@@ -67,7 +67,7 @@ def test_a_rewrite_that_loses_nothing_reports_nothing(schema, expected):
         ({"type": "string", "not": {"const": "a"}}, "not"),
         ({"type": "object", "propertyNames": {"pattern": "^a"}}, "propertyNames"),
         ({"type": "number", "minimum": 0.25}, "minimum"),
-        ({"type": "integer", "maximum": 2**40}, "maximum"),
+        ({"type": "integer", "maximum": 2**52}, "maximum"),
         ({"type": "object", "if": {"required": ["a"]}, "then": {"required": ["b"]}}, "if"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
         (text("^(?!0)[0-9]{2}$"), "pattern"),
