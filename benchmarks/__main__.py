@@ -6,13 +6,15 @@ import resource
 import signal
 import sys
 import time
+from collections.abc import Callable, Coroutine
+from functools import partial
 from pathlib import Path
 
 import uvloop
 
-from benchmarks import chart, report
+from benchmarks import report
 from benchmarks.client import Broken
-from benchmarks.figures import Scale, against_targets
+from benchmarks.figures import Result, Scale, against_targets
 from benchmarks.sections import (
     accounting,
     constraints,
@@ -22,11 +24,13 @@ from benchmarks.sections import (
     overhead,
     replicas,
     saving,
+    speed,
     streams,
     swaps,
 )
 
-SECTIONS = {
+SECTIONS: dict[str, Callable[[Scale], Coroutine[None, None, Result]]] = {
+    "speed": speed.measure,
     "overhead": overhead.measure,
     "accounting": accounting.measure,
     "model": model.measure,
@@ -42,15 +46,18 @@ SECTIONS = {
 
 def main() -> None:
     options = _parse()
-    root = options.record_in or (Path(__file__).parents[1] if options.scale == 1 else None)
+    root = options.record_in or (
+        Path(__file__).parents[1] if options.scale == 1 and not options.model else None
+    )
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # thousands of streams
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     gc.freeze()  # a collection in the client would look like a pause in the proxy
+    sections = SECTIONS | {"speed": partial(speed.measure, model=options.model)}
     for name in options.sections or SECTIONS:
         started = time.monotonic()
         try:
-            result = uvloop.run(SECTIONS[name](Scale(options.scale)))
+            result = uvloop.run(sections[name](Scale(options.scale)))
         except Broken as error:
             sys.exit(f"{name}: {error}")
         heading = f"## {name} ({time.monotonic() - started:.0f} s)"
@@ -58,8 +65,6 @@ def main() -> None:
         if root:
             run = report.Run(result=result, setting=report.describe_setting(options.scale))
             report.record(root, name, run, list(SECTIONS))
-            if result.panels:
-                chart.draw(result.panels, run.setting, root / report.CHART)
 
 
 def _parse() -> argparse.Namespace:
@@ -67,6 +72,9 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)}; default: all")
     parser.add_argument("--scale", type=float, default=1, help="below 1, a quick run that is not recorded")
     parser.add_argument("--record-in", type=Path, metavar="CHECKOUT", help="record there, at any scale")
+    parser.add_argument(
+        "--model", type=Path, metavar="GGUF", help="for `speed`, in a run that is not recorded"
+    )
     options = parser.parse_args()
     if unknown := [name for name in options.sections if name not in SECTIONS]:
         parser.error(f"no section is named {unknown[0]}; choose from {', '.join(SECTIONS)}")

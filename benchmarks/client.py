@@ -35,7 +35,7 @@ class Answer:
     def first_token(self) -> float:
         """Seconds until the first read that holds text. An event that only names the role does not count."""
         for arrived, data in zip(self.arrivals, self.reads, strict=True):
-            if b'"content":"' in data.replace(b'"content":""', b""):
+            if has_text(data):
                 return arrived - self.sent
         raise Broken("the answer has no text")
 
@@ -75,6 +75,10 @@ class Answer:
         if lines and lines[0].startswith(b"data: ") and events.pop() != b"[DONE]":
             raise Broken("the stream lacks its last event")
         return [orjson.loads(event) for event in events]
+
+
+def has_text(data: bytes) -> bool:
+    return b'"content":"' in data.replace(b'"content":""', b"")
 
 
 def chat(

@@ -1,7 +1,7 @@
 """What a section hands back: figures held against targets, and tables of the measurements behind them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 ABOUT_TEN = 12  # what "ten times the input costs about ten times as much" allows
@@ -34,7 +34,6 @@ class Figure:
 class Result:
     figures: list[Figure]
     tables: list[str]
-    panels: dict[str, dict[str, float]] = field(default_factory=dict)  # of the chart: values by peer
 
 
 def number(value: float, unit: str = "") -> str:

@@ -15,16 +15,20 @@ from pathlib import Path
 
 import gguf
 import httpx
+import psutil
 import yaml
 
 from benchmarks.client import Broken
 from benchmarks.meter import Meter
-from gateway.config.settings import Settings
+from gateway.config.load import Sources
 from gateway.store import conda
 from gateway.store.store import Store
+from gateway.supervisor.devices import host_cores
 from tests.support.served import CHAT, ONE_THREAD, Served
 
 LITELLM_VERSION = "1.108.22"
+OLLAMA_VERSION = "0.24"
+USUAL_MODEL = "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct"
 START_SECONDS = 180
 CONTEXT = 1024
 SLOTS = 4
@@ -70,8 +74,54 @@ class Starter:
 
 async def fetch_starter() -> Starter:
     store = Store()
-    engine = await store.engine(Settings().llama_build)
+    engine = await store.engine(Sources(environ=os.environ).load().usual_engine)
     return Starter(engine.server, engine.library, await store.fetch(CHAT))
+
+
+async def usual_model() -> Path:
+    """SmolLM2-1.7B as Q4_K_M, made once. The smaller SmolLM2s have widths that Q4_K cannot take."""
+    store = Store()
+    file = store.root / "tools" / "SmolLM2-1.7B-Instruct-Q4_K_M.gguf"
+    if not file.exists():
+        print(f"Making {file}", flush=True)
+        program = (await fetch_starter()).server.with_name("llama-quantize")
+        if not program.exists():  # `engine build` makes only what serving needs
+            program = (await store.engine(9222)).server.with_name(program.name)
+        file.parent.mkdir(exist_ok=True)
+        draft = file.with_suffix(".partial")
+        command = [program, "--allow-requantize", await store.fetch(USUAL_MODEL), draft, "Q4_K_M"]
+        subprocess.run(list(map(str, command)), check=True, capture_output=True)
+        draft.replace(file)
+    return file
+
+
+@contextlib.contextmanager
+def default_gateway(model: Path) -> Iterator[tuple[Peer, Path]]:
+    """`llama-gateway serve FILE`, and the link to that file which names the model `chat`."""
+    port = _free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        (link := Path(folder, "chat.gguf")).symlink_to(model.absolute())
+        command = [sys.executable, "-m", "gateway", "serve", "--port", port, link]
+        with _running(
+            command, port, "/ready", {"XDG_STATE_HOME": folder, "LLAMA_GATEWAY_CONFIG": ""}
+        ) as peer:
+            yield peer, link
+
+
+def server_of(gateway: Peer) -> Path:
+    """The program that its one backend runs."""
+    (model,) = httpx.get(f"{gateway.url}/status", trust_env=False).json()["models"]
+    return Path(psutil.Process(model["replicas"][0]["pid"]).exe())
+
+
+@contextlib.contextmanager
+def bare_server(server: Path, model: Path) -> Iterator[Peer]:
+    """With its defaults, but no more threads than a container has cores."""
+    port = _free_port()
+    with _running(
+        [server, "--model", model, "--offline", "--threads", host_cores(), "--port", port], port
+    ) as peer:
+        yield peer
 
 
 @contextlib.contextmanager
@@ -148,24 +198,31 @@ def swapping_router(starter: Starter, models: Sequence[Path], context: int) -> I
 
 async def fetch_ollama() -> Path:
     prefix = Store().root / "tools" / "ollama"
-    await conda.install(["ollama 0.24.* cpu*"], prefix)
+    await conda.install([f"ollama {OLLAMA_VERSION}.* cpu*"], prefix)
     return prefix / "bin" / "ollama"
 
 
 @contextlib.contextmanager
-def ollama(program: Path, models: Sequence[Path], context: int) -> Iterator[Peer]:
-    """With one model, one thread, llama-server's attention, and itself for a proxy, so it calls nobody."""
+def ollama(program: Path, models: Sequence[Path], context: int | None = None) -> Iterator[Peer]:
+    """It is its own proxy, so it calls nobody.
+
+    With a `context`, it has one model at a time, one thread and llama-server's attention. Else its defaults.
+    """
     port = _free_port()
     with tempfile.TemporaryDirectory() as home:
         address = f"http://127.0.0.1:{port}"
         env = {"HOME": home, "OLLAMA_HOST": address, "HTTPS_PROXY": address, "OLLAMA_NO_CLOUD": "1"}
-        env |= {"OLLAMA_MAX_LOADED_MODELS": "1", "OLLAMA_NUM_PARALLEL": "1", "OLLAMA_FLASH_ATTENTION": "1"}
+        limits = f"PARAMETER num_ctx {context}\nPARAMETER num_thread 1\n" if context else ""
+        if context:
+            env |= {
+                "OLLAMA_MAX_LOADED_MODELS": "1",
+                "OLLAMA_NUM_PARALLEL": "1",
+                "OLLAMA_FLASH_ATTENTION": "1",
+            }
         with _running([program, "serve"], port, "/", env) as peer:
             for file in models:
                 recipe = Path(home, "Modelfile")
-                recipe.write_text(
-                    f"FROM {file.resolve()}\nPARAMETER num_ctx {context}\nPARAMETER num_thread 1\n"
-                )
+                recipe.write_text(f"FROM {file.resolve()}\n{limits}")
                 subprocess.run(
                     [program, "create", file.stem, "-f", recipe], env=env, check=True, capture_output=True
                 )

@@ -1,4 +1,4 @@
-"""Keeps each section's latest result, and writes them all between the markers of the benchmarks page."""
+"""Keeps each section's latest result, and writes the main ones between the markers of the benchmarks page."""
 
 import os
 import platform
@@ -13,8 +13,15 @@ from pydantic import BaseModel, TypeAdapter
 from benchmarks.figures import Result, against_targets
 
 PAGE = Path("docs/benchmarks.md")
-CHART = Path("docs/images/overhead.svg")
 RESULTS = Path("benchmarks/results.json")
+WITH_TABLES = ("speed", "overhead")
+# The page has these figures, all those of `speed`, and any that misses its target.
+HEADLINES = (
+    "Real model: added time to first token, median",
+    "Added to the next turn of 100,000 tokens (5% or 10 ms)",
+    "First token after a swap: sooner than Ollama",
+    "Memory with 2,000 concurrent streams",
+)
 
 
 class Run(BaseModel):
@@ -38,9 +45,15 @@ def record(root: Path, section: str, run: Run, order: list[str]) -> None:
     runs = (stored.validate_json(file.read_bytes()) if file.exists() else {}) | {section: run}
     runs = {name: runs[name] for name in order if name in runs}
     page = (root / PAGE).read_text()
-    page = _fill(page, "targets", against_targets(f for each in runs.values() for f in each.result.figures))
-    for name, each in runs.items():
-        page = _fill(page, name, "\n\n".join([*each.result.tables, each.setting]))
+    shown = [
+        figure
+        for name, each in runs.items()
+        for figure in each.result.figures
+        if name == "speed" or figure.name in HEADLINES or not figure.met
+    ]
+    page = _fill(page, "targets", against_targets(shown))
+    for name in runs.keys() & WITH_TABLES:
+        page = _fill(page, name, "\n\n".join([*runs[name].result.tables, runs[name].setting]))
     file.write_bytes(stored.dump_json(runs, indent=1) + b"\n")
     (root / PAGE).write_text(page)
 

@@ -1,6 +1,6 @@
 """How many real-world schemas a llama-server enforces, as written and as rewritten.
 
-    python -m benchmarks.schemas CORPUS.jsonl.gz [--build 9222]
+    python -m benchmarks.schemas CORPUS.jsonl.gz [--build NUMBER]
 
 Each line of the corpus has `id`, `schema`, and the lists `valid` and `invalid`.
 """
@@ -27,7 +27,7 @@ from tests.support.bare_server import Refused, bare_server
 class Backend:
     """A bare server that is started again whenever a schema takes it down."""
 
-    def __init__(self, build: int, stack: ExitStack) -> None:
+    def __init__(self, build: int | None, stack: ExitStack) -> None:
         self.build = build
         self.stack = stack
         self.server = stack.enter_context(bare_server(build))
@@ -92,7 +92,7 @@ def passes(schema: bytes, instance: Any) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
-    parser.add_argument("--build", type=int, default=9222)
+    parser.add_argument("--build", type=int, help="conda-forge's; by default the gateway's engine")
     arguments = parser.parse_args()
     with gzip.open(arguments.corpus) as lines:
         cases = [json.loads(line) for line in lines]
@@ -119,7 +119,9 @@ def main() -> None:
             ours["invalid instances verified"] += sum(passes(schema, value) for value in case["invalid"])
 
     valid, invalid = (sum(len(case[kind]) for case in cases) for kind in ("valid", "invalid"))
-    print(f"build {arguments.build}: {len(cases)} schemas, {valid} valid and {invalid} invalid instances")
+    print(
+        f"build {arguments.build or 'in use'}: {len(cases)} schemas, {valid} valid and {invalid} invalid instances"
+    )
     print(f"{'':42}{'bare':>8}{'gateway':>8}")
     for row in sorted({*bare, *ours}):
         print(f"{row:42}{bare.get(row, '-'):>8}{ours.get(row, '-'):>8}")

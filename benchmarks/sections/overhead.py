@@ -125,31 +125,12 @@ def _result(direct: Subject, proxies: dict[str, Subject], memory: dict[str, floa
     )
     figures = [
         Figure("CPU per streamed token", token[GATEWAY], "µs", "at most", 90),
-        Figure("CPU per streamed token, against nginx", token[GATEWAY] / token[NGINX], "x", "at most", 2),
         Figure("CPU per small request", plain[GATEWAY], "µs", "at most", 1000),
-        Figure("CPU per small request, against nginx", plain[GATEWAY] / plain[NGINX], "x", "at most", 10),
-        Figure(
-            "LiteLLM's CPU per small request, against ours",
-            plain[LITELLM] / plain[GATEWAY],
-            "x",
-            "at least",
-            40,
-        ),
         Figure("CPU per Ollama token, against pass-through", ollama / token[GATEWAY], "x", "at most", 1.5),
         Figure("Resident memory when idle", memory[GATEWAY], "MiB", "at most", 90),
     ]
-    panels = {
-        "CPU per small request (µs)": plain,
-        "CPU per streamed token (µs)": token,
-        "Added time to first token, median (ms)": added(50),
-        "Resident memory (MiB)": memory,
-    }
-    header = ("", *proxies, "Gateway / nginx", "LiteLLM / gateway")
-    return Result(figures, [table(header, rows), notes], panels)
+    return Result(figures, [table(("", *proxies), rows), notes])
 
 
 def _row(name: str, values: dict[str, float], unit: str) -> list[str]:
-    """An added time can come out below zero, within the noise, and then has no ratio."""
-    pairs = (values[GATEWAY], values[NGINX]), (values[LITELLM], values[GATEWAY])
-    ratios = [number(over / under, "x") if min(over, under) > 0 else "none" for over, under in pairs]
-    return [name, *(number(value, unit) for value in values.values()), *ratios]
+    return [name, *(number(value, unit) for value in values.values())]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import chart, peers, report
+from benchmarks import peers, report
 from benchmarks.client import Answer, Broken, Client, chat, checked
 from benchmarks.figures import Figure, Result, against_targets
 
@@ -22,15 +22,17 @@ def checkout(tmp_path):
     return tmp_path
 
 
-def test_a_section_is_printed_and_recorded_beside_the_others(checkout):
-    earlier = Result([Figure("An earlier figure", 3, "x", "at most", 2)], ["An earlier table"])
-    report.record(checkout, "model", report.Run(result=earlier, setting=""), ["model"])
+def test_a_section_is_printed_and_its_headline_is_recorded_beside_every_miss(checkout):
+    figures = [Figure("An earlier miss", 3, "x", "at most", 2), Figure("A detail", 1, "x", "at most", 2)]
+    earlier = report.Run(result=Result(figures, ["An earlier table"]), setting="")
+    report.record(checkout, "overhead", earlier, ["overhead"])
     command = [sys.executable, "-m", "benchmarks", "conversation", "--scale", "0.01", "--record-in", checkout]
     printed = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
-    page = (checkout / report.PAGE).read_text()
+    page, results = (checkout / report.PAGE).read_text(), (checkout / report.RESULTS).read_text()
     assert "Added to the next turn" in printed
-    for kept in ("Added to the next turn", "at scale 0.01", "An earlier figure", "An earlier table"):
+    for kept in ("Added to the next turn", "An earlier miss", "An earlier table"):
         assert kept in page
+    assert "A detail" not in page and "A detail" in results and "at scale 0.01" in results
 
 
 async def test_only_whole_answers_count():
@@ -52,9 +54,3 @@ async def test_only_whole_answers_count():
 )
 def test_a_missed_target_is_called_missed(value, bound, missed):
     assert ("missed" in against_targets([Figure("A ratio", value, "x", bound, 2)])) == missed
-
-
-def test_the_chart_shows_each_value(tmp_path):
-    panels = {f"Panel {at}": {"nginx": 12.5, "llama-gateway": 1000 + at} for at in range(4)}
-    chart.draw(panels, "A caption.", tmp_path / "chart.svg")
-    assert all(f"1,00{at}" in (tmp_path / "chart.svg").read_text() for at in range(4))
