@@ -102,7 +102,7 @@ class Attempt:
 
     def _send(self, body: Json, reader: Relay | Gatherer) -> Awaitable[object]:
         payload = orjson.dumps(self.dialect.for_backend(body))
-        return exchange(self.job, self.backend, "POST", self.dialect.path, payload, reader)
+        return exchange(self.job, self.backend, "POST", self.dialect.path_for(body), payload, reader)
 
     def _ending(self, body: Json, reader: Relay | Gatherer, carried: Carried) -> Ending:
         finishes = self.dialect.finishes(reader.closing)

@@ -26,7 +26,7 @@ Afterwards = Callable[[Backend], Awaitable[None]]
 
 # Retries may add a fifth to the load, beyond a reserve that covers every stream of a crashed backend.
 BUDGET_RESERVE, BUDGET_PER_SECOND, BUDGET_PER_REQUEST = 2048, 2, 0.2
-_TAKE_A_SLOT = ("/completion", "/v1/chat/completions", "/v1/rerank")
+_TAKE_A_SLOT = ("/completion", "/infill", "/v1/chat/completions", "/v1/rerank")
 
 
 class Failover:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from gateway.checks.parameters import biased_tokens, check_token_ids
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError, invalid
+from gateway.core.types import Json
 from gateway.dialects.base import Generative
 from gateway.pipeline.failover import Failover
 from gateway.pipeline.job import Job
@@ -61,6 +62,10 @@ def patiently(*phases: Phase) -> Phase:
     return run_patiently
 
 
+def _wants_sampled_probabilities(body: Json) -> bool:
+    return bool(body.get("post_sampling_probs") and (body.get("n_probs") or body.get("logprobs")))
+
+
 def _lack(job: Job, replica: Capabilities) -> GatewayError | None:
     """Why this replica cannot serve the request, whatever its length."""
     dialect, reading, name = job.request.dialect, job.reading, job.model.name
@@ -74,6 +79,9 @@ def _lack(job: Job, replica: Capabilities) -> GatewayError | None:
             return invalid(f"model '{name}' cannot continue this message", "continue_final_message")
     if reading.media and not replica.vision and any(each.vision for each in job.model.replicas.values()):
         return invalid("this replica takes no images", "messages")
+    if generates and replica.speculation and _wants_sampled_probabilities(reading.body):
+        advice = f"set `speculate: false` on model '{name}', or ask for the probabilities before sampling"
+        return invalid(f"drafted tokens have no `post_sampling_probs`; {advice}", "post_sampling_probs")
     if not (generates and job.model.settings.checked):
         return None
     if (reading.body.get("id_slot") or 0) >= replica.slots:

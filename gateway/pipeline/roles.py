@@ -12,6 +12,7 @@ from gateway.pipeline.failover import Failover
 from gateway.pipeline.fallback import WithFallbacks
 from gateway.pipeline.final_answer import answer_in_schema
 from gateway.pipeline.held_text import recover_held_text
+from gateway.pipeline.infill import InfillPrompts
 from gateway.pipeline.job import Job
 from gateway.pipeline.length import Length
 from gateway.pipeline.naming import naming
@@ -29,7 +30,7 @@ def node_pipeline(
     failover = Failover(
         fleet, retry.NODE, suspects, partial(caching.with_saved_state, cache) if cache else None
     )
-    chores = Chores()
+    chores, infills = Chores(), InfillPrompts(failover)
     length, forward = Length(failover, chores), partial(answering.forward, failover)
     finishers: list[answering.Finisher] = [
         partial(answer_in_schema, checker),
@@ -48,7 +49,9 @@ def node_pipeline(
             *([caching.refuse_slot_actions] if cache else []),
             when(admission.is_constrained, partial(admission.check_constraints, failover, checker)),
             partial(replicas.wait_for_model, failover),
-            replicas.patiently(replicas.choose, admission.prepare_body, length.count),
+            replicas.patiently(
+                replicas.choose, when(infills.is_needed, infills.build), admission.prepare_body, length.count
+            ),
             when(_generates, pausing.reserve),
             when(_generates, naming(length.learning(generate))),
             when(_counts, length.report),

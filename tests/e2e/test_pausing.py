@@ -1,13 +1,11 @@
 """Real answers give way to a full cache or to a higher priority, and their clients see only a wait."""
 
 import contextlib
-import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.answers import RECITAL, chat, read
+from tests.support.answers import RECITAL, chat, read, together
 from tests.support.apis import APIS, ask
 from tests.support.cluster import SECRET, front_config
 from tests.support.puppet import puppet
@@ -28,20 +26,6 @@ def served(fetched):
 
 def as_key(name):
     return {"Authorization": f"Bearer {name}"}
-
-
-def together(served, bodies):
-    """The backend is frozen until all of them are on it."""
-    served.post("/v1/completions", RAW | {"max_tokens": 1}).raise_for_status()
-    (pid,) = served.pids("shared")
-    with ThreadPoolExecutor(len(bodies)) as threads:
-        os.kill(pid, signal.SIGSTOP)
-        try:
-            answers = [threads.submit(served.post, "/v1/completions", body) for body in bodies]
-            until(lambda: served.model("shared")["busy"] == len(bodies))
-        finally:
-            os.kill(pid, signal.SIGCONT)
-    return [read(each.result()) for each in answers]
 
 
 def test_two_answers_that_each_fit_a_shared_cache_both_finish_whole(served):

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from tests.support.answers import TOOLS, chat, read
+from tests.support.apis import ask
 from tests.support.puppet import SMALL_TALK, puppet, puppet_model
 from tests.support.served import Served, chat_model, until
 
@@ -254,3 +255,19 @@ def test_a_short_answer_in_one_piece_is_what_a_stream_gives(gateway, fields):
 def test_every_build_obeys_max_completion_tokens(request, build):
     answer = read(request.getfixturevalue(build).post(CHAT, chat("Tell a story.", max_completion_tokens=2)))
     assert (answer.finish, answer.usage["completion_tokens"]) == ("length", 2)
+
+
+@pytest.mark.parametrize("build", ["puppet_gateway", "old_puppet_gateway"])
+def test_values_that_newer_builds_refuse_keep_their_meaning(request, build):
+    served = request.getfixturevalue(build)
+    fields = {"repeat_last_n": -1, "dry_penalty_last_n": -1, "adaptive_decay": 1, "top_k": -1}
+    answer = served.post("/completion", {"model": "chat", "prompt": "Hi", "n_predict": -2} | fields).json()
+    used = answer["generation_settings"]
+    assert (used["repeat_last_n"], used["dry_penalty_last_n"], answer["content"]) == (1024, 1024, SMALL_TALK)
+    for limit in ("max_tokens", "max_completion_tokens", "n_predict"):
+        assert read(served.post(CHAT, chat(**fields, **{limit: -2}))).text == SMALL_TALK
+    for api in ("responses", "messages"):
+        assert ask(served, api, chat(max_tokens=99, **fields)).text == SMALL_TALK
+    options = {"repeat_last_n": -1, "num_predict": -2, "top_k": -1}
+    said = served.post("/api/chat", chat(stream=False, options=options)).json()
+    assert said["message"]["content"] == SMALL_TALK

@@ -1,7 +1,12 @@
 """Reads an answer of the OpenAI or llama.cpp routes, streamed or not, into one form."""
 
 import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+
+from tests.support.served import until
 
 # For tests that compare two answers. Rounding differs with the CPU, the batch and the prompt cache, so
 # a near tie between two tokens may fall either way at temperature 0. This answer's first 40 have none.
@@ -76,6 +81,21 @@ def stream(served, path, body, after=0, then=None):
                 then, _ = None, then()
         assert then is None, "the answer ended too early to be disturbed"
     return answer
+
+
+def together(served, bodies):
+    """Completions of one model, whose backend is frozen until all of them are on it."""
+    name = bodies[0]["model"]
+    served.post("/v1/completions", {"model": name, "prompt": "Hi", "max_tokens": 1}).raise_for_status()
+    (pid,) = served.pids(name)
+    with ThreadPoolExecutor(len(bodies)) as threads:
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            answers = [threads.submit(served.post, "/v1/completions", body) for body in bodies]
+            until(lambda: served.model(name)["busy"] == len(bodies))
+        finally:
+            os.kill(pid, signal.SIGCONT)
+    return [read(each.result()) for each in answers]
 
 
 def chat(text="Say hello.", **fields):
