@@ -134,7 +134,8 @@ class Operations:
     async def _reload(self, call: Call) -> web.Response:
         if problem := self.reload():
             raise invalid(problem)
-        return call.json({"status": "reloaded"})
+        refused = await self.fleet.settled()
+        return call.json({"status": "reloaded"} | ({"refused": refused} if refused else {}))
 
     async def _unload(self, call: Call) -> web.Response:
         name = required(await call.read_json(), "model", str)

@@ -18,6 +18,7 @@ OWNED = {
     for flag in flags.split()
 }
 DEVICE = ("-dev", "--device")
+BATCH = ("-b", "--batch-size")
 PHYSICAL_BATCH = ("-ub", "--ubatch-size")
 MAX_TOKENS = ("-n", "--predict", "--n-predict")
 NO_JINJA = ("--no-jinja",)
@@ -52,6 +53,9 @@ N_CPU_MOE = ("-ncmoe", "--n-cpu-moe")
 N_CPU_FFN = ("-ncffn", "--n-cpu-ffn")
 # With any of these the user decides which tensors stay off the GPU.
 CPU_TENSORS = (*OVERRIDE_TENSOR, *CPU_MOE, *N_CPU_MOE, *N_CPU_FFN)
+SPECULATION = ("--spec-type", "--spec-default")
+NGRAM_MATCHED = ("--spec-ngram-simple-size-n",)
+NGRAM_DRAFTED = ("--spec-ngram-simple-size-m",)
 DRAFT = ("-md", "--model-draft", "--spec-draft-model")
 HUB_DRAFT = ("-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf")
 DRAFT_DEVICE = ("-devd", "--device-draft", "--spec-draft-device")

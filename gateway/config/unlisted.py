@@ -13,8 +13,8 @@ from gateway.core.types import Json
 
 MAX_FOLDERS = 1000
 LONGEST_NAME = 200
-# Projectors and the later shards of a split model are not models of their own.
-_NO_MODEL = re.compile(r"mmproj|-(?!00001)\d{5}-of-\d{5}", re.IGNORECASE)
+# Projectors, drafts and the later shards of a split model are not models of their own.
+_NO_MODEL = re.compile(r"mmproj|^(mtp|eagle3|dflash|dspark)-|-(?!00001)\d{5}-of-\d{5}", re.IGNORECASE)
 
 
 def default_name(source: str) -> str:

@@ -28,6 +28,8 @@ class ReplicaStatus:
     restarts: int = 0
     holders: dict[str, int] = field(default_factory=dict)  # busy slots, by key
     spilled: str | None = None  # what runs on the CPU because the GPUs have no room for it
+    all_on_gpu: bool = False
+    threads: int | None = None  # None where llama.cpp chooses
 
 
 @dataclass(frozen=True, slots=True)

@@ -107,6 +107,9 @@ class Fleet(Protocol):
     async def described(self) -> None:
         """Waits until `status` says what can be known of the models without loading them."""
 
+    async def settled(self) -> dict[str, str]:
+        """Waits a while for new requests to get what was last configured. Returns why not, by model."""
+
     async def close(self) -> None: ...
 
 

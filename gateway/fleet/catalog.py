@@ -6,15 +6,14 @@ import fnmatch
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
 
 import structlog
 
 from gateway.config import flags
 from gateway.config.settings import ModelSettings, Settings
 from gateway.core.errors import Code, GatewayError
-from gateway.core.model import Card, Kind, OnProgress, Progress
+from gateway.core.model import Card, Engine, EngineChoice, Kind, OnProgress, Progress
 from gateway.core.names import Names
 from gateway.fleet import planning
 from gateway.fleet.abilities import given_template
@@ -27,9 +26,12 @@ from gateway.fleet.base import (
     only_of_kind,
     removed,
 )
+from gateway.fleet.changes import Change, check_flags, named_files
+from gateway.fleet.entry import WITHOUT_RESTART
+from gateway.fleet.entry import Entry as Entry
 from gateway.fleet.files import fetch_files, own_projector
 from gateway.fleet.hardware import Hardware
-from gateway.fleet.planning import Planner
+from gateway.fleet.planning import Planner, Recipe
 from gateway.policy.entities import Plan
 from gateway.policy.place import Shares, on_gpus
 from gateway.store.header import identify
@@ -38,43 +40,12 @@ from gateway.supervisor.command import CONTEXT_STEP, Launch
 
 log = structlog.get_logger()
 _HUB_NAME = re.compile(r"(?:hf\.co|huggingface\.co)/([\w.-]+/[\w.-]+(?::[\w.-]+)?)", re.IGNORECASE)
-# These change how requests are treated, and not what runs.
-_WITHOUT_RESTART = {"aliases", "overflow", "checked", "keep_alive", "preload", "pinned"}
-_WITHOUT_RESTART |= {"defaults", "overrides", "fallback"}
 _SHRINK = 0.9
 
 
-@dataclass(eq=False, slots=True)
-class Entry:
-    model: Model
-    card: Card | None = None
-    template: str | None = None  # that its `args` give
-    own_projector: bool = False
-    context: int | None = None  # that a request will get once it is loaded
-    plan: Plan | None = None
-    launches: tuple[Launch, ...] = ()  # one for each of the plan's layouts
-    files: dict[Path, str] = field(default_factory=dict)  # the identities that the plan was made for
-    basis: tuple[int, int] = (0, 0)  # and the revisions of the catalog and of the hardware
-    processes: int = 0
-    serving: int = 0  # those of them that are up
-    shrinks: int = 0  # since its last load that succeeded
-    resolved_at: float = 0
-    void_until: float = 0  # requests that came by then were checked against a file that is gone
-    error: GatewayError | None = None
-    preparing: asyncio.Task[None] | None = None
-    fetching: Progress | None = None  # the latest step of `preparing`
-    watchers: list[OnProgress] = field(default_factory=list)
-
-    @property
-    def replaced(self) -> bool:
-        return any(identify(path) != identity for path, identity in self.files.items())
-
-    def launch_on(self, shares: Shares) -> Launch:
-        assert self.plan is not None
-        return self.launches[[list(layout) for layout in self.plan.layouts].index(list(shares))]
-
-
 class Catalog:
+    """`on_planned` is told of an entry that has a new plan, or that is back after a change was refused."""
+
     def __init__(
         self, store: Store, settings: Settings, on_planned: Callable[[Entry], None], exact: bool = False
     ) -> None:
@@ -83,35 +54,67 @@ class Catalog:
         self._on_planned = on_planned
         self._pulled: dict[str, ModelSettings] = {}
         self._revision = 0  # counts what may change a plan: reloads, and models that arrive
-        self.entries: dict[str, Entry] = {}
+        self._installed: dict[EngineChoice, Engine | None] = {}
+        self.entries: dict[str, Entry] = {}  # those that requests go to
+        self.changes: dict[str, Change] = {}
         self.names = Names()
         self.hardware = Hardware(store)
         self._planner = Planner(store, self.hardware, settings, exact)
         self.on_progress: OnProgress | None = None
+        self.on_refused: Callable[[str, str], None] = lambda name, reason: None
 
-    def configure(self, settings: Settings) -> dict[str, Entry]:
-        """Applies the difference, and returns the entries that were removed or replaced."""
-        before, self._settings, self._planner.settings = self._settings, settings, settings
+    def configure(self, settings: Settings) -> set[str]:
+        """Applies the difference, and returns the names that are gone."""
+        self._settings = self._planner.settings = settings
         self._revision += 1
-        usual = settings.usual_engine
-        self.hardware.keep_only({usual, *map(settings.engine_of, settings.models.values())})
-        old, self.entries = self.entries, {}
+        self._installed = {}
+        before, changes = self.entries, self.changes
+        known = {*before.values(), *(each.new for each in changes.values())}
+        self.entries, self.changes = {}, {}
         pulled = {name: model for name, model in self._pulled.items() if self._hub_source(name)}
         for name, model in (pulled | settings.models).items():
-            entry = old.get(name)
-            new_engine = model.source and settings.engine_of(model) != before.engine_of(model)
-            if entry and _same_process(entry.model.settings, model) and not new_engine:
-                entry.model.settings = model
-                self.entries[name] = old.pop(name)
-            else:
-                self.entries[name] = Entry(Model(name, model, model.kind))
-            self.entries[name].template = given_template(model, settings.folder)
-            self.entries[name].model.pinned = model.pinned
-        for entry in old.values():
-            if entry.preparing:
-                entry.preparing.cancel()
+            entry = self.entries[name] = self._follow(name, model, before.get(name), changes.get(name))
+            entry.model.pinned = model.pinned
+            if name in before:
+                _hand_over(before[name], entry)
+        for entry in known - {*self.entries.values(), *(each.new for each in self.changes.values())}:
+            entry.drop()
         self._index()
-        return old
+        return before.keys() - self.entries.keys()
+
+    def is_stale(self) -> bool:
+        """Whether `configure` would do anything with the same settings. Call it at intervals."""
+        due = [each for each in self.changes.values() if each.is_due(self._settings.folder)]
+        for change in due:
+            change.retry_at = 0
+        find = self._store.engines.find
+        return bool(due) or any(find(choice) != engine for choice, engine in self._installed.items())
+
+    def change_to(self, entry: Entry) -> Change | None:
+        """The change that this entry is on trial for."""
+        change = self.changes.get(entry.model.name)
+        return change if change and change.new is entry and change.on_trial else None
+
+    def switch_to(self, entry: Entry) -> None:
+        _hand_over(self.entries[entry.model.name], entry)
+        self.entries[entry.model.name] = entry
+
+    def accept(self, change: Change) -> None:
+        self.switch_to(change.new)
+        del self.changes[change.new.model.name]
+
+    def refuse(self, change: Change, reason: str, loaded: bool = False) -> None:
+        """Returns to the old entry. Where that can no longer be loaded, the new one stays, and fails."""
+        name = change.old.model.name
+        if not (change.old.serving or change.can_return):
+            self.accept(change)
+            return
+        if reason != change.refusal:
+            self.on_refused(name, reason)
+        change.refuse(reason, loaded)
+        if self.entries[name] is not change.old:
+            self.switch_to(change.old)
+            self._on_planned(change.old)
 
     async def resolve(self, name: str | None, kind: Kind | None, allowed: Allowed) -> Model:
         if name:
@@ -141,7 +144,7 @@ class Catalog:
         raise removed(name)
 
     async def renew(self, entry: Entry) -> None:
-        if self.entries.get(entry.model.name) is not entry:
+        if not self._is_wanted(entry):
             return
         if entry.preparing is None or entry.preparing.done():
             entry.preparing, entry.fetching = asyncio.create_task(self._prepare(entry)), None
@@ -160,7 +163,8 @@ class Catalog:
                     raise GatewayError(Code.FORBIDDEN, f"`allow_pull` in the config does not cover '{name}'")
                 advice = "Ollama's library is not available; use hf.co/OWNER/REPO, or add it to the config"
                 raise GatewayError(Code.MODEL_NOT_FOUND, f"{not_found(name, self.entries)}. {advice}")
-            await self._store.fetch(source, on_progress)
+            engine = await self._store.engine(self._settings.usual_engine, on_progress)
+            await fetch_files(self._store, ModelSettings(source=source), on_progress, engine)
             found = self._add_pulled(name, source)
         watchers = self.entries[found].watchers
         watchers.append(on_progress)
@@ -205,11 +209,20 @@ class Catalog:
                     return True
         return False
 
+    async def leave_out_mtp(self, entry: Entry) -> bool:
+        """Plans again after a failed load with an MTP head, which not every engine has for every model."""
+        entry.mtp_failed, basis = True, self._basis
+        with contextlib.suppress(GatewayError, OSError):
+            plan, launches = await self._plan(entry, {})
+            if self._is_wanted(entry):
+                self._adopt(entry, plan, launches, basis)
+                return True
+        return False
+
     def close(self) -> None:
         self.hardware.close()
-        for entry in self.entries.values():
-            if entry.preparing:
-                entry.preparing.cancel()
+        for entry in (*self.entries.values(), *(each.new for each in self.changes.values())):
+            entry.drop()
 
     @property
     def usable(self) -> Shares:
@@ -234,12 +247,16 @@ class Catalog:
 
         try:
             if settings.source:
-                here = self._store.cached(settings.source) and self._has_engine(settings)
-                build = await self._planner.build(settings, report)
-                await fetch_files(self._store, settings, report, build.engine)
+                here = self._is_here(entry)
+                if not (entry.engine and entry.engine.server.exists()):
+                    entry.engine = await self._store.engine(entry.choice, report)
+                    self._installed[entry.choice] = entry.engine
+                await fetch_files(self._store, settings, report, entry.engine)
                 self._revision += not here
                 basis = self._basis
                 plan, launches = await self._plan(entry, {})
+                if self.change_to(entry):
+                    await check_flags(launches[0], self._settings.folder)
                 if not entry.processes or entry.replaced:
                     self._adopt(entry, plan, launches, basis)
             else:
@@ -250,7 +267,10 @@ class Catalog:
                 Code.MODEL_UNAVAILABLE,
                 f"model '{model.name}' {'failed to load' if model.replicas else 'is unavailable'}: {error}",
             )
-            log.error("model unavailable", model=model.name, reason=str(error))
+            if change := self.change_to(entry):
+                self.refuse(change, str(error))
+            else:
+                log.error("model unavailable", model=model.name, reason=str(error))
         else:
             entry.error = None
 
@@ -258,7 +278,8 @@ class Catalog:
         self, entry: Entry, cap: Shares, context_only: bool = False
     ) -> tuple[Plan, tuple[Launch, ...]]:
         local = {name: each for name, each in self.entries.items() if each.model.settings.source}
-        models = {name: each.model.settings for name, each in (local | {entry.model.name: entry}).items()}
+        recipes = {name: self._recipe(each) for name, each in (local | {entry.model.name: entry}).items()}
+        models = {name: recipe for name, recipe in recipes.items() if recipe}
         running = {name: each.plan for name, each in local.items() if each.plan and each.processes}
         return await self._planner.plan(entry.model.name, models, running, cap, context_only)
 
@@ -285,16 +306,59 @@ class Catalog:
         settings = entry.model.settings
         given = settings.context
         plain = given and given <= card.trained_context and not given % CONTEXT_STEP
-        if (
-            plain and not flags.has(settings.args, flags.SHARED_KV + flags.PHYSICAL_BATCH)
-        ) or not self._has_engine(settings):
+        recipe = self._recipe(entry)
+        if not recipe or (plain and not flags.has(settings.args, flags.SHARED_KV + flags.PHYSICAL_BATCH)):
             return given
         if given:
-            return (await self._planner.wish(entry.model.name, settings)).launch.n_ctx
+            return (await self._planner.wish(entry.model.name, recipe)).launch.n_ctx
         return (await self._plan(entry, {}, context_only=True))[1][0].n_ctx
 
-    def _has_engine(self, model: ModelSettings) -> bool:
-        return self._store.engines.find(self._settings.engine_of(model)) is not None
+    def _follow(self, name: str, model: ModelSettings, current: Entry | None, change: Change | None) -> Entry:
+        """The entry that requests go to under these settings. Notes the change that they make, if any."""
+        old, choice = change.old if change else current, self._settings.engine_of(model)
+        installed = self._engine(choice) if model.source else None
+        if old and old.runs(model, choice, installed):
+            return self._update(old, model)
+        if not (old and old.proven and old.launches and model.source):
+            return self._entry(name, model)
+        kept = {key: getattr(model, key) for key in WITHOUT_RESTART}
+        old.model.settings = old.model.settings.model_copy(update=kept)
+        change = change if change and change.new.runs(model, choice, installed) else None
+        if current and change and change.retry_at != 0:
+            self.changes[name] = change
+            self._update(change.new, model)
+            return current
+        new, files = self._entry(name, model), named_files(model, self._settings.folder)
+        self.changes[name] = Change(old, new, files, change.refusal if change else None)
+        # A model that is not loaded has nothing to interrupt, and is tried when it is next asked for.
+        return old if old.processes or not self._is_here(new) else new
+
+    def _entry(self, name: str, model: ModelSettings) -> Entry:
+        return self._update(Entry(Model(name, model, model.kind)), model)
+
+    def _update(self, entry: Entry, model: ModelSettings) -> Entry:
+        entry.model.settings, entry.model.pinned = model, model.pinned
+        entry.choice, entry.template = (
+            self._settings.engine_of(model),
+            given_template(model, self._settings.folder),
+        )
+        return entry
+
+    def _is_wanted(self, entry: Entry) -> bool:
+        return self.entries.get(entry.model.name) is entry or self.change_to(entry) is not None
+
+    def _is_here(self, entry: Entry) -> bool:
+        return bool(self._store.cached(entry.model.settings.source or "") and self._recipe(entry))
+
+    def _engine(self, choice: EngineChoice) -> Engine | None:
+        if choice not in self._installed:
+            self._installed[choice] = self._store.engines.find(choice)
+        return self._installed[choice]
+
+    def _recipe(self, entry: Entry) -> Recipe | None:
+        """None until its engine is installed."""
+        engine = entry.engine or self._engine(entry.choice)
+        return Recipe(entry.model.settings, engine, not entry.mtp_failed) if engine else None
 
     def _hub_source(self, name: str) -> str | None:
         """The source behind one of Ollama's Hugging Face names, if the config allows pulling it."""
@@ -311,7 +375,7 @@ class Catalog:
         name = self.names.exact(name) or name.removesuffix(":latest")
         if name not in self.entries:
             self._pulled[name] = ModelSettings(source=source)
-            self.entries[name] = Entry(Model(name, self._pulled[name]))
+            self.entries[name] = self._entry(name, self._pulled[name])
             self._index()
             self._revision += 1
         return name
@@ -320,7 +384,7 @@ class Catalog:
         self.names = Names({name: entry.model.settings.aliases for name, entry in self.entries.items()})
 
 
-def _same_process(old: ModelSettings, new: ModelSettings) -> bool:
-    return all(
-        getattr(old, key) == getattr(new, key) for key in ModelSettings.model_fields.keys() - _WITHOUT_RESTART
-    )
+def _hand_over(leaving: Entry, coming: Entry) -> None:
+    """A request that waits for the first load of one entry learns what it needs from that of the other."""
+    if not leaving.model.replicas and not leaving.proven:
+        leaving.model.replicas = coming.model.replicas

@@ -84,6 +84,15 @@ class Fitter:
         over = charged(best.shares, self.unified)[HOST] - self.room[HOST]
         return replace(best, shares=best.shares | {HOST: max(best.shares[HOST] - max(over, 0), 0)})
 
+    async def with_mtp(self, plain: Fit) -> Fit:
+        """The fit with the model's MTP head, unless that would spill or cost over half of the context."""
+        if plain.launch.spilled:
+            return plain
+        fitter = replace(self, wish=replace(self.wish, launch=replace(self.wish.launch, mtp=True)))
+        fit = await fitter.fit()
+        whole = not fit.launch.spilled and self._slack(fit, 0) > 0
+        return fit if whole and 2 * fit.launch.n_ctx >= plain.launch.n_ctx else plain
+
     def _groups(self) -> Iterator[tuple[str, ...]]:
         """Ever more cards, as far as `args` allow."""
         launch = self.wish.launch

@@ -143,6 +143,9 @@ class Front:
     async def described(self) -> None:
         """It knows what its nodes last said."""
 
+    async def settled(self) -> dict[str, str]:
+        return {}
+
     def status(self) -> FleetStatus:
         self._forget_orphans()
         models = tuple(

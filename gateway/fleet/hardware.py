@@ -2,17 +2,19 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 import structlog
 
 from gateway.core.errors import GatewayError
-from gateway.core.model import EngineChoice, OnProgress
+from gateway.core.model import Engine, EngineChoice, OnProgress
+from gateway.core.status import EngineStatus
 from gateway.policy.place import HOST, Shares
-from gateway.store.engines.gpu import detect_gpus
+from gateway.store.engines.advice import assess
 from gateway.store.store import Store
-from gateway.supervisor.devices import Build, Device, Env, host_memory, list_devices
+from gateway.supervisor.devices import Build, Device, Env, host_memory, is_scalar, list_devices
 
 log = structlog.get_logger()
 OVERHEAD = 512 << 20  # what a driver may take for each process, which no log shows
@@ -22,7 +24,8 @@ _NOISE = 256 << 20
 class Hardware:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._surveys: dict[tuple[EngineChoice, Env], asyncio.Task[Build]] = {}
+        self._surveys: dict[tuple[Engine, Env], asyncio.Task[Build]] = {}
+        self.engines: dict[Engine, EngineStatus] = {}
         self._names: dict[Build, dict[str, str]] = {}
         self.devices: dict[str, Device] = {}  # under the name that the first build to list each gave it
         self._free: Shares = {}  # as last read, if our backends' buffers were freed
@@ -30,14 +33,13 @@ class Hardware:
         self.revision = 0  # counts the changes to that
 
     async def build(self, choice: EngineChoice, env: Env, on_progress: OnProgress | None) -> Build:
-        survey = self._surveys.get((choice, env))
-        if survey is None or (survey.done() and survey.exception()):
-            survey = self._surveys[choice, env] = asyncio.create_task(self._survey(choice, env, on_progress))
-        return await asyncio.shield(survey)
+        return await self.survey(await self._store.engine(choice, on_progress), env)
 
-    def keep_only(self, choices: Collection[EngineChoice]) -> None:
-        """So that a build that comes back into the config is looked at anew."""
-        self._surveys = {key: survey for key, survey in self._surveys.items() if key[0] in choices}
+    async def survey(self, engine: Engine, env: Env) -> Build:
+        survey = self._surveys.get((engine, env))
+        if survey is None or (survey.done() and survey.exception()):
+            survey = self._surveys[engine, env] = asyncio.create_task(self._survey(engine, env))
+        return await asyncio.shield(survey)
 
     def shares(self, build: Build, sizes: Mapping[str, int]) -> Shares:
         """From a build's names for devices to ours, with the host last. Other names are left out."""
@@ -91,17 +93,15 @@ class Hardware:
         for survey in self._surveys.values():
             survey.cancel()
 
-    async def _survey(self, choice: EngineChoice, env: Env, on_progress: OnProgress | None) -> Build:
-        engine = await self._store.engine(choice, on_progress)
+    async def _survey(self, engine: Engine, env: Env) -> Build:
         build = await Build.survey(engine, env)
-        # The variant's name does not tell: a CPU build may include Vulkan, and any build may lack a driver.
-        if not build.devices and not env and (present := detect_gpus()):
-            log.warning(
-                "a GPU goes unused: this llama-server lists no device, so models run on the CPU",
-                gpus=sorted(map(str, present)),
-                server=str(engine.server),
-                fix="install the GPU's Vulkan or CUDA driver, or set `llama_server:` to a build for this GPU",
-            )
+        # A model's `env` may hide the GPUs on purpose.
+        found = await assess(engine, lists_gpu=bool(build.devices or env))
+        if engine not in self.engines or not env:
+            self.engines[engine] = found
+            if found.advice:
+                log.warning("the engine is slower than it could be", engine=engine.name, advice=found.advice)
+        build = replace(build, scalar=is_scalar(found.kernels))
         self._names[build] = {each.name: self._enter(build.first_listing(each)) for each in build.devices}
         self._enter(host_memory())
         return build

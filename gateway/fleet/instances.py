@@ -18,8 +18,10 @@ from gateway.fleet.prompt_cache import PromptCache
 from gateway.policy.blame import Cause, cause_of_exit
 from gateway.policy.place import HOST, Shares, on_gpus
 from gateway.store.answers import Answers
-from gateway.supervisor import log
+from gateway.store.architecture import refusal
+from gateway.supervisor import log, tuning
 from gateway.supervisor.command import Launch
+from gateway.supervisor.devices import host_cores
 from gateway.supervisor.process import LOG_LINES, Process, child_environment
 from gateway.upstream.backend import Backend, do_least_work, shows_slots, wait_until_up
 from gateway.upstream.http import Endpoint, TransportError, Unreachable
@@ -50,6 +52,7 @@ class Instance(ABC):
     pid: int | None = None
     address = ""  # of a server that someone else runs
     launch: Launch | None = None  # of a process of ours
+    threads: int | None = None  # None where llama.cpp chooses
 
     def __init__(self) -> None:
         self.failure: tuple[Cause, str] | None = None
@@ -95,15 +98,18 @@ class LocalInstance(Instance):
         super().__init__()
         self._answers = answers
         self.launch, self._hardware, self._folder, self._threads = launch, hardware, folder, threads
+        self.threads = flags.number(launch.args, flags.THREADS) or threads
         self._process: Process | None = None
         self._cache = cache
 
     async def load(self, before: Capabilities | None) -> None:
         launch, cache = self.launch, self._cache
         terms, saving = await cache.prepare(launch, self._folder) if cache else (None, [])
+        cores = self.threads or host_cores()
+        more = tuning.tuning_flags(launch, cores) + saving
         try:
             environment = child_environment(launch.environment().items())
-            process = Process(launch.command(self._threads) + saving, self._folder, environment)
+            process = Process(launch.command(self._threads, more), self._folder, environment)
         except OSError as error:  # of the program, of its folder or of the socket's
             raise LoadFailed(f"cannot start llama-server: {error}") from None
         self._process, self.pid = process, process.pid
@@ -124,13 +130,17 @@ class LocalInstance(Instance):
             reason = "\n".join(
                 [f"llama-server {log.describe_exit(status)}:", *log.telling_lines(process.log)]
             )
+            reason = refusal("\n".join(process.log)) or reason
             if launch.gpus and log.ran_out_of_memory(process.log):
                 raise OutOfMemory(reason) from None
             raise LoadFailed(reason, status != 0 and cause_of_exit(status) is Cause.OUTSIDE) from None
         n_ctx = min(capabilities.n_ctx, launch.batch or capabilities.n_ctx)
         kv_tokens = max(launch.cache, n_ctx) if launch.shared_kv else None
         capabilities = replace(capabilities, n_ctx=n_ctx, shared_kv=launch.shared_kv, kv_tokens=kv_tokens)
-        self.backend = Backend(endpoint, capabilities)
+        speculation, lowered = ",".join(tuning.speculation(launch)), bool(tuning.batch(launch, cores))
+        self.backend = Backend(
+            endpoint, replace(capabilities, speculation=speculation, lowered_batch=lowered)
+        )
         if cache and terms:
             await cache.attach(launch, self._folder, terms, self.backend)
 

@@ -8,11 +8,12 @@ from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from gateway.config import flags
 from gateway.config.settings import ModelSettings, Settings
 from gateway.core.errors import Code, GatewayError
-from gateway.core.model import Card, Kind, ModelFile, OnProgress
+from gateway.core.model import Card, Engine, Kind, ModelFile
 from gateway.fleet.files import own_projector
 from gateway.fleet.fitting import Fit, Fitter, Wish, advice
 from gateway.fleet.hardware import OVERHEAD, Hardware
@@ -22,7 +23,7 @@ from gateway.policy.entities import Plan
 from gateway.policy.place import HOST, Shares, charged, fits, on_gpus
 from gateway.store.header import identify, read_model
 from gateway.store.store import Store
-from gateway.supervisor import footprint
+from gateway.supervisor import footprint, tuning
 from gateway.supervisor.command import Launch
 from gateway.supervisor.devices import Build
 from gateway.supervisor.estimator import Estimator
@@ -38,6 +39,14 @@ def with_lifetime(plan: Plan, settings: ModelSettings) -> Plan:
     return replace(
         plan, keep_alive=settings.lifetime, preload=settings.loads_at_start, pinned=settings.pinned
     )
+
+
+class Recipe(NamedTuple):
+    """What a model is planned from."""
+
+    settings: ModelSettings
+    engine: Engine
+    mtp: bool = True  # false once its MTP head has failed to load
 
 
 Planned = tuple[Plan, tuple[Launch, ...]]  # with a launch for each layout
@@ -57,18 +66,17 @@ class Planner:
             known = self._headers[path] = await asyncio.to_thread(read_model, path)
         return replace(known, card=replace(known.card, kind=kind)) if kind else known
 
-    async def build(self, model: ModelSettings, on_progress: OnProgress | None = None) -> Build:
-        settings = self.settings
-        usual = settings.usual_engine
+    async def build(self, recipe: Recipe) -> Build:
+        env = tuple(recipe.settings.env.items())
         # The first build to list a card names it, and that should not depend on which model is asked for.
-        if (model.env or model.llama_server) and self._store.engines.find(usual):
+        if not self._hardware.devices and (usual := self._store.engines.find(self.settings.usual_engine)):
             with suppress(GatewayError):
-                await self._hardware.build(usual, (), None)
-        return await self._hardware.build(settings.engine_of(model), tuple(model.env.items()), on_progress)
+                await self._hardware.survey(usual, ())
+        return await self._hardware.survey(recipe.engine, env)
 
-    async def wish(self, name: str, model: ModelSettings, modest: bool = False) -> Wish:
+    async def wish(self, name: str, recipe: Recipe, modest: bool = False) -> Wish:
         """For a model whose files are here."""
-        build, args = await self.build(model), model.args
+        build, model, args = await self.build(recipe), recipe.settings, recipe.settings.args
         path = self._store.cached(model.source or "")
         if path is None:
             raise GatewayError(Code.MODEL_UNAVAILABLE, f"{model.source} is not on this machine")
@@ -82,7 +90,7 @@ class Planner:
         draft = await self.header(self.settings.folder / given) if given else None
         gpus = {self._hardware.name(build, theirs): theirs for theirs in _gpus(name, args, build)}
         slots, card = model.slots or DEFAULT_SLOTS, file.card
-        shared = _shares_cache(model, card, build)
+        shared = _shares_cache(model, card)
         launch = Launch(
             name,
             build,
@@ -93,6 +101,7 @@ class Planner:
             slots,
             shared,
             projector.stat().st_size if projector else 0,
+            model.speculate,
         )
         # With --kv-unified in `args`, the slots have always pooled a `context` each.
         pooled = slots if model.shared_kv is None and flags.has(args, flags.SHARED_KV) else 1
@@ -111,7 +120,7 @@ class Planner:
     async def plan(
         self,
         name: str,
-        models: Mapping[str, ModelSettings],
+        models: Mapping[str, Recipe],
         running: Mapping[str, Plan],
         cap: Mapping[str, int],
         context_only: bool,
@@ -120,7 +129,7 @@ class Planner:
         held: Counter[str] = Counter()
         # Pinned models choose first: those that run, and then the others in the config's order.
         pinned = sorted(
-            (each for each in models if models[each].pinned), key=lambda each: each not in running
+            (each for each in models if models[each].settings.pinned), key=lambda each: each not in running
         )
         for other in pinned[: pinned.index(name)] if name in pinned else pinned:
             with suppress(GatewayError, OSError):
@@ -135,12 +144,12 @@ class Planner:
         self,
         held: Counter[str],
         name: str,
-        models: Mapping[str, ModelSettings],
+        models: Mapping[str, Recipe],
         cap: Mapping[str, int],
         context_only: bool,
     ) -> Planned:
-        model, library = models[name], len(models) > MAX_CLAIMS
-        wish = await self.wish(name, model, modest=library and self.settings.max_loaded != 1)
+        model, library = models[name].settings, len(models) > MAX_CLAIMS
+        wish = await self.wish(name, models[name], modest=library and self.settings.max_loaded != 1)
         portion = None if library else await self._portion(name, wish, models)
         whole, unified = self._hardware.room(self.settings.memory), self._hardware.unified
         room = {each: min(max(size - held[each], 0), cap.get(each, size)) for each, size in whole.items()}
@@ -150,19 +159,20 @@ class Planner:
         trusted = room if not wish.gpus or (context_only and library) else {}
         margin = {each: self._margin(each, model.args) for each in room}
         measure = partial(self._measure, room=room, trusted=trusted)
-        fit = await Fitter(
-            wish, measure, cards, room, margin, unified, portion.size if portion else None
-        ).fit()
+        fitter = Fitter(wish, measure, cards, room, margin, unified, portion.size if portion else None)
+        fit = await fitter.fit()
+        if models[name].mtp and tuning.may_use_mtp(fit.launch):
+            fit = await fitter.with_mtp(fit)
         choices = _alternatives(fit, wish, cards)[: model.replicas if model.pinned else None]
         layouts = tuple(each.shares for each in choices)
         plan = Plan(name, model.replicas, layouts=layouts, home=home, unified=unified, advice=advice(wish))
         plan = replace(plan, headroom={card: margin[card] // 2 for card in cards})
         return with_lifetime(plan, model), tuple(each.launch for each in choices)
 
-    async def _portion(self, name: str, wish: Wish, models: Mapping[str, ModelSettings]) -> Portion | None:
+    async def _portion(self, name: str, wish: Wish, models: Mapping[str, Recipe]) -> Portion | None:
         """None for a model that has no company, or no choice to make."""
         settled = wish.explicit and len(wish.gpus) < 2
-        if settled or (len(models) == 1 and models[name].replicas == 1):
+        if settled or (len(models) == 1 and models[name].settings.replicas == 1):
             return None
         found = await asyncio.gather(*(self._claim(each, models[each], bool(wish.gpus)) for each in models))
         claims = list(filter(None, found))
@@ -172,12 +182,11 @@ class Planner:
         room = {each: size - overhead[each] for each, size in room.items()}
         return (await asyncio.to_thread(allot, claims, room, overhead, self.settings.max_loaded)).get(name)
 
-    async def _claim(self, name: str, model: ModelSettings, on_gpu: bool) -> Claim | None:
+    async def _claim(self, name: str, recipe: Recipe, on_gpu: bool) -> Claim | None:
         """None for a model that is not here yet, that is broken, or that runs elsewhere."""
-        if not self._store.engines.find(self.settings.engine_of(model)):
-            return None
+        model = recipe.settings
         try:
-            wish = await self.wish(name, model)
+            wish = await self.wish(name, recipe)
             if bool(wish.gpus) != on_gpu:
                 return None
             room = self._hardware.room(self.settings.memory)
@@ -199,13 +208,13 @@ class Planner:
             sizes = footprint.guess(part)
             guessed = self._hardware.shares(part.build, sizes)
             if self._exact or any(size * 4 > trusted.get(name, 0) for name, size in guessed.items()):
-                measured = await self._estimator.measure(part, self.settings.folder)
+                measured = await self._estimator.measure(_with_snapshots(part), self.settings.folder)
                 if measured is None and flags.has(part.args, flags.OVERRIDE_TENSOR + flags.N_CPU_FFN):
                     for gpu in part.gpus:  # how much stays off the GPU shows only once it has loaded
                         sizes[gpu] = min(sizes[gpu], room[self._hardware.name(part.build, gpu)] * 3 // 4)
                 sizes = measured or sizes
             total.update(sizes)
-        total.update(footprint.projector_bytes(launch))
+        total.update(footprint.projector_bytes(launch) + footprint.mtp_bytes(launch))
         return self._hardware.shares(launch.build, dict.fromkeys(launch.gpus, 0) | total)
 
     def _margin(self, device: str, args: tuple[str, ...]) -> int:
@@ -213,6 +222,15 @@ class Planner:
         if (given := flags.number(args, flags.FIT_MARGIN)) is not None:
             return given << 20
         return min(2 * OVERHEAD, self._hardware.devices[device].total // 8)
+
+
+def _with_snapshots(launch: Launch) -> Launch:
+    """Under MTP a recurrent state is kept once more for each drafted token, as if there were more slots."""
+    if not (launch.mtp and launch.model.shape.recurrent):
+        return launch
+    return replace(
+        launch, slots=launch.slots * (1 + tuning.MTP_DRAFTED), shared_kv=True, context=launch.cache
+    )
 
 
 def _gpus(name: str, args: tuple[str, ...], build: Build) -> list[str]:
@@ -227,8 +245,8 @@ def _gpus(name: str, args: tuple[str, ...], build: Build) -> list[str]:
     return chosen.split(",") if chosen else [gpu.name for gpu in build.gpus]
 
 
-def _shares_cache(model: ModelSettings, card: Card, build: Build) -> bool:
-    if "--kv-unified" not in build.flags or flags.has(model.args, flags.SEPARATE_KV):
+def _shares_cache(model: ModelSettings, card: Card) -> bool:
+    if flags.has(model.args, flags.SEPARATE_KV):
         return False
     if model.shared_kv is not None:
         return model.shared_kv

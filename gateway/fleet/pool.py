@@ -18,7 +18,9 @@ from gateway.core.names import Names
 from gateway.core.status import BackendLog, FleetStatus, State
 from gateway.core.usage import Usage
 from gateway.fleet.base import Allowed, Lease, Model, removed
-from gateway.fleet.catalog import Catalog, Entry
+from gateway.fleet.catalog import Catalog
+from gateway.fleet.changes import check_answer
+from gateway.fleet.entry import Entry
 from gateway.fleet.instances import (
     FileReplaced,
     Instance,
@@ -36,13 +38,16 @@ from gateway.policy.entities import Capacity, Demand, Deployment, Replica, Ticke
 from gateway.policy.scheduler import Rules, Scheduler
 from gateway.store.store import Store
 from gateway.supervisor.devices import host_cores
+from gateway.supervisor.tuning import drafted
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
+from gateway.upstream.http import TransportError
 
 log = structlog.get_logger()
 BUSY_TICK, IDLE_TICK, TICK_PER_MODEL = 0.05, 0.5, 0.002
 RESURVEY_SECONDS = 30
 DESCRIBE_SECONDS = 15
+SETTLE_SECONDS = 30
 SHRINKS = 5  # in a row, of a model whose loads run out of memory
 
 
@@ -56,6 +61,8 @@ class PoolLease(Lease):
         if usage and marks and usage.prompt_seconds and (evaluated := usage.prompt - usage.cached) >= 32:
             sample = usage.prompt_seconds / evaluated * usage.prompt / marks[-1].size
             deployment.seconds_per_byte += (sample - deployment.seconds_per_byte) / 4
+        if usage and self._ticket.slots:
+            self._pool.entry_of(deployment).speedometer.note(usage)
         self._pool.scheduler.release(self._ticket)
 
     def allow_pause(self, allowed: bool) -> None:
@@ -94,6 +101,8 @@ class Pool:
         self._answers = store.answers
         self.scheduler = Scheduler(self, time.monotonic, Rules())
         self.catalog = Catalog(store, settings, self._deploy)
+        self.catalog.on_refused = self._note_refusal
+        self._staged: dict[Entry, Deployment] = {}  # on trial beside their models
         self._entries: WeakKeyDictionary[Deployment, Entry] = WeakKeyDictionary()
         self._instances: dict[Replica, Instance] = {}
         self._waiting: dict[Ticket, asyncio.Future[PoolLease]] = {}
@@ -117,28 +126,41 @@ class Pool:
             self._spawn(self.prompt_cache.tidy_forever())
         self._spawn(self._watch_devices())
         self._spawn(self._review_forever())
+        self._spawn(self._watch_engines())
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
         if self.prompt_cache:
             self.prompt_cache.heed_settings()
         self.scheduler.rules = Rules(settings.max_loaded, settings.limits.queue, settings.timeouts.queue)
-        replaced = self.catalog.configure(settings)
-        for name in replaced.keys() - self.catalog.entries.keys():
+        for name in self.catalog.configure(settings):
             self.scheduler.remove(name, removed(name))
             self._been_up.discard(name)
             self._failed.pop(name, None)
+        for entry in [each for each in self._staged if not self.catalog.change_to(each)]:
+            self.scheduler.withdraw(self._staged.pop(entry))
+        for name, change in self.catalog.changes.items():
+            if change.on_trial and not change.new.preparing and self.catalog.entries[name] is change.old:
+                self._spawn(self._prepare_change(change.new))
         for name, entry in self.catalog.entries.items():
             self._metrics.declare(name)
             given = entry.model.settings
             if entry.plan:
                 entry.plan = with_lifetime(entry.plan, given)
-                self.scheduler.adjust(entry.plan)
+                if (deployment := self.scheduler.deployments.get(name)) and self._entries[
+                    deployment
+                ] is entry:
+                    self.scheduler.adjust(entry.plan)
+                else:  # a change was taken back
+                    self._deploy(entry)
             elif given.loads_at_start or name in self.scheduler.deployments:
                 self._spawn(self._prepare(entry))
         self._reviewed.clear()
         self._review_due.set()
         self._update_usable()
+
+    def entry_of(self, deployment: Deployment) -> Entry:
+        return self._entries[deployment]
 
     def names(self) -> Names:
         return self.catalog.names
@@ -201,6 +223,15 @@ class Pool:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._reviewed.wait(), DESCRIBE_SECONDS)
 
+    async def settled(self) -> dict[str, str]:
+        catalog, give_up = self.catalog, time.monotonic() + SETTLE_SECONDS
+        while time.monotonic() < give_up and any(
+            each.on_trial and (catalog.entries[name] is each.old or not each.new.plan)
+            for name, each in catalog.changes.items()
+        ):
+            await asyncio.sleep(BUSY_TICK)
+        return {name: each.refusal for name, each in catalog.changes.items() if each.refusal}
+
     async def close(self) -> None:
         self.catalog.close()
         if self.prompt_cache:
@@ -258,12 +289,51 @@ class Pool:
     def _deploy(self, entry: Entry) -> None:
         assert entry.plan is not None
         self._update_usable()
+        if self.catalog.change_to(entry) and not self._takes_its_place(entry):
+            return
         for ticket in list(self.scheduler.queues.get(entry.plan.name, ())):
             if ticket.demand.arrived <= entry.void_until:
                 self.scheduler.release(ticket)
                 self.refuse(ticket, _replaced(ticket.model))
         self._entries[self.scheduler.deploy(entry.plan)] = entry
         self._review_due.set()
+
+    def _takes_its_place(self, entry: Entry, beside: bool = True) -> bool:
+        """Begins the trial of a change. False if that runs beside the old entry, or is refused."""
+        change = self.catalog.change_to(entry)
+        assert change is not None and entry.plan is not None
+        waits = self.catalog.entries[entry.model.name] is change.old
+        if lack := self.scheduler.lack_of_room(entry.plan):
+            self.catalog.refuse(change, lack.message)
+        elif waits and change.old.serving and beside and self._stage(entry, Deployment.of(entry.plan)):
+            return False
+        elif waits and change.old.serving and not change.can_return:
+            reason = "there is no room to try it, and the old files are gone. Unload the model to take it up"
+            self.catalog.refuse(change, reason)
+        else:
+            self.catalog.switch_to(entry)
+        return self.catalog.entries[entry.model.name] is entry
+
+    def _stage(self, entry: Entry, deployment: Deployment) -> bool:
+        self._entries[deployment] = entry
+        if started := self.scheduler.stage(deployment):
+            self._staged[entry] = deployment
+        return started
+
+    def _note_refusal(self, name: str, reason: str) -> None:
+        self._journal.note("config", name, "change_refused", reason)
+        log.error("change refused, so the model runs as before", model=name, reason=reason)
+
+    async def _prepare_change(self, entry: Entry) -> None:
+        with contextlib.suppress(GatewayError):  # which its change keeps
+            await self.catalog.renew(entry)
+
+    async def _watch_engines(self) -> None:
+        """Takes up an engine that was installed or chosen, and files that a refused change waits for."""
+        while True:
+            await asyncio.sleep(1)
+            if self.catalog.is_stale():
+                Pool.configure(self, self._settings)
 
     def _threads(self, entry: Entry) -> int | None:
         """Its share of the cores, among the backends on the CPU that run or are about to. None for all."""
@@ -309,6 +379,8 @@ class Pool:
             if await self._mend(replica, instance, entry, failure):
                 log.warning("load will be tried again", replica=replica.id, reason=str(failure))
                 return
+            if change := self.catalog.change_to(entry):
+                self.catalog.refuse(change, str(failure), loaded=True)
             error = GatewayError(Code.MODEL_UNAVAILABLE, f"model '{model.name}' failed to load: {failure}")
             by_chance = failure.by_chance
             self._metrics.loads.labels(model.name, "error").inc()
@@ -341,6 +413,14 @@ class Pool:
     async def _mend(self, replica: Replica, instance: Instance, entry: Entry, failure: LoadFailed) -> bool:
         """Whether the next try will be a different one: of the new file, in more room, or smaller."""
         await instance.end()
+        if staged := self._staged.pop(entry, None):
+            self.scheduler.withdraw(staged)
+        if instance.launch and instance.launch.mtp and not failure.by_chance:
+            return await self.catalog.leave_out_mtp(entry)
+        if staged and isinstance(failure, OutOfMemory) and self.catalog.change_to(entry):
+            if self._takes_its_place(entry, beside=False):
+                self._deploy(entry)
+            return True
         if isinstance(failure, FileReplaced):
             with contextlib.suppress(GatewayError):
                 await self.catalog.renew(entry)
@@ -364,6 +444,11 @@ class Pool:
                 await instance.load(model.replicas.get(instance.address))
             if entry.replaced:
                 raise FileReplaced
+            if instance.launch and self.catalog.change_to(entry):
+                try:
+                    await check_answer(instance.backend.endpoint, instance.launch.model.card.kind, limit)
+                except (TransportError, GatewayError, ValueError) as error:
+                    raise LoadFailed(f"it loads, but fails a small request: {error}") from None
             model.learn(instance.address, instance.backend.capabilities)
 
         loading, stop = asyncio.create_task(load()), asyncio.create_task(instance.stopping.wait())
@@ -382,7 +467,14 @@ class Pool:
         loading.result()
         capabilities = instance.backend.capabilities
         shared_tokens = capabilities.kv_tokens or capabilities.n_ctx if capabilities.shared_kv else None
+        if shared_tokens and instance.launch:  # drafted tokens take room too, until they are rejected
+            shared_tokens -= min((capabilities.slots - 1) * drafted(instance.launch), shared_tokens // 2)
         capacity = Capacity(capabilities.slots, shared_tokens, instance.address)
+        entry.proven = True
+        if replica.state is State.STARTING and (change := self.catalog.change_to(entry)):
+            self.catalog.accept(change)
+            if staged := self._staged.pop(entry, None):
+                self.scheduler.promote(staged)
         self.scheduler.ready(replica, capacity, instance.taken(replica.shares))
         self._been_up.add(model.name)
         self._moves += 1

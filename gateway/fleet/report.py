@@ -8,17 +8,24 @@ from dataclasses import replace
 from gateway.config import flags
 from gateway.core.status import DeviceStatus, FleetStatus, LoadProgress, ModelStatus, ReplicaStatus, State
 from gateway.fleet.abilities import Abilities, abilities
-from gateway.fleet.catalog import Catalog, Entry
+from gateway.fleet.catalog import Catalog
+from gateway.fleet.changes import Change
+from gateway.fleet.entry import Entry
 from gateway.fleet.instances import Instance
 from gateway.policy.entities import Replica, reserved
 from gateway.policy.place import HOST
 from gateway.policy.scheduler import Scheduler
+from gateway.supervisor.command import Launch
+from gateway.supervisor.tuning import speculation
 
 
 def report(
     catalog: Catalog, scheduler: Scheduler, instances: Mapping[Replica, Instance], been_up: Set[str]
 ) -> FleetStatus:
-    models = tuple(_model(entry, scheduler, instances) for entry in catalog.entries.values())
+    models = tuple(
+        _model(entry, catalog.changes.get(name), scheduler, instances)
+        for name, entry in catalog.entries.items()
+    )
     # A preloaded model that was evicted, or is restarting, is one load away and does not cost readiness.
     ready = all(
         model.loaded or (model.name in been_up and not model.error)
@@ -32,10 +39,14 @@ def report(
         for name, device in sorted(hardware.devices.items(), key=lambda item: item[0] == HOST)
         if name in shown
     )
-    return FleetStatus("node", ready, models, devices)
+    used = {model.engine for model in models}
+    engines = {each.name: each for each in hardware.engines.values() if each.name in used}
+    return FleetStatus("node", ready, models, devices, engines=tuple(engines.values()))
 
 
-def _model(entry: Entry, scheduler: Scheduler, instances: Mapping[Replica, Instance]) -> ModelStatus:
+def _model(
+    entry: Entry, change: Change | None, scheduler: Scheduler, instances: Mapping[Replica, Instance]
+) -> ModelStatus:
     model, deployment = entry.model, scheduler.deployments.get(entry.model.name)
     leaving = [each for old in scheduler.retired if old.plan.name == model.name for each in old.replicas]
     replicas = [
@@ -64,7 +75,16 @@ def _model(entry: Entry, scheduler: Scheduler, instances: Mapping[Replica, Insta
         card=replace(entry.card, chat_template="") if entry.card else None,
         **_abilities(entry)._asdict(),
         pinned=model.settings.pinned,
+        engine=entry.engine.name if entry.engine else None,
+        speculation=_speculation(entry.launches[0]) if entry.launches else None,
+        speeds=entry.speedometer.speeds,
+        changing=bool(change and change.on_trial and (entry is change.old or instances.keys() & replicas)),
+        change_error=change.refusal if change else None,
     )
+
+
+def _speculation(launch: Launch) -> str | None:
+    return flags.value(launch.args, ["--spec-type"]) or ",".join(speculation(launch)) or None
 
 
 def _progress(entry: Entry) -> LoadProgress | None:
@@ -106,4 +126,6 @@ def _replica(replica: Replica, instance: Instance | None) -> ReplicaStatus:
         replica.restarts,
         holders,
         spilled,
+        bool(launch and not launch.computes_on_host),
+        instance.threads if instance else None,
     )

@@ -105,6 +105,12 @@ class Deployment:
     seconds_per_request: float = 1
     seconds_per_byte: float = 0.00025  # of prompt; a guess of 1,000 tokens a second until one is timed
 
+    @classmethod
+    def of(cls, plan: Plan) -> "Deployment":
+        deployment = cls(plan, plan.layouts, plan.keep_alive)
+        deployment.replicas = [Replica(deployment, index) for index in range(plan.replicas)]
+        return deployment
+
     def in_state(self, *states: State) -> list["Replica"]:
         return [replica for replica in self.replicas if replica.state in states]
 

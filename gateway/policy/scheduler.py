@@ -50,7 +50,7 @@ class Scheduler:
         self.rules = rules
         self.usable: dict[str, int] = {}  # bytes, by device
         self.deployments: dict[str, Deployment] = {}
-        self.retired: list[Deployment] = []
+        self.retired: list[Deployment] = []  # these take no requests: they drain, or are staged
         self.queues: defaultdict[str, FairQueue] = defaultdict(FairQueue)
 
     @property
@@ -61,11 +61,33 @@ class Scheduler:
 
     def deploy(self, plan: Plan) -> Deployment:
         """Adds a model, or replaces it: the old replicas drain, and waiters go to the new ones."""
-        was_loaded = self._retire(plan.name)
-        deployment = Deployment(plan, plan.layouts, plan.keep_alive, preload_due=plan.preload or was_loaded)
-        deployment.replicas = [Replica(deployment, index) for index in range(plan.replicas)]
+        deployment = Deployment.of(plan)
+        deployment.preload_due = self._retire(plan.name) or plan.preload
         self.deployments[plan.name] = deployment
         return deployment
+
+    def stage(self, deployment: Deployment) -> bool:
+        """Starts one replica beside the model's present ones, for no requests. False if there is no room."""
+        if started := self._start_one(deployment):
+            self.retired.append(deployment)  # where its memory is counted
+        return started
+
+    def promote(self, deployment: Deployment) -> None:
+        """Gives a staged deployment the model's requests."""
+        self.retired.remove(deployment)
+        if old := self.deployments.get(deployment.plan.name):
+            deployment.keep_alive = old.keep_alive
+        self._retire(deployment.plan.name)
+        self.deployments[deployment.plan.name] = deployment
+
+    def withdraw(self, deployment: Deployment) -> None:
+        """Stops a staged deployment."""
+        self._wind_down(deployment)
+
+    def lack_of_room(self, plan: Plan) -> GatewayError | None:
+        """Why it could not load even in the place of every model that can be made to leave."""
+        deployment = Deployment.of(plan)
+        return None if self._could_fit(deployment) else self._too_large(deployment)
 
     def adjust(self, plan: Plan) -> None:
         """Takes a new `keep_alive`, `preload` or `pinned`, which need no new process."""
@@ -221,7 +243,8 @@ class Scheduler:
         elif deployment.error and not serving and (resting := self._resting(deployment)):
             retry_after = math.ceil(min(replica.retry_at for replica in resting) - now)
             self._refuse_all(name, deployment.error.with_details(retry_after=retry_after))
-        elif serving or not deployment.in_state(State.STARTING):  # a load has its own deadline
+        # A load has its own deadline, and the answers that a change waits for will end.
+        elif serving or not (deployment.in_state(State.STARTING) or self._is_handing_over(name)):
             cutoff = now - self.rules.queue_seconds
             late = [each for each in queue if max(each.since, deployment.ready_at) < cutoff]
             for ticket in (each for each in late if not each.demand.pauses):
@@ -229,6 +252,9 @@ class Scheduler:
                 self._refuse(ticket, GatewayError(Code.MODEL_UNAVAILABLE, message, retry_after=5))
             if deployment.error:
                 self._refuse_stranded(deployment, deployment.error)
+
+    def _is_handing_over(self, name: str) -> bool:
+        return any(each.plan.name == name and each.occupies for each in self.retired)
 
     def _refuse_stranded(self, deployment: Deployment, error: GatewayError) -> None:
         """Refuses the requests that only replicas which fail to load would suit."""
@@ -299,7 +325,11 @@ class Scheduler:
         return find_room(deployment, self._pinned(deployment), self.usable, self.rules.max_loaded) is not None
 
     def _pinned(self, beside: Deployment) -> list[Replica]:
-        pinned = [each for each in self.deployments.values() if each.plan.pinned and each is not beside]
+        pinned = [
+            each
+            for each in self.deployments.values()
+            if each.plan.pinned and each.plan.name != beside.plan.name
+        ]
         return [replica for each in pinned for replica in each.in_state(State.STARTING, State.READY)]
 
     def _may_evict(self, deployment: Deployment, since: float, rival: Priority, now: float) -> bool:

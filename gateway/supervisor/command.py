@@ -1,5 +1,6 @@
 """The command line of a backend."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,6 +25,8 @@ class Launch:
     slots: int
     shared_kv: bool
     projector_bytes: int = 0
+    speculate: bool | None = None  # as the config has it
+    mtp: bool = False  # its own head drafts tokens
     context: int = 0  # of the shared cache, or of each slot
     gpus: tuple[str, ...] = ()  # as this build names them
     split: tuple[int, ...] = ()  # layers on each of several GPUs, unless `args` say
@@ -44,9 +47,8 @@ class Launch:
 
     @property
     def n_ctx(self) -> int:
-        """What the server will let one request use. Builds without shared caches neither round nor cap it."""
-        rounded = min(-(-self.context // CONTEXT_STEP) * CONTEXT_STEP, self.trained_context)
-        return self.batch or (rounded if "--kv-unified" in self.build.flags else self.context)
+        """What the server will let one request use."""
+        return self.batch or min(-(-self.context // CONTEXT_STEP) * CONTEXT_STEP, self.trained_context)
 
     @property
     def batch(self) -> int | None:
@@ -99,10 +101,10 @@ class Launch:
             return draft
         return replace(draft, gpus=() if given == "none" else tuple(given.split(",")), split=())
 
-    def command(self, threads: int | None = None) -> list[str]:
+    def command(self, threads: int | None = None, more: Sequence[str] = ()) -> list[str]:
         words: list[object] = [self.build.engine.server, "--model", self.model.path, "--alias", self.name]
         words += ["--ctx-size", self.cache, "--parallel", self.slots]
-        # /slots shows that a quiet backend is at work. Old builds would shift a full context in silence.
+        # /slots shows that a quiet backend is at work. A shifted context would lose text in silence.
         words += ["--slots", "--no-context-shift", "--no-webui"]
         if self.shared_kv and not flags.has(self.args, flags.SHARED_KV):
             words.append("--kv-unified")
@@ -118,10 +120,9 @@ class Launch:
             words += ["--threads", threads]
         if "--fit" in self.build.flags and not flags.has(self.args, flags.FIT):
             words += ["--fit", "off"]  # it is fitted already, and a dry run would only delay the load
-        # Builds new enough to have this flag log their buffer sizes only at level 4.
         if self.gpus and "--no-ui" in self.build.flags:
-            words += ["--log-verbosity", 4]
-        return [str(word) for word in (*words, *self.args, *self.placement())]
+            words += ["--log-verbosity", 4]  # builds with that flag log their buffer sizes only at this level
+        return [str(word) for word in (*words, *more, *self.args, *self.placement())]
 
     def environment(self) -> dict[str, str]:
         """A projector ignores `--device`, and would go to the machine's first GPU."""

@@ -4,8 +4,10 @@ import asyncio
 import json
 import math
 import os
+import platform
 import re
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,9 +16,10 @@ from typing import Self
 import psutil
 
 from gateway.config import flags
-from gateway.core.errors import GatewayError
+from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Engine
 from gateway.policy.place import HOST
+from gateway.supervisor.ini import hidden_settings
 from gateway.supervisor.process import output_of
 
 _DEVICE = re.compile(r"^\s*(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
@@ -51,13 +54,17 @@ class Build:
     env: Env
     flags: frozenset[str]
     devices: tuple[Device, ...]
+    speculations: frozenset[str] = frozenset()  # that `--spec-type` takes
+    scalar: bool = False  # it leaves the CPU's vector instructions unused
 
     @classmethod
     async def survey(cls, engine: Engine, env: Env) -> Self:
         """conda-forge's builds all call themselves b1, so features are read from the help text."""
         text, devices = await asyncio.gather(
-            output_of([engine.server, "--help"], env), list_devices(engine, env)
+            output_of([engine.server, "--help"], env, errors=True), list_devices(engine, env)
         )
+        if problem := hidden_settings(text):
+            raise GatewayError(Code.MODEL_UNAVAILABLE, problem)
         known = await _ask_ggml(engine, env) if devices else {}
         devices = [
             replace(each, bus=known[each.name][0], integrated=known[each.name][1])
@@ -65,7 +72,11 @@ class Build:
             else each
             for each in devices
         ]
-        return cls(engine, env, flags.in_help(text), tuple(devices))
+        if "--ctx-size" in text and "--kv-unified" not in text:
+            advice = "remove `llama_build` or `llama_server` from the config, or name a newer one"
+            raise GatewayError(Code.MODEL_UNAVAILABLE, f"{engine.server} is too old; {advice}")
+        kinds = ",".join(re.findall(r"^--spec-type +([\w,-]+)", text, re.MULTILINE))
+        return cls(engine, env, flags.in_help(text), tuple(devices), frozenset(kinds.split(",")))
 
     @property
     def gpus(self) -> tuple[Device, ...]:
@@ -84,6 +95,11 @@ class Build:
             )
 
         return next(filter(same, self.devices))
+
+
+def is_scalar(kernels: Sequence[str]) -> bool:
+    """Whether a build for x86 stops short of AVX. It reads prompts through BLAS, and writes slowly."""
+    return bool(kernels) and platform.machine() == "x86_64" and not any("AVX" in each for each in kernels)
 
 
 def parse_devices(listing: str) -> list[Device]:

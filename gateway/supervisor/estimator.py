@@ -30,6 +30,13 @@ class Answers(Protocol):
     def put(self, question: str, answer: str) -> None: ...
 
 
+def _program(folder: Path) -> list[object]:
+    """The container image has it only as a command of `llama`."""
+    if (folder / "llama-fit-params").is_file():
+        return [folder / "llama-fit-params"]
+    return [folder / "llama", "fit-params"] if (folder / "llama").is_file() else []
+
+
 class Estimator:
     def __init__(self, answers: Answers) -> None:
         self._answers = answers
@@ -39,15 +46,14 @@ class Estimator:
 
     async def measure(self, launch: Launch, folder: Path) -> Counter[str] | None:
         """Bytes on each device, without the draft and the projector. None if the build cannot say."""
-        program = launch.build.engine.server.resolve().with_name("llama-fit-params")
-        if not program.is_file():
+        if not (program := _program(launch.build.engine.server.resolve().parent)):
             return None
-        text = await self._ask([program, "--help"], launch, folder, lambda text: "--model" in text)
+        text = await self._ask([*program, "--help"], launch, folder, lambda text: "--model" in text)
         if "--fit-print" not in text:
             return None
         known = flags.in_help(text.partition("----- sampling")[0])
         given = [group for group in flags.grouped(launch.args) if group[0] in known]
-        command = [program, "--fit-print", "on", "--model", launch.model.path, "--ctx-size", launch.cache]
+        command = [*program, "--fit-print", "on", "--model", launch.model.path, "--ctx-size", launch.cache]
         command += launch.batching()
         command += [word for group in given if not _BESIDE_THE_POINT.search(group[0]) for word in group]
         command += launch.placement()

@@ -38,6 +38,16 @@ def projector_bytes(launch: Launch) -> Counter[str]:
     return +Counter({launch.projector_gpu or HOST: size + size // 4})
 
 
+def mtp_bytes(launch: Launch) -> Counter[str]:
+    """The weights of an MTP head, and a context of its own. llama.cpp's estimator leaves these out too."""
+    shape = launch.model.shape
+    if not launch.mtp:
+        return Counter()
+    widest = max(_cache_bytes(launch, layer) for layer in shape.layers)
+    size = sum(layer.weights + widest for layer in shape.layers[-shape.mtp_layers :])
+    return Counter({_homes(launch)[-1]: size + sum(_compute_bytes(launch))})
+
+
 def balance(launch: Launch, rooms: Sequence[int]) -> tuple[int, ...]:
     """How many layers each GPU takes, so that they fill up evenly. Layers differ when experts have left."""
     sizes = [movable for movable, _ in _layer_bytes(launch)][-launch.gpu_layers :]
@@ -77,8 +87,7 @@ def _layer_bytes(launch: Launch) -> list[tuple[int, int]]:
 def _cache_bytes(launch: Launch, layer: Layer) -> int:
     tokens, args = launch.cache, launch.args
     if layer.windowed and not flags.has(args, flags.FULL_WINDOW):
-        # Before there was a choice, the slots lay in one cache too.
-        batches = launch.slots if "--kv-unified" in launch.build.flags and not launch.shared_kv else 1
+        batches = 1 if launch.shared_kv else launch.slots
         kept = launch.model.shape.window * launch.slots + _batch(launch) * batches
         tokens = min(tokens, -(-kept // CONTEXT_STEP) * CONTEXT_STEP)
     key, value = (
@@ -90,16 +99,12 @@ def _cache_bytes(launch: Launch, layer: Layer) -> int:
 def _compute_bytes(launch: Launch) -> tuple[int, int]:
     """Of the logits, and of one layer's work. They take turns in one buffer."""
     card, batch, args = launch.model.card, _batch(launch), launch.args
-    # Flash attention became the default soon after shared caches came. Without it each head has scores.
-    flash = "--kv-unified" in launch.build.flags or flags.has(args, flags.FLASH_ATTENTION)
-    scores = (
-        2 if flash and flags.value(args, flags.FLASH_ATTENTION) != "off" else launch.model.shape.heads + 1
-    )
+    # Without flash attention each head has scores.
+    scores = launch.model.shape.heads + 1 if flags.value(args, flags.FLASH_ATTENTION) == "off" else 2
     if not card.kv_bytes_per_token:
         return 0, 4 * batch * (16 * card.embedding_length + scores * batch)
-    seen = launch.context if "--kv-unified" in launch.build.flags else launch.cache
     logits = card.n_vocab + card.embedding_length
-    return 4 * batch * logits, 4 * batch * (16 * card.embedding_length + scores * seen)
+    return 4 * batch * logits, 4 * batch * (16 * card.embedding_length + scores * launch.context)
 
 
 def _batch(launch: Launch) -> int:

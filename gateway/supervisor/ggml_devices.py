@@ -8,7 +8,7 @@ import json
 import os
 import sys
 
-_INTEGRATED = 2  # older builds use it for accelerators without memory, which are left out anyway
+_INTEGRATED = 2
 
 
 class _Properties(ctypes.Structure):
@@ -18,7 +18,7 @@ class _Properties(ctypes.Structure):
         ("free", ctypes.c_size_t),
         ("total", ctypes.c_size_t),
         ("type", ctypes.c_int),
-        ("bus", ctypes.c_char_p),  # older builds write nothing this far
+        ("bus", ctypes.c_char_p),
         ("rest", ctypes.c_char * 1024),
     )
 

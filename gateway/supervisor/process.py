@@ -28,7 +28,8 @@ _GUARD = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$1"; kill -s KILL 0'
 def child_environment(own: Iterable[tuple[str, str]] = ()) -> dict[str, str]:
     """llama-server reads flags from LLAMA_ARG_*, and no reader of requests has a use for our secrets."""
     hidden = ("LLAMA_ARG_", "LLAMA_API_KEY", "LLAMA_GATEWAY_", "HF_TOKEN", "OTEL_")
-    return {name: value for name, value in os.environ.items() if not name.startswith(hidden)} | dict(own)
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
+    return kept | {"XDG_CONFIG_HOME": os.devnull} | dict(own)  # or it would read the user's config.ini
 
 
 class Process:
@@ -105,15 +106,18 @@ class Process:
 
 
 async def output_of(
-    command: Sequence[object], env: Iterable[tuple[str, str]], folder: Path | None = None
+    command: Sequence[object],
+    env: Iterable[tuple[str, str]],
+    folder: Path | None = None,
+    errors: bool = False,
 ) -> str:
-    """What a short-lived program prints. Its failure shows as a lack of that."""
+    """What a short-lived program prints, with `errors` on stderr too. Its failure shows as a lack of that."""
     try:
         child = await asyncio.create_subprocess_exec(
             *map(str, command),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
+            stderr=subprocess.STDOUT if errors else subprocess.DEVNULL,
             env=child_environment(env),
             cwd=folder,
         )

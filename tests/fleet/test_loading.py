@@ -39,10 +39,9 @@ async def test_a_removed_temporary_folder_is_made_again(monkeypatch):
 @pytest.mark.parametrize(
     ("build", "given", "context", "cache"),
     [
-        (9222, {}, 2048, "8192 --parallel 4"),
+        (None, {}, 2048, "8192 --parallel 4"),
         (9222, {"context": 500, "shared_kv": True}, 512, "500 --parallel 4"),
-        (9222, {"context": 512}, 512, None),
-        (5649, {"shared_kv": True}, 2048, None),
+        (None, {"context": 512}, 512, None),
     ],
 )
 async def test_the_context_is_known_before_the_load(build, given, context, cache):
