@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import aiohttp
 import orjson
-from aiohttp import web
 
 from gateway.app import Gateway
 from gateway.cli.plan import make_plan
+from gateway.cli.serve import private_gateway
 from gateway.config.load import STARTER, ConfigError
 from gateway.config.settings import ModelSettings, Settings
 from gateway.config.units import format_size
@@ -117,16 +117,11 @@ class _Trial:
 
 @contextlib.asynccontextmanager
 async def _serving(settings: Settings) -> AsyncIterator[tuple[Gateway, aiohttp.ClientSession]]:
-    gateway = Gateway(settings)
-    runner = web.AppRunner(gateway.application(), access_log=None)
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        url = f"http://127.0.0.1:{runner.addresses[0][1]}"
-        async with gateway.running(), aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as client:
-            yield gateway, client
-    finally:
-        await runner.cleanup()
+    async with (
+        private_gateway(settings) as (gateway, url),
+        aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as client,
+    ):
+        yield gateway, client
 
 
 def _tell(step: str, passed: bool, detail: str) -> bool:

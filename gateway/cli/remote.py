@@ -46,7 +46,15 @@ class Remote:
                     raise ConfigError(f"{self.url} needs a valid key; set {KEY_VARIABLE} or pass --config")
                 answer: Json = await response.json()
                 if not response.ok:
-                    raise ConfigError(f"{self.url}: {answer['error']['message']}")
+                    fault = NoGateway if answer["error"].get("code") == 404 else ConfigError  # a llama-server
+                    raise fault(f"{self.url}: {answer['error']['message']}")
                 return answer
-        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+        except (
+            aiohttp.ClientError,
+            TimeoutError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+        ) as error:
             raise NoGateway(f"no gateway answers at {self.url} ({error}); pass --url or --config") from None

@@ -4,7 +4,8 @@ import asyncio
 import shlex
 import signal
 import sys
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, redirect_stderr, redirect_stdout
 
 import orjson
 import structlog
@@ -14,9 +15,10 @@ from prometheus_client import disable_created_metrics
 from gateway.app import Gateway
 from gateway.cli import descriptors, memory
 from gateway.cli.listener import Listener
+from gateway.cli.tables import printable
 from gateway.config.load import ConfigError, Sources
 from gateway.config.settings import Settings
-from gateway.core.model import Kind
+from gateway.core.model import Kind, OnProgress
 from gateway.core.status import ModelStatus
 from gateway.core.types import Json
 from gateway.store.bars import progress_bars
@@ -75,6 +77,22 @@ async def _run(gateway: Gateway) -> None:
     log.info("stopped")
 
 
+@asynccontextmanager
+async def private_gateway(
+    settings: Settings, on_progress: OnProgress | None = None
+) -> AsyncIterator[tuple[Gateway, str]]:
+    """A gateway in this process for one command's own use, and its URL on a free loopback port."""
+    gateway = Gateway(settings)
+    runner = web.AppRunner(gateway.application(), access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        async with gateway.running(on_progress):
+            yield gateway, url_of("127.0.0.1", runner.addresses[0][1])
+    finally:
+        await runner.cleanup()
+
+
 def url_of(host: str, port: int) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -106,6 +124,12 @@ async def _greet(gateway: Gateway, url: str) -> None:
     if status.models:
         model = min(status.models, key=lambda each: (not each.loaded, each.kind is not Kind.CHAT))
         print(f"\nReady at {url}. Try:\n\n  {_curl_line(url, model, gateway.settings)}\n", flush=True)
+    # Without a preloaded model, no engine is known until the first request.
+    while status.role == "node" and not status.engines:
+        await asyncio.sleep(1)
+        status = gateway.fleet.status()
+    for advice in dict.fromkeys(engine.advice for engine in status.engines if engine.advice):
+        print(f"Models run slower than this machine allows. {printable(advice)}\n", flush=True)
 
 
 def _curl_line(url: str, model: ModelStatus, settings: Settings) -> str:

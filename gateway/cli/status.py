@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import orjson
 
 from gateway.cli.remote import Remote
-from gateway.cli.tables import table
+from gateway.cli.tables import printable, table
 from gateway.config.settings import Settings
 from gateway.config.units import format_size
 from gateway.core.types import Json
@@ -22,10 +22,14 @@ def render(status: Json) -> str:
     models = status["models"]
     state = "draining" if status["draining"] else "ready" if status["ready"] else "not ready"
     parts = [
-        "\n".join((f"{status['role']}, {state}", *_cautions(status))),
+        "\n".join((f"{status['role']}, {state}", *map(printable, "\n".join(_cautions(status)).splitlines()))),
         table(
             ("MODEL", "KIND", "STATE", "CONTEXT", "SLOTS", "QUEUED"),
             [(m["name"], m["kind"], _state(m), m["context"], _slots(m), m["queued"]) for m in models],
+        ),
+        table(
+            ("MODEL", "ENGINE", "SPECULATION", "READS", "WRITES"),
+            [(m["name"], m["engine"], m["speculation"], *_speeds(m)) for m in models if _has_run(m)],
         ),
         table(
             ("REPLICA", "STATE", "PID", "SLOTS", "RESTARTS", "DEVICES", "HELD BY"),
@@ -67,6 +71,12 @@ def _cautions(status: Json) -> Iterator[str]:
         yield f"The config on disk is faulty, so the last good one is in use: {fault}"
     if fault := status.get("state_error"):
         yield f"Usage cannot be written, so this gateway counts alone: {fault}"
+    for engine in status.get("engines", ()):
+        if engine["advice"]:
+            yield f"Engine {engine['name']} is slower than this machine allows. {engine['advice']}"
+    for model in status["models"]:
+        if fault := model.get("change_error"):
+            yield f"A change to {model['name']} was refused, so it runs as before: {fault}"
     if (caller := status.get("caller")) and not caller["admin"]:
         yield f"`{caller['name']}` is no admin, and sees only its own models, slots and refusals."
 
@@ -74,10 +84,20 @@ def _cautions(status: Json) -> Iterator[str]:
 def _state(model: Json) -> str:
     if base := model.get("base"):
         return f"variant of {base}"
+    if model.get("changing"):
+        return "trying a change"
     loading = any(replica["state"] == "starting" for replica in model["replicas"])
     return (
         "loaded" if model["loaded"] else "loading" if loading else "failed" if model["error"] else "unloaded"
     )
+
+
+def _has_run(model: Json) -> bool:
+    return not model.get("base") and bool(model.get("engine") or any(model.get("speeds", {}).values()))
+
+
+def _speeds(model: Json) -> list[str | None]:
+    return [rate and f"{rate:,.1f} tok/s" for rate in map(model["speeds"].get, ("reading", "writing"))]
 
 
 def _holders(replica: Json) -> str:

@@ -15,7 +15,7 @@ _TEMPLATES = ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
 _MAX_LAYERS = 1024
 _BLOCK = re.compile(r"blk\.(\d{1,4})\.", re.ASCII)
 # Every so many layers, one sees the whole context. These headers do not say so, because llama.cpp knows.
-# Only a build too old for an estimator goes by this, so it need not follow new models.
+# Only an engine without an estimator goes by this, so it need not follow new models.
 _WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "cohere2": 4, "gpt-oss": 2}
 # The keys that size or place a layer's running state.
 _STATE_KEYS = (

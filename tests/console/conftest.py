@@ -53,7 +53,7 @@ def node(fetched, tmp_path_factory):
 @pytest.fixture(scope="package")
 def team(fetched, tmp_path_factory):
     """A team's: keys, and puppets on two pretend GPUs. `far` is on a hub, and loads once `hold` is gone."""
-    folder, server = tmp_path_factory.mktemp("team"), fetched[9222].server
+    folder, server = tmp_path_factory.mktemp("team"), fetched[None].server
     hold, patient = folder / "hold", folder / "llama-server"
     wait = f'case "$*" in *--host*) while [ -e "{hold}" ]; do sleep 0.1; done;; esac'
     patient.write_text(f'#!/bin/sh\n{wait}\nexec "{server}" "$@"\n')

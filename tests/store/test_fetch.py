@@ -79,8 +79,11 @@ async def test_a_repositorys_projector_comes_along_once_it_is_wanted(hub, store,
     assert hub.requests == []
 
 
-async def test_an_architecture_that_the_engine_lacks_is_refused_before_its_weights(hub, store, model):
-    engine = await Store().engine()
+@pytest.mark.parametrize("build", [None, 9222])
+async def test_an_architecture_that_the_engine_lacks_is_refused_before_its_weights(
+    hub, store, model, fetched, build
+):
+    engine = fetched[build]
     hub.add("o/new", {"m.gguf": write_model(model.with_name("new.gguf"), "unheard-of")})
     with pytest.raises(GatewayError, match=r"'unheard-of'.*engine install latest.*engine build.*llama_build"):
         await fetch_files(store, ModelSettings(source="hf:o/new"), None, engine)

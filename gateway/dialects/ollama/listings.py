@@ -20,9 +20,16 @@ def tag(model: ModelStatus, modified: datetime) -> Json:
 
 
 def process(model: ModelStatus, now: datetime, host: str) -> Json:
-    """`host` is the device that stands for main memory."""
+    """`host` is the device that stands for main memory.
+
+    `ollama ps` shows the share of `size` outside `size_vram` as work of the CPU. A model that computes only
+    on GPUs still keeps its embeddings in main memory, so those are left out.
+    """
     shares = [
-        each for replica in model.replicas if replica.state is State.READY for each in replica.memory.items()
+        (device, size)
+        for replica in model.replicas
+        for device, size in replica.memory.items()
+        if replica.state is State.READY and not (device == host and replica.all_on_gpu)
     ]
     left = FOR_EVER if model.expires_in is None else min(model.expires_in, FOR_EVER)
     return _identity(model) | {

@@ -5,12 +5,14 @@ import { badge, byId, el, notice, patch } from "./dom.js";
 import { count } from "./format.js";
 
 export function showHealth(status) {
-  const { caller, config_error: fault, state_error: unsaved, models } = status;
+  const { caller, config_error: fault, state_error: unsaved, models, engines } = status;
   const failing = models.filter((model) => model.error && !model.loaded && !model.base).length;
+  const slow = engines.filter(({ advice }) => advice);
+  const refused = models.filter((model) => model.change_error && !model.base).length;
   const anonymous = !storedKey.get();
   showState(...stateOf(status));
-  const alerts = [failing && `${count(failing, "model")} failing`, fault && "Config ignored", unsaved && "Usage not saved"];
-  patch(byId("alerts"), alerts.map((text) => text && badge("bad", text)));
+  const alerts = [failing && `${count(failing, "model")} failing`, refused && `${count(refused, "change")} refused`, fault && "Config ignored", unsaved && "Usage not saved"];
+  patch(byId("alerts"), alerts.map((text) => text && badge("bad", text)), slow.length && badge("warn", "Slow engine"));
   patch(byId("caller"), !anonymous && `${caller.name}${caller.admin ? " (admin)" : ""}`);
   byId("reload").hidden = !caller.admin;
   byId("key-toggle").hidden = anonymous && caller.admin; // there are no keys
@@ -19,6 +21,7 @@ export function showHealth(status) {
     byId("notices"),
     fault && notice("bad", "The config on disk is faulty, so the last good one is in use", el("pre", {}, fault)),
     unsaved && notice("bad", "Usage cannot be written, so this gateway counts alone", el("pre", {}, unsaved)),
+    slow.map(({ name, advice }) => notice("warn", `Engine ${name} is slower than this machine allows`, el("p", {}, advice))),
     !caller.admin && el("p", { class: "notice idle" }, `${who} models, requests, usage and refusals.`),
   );
 }

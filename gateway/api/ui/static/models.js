@@ -1,7 +1,7 @@
 // Shows the models with their variants, replicas, slots and queues, and an admin's buttons.
 
 import { badge, byId, el, emptyRow, notice, patch } from "./dom.js";
-import { about, bytes, count, facts, percent, rough, sum, whole, words } from "./format.js";
+import { about, bytes, count, facts, percent, rate, rough, sum, whole, words } from "./format.js";
 import { logButton } from "./logs.js";
 import { bar, gauge, pips, summary, toneOf, troubledFirst } from "./parts.js";
 
@@ -22,12 +22,16 @@ export function showModels({ models, caller }, pending) {
 }
 
 function modelRow(model, variants, controls) {
-  const { card, replicas, progress } = model;
+  const { card, replicas, progress, speeds } = model;
   const detail = facts(
     model.kind,
     model.vision && "vision",
     card && `${rough(card.parameters)} ${card.quantization}`,
     model.context && `${whole(model.context)} tokens`,
+    model.engine && `engine ${model.engine}`,
+    model.speculation && `speculation ${model.speculation}`,
+    speeds.reading && `reads ${rate(speeds.reading)} tok/s`,
+    speeds.writing && `writes ${rate(speeds.writing)} tok/s`,
     model.pinned && "pinned",
     otherNames(model),
     model.expires_in && !model.busy && `unloads in ${about(model.expires_in)}`,
@@ -42,6 +46,7 @@ function modelRow(model, variants, controls) {
     progress && part("progress", "div", { class: "progress" }, progressGauge(progress)),
     variants.length && part("variants", "ul", { class: "chips", "aria-label": "Variants" }, variants.map(variantChip)),
     replicas.length && part("replicas", "ul", { class: "chips", "aria-label": "Replicas" }, troubledFirst(replicas, replicaChip)),
+    model.change_error && part("refused", "div", {}, notice("bad", "A change was refused, so it runs as before", el("pre", {}, model.change_error))),
     model.error && part("error", "div", {}, notice("bad", model.loaded ? "A replica does not load" : "It does not load", el("pre", {}, model.error))),
   );
 }
@@ -50,7 +55,8 @@ function otherNames({ aliases, fallback }) {
   return facts(aliases.length && `also ${aliases.join(", ")}`, fallback.length && `falls back to ${fallback.join(", ")}`);
 }
 
-function modelBadge({ loaded, error, progress, replicas }) {
+function modelBadge({ loaded, changing, error, progress, replicas }) {
+  if (changing) return badge("warn", "trying a change");
   if (loaded) return badge("good", "loaded");
   if (error) return badge("bad", "failing");
   if (progress) return badge("warn", progress.stage === "download" ? "downloading" : "loading");
