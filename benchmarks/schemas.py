@@ -119,9 +119,7 @@ def main() -> None:
             ours["invalid instances verified"] += sum(passes(schema, value) for value in case["invalid"])
 
     valid, invalid = (sum(len(case[kind]) for case in cases) for kind in ("valid", "invalid"))
-    print(
-        f"build {arguments.build or 'in use'}: {len(cases)} schemas, {valid} valid and {invalid} invalid instances"
-    )
+    print(f"{len(cases)} schemas, {valid} valid and {invalid} invalid instances")
     print(f"{'':42}{'bare':>8}{'gateway':>8}")
     for row in sorted({*bare, *ours}):
         print(f"{row:42}{bare.get(row, '-'):>8}{ours.get(row, '-'):>8}")
