@@ -96,7 +96,8 @@ async def _rate(sample: Callable[[int], Awaitable[Sample]], least: int, most: in
 
 
 async def _read(remote: Remote, model: ModelStatus, tokens: int) -> Sample:
-    text, ask = " ".join(random.choices(_WORDS.split(), k=tokens)), {"model": model.name}
+    text = " ".join(random.choices(_WORDS.split(), k=tokens))
+    ask: Json = {"model": model.name}
     if model.kind in (Kind.CHAT, None):
         ask |= {"prompt": text, "n_predict": 1, "cache_prompt": False}
         timings = (await remote.ask("/completion", ask, None))["timings"]

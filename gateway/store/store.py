@@ -55,7 +55,9 @@ class Store:
         """
 
         def here() -> Path | None:
-            partly = with_projector and on_hub(source) and self._shelf(source, False).lacks_projector()
+            # A hollow projector must never join a real model.
+            completes = with_projector and on_hub(source) and not self._hollow
+            partly = completes and self._shelf(source, False).lacks_projector()
             return None if partly else self.cached(source, projector=projector)
 
         if found := here():
@@ -112,4 +114,4 @@ class HeaderStore(Store):
 
     def _shelf(self, source: str, projector: bool) -> Shelf:
         shelf = super()._shelf(source, projector)
-        return shelf if shelf.find() and not shelf.lacks_projector() else replace(shelf, models=self._scratch)
+        return shelf if shelf.find() else replace(shelf, models=self._scratch)

@@ -16,7 +16,7 @@ from gateway.store.download import download
 from gateway.store.header import read_card
 from gateway.store.hub import Revision
 from gateway.store.lock import locked
-from gateway.store.store import Store
+from gateway.store.store import HeaderStore, Store
 from tests.store.samples import llama_checkpoint, write_model
 
 FETCH = """
@@ -66,6 +66,9 @@ async def test_a_repositorys_projector_comes_along_once_it_is_wanted(hub, store,
     blind, seeing = ModelSettings(source="hf:o/r", args=["--no-mmproj"]), ModelSettings(source="hf:o/r")
     file, projector = await fetch_files(store, blind, None)
     assert (projector, hub.downloads) == (None, [model.name])
+    planning = HeaderStore(store.root / "scratch")
+    planning._home = store._home
+    assert (await fetch_files(planning, seeing, None), hub.headers) == ((file, None), [])
     with monkeypatch.context() as offline:
         offline.setenv("HF_HUB_OFFLINE", "1")
         assert await fetch_files(store, seeing, None) == (file, None)
