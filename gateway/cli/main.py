@@ -10,7 +10,7 @@ from pathlib import Path
 
 import uvloop
 
-from gateway.cli import check, check_gpu, connect, descriptors, logs, plan, pull, serve, status, usage
+from gateway.cli import check, check_gpu, connect, descriptors, engine, logs, plan, pull, serve, status, usage
 from gateway.cli.agents import AGENTS
 from gateway.config.load import ENV_PREFIX, ConfigError, Sources, check_exposure, check_guarded
 from gateway.core.errors import GatewayError
@@ -83,6 +83,8 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("agent", choices=AGENTS, type=str.lower)
     sub.add_argument("--model", dest="served", metavar="NAME", help="the model to use, if several take tools")
     sub.add_argument("--url", help="where the gateway listens, as for `status`")
+
+    engine.add_arguments(commands.add_parser("engine", help="Install, compile and choose llama.cpp."))
     return parser
 
 
@@ -93,14 +95,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     flags = {key: value for key in ("host", "port", "allow_keyless") if (value := getattr(args, key, None))}
     models = tuple(getattr(args, "models", ()) or filter(None, [getattr(args, "model", None)]))
-    sources = Sources(args.config, dict(os.environ), flags, models)
+    sources = Sources(getattr(args, "config", None), dict(os.environ), flags, models)
     try:
-        settings = sources.load()
         configure_logs("warning")
+        if args.command == "engine":
+            return uvloop.run(engine.run(args))
+        settings = sources.load()
         match args.command:
             case "serve":
                 check_exposure(settings)
-                return uvloop.run(serve.serve(settings, sources))
+                return uvloop.run(engine.refreshing(settings, serve.serve(settings, sources)))
             case "check-config":
                 check_guarded(settings)  # a front's secret usually comes from an environment that is not here
                 return check.check_config(settings, args.config)

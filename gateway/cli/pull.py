@@ -16,6 +16,7 @@ async def pull(settings: Settings, names: list[str]) -> int:
     }
     with progress_bars() as on_progress:
         for choice in dict.fromkeys(map(settings.engine_of, local.values())):
+            await store.engines.refresh(choice, on_progress)
             engine = await store.engine(choice, on_progress)
             print(f"llama-server: {engine.server}")
         for name, model in local.items():

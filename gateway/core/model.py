@@ -77,11 +77,12 @@ EngineChoice = Path | int | str | None
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """A step of a download or a conversion."""
+    """A step of a download, a conversion or a build."""
 
     label: str
     done: int
     total: int
+    unit: str = "B"
 
 
 OnProgress = Callable[[Progress], None]

@@ -13,12 +13,16 @@ from gateway.core.model import OnProgress, Progress
 @contextmanager
 def progress_bars() -> Iterator[OnProgress]:
     bars: dict[str, tqdm[NoReturn]] = {}
-    quarters: dict[str, int] = {}
+    stages: dict[str, int] = {}
 
     def draw(step: Progress) -> None:
         if step.label not in bars:
             bars[step.label] = tqdm(
-                desc=_printable(step.label), total=step.total, unit="B", unit_scale=True, dynamic_ncols=True
+                desc=_printable(step.label),
+                total=step.total,
+                unit=step.unit,
+                unit_scale=step.unit == "B",
+                dynamic_ncols=True,
             )
         bar = bars[step.label]
         bar.update(step.done - bar.n)
@@ -27,9 +31,10 @@ def progress_bars() -> Iterator[OnProgress]:
 
     def write(step: Progress) -> None:
         percent = 100 * step.done // step.total if step.total else 100
-        if quarters.get(step.label) != percent // 25:
-            quarters[step.label] = percent // 25
-            size = tqdm.format_sizeof(step.total, "B")
+        stage = percent // (25 if step.unit == "B" else 5)  # a build takes minutes
+        if stages.get(step.label) != stage:
+            stages[step.label] = stage
+            size = tqdm.format_sizeof(step.total, "B") if step.unit == "B" else f"{step.total} {step.unit}s"
             print(f"{_printable(step.label)}: {percent}% of {size}", file=sys.stderr, flush=True)
 
     try:

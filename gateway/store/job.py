@@ -16,19 +16,20 @@ from gateway.store.failure import unavailable
 
 async def run_job(
     name: str, arguments: Json, *, scratch: Path, lock: int, on_progress: OnProgress | None
-) -> None:
-    """Run one of the worker's jobs in an empty `scratch` folder, which `lock` must guard."""
+) -> str:
+    """Run one of the worker's jobs in an empty `scratch` folder, which `lock` must guard, for its result."""
     await asyncio.to_thread(discard, scratch)
     scratch.mkdir(parents=True)
     try:
-        await _run_worker([name, str(scratch), json.dumps(arguments)], scratch, lock, on_progress)
+        return await _run_worker([name, str(scratch), json.dumps(arguments)], scratch, lock, on_progress)
     finally:
         await _to_the_end(asyncio.create_task(asyncio.to_thread(discard, scratch)))
 
 
-async def _run_worker(arguments: list[str], scratch: Path, lock: int, on_progress: OnProgress | None) -> None:
+async def _run_worker(arguments: list[str], scratch: Path, lock: int, on_progress: OnProgress | None) -> str:
     # -P: a stray numpy.py in the working directory must not be imported.
     command = [sys.executable, "-P", "-m", "gateway.store.worker", *arguments]
+    result = ""
     with tempfile.TemporaryFile(dir=scratch) as log:
         # The worker leaves when its stdin closes, which even SIGKILL brings about. It shares the lock,
         # so that no successor starts before it has left.
@@ -41,7 +42,9 @@ async def _run_worker(arguments: list[str], scratch: Path, lock: int, on_progres
                 event = json.loads(line)
                 if "error" in event:
                     raise unavailable(event["error"])
-                if on_progress:
+                if "result" in event:
+                    result = event["result"]
+                elif on_progress:
                     on_progress(Progress(**event))
             await worker.wait()
         finally:
@@ -56,6 +59,7 @@ async def _run_worker(arguments: list[str], scratch: Path, lock: int, on_progres
                 f"The {arguments[0]} worker ended with status {worker.returncode} "
                 f"({last_words or 'no message'}). Check free memory and disk space, and try again."
             )
+    return result
 
 
 async def _to_the_end(task: asyncio.Task[None]) -> None:

@@ -1,11 +1,12 @@
 """The worker process: `python -m gateway.store.worker JOB SCRATCH ARGUMENTS`.
 
-Each line on stdout is a JSON object: a `Progress`, or `{"error": message}`.
+Each line on stdout is a JSON object: a `Progress`, `{"result": text}` or `{"error": message}`.
 """
 
 import dataclasses
 import json
 import os
+import pkgutil
 import sys
 import threading
 import time
@@ -18,6 +19,13 @@ from gateway.core.types import Json
 from gateway.store.failure import writing_to
 
 _SECONDS_BETWEEN_REPORTS = 0.1
+_JOBS = {  # by name, so that a job pays only for its own imports
+    "download": "gateway.store.download:download",
+    "install": "gateway.store.packages:install_packages",
+    "release": "gateway.store.engines.install:install_release",
+    "archive": "gateway.store.engines.install:install_archive",
+    "source": "gateway.store.engines.source:fetch_source",
+}
 
 
 class _Events:
@@ -47,14 +55,8 @@ def main(job: str, scratch: Path, arguments: Json) -> int:
     os.dup2(2, 1)  # what a library prints is no event
     try:
         with writing_to(scratch.parent):
-            if job == "install":
-                from gateway.store.packages import install_packages
-
-                install_packages(scratch, events.progress, **arguments)
-            else:
-                from gateway.store.download import download
-
-                download(scratch, events.progress, **arguments)
+            result = pkgutil.resolve_name(_JOBS[job])(scratch, events.progress, **arguments)
+            events.send({"result": result or ""})
     except GatewayError as error:
         events.send({"error": error.message[:4000]})
         return 1

@@ -1,11 +1,51 @@
 """Whether an engine makes use of this machine, and what to do if it does not."""
 
+import asyncio
+from collections.abc import Collection
+from contextlib import suppress
+
+from gateway.core.errors import GatewayError
 from gateway.core.model import Engine
 from gateway.core.status import EngineStatus
-from gateway.store.engines.gpu import detect_gpus
+from gateway.store.engines import probe
+from gateway.store.engines.cpu import vector_instructions
+from gateway.store.engines.gpu import Gpu, cuda_compiler, detect_gpus
+
+_NOT_INSTRUCTIONS = {"LLAMAFILE", "OPENMP", "REPACK", "ACCELERATE", "KLEIDIAI", "CPU_HBM", "TILED"}
+_WORTH_A_BUILD = ("AVX2", "AVX512", "DOTPROD")
 
 
 async def assess(engine: Engine, lists_gpu: bool) -> EngineStatus:
-    """`lists_gpu` is whether its `--list-devices` shows any."""
-    unused = not lists_gpu and detect_gpus()
-    return EngineStatus(engine.name, advice="it leaves this machine's GPU unused" if unused else None)
+    """`lists_gpu` is whether its `--list-devices` shows any. Never raises."""
+    features: tuple[str, ...] = ()
+    gpus: Collection[Gpu] = ()
+    with suppress(GatewayError):
+        features = await asyncio.to_thread(probe.cpu_features, engine)
+    with suppress(OSError):
+        gpus = detect_gpus()
+    # An engine that cannot be asked is not accused.
+    unused = [each for each in vector_instructions() if features and each not in features]
+    advice = advise(engine.name, unused, gpus, lists_gpu, toolkit=cuda_compiler() is not None)
+    return EngineStatus(
+        engine.name, tuple(each for each in features if each not in _NOT_INSTRUCTIONS), advice
+    )
+
+
+def advise(
+    name: str, unused: Collection[str], gpus: Collection[Gpu], lists_gpu: bool, *, toolkit: bool
+) -> str | None:
+    idle = []
+    if missed := [each for each in _WORTH_A_BUILD if each in unused]:
+        idle.append(f"CPU's {' and '.join(missed)}")
+    if gpus and not lists_gpu:
+        idle.append(f"{' and '.join(sorted(gpus))} GPU")
+    if not idle:
+        return None
+    # A build would lose a GPU for which there is no toolkit, and a release brings its own.
+    compiles = (toolkit and Gpu.NVIDIA in gpus) or (not lists_gpu and set(gpus) <= {Gpu.INTEL} and missed)
+    cure = f"run `llama-gateway engine {'build' if compiles else 'install'}`"
+    if gpus and not lists_gpu:
+        cure = f"with the GPU's driver installed, {cure}"
+    if "/" in name:
+        cure += ", and take `llama_server` out of the config"
+    return f"it leaves this machine's {' and its '.join(idle)} unused; {cure}"

@@ -8,7 +8,7 @@ from gateway.core.model import Engine
 from gateway.store.failure import unavailable
 
 
-def locate(binary: Path) -> Engine:
+def locate(binary: Path, name: str = "") -> Engine:
     """A bare name is looked up on PATH."""
     found = shutil.which(binary.expanduser())
     if found is None:
@@ -21,7 +21,7 @@ def locate(binary: Path) -> Engine:
     library = _library_of(server.resolve())
     # The code is mostly in the library, so a rebuild may leave the server's own file as it was.
     files = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in (server, library) if p]
-    return Engine(server, library, hashlib.sha256(repr(files).encode()).hexdigest()[:16])
+    return Engine(server, library, hashlib.sha256(repr(files).encode()).hexdigest()[:16], name or str(server))
 
 
 def _library_of(server: Path) -> Path | None:

@@ -1,0 +1,64 @@
+"""Reads llama.cpp's releases through GitHub's API, or from a mirror of it."""
+
+import os
+from dataclasses import dataclass
+from urllib.parse import quote
+
+import httpx2
+
+from gateway.core.errors import GatewayError
+from gateway.store.engines.archive import reaching
+from gateway.store.failure import unavailable
+
+MIRROR = "LLAMA_GATEWAY_RELEASES_URL"
+_NIGHTLY = "nightly-tag.txt"
+
+
+@dataclass(frozen=True, slots=True)
+class Asset:
+    url: str
+    sha256: str  # empty if none is published
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    tags: tuple[str, ...]  # its own, then that of the nightly which carries its binaries
+    assets: dict[str, Asset]
+
+
+def site() -> str:
+    return (os.environ.get(MIRROR) or "https://api.github.com/repos/ggml-org/llama.cpp").rstrip("/")
+
+
+def look_up(client: httpx2.Client, tag: str) -> Release | None:
+    """None if the site says that there is no such release."""
+    url = f"{site()}/releases/{'latest' if tag == 'latest' else 'tags/' + quote(tag, safe='')}"
+    with reaching(url):
+        answer = client.get(url, headers={"Accept": "application/vnd.github+json"})
+        if answer.status_code == 404:
+            return None
+        listed = answer.raise_for_status().json()
+        assets = {
+            each["name"]: Asset(
+                each["browser_download_url"], (each.get("digest") or "").partition("sha256:")[2]
+            )
+            for each in listed["assets"]
+        }
+        return Release((str(listed["tag_name"]),), assets)
+
+
+def with_binaries(client: httpx2.Client, tag: str) -> Release:
+    release = look_up(client, tag)
+    if release is None:
+        raise no_such_release(tag)
+    if _NIGHTLY not in release.assets:
+        return release
+    with reaching(url := release.assets[_NIGHTLY].url):
+        tag = client.get(url).raise_for_status().text.strip()[:40]
+    if (nightly := look_up(client, tag)) is None:
+        raise no_such_release(tag)
+    return Release(release.tags + nightly.tags, nightly.assets)
+
+
+def no_such_release(tag: str) -> GatewayError:
+    return unavailable(f"llama.cpp has no release {tag}.")
