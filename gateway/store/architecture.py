@@ -38,7 +38,7 @@ def check_architecture(server: Path, architecture: str) -> None:
             log = subprocess.run(
                 [server, "--model", "probe.gguf", "--device", "none"],
                 env={name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
-                | {"LLAMA_ARG_HOST": "probe.sock"},
+                | {"LLAMA_ARG_HOST": "probe.sock", "XDG_CONFIG_HOME": folder},  # no port, no config.ini
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,

@@ -18,6 +18,8 @@ from gateway.store.hub import Revision
 from gateway.store.lock import locked
 from gateway.store.store import HeaderStore, Store
 from tests.store.samples import llama_checkpoint, write_model
+from tests.support.puppet import puppet_model
+from tests.support.served import Served
 
 FETCH = """
 import asyncio, pathlib, sys
@@ -93,6 +95,18 @@ async def test_an_architecture_that_the_engine_lacks_is_refused_before_its_weigh
     assert (hub.headers, hub.downloads, store.cached("hf:o/new")) == (["m.gguf"], [], None)
     file, _ = await fetch_files(store, ModelSettings(source="hf:o/r"), None, engine)
     assert file.read_bytes() == model.read_bytes()
+
+
+def test_ollamas_pull_refuses_such_an_architecture_too(hub, model, fetched, tmp_path):
+    hub.add("o/new", {"m.gguf": write_model(model.with_name("new.gguf"), "unheard-of")})
+    config = {
+        "llama_server": str(fetched[None].server),
+        "allow_pull": ["o/*"],
+        "models": {"m": puppet_model()},
+    }
+    with Served(config, {"XDG_CACHE_HOME": str(tmp_path)}) as served:
+        assert "engine install latest" in served.post("/api/pull", {"model": "hf.co/o/new"}).text
+    assert hub.downloads == []
 
 
 async def test_a_split_model_comes_whole_and_a_lost_shard_is_fetched_again(hub, store, tmp_path):
