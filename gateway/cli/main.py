@@ -10,7 +10,20 @@ from pathlib import Path
 
 import uvloop
 
-from gateway.cli import check, check_gpu, connect, descriptors, engine, logs, plan, pull, serve, status, usage
+from gateway.cli import (
+    bench,
+    check,
+    check_gpu,
+    connect,
+    descriptors,
+    engine,
+    logs,
+    plan,
+    pull,
+    serve,
+    status,
+    usage,
+)
 from gateway.cli.agents import AGENTS
 from gateway.config.load import ENV_PREFIX, ConfigError, Sources, check_exposure, check_guarded
 from gateway.core.errors import GatewayError
@@ -75,6 +88,10 @@ def build_parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("model", nargs="?", metavar="MODEL", help=f"by default the starter model: {models}")
 
+    sub = command("bench", "Measure a model's speed as the gateway runs it, and say what would raise it.")
+    sub.add_argument("--json", action="store_true", help="print it as JSON")
+    sub.add_argument("model", nargs="?", metavar="MODEL", help=f"by default the first chat model: {models}")
+
     sub = command("status", f"Show a running gateway. A key is read from {ENV_PREFIX}KEY or the config.")
     sub.add_argument("--url", help="where it listens (default: from the config, or http://127.0.0.1:8080)")
     sub.add_argument("--json", action="store_true", help="print the answer of /status as it is")
@@ -122,6 +139,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return uvloop.run(logs.show(settings, args.url, args.name, args.lines))
             case "plan":
                 return uvloop.run(plan.show(settings, sources.named(settings), args.json))
+            case "bench":
+                return uvloop.run(bench.run(settings, sources.named(settings), args.json))
             case "check-gpu":
                 return uvloop.run(check_gpu.check(settings, sources.named(settings)))
             case _:

@@ -11,7 +11,7 @@ from gateway.store.engines import probe
 from gateway.store.engines.cpu import vector_instructions
 from gateway.store.engines.gpu import Gpu, cuda_compiler, detect_gpus
 
-_NOT_INSTRUCTIONS = {"LLAMAFILE", "OPENMP", "REPACK", "ACCELERATE", "KLEIDIAI", "CPU_HBM", "TILED"}
+_NOT_INSTRUCTIONS = {"LLAMAFILE", "OPENMP", "REPACK", "ACCELERATE", "KLEIDIAI", "CPU_HBM"}
 _WORTH_A_BUILD = ("AVX2", "AVX512", "DOTPROD")
 
 

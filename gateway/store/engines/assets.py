@@ -12,7 +12,7 @@ _ASSET = re.compile(
 _ARCHITECTURES = {"x86_64": "x64", "aarch64": "arm64"}
 _TURING = 75  # the oldest card that CUDA 13 runs on
 # Other cards get PTX, which a driver compiles only if it is as new as the toolkit that wrote it.
-_PRECOMPILED = {86, 89, 120, 121}
+_PRECOMPILED = {86, 89, 103, 120, 121}
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ from gateway.store.disk import discard
 from gateway.store.engines import probe
 from gateway.store.engines.cpu import vector_instructions
 from gateway.store.engines.gpu import Gpu, cuda_compiler, detect_gpus
-from gateway.store.engines.inventory import Inventory, Receipt
+from gateway.store.engines.inventory import PINNED, Inventory, Receipt
 from gateway.store.failure import unavailable, writing_to
 from gateway.store.job import run_job
 from gateway.store.lock import locked
@@ -43,6 +43,7 @@ async def build(
         raise unavailable(f"{what} holds no CMakeLists.txt, so it is not llama.cpp's source.")
     backend, options = _gpu_options()
     recipe = (str(what), options, vector_instructions())
+    options += (f"-DGATEWAY_PINNED={'ON' if tag == PINNED else 'OFF'}",)  # for quick.cmake
     key = _digest(recipe, _stamps(what) if isinstance(what, Path) else ())
     if known := inventory.made_from(key):
         return known.name
