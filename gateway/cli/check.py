@@ -9,6 +9,7 @@ from pathlib import Path
 import orjson
 
 from gateway.app import Gateway
+from gateway.cli.check_engines import check_engines
 from gateway.config import unlisted
 from gateway.config.load import ConfigError, read_text
 from gateway.config.settings import Settings
@@ -24,7 +25,7 @@ from gateway.telemetry.observer import Observer
 _LIBRARY_NAME = re.compile(r"(?!.*(?i:\.gguf)$)(?!.*sha256-)\w[\w./-]*(:[\w.-]+)?")
 
 
-def check_config(settings: Settings, file: Path) -> int:
+async def check_config(settings: Settings, file: Path) -> int:
     """A config is often checked away from the machine that runs it, so a file that may be there warns."""
     faults, warnings = [], [*_unsearched(settings.models_dir)]
     for key, path in settings.missing_files.items():
@@ -33,7 +34,11 @@ def check_config(settings: Settings, file: Path) -> int:
         else:
             advice = "" if ".args: " in key else " (a repository is written hf:owner/repo)"
             warnings.append(f"{key}: warning: there is no file {path} on this machine{advice}")
-    warnings += [f"warning: {doubt}" for doubt in (*_about_keys(settings), *_about_models(settings))]
+    refused, unchecked = await check_engines(settings)
+    faults += [f"{file}: {fault}" for fault in refused]
+    warnings += [
+        f"warning: {each}" for each in (*_about_keys(settings), *_about_models(settings), *unchecked)
+    ]
     for warning in warnings:
         print(f"{file}: {warning}", file=sys.stderr)
     if faults:

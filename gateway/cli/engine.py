@@ -25,6 +25,7 @@ from gateway.store.engines.gpu import detect_gpus
 from gateway.store.engines.inventory import PINNED
 from gateway.store.engines.locate import locate
 from gateway.store.failure import unavailable
+from gateway.store.job import ask
 from gateway.store.store import Store
 from gateway.supervisor.devices import host_cores, host_memory
 
@@ -106,15 +107,11 @@ async def _install(engines: Engines, what: int | str | Path, on_progress: OnProg
 
 
 async def _build(engines: Engines, what: int | str | Path, on_progress: OnProgress) -> str:
-    if what == "latest":
-        from gateway.store.engines import archive, releases  # only this pays for an HTTP client
-
-        if (release := releases.look_up(archive.web(), "latest")) is None:
-            raise releases.no_such_release("latest")
-        tag = release.tags[0]
+    source = f"b{what}" if isinstance(what, int) else what
+    if what == "latest" and not (source := await ask("look-up", {"tag": what})):
+        raise unavailable("The release site names no latest release. Name a tag.")
     # As for Ctrl-C: the compilers stop, and what they have finished is kept.
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, signal.raise_signal, signal.SIGINT)
-    source = tag if what == "latest" else f"b{what}" if isinstance(what, int) else what
     before = engines.find(None)
     name = await build(engines.inventory, source, host_cores(), host_memory().free, on_progress)
     if what == "latest":

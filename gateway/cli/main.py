@@ -124,7 +124,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return uvloop.run(engine.refreshing(settings, serve.serve(settings, sources)))
             case "check-config":
                 check_guarded(settings)  # a front's secret usually comes from an environment that is not here
-                return check.check_config(settings, args.config)
+                return uvloop.run(check.check_config(settings, args.config))
             case "check":
                 return uvloop.run(
                     check.check_constraint(settings, args.file, sources.named(settings), args.sample)

@@ -26,6 +26,12 @@ async def run_job(
         await _to_the_end(asyncio.create_task(asyncio.to_thread(discard, scratch)))
 
 
+async def ask(name: str, arguments: Json) -> str:
+    """Run a job that leaves nothing behind, and so needs no cache that can be written."""
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as lock:
+        return await _run_worker([name, scratch, json.dumps(arguments)], Path(scratch), lock.fileno(), None)
+
+
 async def _run_worker(arguments: list[str], scratch: Path, lock: int, on_progress: OnProgress | None) -> str:
     # -P: a stray numpy.py in the working directory must not be imported.
     command = [sys.executable, "-P", "-m", "gateway.store.worker", *arguments]

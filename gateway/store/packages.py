@@ -37,6 +37,16 @@ def install_packages(
     publish(draft, target)
 
 
+def search_packages(scratch: Path, report: OnProgress, *, channel: str, spec: str) -> str:
+    """The file name of a package that matches, or nothing."""
+    gateway, platforms = rattler.Gateway(scratch), [rattler.Platform.current()]
+    try:
+        found = asyncio.run(gateway.query([channel], platforms, [spec], recursive=False))
+    except Exception as error:
+        raise unavailable(f"Cannot reach {channel} ({_brief(error)}).") from error
+    return next((record.file_name for records in found for record in records), "")
+
+
 async def _install(
     channel: str, choices: list[list[str]], draft: Path, target: Path, label: str, report: OnProgress
 ) -> list[str]:

@@ -22,6 +22,8 @@ _SECONDS_BETWEEN_REPORTS = 0.1
 _JOBS = {  # by name, so that a job pays only for its own imports
     "download": "gateway.store.download:download",
     "install": "gateway.store.packages:install_packages",
+    "search": "gateway.store.packages:search_packages",
+    "look-up": "gateway.store.engines.releases:own_tag",
     "release": "gateway.store.engines.install:install_release",
     "archive": "gateway.store.engines.install:install_archive",
     "source": "gateway.store.engines.source:fetch_source",

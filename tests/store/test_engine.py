@@ -1,10 +1,12 @@
+import re
 from pathlib import Path
 
 import pytest
 
 from gateway.core.errors import GatewayError
+from gateway.core.status import EngineStatus
+from gateway.store.engines import advice
 from gateway.store.engines.gpu import Gpu, detect_gpus, variants_for
-from gateway.store.store import Store
 
 
 def write(path, text=""):
@@ -67,9 +69,41 @@ async def test_a_binary_that_cannot_run_is_named(store, tmp_path):
             await store.engine(path)
 
 
-@pytest.mark.parametrize("build", [9222, 5649])
-async def test_an_installed_build_comes_with_its_library(build):
-    engine = await Store().engine(build)
-    assert list(engine.server.parent.parent.glob(f"conda-meta/llama.cpp-{build}-*.json"))
+async def test_conda_forges_build_comes_with_its_library(fetched):
+    engine = fetched[9222]
+    assert list(engine.server.parent.parent.glob("conda-meta/llama.cpp-9222-*.json"))
     assert engine.library.parent == engine.server.parent.parent / "lib"
     assert b"llama_sampler_init_grammar" in engine.library.read_bytes()
+
+
+async def test_an_engine_is_asked_for_its_kernels(fetched, store, monkeypatch):
+    monkeypatch.setattr(advice, "detect_gpus", frozenset)
+    own = await store.engine(fetched[None].server)
+    built, old = await advice.assess(own, False), await advice.assess(fetched[9222], False)
+    assert (built.name, built.advice) == (str(own.server), None)
+    assert ("AVX2" in built.kernels, "AVX2" in old.kernels) == (True, False)
+    assert re.search("AVX2.* unused; run `llama-gateway engine build`$", old.advice)
+
+
+async def test_an_engine_that_cannot_be_asked_is_only_held_to_the_gpu(store, tmp_path, monkeypatch):
+    write(tmp_path / "libllama.so", "no library")
+    engine = await store.engine(program(tmp_path / "llama-server"))
+    monkeypatch.setattr(advice, "detect_gpus", lambda: {Gpu.AMD})
+    assert await advice.assess(engine, True) == EngineStatus(engine.name)
+    assert re.search("AMD GPU unused.*install`.*`llama_server`", (await advice.assess(engine, False)).advice)
+
+
+@pytest.mark.parametrize(
+    ("unused", "gpus", "lists_gpu", "toolkit", "cure"),
+    [
+        (["AVX2"], [], False, False, "build"),
+        (["AVX2"], [Gpu.INTEL], False, False, "build"),
+        (["AVX2"], [Gpu.AMD], True, False, "install"),
+        ([], [Gpu.NVIDIA], False, False, "install"),
+        ([], [Gpu.NVIDIA], False, True, "build"),
+        (["SVE"], [Gpu.NVIDIA], True, True, None),
+    ],
+)
+def test_the_cure_does_not_cost_the_gpu(unused, gpus, lists_gpu, toolkit, cure):
+    said = advice.advise("9222-cpu", unused, gpus, lists_gpu, toolkit=toolkit)
+    assert (said and re.search(r"engine (\w+)`", said)[1]) == cure

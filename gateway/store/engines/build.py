@@ -25,7 +25,12 @@ from gateway.store.job import run_job
 from gateway.store.lock import locked
 
 _TARGETS = ("llama-server", "llama-fit-params", "llama-quantize")
-_ON = ("BUILD_SHARED_LIBS", "CMAKE_BUILD_RPATH_USE_ORIGIN", "GGML_NATIVE")
+_ON = (
+    "BUILD_SHARED_LIBS",
+    "GGML_NATIVE",
+    "CMAKE_BUILD_WITH_INSTALL_RPATH",
+    "CMAKE_INSTALL_RPATH_USE_LINK_PATH",
+)
 _OFF = (
     *("LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_BUILD_APP", "LLAMA_USE_PREBUILT_UI"),
     *("LLAMA_OPENSSL", "LLAMA_CURL", "LLAMA_ALL_WARNINGS"),
@@ -122,6 +127,7 @@ async def _toolchain(tools: Path, on_progress: OnProgress | None) -> dict[str, s
 def _commands(source: Path, objects: Path, options: Sequence[str], jobs: int) -> list[list[str]]:
     configure = ["cmake", "-S", str(source), "-B", str(objects), "-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release"]
     configure += [*(f"-D{name}=ON" for name in _ON), *(f"-D{name}=OFF" for name in _OFF), *options]
+    configure += [f"-DCMAKE_INSTALL_RPATH={'@loader_path' if sys.platform == 'darwin' else '$ORIGIN'}"]
     configure += [f"-DCMAKE_PROJECT_INCLUDE={Path(__file__).with_name('quick.cmake')}"]
     # cmake has just run. Ninja would run it again for ever over a stray .git, or files from the future.
     return [[*configure, "-DCMAKE_SUPPRESS_REGENERATION=ON"], ["ninja", f"-j{jobs}", *_TARGETS]]

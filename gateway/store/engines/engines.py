@@ -16,7 +16,7 @@ from gateway.store.engines.gpu import detect_gpus, variants_for
 from gateway.store.engines.inventory import CONDA, PINNED, Inventory, Receipt
 from gateway.store.engines.locate import locate
 from gateway.store.failure import unavailable, writing_to
-from gateway.store.job import run_job
+from gateway.store.job import ask, run_job
 from gateway.store.lock import locked
 
 CONDA_BUILD = 9222
@@ -69,6 +69,12 @@ class Engines:
                 await self._from_release(choice or PINNED, on_progress, again=True)
             except GatewayError as error:
                 log.info("keeping the installed engine", engine=found.name, reason=error.message)
+
+    async def exists(self, build: int | str) -> bool:
+        """Whether a build is published. Raises if that cannot be found out."""
+        if isinstance(build, int):
+            return bool(await ask("search", {"channel": CONDA, "spec": f"llama.cpp {build}.*"}))
+        return bool(await ask("look-up", {"tag": build}))
 
     async def install(self, what: int | str | Path, on_progress: OnProgress | None = None) -> str:
         """Installs conda-forge's build of a number, a tag's release, or an archive. Returns its name."""

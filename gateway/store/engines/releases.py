@@ -1,13 +1,14 @@
-"""Reads llama.cpp's releases through GitHub's API, or from a mirror of it."""
+"""Reads llama.cpp's releases through GitHub's API, or from a mirror of it. For the worker process only."""
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import quote
 
 import httpx2
 
-from gateway.core.errors import GatewayError
-from gateway.store.engines.archive import reaching
+from gateway.core.model import OnProgress
+from gateway.store.engines.archive import reaching, web
 from gateway.store.failure import unavailable
 
 MIRROR = "LLAMA_GATEWAY_RELEASES_URL"
@@ -50,15 +51,17 @@ def look_up(client: httpx2.Client, tag: str) -> Release | None:
 def with_binaries(client: httpx2.Client, tag: str) -> Release:
     release = look_up(client, tag)
     if release is None:
-        raise no_such_release(tag)
+        raise unavailable(f"llama.cpp has no release {tag}.")
     if _NIGHTLY not in release.assets:
         return release
     with reaching(url := release.assets[_NIGHTLY].url):
         tag = client.get(url).raise_for_status().text.strip()[:40]
     if (nightly := look_up(client, tag)) is None:
-        raise no_such_release(tag)
+        raise unavailable(f"llama.cpp has no release {tag}.")
     return Release(release.tags + nightly.tags, nightly.assets)
 
 
-def no_such_release(tag: str) -> GatewayError:
-    return unavailable(f"llama.cpp has no release {tag}.")
+def own_tag(scratch: Path, report: OnProgress, *, tag: str) -> str:
+    """The worker's job that says which release a tag or `latest` is, or nothing if there is none."""
+    release = look_up(web(), tag)
+    return release.tags[0] if release else ""

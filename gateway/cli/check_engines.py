@@ -1,0 +1,61 @@
+"""The part of `check-config` that asks llama.cpp: whether each engine exists, and takes the models' flags."""
+
+import asyncio
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gateway.config import flags
+from gateway.config.settings import Settings
+from gateway.core.errors import GatewayError
+from gateway.store.engines import probe
+from gateway.store.store import Store
+
+_LOOKUP_SECONDS = 30
+
+
+async def check_engines(settings: Settings) -> tuple[list[str], list[str]]:
+    """The faults, and what could not be checked. Installs nothing."""
+    engines, faults, doubts = Store().engines, [], []
+    local = {name: model for name, model in settings.without_variants().models.items() if model.source}
+    for choice in dict.fromkeys([settings.usual_engine, *map(settings.engine_of, local.values())]):
+        args = {name: m.args for name, m in local.items() if m.args and settings.engine_of(m) == choice}
+        key = "llama_server" if isinstance(choice, Path) else "llama_build"
+        engine = engines.find(choice)
+        try:
+            if engine and (choice or args):
+                text = await asyncio.to_thread(probe.help_text, engine.server, engine.name)
+                for name, words in args.items():
+                    faults += (f"models.{name}.args: {engine.name} {each}" for each in misused(words, text))
+        except GatewayError as error:
+            faults.append(f"{key}: {error}")
+        if engine:
+            continue
+        doubts += (f"the `args` of `{name}` were not checked: its engine is not installed" for name in args)
+        try:
+            async with asyncio.timeout(_LOOKUP_SECONDS):
+                if isinstance(choice, int | str) and not await engines.exists(choice):
+                    where = (
+                        "conda-forge has no build" if isinstance(choice, int) else "llama.cpp has no release"
+                    )
+                    faults.append(f"{key}: {where} {choice}; leave the key out, or name a release's tag")
+        except (GatewayError, TimeoutError) as error:
+            doubts.append(f"could not check that `{key}: {choice}` exists. {str(error) or 'No answer came.'}")
+    return faults, doubts
+
+
+def misused(args: Sequence[str], help_text: str) -> Iterator[str]:
+    """What is wrong with each flag that a server with this help would refuse."""
+    known, is_value = flags.in_help(help_text), False
+    heads = re.findall(r"^(-[\w-]+(?:, +-[\w-]+)*) \S", help_text, re.MULTILINE)
+    with_value = flags.in_help("\n".join(heads))
+    for word in args:
+        flag = flags.name_of(word)
+        if not is_value and re.fullmatch(r"--?[a-zA-Z][\w-]*", flag):
+            if flag not in known:
+                nearest = difflib.get_close_matches(flag.lower(), known, 1)
+                yield f"has no flag {flag}" + (f"; did you mean {nearest[0]}?" if nearest else "")
+            elif "=" in word:
+                yield f"takes the value of {flag} as the next word, not after ="
+        is_value = not is_value and word.replace("_", "-") in with_value
