@@ -21,6 +21,7 @@ from gateway.config.settings import Settings
 from gateway.core.model import Kind, OnProgress
 from gateway.core.status import ModelStatus
 from gateway.core.types import Json
+from gateway.policy.advice import slow_engine
 from gateway.store.bars import progress_bars
 from gateway.telemetry.logs import configure_logs
 from gateway.telemetry.outlet import Outlet
@@ -128,8 +129,9 @@ async def _greet(gateway: Gateway, url: str) -> None:
     while status.role == "node" and not status.engines:
         await asyncio.sleep(1)
         status = gateway.fleet.status()
-    for advice in dict.fromkeys(engine.advice for engine in status.engines if engine.advice):
-        print(f"Models run slower than this machine allows. {printable(advice)}\n", flush=True)
+    for engine in status.engines:
+        if engine.advice:
+            print(printable(slow_engine(engine.name, engine.advice)), end="\n\n", flush=True)
 
 
 def _curl_line(url: str, model: ModelStatus, settings: Settings) -> str:

@@ -10,6 +10,7 @@ from gateway.cli.tables import printable, table
 from gateway.config.settings import Settings
 from gateway.config.units import format_size
 from gateway.core.types import Json
+from gateway.policy.advice import slow_engine
 
 
 async def show(settings: Settings, url: str | None, as_json: bool) -> int:
@@ -73,7 +74,7 @@ def _cautions(status: Json) -> Iterator[str]:
         yield f"Usage cannot be written, so this gateway counts alone: {fault}"
     for engine in status.get("engines", ()):
         if engine["advice"]:
-            yield f"Engine {engine['name']} is slower than this machine allows. {engine['advice']}"
+            yield slow_engine(engine["name"], engine["advice"])
     for model in status["models"]:
         if fault := model.get("change_error"):
             yield f"A change to {model['name']} was refused, so it runs as before: {fault}"

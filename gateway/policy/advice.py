@@ -10,9 +10,13 @@ _Q4_BITS = 5  # for each weight of a Q4_K_M, with its scales and the tensors tha
 _SMALL = 10**9  # parameters. A smaller model is fast anyway, and loses too much at four bits
 
 
+def slow_engine(name: str, advice: str) -> str:
+    return f"Engine {name} is slower than it could be: {advice}."
+
+
 def speed_advice(model: ModelStatus, engine: EngineStatus | None, cores: int | None) -> list[str]:
     """The likeliest gain comes first. `cores` are those of the model's machine, if they are known."""
-    found = [engine.advice] if engine and engine.advice else []
+    found = [slow_engine(engine.name, engine.advice)] if engine and engine.advice else []
     return list(dict.fromkeys([*found, *_of_placement(model, cores), *_of_file(model)]))
 
 

@@ -4,11 +4,12 @@ import json
 import socket
 from dataclasses import replace
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import orjson
 import pytest
 
-from gateway.cli import bench, status
+from gateway.cli import bench, serve, status
 from gateway.config.load import Sources
 from gateway.core.model import Card, Kind
 from gateway.core.status import EngineStatus, FleetStatus, ModelStatus, ReplicaStatus, Speeds, State
@@ -20,7 +21,7 @@ from tests.support.served import EMBED, ONE_THREAD, Served, chat_model
 CARD = Card("llama", Kind.CHAT, 8192, 1, 1, 8 * 10**9, "Q4_K_M", 49 * 10**8, 1)
 ON_GPU = ReplicaStatus("m/0", State.READY, memory={"CUDA0": 870, HOST: 130}, all_on_gpu=True, threads=1)
 MODEL = ModelStatus("m", kind=Kind.CHAT, loaded=True, card=CARD, replicas=(ON_GPU,), engine="e")
-SLOW = EngineStatus("e", advice="Run `llama-gateway engine build`.")
+SLOW = EngineStatus("e", advice="run `llama-gateway engine build`")
 
 
 def placed(**changes):
@@ -48,6 +49,12 @@ async def test_a_running_gateway_is_measured_on_prompts_that_it_has_to_read(fetc
         assert (report["model"], report["gateway"], served.pids("chat")) == ("chat", served.url, pids)
         assert report["reading"] > 0 and report["writing"] > 0 and report["devices"][HOST] > 0
         assert report["engine"] == served.model("chat")["engine"]
+
+
+async def test_the_greeting_names_a_slow_engine_and_its_cure(capsys):
+    fleet = SimpleNamespace(status=lambda: FleetStatus("node", True, engines=(SLOW, EngineStatus("fast"))))
+    await serve._greet(SimpleNamespace(fleet=fleet), "")
+    assert capsys.readouterr().out == f"Engine e is slower than it could be: {SLOW.advice}.\n\n"
 
 
 async def test_with_no_gateway_running_it_starts_its_own(fetched, capsys, tmp_path):
