@@ -17,7 +17,9 @@ _LOOKUP_SECONDS = 30
 
 async def check_engines(settings: Settings) -> tuple[list[str], list[str]]:
     """The faults, and what could not be checked. Installs nothing."""
-    engines, faults, doubts = Store().engines, [], []
+    engines = Store().engines
+    faults: list[str] = []
+    doubts: list[str] = []
     local = {name: model for name, model in settings.without_variants().models.items() if model.source}
     for choice in dict.fromkeys([settings.usual_engine, *map(settings.engine_of, local.values())]):
         args = {name: m.args for name, m in local.items() if m.args and settings.engine_of(m) == choice}

@@ -83,6 +83,7 @@ async def test_an_engine_is_asked_for_its_kernels(fetched, store, monkeypatch):
     assert (built.name, built.advice) == (str(own.server), None)
     assert ("AVX2" in built.kernels, "AVX2" in old.kernels) == (True, False)
     assert re.search("AVX2.* unused; run `llama-gateway engine build`$", old.advice)
+    assert "`llama_build`" in (await advice.assess(fetched[9222], False, 9222)).advice
 
 
 async def test_an_engine_that_cannot_be_asked_is_only_held_to_the_gpu(store, tmp_path, monkeypatch):
@@ -105,5 +106,5 @@ async def test_an_engine_that_cannot_be_asked_is_only_held_to_the_gpu(store, tmp
     ],
 )
 def test_the_cure_does_not_cost_the_gpu(unused, gpus, lists_gpu, toolkit, cure):
-    said = advice.advise("9222-cpu", unused, gpus, lists_gpu, toolkit=toolkit)
+    said = advice.advise(unused, gpus, lists_gpu, toolkit=toolkit)
     assert (said and re.search(r"engine (\w+)`", said)[1]) == cure

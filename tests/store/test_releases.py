@@ -1,6 +1,7 @@
 """Installing, choosing and removing engines, against a local release site."""
 
 import asyncio
+import errno
 import json
 import platform
 import subprocess
@@ -13,6 +14,7 @@ from gateway.cli.main import main
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
 from gateway.store.engines import install
+from gateway.store.engines.advice import assess
 from gateway.store.engines.assets import Machine, candidates
 from gateway.store.engines.gpu import Gpu
 from gateway.store.store import Store
@@ -116,6 +118,26 @@ async def test_the_default_is_the_pinned_release_and_is_fetched_once(site, engin
     await engines.refresh(None)
     assert engine == again == await engines.get("b11500") == await engines.get("v1.0.0") == engines.find(None)
     assert (site.asked, engines.inventory.follow("chosen")) == ([], None)
+
+
+async def test_a_real_engine_runs_from_a_releases_layout(fetched, site, engines, tmp_path):
+    with tarfile.open(file := tmp_path / asset(), "w:gz", compresslevel=0) as archive:
+        archive.add(fetched[None].server.parent, "llama-b11500")
+    site.publish("v1.0.0", "b11500", {asset(): file.read_bytes()})
+    engine = await engines.get(None)
+    assert engine.library.parent == engines.inventory.folder / f"v1.0.0-{PLAIN}"
+    assert (await assess(engine, True)).kernels
+
+
+async def test_a_cache_that_cannot_be_written_still_serves(site, engines, monkeypatch):
+    def refuse(path):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    cache_conda(engines)
+    publish(site)
+    monkeypatch.setattr("gateway.store.engines.engines.locked", refuse)
+    await engines.refresh(None)
+    assert (await engines.get(None)).name == "9222-cpu"
 
 
 async def test_an_archive_that_differs_from_its_digest_is_not_used(site, engines):

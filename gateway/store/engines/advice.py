@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from gateway.core.errors import GatewayError
-from gateway.core.model import Engine
+from gateway.core.model import Engine, EngineChoice
 from gateway.core.status import EngineStatus
 from gateway.store.engines import probe
 from gateway.store.engines.cpu import vector_instructions
@@ -15,8 +15,8 @@ _NOT_INSTRUCTIONS = {"LLAMAFILE", "OPENMP", "REPACK", "ACCELERATE", "KLEIDIAI", 
 _WORTH_A_BUILD = ("AVX2", "AVX512", "DOTPROD")
 
 
-async def assess(engine: Engine, lists_gpu: bool) -> EngineStatus:
-    """`lists_gpu` is whether its `--list-devices` shows any. Never raises."""
+async def assess(engine: Engine, lists_gpu: bool, choice: EngineChoice = None) -> EngineStatus:
+    """`lists_gpu` is whether `--list-devices` shows any; `choice` is the config's. Never raises."""
     features: tuple[str, ...] = ()
     gpus: Collection[Gpu] = ()
     with suppress(GatewayError):
@@ -25,15 +25,16 @@ async def assess(engine: Engine, lists_gpu: bool) -> EngineStatus:
         gpus = detect_gpus()
     # An engine that cannot be asked is not accused.
     unused = [each for each in vector_instructions() if features and each not in features]
-    advice = advise(engine.name, unused, gpus, lists_gpu, toolkit=cuda_compiler() is not None)
+    advice = advise(unused, gpus, lists_gpu, toolkit=cuda_compiler() is not None)
+    own = "/" in engine.name
+    if advice and (own or choice):
+        advice += f", and take `{'llama_server' if own else 'llama_build'}` out of the config"
     return EngineStatus(
         engine.name, tuple(each for each in features if each not in _NOT_INSTRUCTIONS), advice
     )
 
 
-def advise(
-    name: str, unused: Collection[str], gpus: Collection[Gpu], lists_gpu: bool, *, toolkit: bool
-) -> str | None:
+def advise(unused: Collection[str], gpus: Collection[Gpu], lists_gpu: bool, *, toolkit: bool) -> str | None:
     idle = []
     if missed := [each for each in _WORTH_A_BUILD if each in unused]:
         idle.append(f"CPU's {' and '.join(missed)}")
@@ -46,6 +47,4 @@ def advise(
     cure = f"run `llama-gateway engine {'build' if compiles else 'install'}`"
     if gpus and not lists_gpu:
         cure = f"with the GPU's driver installed, {cure}"
-    if "/" in name:
-        cure += ", and take `llama_server` out of the config"
     return f"it leaves this machine's {' and its '.join(idle)} unused; {cure}"

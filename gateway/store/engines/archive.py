@@ -34,7 +34,8 @@ def reaching(url: str) -> Iterator[None]:
 
 
 def download(client: httpx2.Client, url: str, file: Path, sha256: str | None, report: OnProgress) -> Path:
-    with reaching(url), client.stream("GET", url) as answer, file.open("wb") as output:
+    plain = {"Accept-Encoding": "identity"}
+    with reaching(url), client.stream("GET", url, headers=plain) as answer, file.open("wb") as output:
         answer.raise_for_status()
         total = int(answer.headers.get("content-length", 0))
         check_space(file.name, file.parent, total)

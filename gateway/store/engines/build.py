@@ -174,6 +174,8 @@ async def _run(
         if command[0] == "cmake":
             discard(objects)  # its cache would remember the compiler that failed
         last_lines = "\n".join(line[:300] for line in log.read_text(errors="replace").splitlines()[-15:])
+        if "unknown target" in last_lines:
+            raise unavailable(f"{last_lines}\nThis source is too old for the gateway, or is not llama.cpp's.")
         raise unavailable(f"{last_lines}\n{command[0]} failed. Its whole output is in {log}.")
 
 

@@ -51,7 +51,7 @@ class Inventory:
     def read(self, name: str) -> Receipt | None:
         with suppress(TypeError):
             if fields := _read(self.folder / name / _RECEIPT):
-                lists = {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
+                lists: Json = {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
                 return Receipt(**fields | lists, name=name)
         if re.fullmatch(r"\d+-\w+", name) and os.access(self.folder / name / conda.RECEIPT, os.R_OK):
             return Receipt(name, CONDA)

@@ -14,8 +14,9 @@ _SECONDS = 120  # Metal compiles its shaders at the first start
 _SYSTEM_INFO = """
 import ctypes, os, sys
 llama = ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
-llama.ggml_backend_load_all_from_path(os.fsencode(sys.argv[2]))
 llama.llama_print_system_info.restype = ctypes.c_char_p
+os.chdir(sys.argv[2])  # ggml looks for its backends here, as the server's does beside the server
+llama.ggml_backend_load_all()
 print(llama.llama_print_system_info().decode(), flush=True)
 """
 
