@@ -6,9 +6,10 @@ from functools import partial
 import pytest
 
 from gateway.store.store import Store
+from tests.support.cache import download, use_own_cache
 from tests.support.puppet import HOLLOW_CALL, puppet_model
 from tests.support.scripted import fronting
-from tests.support.served import CHAT, EMBED, RERANK, Served, starters
+from tests.support.served import Served, starters
 
 # The files that take longest, in that order. They start first, so that the workers end together.
 LONGEST = (
@@ -35,7 +36,8 @@ LONGEST = (
 )
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.add_cleanup(use_own_cache().close)
     os.environ["GGML_NO_BACKTRACE"] = "1"  # or a backend that aborts first spends seconds in a debugger
     gc.set_threshold(20_000)  # at the default, importing the SDKs is largely collecting
 
@@ -63,13 +65,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def fetched():
     """The newest build under None, build 9222, and the starter models under their sources."""
-
-    async def fetch():
-        store = Store()
-        engines = {build: await store.engine(build) for build in (None, 9222)}
-        return engines | {source: await store.fetch(source) for source in (CHAT, EMBED, RERANK)}
-
-    return asyncio.run(fetch())
+    found, newest = asyncio.run(download()), Store().engines.find(None)
+    assert newest and newest.server != found[9222].server, "`tests/run --install` builds the newest llama.cpp"
+    return found | {None: newest}
 
 
 @pytest.fixture(scope="session")
@@ -81,9 +79,8 @@ def gateway(fetched):
 
 @pytest.fixture(scope="session")
 def old_gateway(fetched):
-    models = starters()
-    models["chat"]["args"] += ["--cache-type-k", "f32", "--cache-type-v", "f32"]  # it reads twice as fast
-    with Served({"llama_build": 9222, "models": models}) as served:
+    """As `gateway`, on build 9222."""
+    with Served({"llama_build": 9222, "models": starters()}) as served:
         yield served
 
 

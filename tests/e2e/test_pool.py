@@ -172,12 +172,12 @@ def test_a_folder_offers_its_models(tmp_path, fetched):
 
 
 def test_a_model_is_placed_on_a_real_device():
-    """Mesa's software Vulkan driver gives a device of 2 GiB on any machine."""
+    """Mesa's software Vulkan driver gives a device of 2 GiB on any machine. Build 9222 comes with Vulkan."""
     models = {
         "embed": {"source": EMBED, "args": ONE_THREAD, "slots": 1},
         "huge": chat_model(context=8192, slots=64, args=["-ngl", "99"]),  # or it would spill
     }
-    with Served({"models": models}, env={"GGML_VK_VISIBLE_DEVICES": "0"}) as served:
+    with Served({"llama_build": 9222, "models": models}, env={"GGML_VK_VISIBLE_DEVICES": "0"}) as served:
         assert served.post("/v1/embeddings", {"model": "embed", "input": "a"}).status_code == 200
         (replica,) = served.model("embed")["replicas"]
         assert "--device Vulkan0" in " ".join(psutil.Process(replica["pid"]).cmdline())

@@ -1,4 +1,4 @@
-"""GPUs of any name and size for the real llama.cpp 9222, which lists, fits, splits and fills them as its own.
+"""GPUs of any name and size for the real llama.cpp, which lists, fits, splits and fills them as its own.
 
 They cannot show a driver's overhead, a real kernel's buffers, or speed.
 """
@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from gateway.store.engines.locate import locate
 from gateway.store.store import Store
 from tests.support.puppet import cached_file
 
@@ -23,20 +24,18 @@ MIB = 2**20
 @cache
 def server() -> Path:
     with ThreadPoolExecutor(1) as pool:  # the caller may be inside an event loop
-        return pool.submit(asyncio.run, Store().engine(9222)).result().server
+        return pool.submit(asyncio.run, Store().engine()).result().server
 
 
 @cache
 def _library() -> Path:
-    source, prefix = Path(__file__).with_name("pretend_gpu.c"), server().parents[1]
+    source, folder = Path(__file__).with_name("pretend_gpu.c"), locate(server()).library.parent
 
     def compile_to(path):
-        linked = [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lggml-base", "-lggml-cpu"]
-        subprocess.run(
-            ["cc", "-shared", "-fPIC", f"-I{prefix}/include", source, *linked, "-o", path], check=True
-        )
+        linked = [f"-L{folder}", f"-Wl,-rpath,{folder}", "-lggml-base", "-lggml-cpu"]
+        subprocess.run(["cc", "-shared", "-fPIC", source, *linked, "-o", path], check=True)
 
-    digest = hashlib.sha256(source.read_bytes() + bytes(prefix)).hexdigest()[:16]
+    digest = hashlib.sha256(source.read_bytes() + bytes(folder)).hexdigest()[:16]
     return cached_file(f"pretend-gpu-{digest}.so", compile_to)
 
 

@@ -1,10 +1,12 @@
-// GPUs of any name and size for a real llama.cpp (build 9222), as a ggml backend.
+// GPUs of any name and size for a real llama.cpp (the newest), as a ggml backend.
 // Their memory is finite and shared between processes; their arithmetic is the CPU's. pretend.py has the use.
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <signal.h>
+#include <stdbool.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,12 +15,29 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "ggml-backend.h"
-#include "ggml-cpu.h"
+// An installed engine has no headers, so what is needed of ggml's is declared here (interface version 3).
+typedef struct ggml_backend_buffer_type *ggml_backend_buffer_type_t;
+typedef struct ggml_backend_buffer *ggml_backend_buffer_t;
+typedef struct ggml_backend *ggml_backend_t;
+typedef struct ggml_backend_reg *ggml_backend_reg_t;
+enum { DEDICATED = 1, INTEGRATED };
+typedef struct {
+    const char *name, *description;
+    size_t left, total;
+    int kind;
+    const char *bus;
+    bool async, host_buffer, from_host_pointer, events, maps_files;
+} Props;
+ggml_backend_buffer_t ggml_backend_cpu_buffer_from_ptr(void *, size_t);
+ggml_backend_t ggml_backend_cpu_init(void);
+ggml_backend_reg_t ggml_backend_cpu_reg(void);
+void ggml_backend_cpu_set_n_threads(ggml_backend_t, int);
+void *ggml_backend_reg_dev_get(ggml_backend_reg_t, size_t);
+bool ggml_backend_dev_supports_op(void *, const void *);
 
-// ggml's private structs (interface version 2). Each begins with a table of functions; these are the places in it.
-enum { TYPE_NAME, TYPE_ALLOC, TYPE_ALIGNMENT, TYPE_CALLS = 6 };
-enum { BUFFER_FREE, BUFFER_SET = 4, BUFFER_COPY = 8, BUFFER_CLEAR, BUFFER_CALLS = 11 };
+// Its private structs each begin with a table of functions; these are the places in it.
+enum { TYPE_NAME, TYPE_ALLOC, TYPE_ALIGNMENT = 3, TYPE_CALLS = 8 };
+enum { BUFFER_FREE, BUFFER_SET = 4, BUFFER_COPY = 8, BUFFER_CLEAR, BUFFER_CALLS = 14 };
 enum { BACKEND_NAME, BACKEND_COMPUTE = 12, BACKEND_CALLS = 16 };
 enum { DEV_NAME, DEV_DESCRIPTION, DEV_MEMORY, DEV_TYPE, DEV_PROPS, DEV_START, DEV_BUFFER_TYPE, DEV_HAS_OP = 9, DEV_HAS_TYPE, DEV_CALLS = 15 };
 struct ggml_backend_buffer_type { void *call[TYPE_CALLS], *device, *context; };
@@ -100,17 +119,17 @@ static const char *backend_name(ggml_backend_t backend) { return name(backend->d
 static const char *description(Gpu *gpu) { return gpu->integrated ? "Pretend integrated GPU" : "Pretend GPU"; }
 static size_t alignment(void) { return 128; }
 static void memory(Gpu *gpu, size_t *left, size_t *total) { *left = free_bytes(gpu), *total = gpu->total; }
-static enum ggml_backend_dev_type kind(Gpu *gpu) { return gpu->integrated ? GGML_BACKEND_DEVICE_TYPE_IGPU : GGML_BACKEND_DEVICE_TYPE_GPU; }
+static int kind(Gpu *gpu) { return gpu->integrated ? INTEGRATED : DEDICATED; }
 static void *buffer_type(Gpu *gpu) { return &gpu->type; }
 static bool has_type(Gpu *gpu, ggml_backend_buffer_type_t type) { return type == &gpu->type; }
-static enum ggml_status compute_nothing(void) { return GGML_STATUS_SUCCESS; }
+static int compute_nothing(void) { return 0; }
 
-static bool has_op(Gpu *gpu, const struct ggml_tensor *op) {
+static bool has_op(Gpu *gpu, const void *op) {
     return ggml_backend_dev_supports_op(ggml_backend_reg_dev_get(ggml_backend_cpu_reg(), 0), op);
 }
 
-static void props(Gpu *gpu, struct ggml_backend_dev_props *out) {
-    *out = (struct ggml_backend_dev_props){gpu->name, description(gpu), free_bytes(gpu), gpu->total, kind(gpu), gpu->bus};
+static void props(Gpu *gpu, Props *out) {
+    *out = (Props){gpu->name, description(gpu), free_bytes(gpu), gpu->total, kind(gpu), gpu->bus, .maps_files = true};
 }
 
 static ggml_backend_t start(Gpu *gpu) {
@@ -127,7 +146,7 @@ static size_t device_count(void) { return count; }
 static void *device_at(void *registry, size_t index) { return &gpus[index]; }
 
 ggml_backend_reg_t ggml_backend_init(void) {
-    static struct ggml_backend_reg registry = {2, {registry_name, device_count, device_at}};
+    static struct ggml_backend_reg registry = {3, {registry_name, device_count, device_at}};
     char *list = strdup(getenv("PRETEND_GPUS") ?: "CUDA0:24000");
     ledger = getenv("PRETEND_GPU_LEDGER") ?: "/tmp";
     hollow = getenv("PRETEND_GPU_HOLLOW");
@@ -135,7 +154,7 @@ ggml_backend_reg_t ggml_backend_init(void) {
         Gpu *gpu = &gpus[count];
         *gpu = (Gpu){
             {{name, description, memory, kind, props, start, buffer_type, [DEV_HAS_OP] = has_op, has_type}, &registry},
-            {{type_name, allocate, alignment}, gpu},
+            {{type_name, allocate, [TYPE_ALIGNMENT] = alignment}, gpu},
             .card = strstr(spec, ":twin") ? 0 : count,
             .integrated = !!strstr(spec, ":integrated"),
         };
