@@ -138,7 +138,7 @@ class Gateway:
         pool = PoolWithVariants(self.settings, store, self.metrics, self.journal)
         suspects = Suspects(lambda: self.settings.timeouts.quarantine, time.monotonic)
         self.metrics.quarantined.set_function(lambda: suspects.quarantined)
-        return pool, node_pipeline(pool, self._checker, suspects, pool.prompt_cache)
+        return pool, node_pipeline(pool, self._checker, suspects)
 
     def _front(self) -> tuple[Fleet, Pipeline]:
         from gateway.fleet.front import Front  # it brings numpy, which a node does without

@@ -110,7 +110,7 @@ class Operations:
         return call.json(fields | {"draining": self.edge.draining, "events": events})
 
     def _disk_cache(self, call: Call) -> Json | None:
-        if not (call.settings.prompt_cache and sees_traffic(call)):
+        if not (call.settings.prompt_cache and call.settings.prompt_cache.size and sees_traffic(call)):
             return None
         return {
             "size": call.settings.prompt_cache.size,

@@ -6,6 +6,7 @@ from aiohttp import web
 
 from gateway.api.call import Call, Gate, Route
 from gateway.core.errors import invalid
+from gateway.core.sender import ANONYMOUS
 from gateway.fleet.base import Fleet
 
 _FILTERS = ("model", "key")
@@ -21,5 +22,11 @@ async def _clear(fleet: Fleet, call: Call) -> web.Response:
     for name, value in body.items():
         if name not in _FILTERS or not (value and isinstance(value, str)):
             raise invalid("give a `model` or a `key` by name, or no field to clear everything", name[:100])
-    await fleet.clear_cache(body.get("model"), body.get("key"))
-    return call.json({"status": "cleared"})
+    key, known = body.get("key"), {each.name: each.identity for each in call.settings.api_keys}
+    found = 0
+    for filed in {key, key and known.get(key, key)}:  # a key without a name is filed under its fingerprint
+        found += await fleet.clear_cache(body.get("model"), filed)
+    # A key that was removed is known by its states. A front's keys are for the front to know.
+    if not (found or key in (None, ANONYMOUS, *known) or call.caller.front):
+        raise invalid("there is no key of this name, and nothing was saved under it", "key")
+    return call.json({"status": "cleared", "conversations": found})

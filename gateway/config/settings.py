@@ -202,11 +202,17 @@ class ModelSettings(Section):
 
 
 class PromptCacheSettings(Section):
-    size: Size
+    size: Size | None = None  # without it, nothing goes to a disk
     dir: Located | None = None
     max_age: Duration = 7 * 86400
     max_wait: Duration = 5
     share: bool = False
+
+    @model_validator(mode="after")
+    def _sized(self) -> Self:
+        if not self.size and self.model_fields_set != {"share"}:
+            raise ValueError("give a `size`; only `share` can be set without one")
+        return self
 
 
 class Kubernetes(Section):
@@ -259,6 +265,10 @@ class Settings(Section):
     @property
     def is_front(self) -> bool:
         return bool(self.nodes or self.kubernetes)
+
+    @property
+    def shares_prompts(self) -> bool:
+        return bool(self.prompt_cache and self.prompt_cache.share)
 
     @property
     def key_of_fronts(self) -> SecretStr | None:
@@ -371,7 +381,7 @@ class Settings(Section):
             )
         if self.is_front and (self.models or self.models_dir):
             raise ValueError("a front (`nodes` or `kubernetes`) runs no models; configure them on the nodes")
-        if self.is_front and self.prompt_cache:
+        if self.is_front and self.prompt_cache and self.prompt_cache.size:
             raise ValueError("a front keeps no `prompt_cache`; set it on the nodes")
         if self.nodes and self.kubernetes:
             raise ValueError("give either `nodes` or `kubernetes`")

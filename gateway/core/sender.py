@@ -13,6 +13,10 @@ class Priority(IntEnum):
     HIGH = 2
 
 
+def _unescaped(text: str) -> str:
+    return text.encode(errors="replace").decode("unicode_escape")
+
+
 class Sender(NamedTuple):
     key: str  # the name of its API key, under which it queues
     seed: int  # for want of the request's or the model's; the same in every attempt, so that replays agree
@@ -38,7 +42,7 @@ class Sender(NamedTuple):
         """Raises ValueError if they are not a front's."""
         keep_alive = headers.get("X-Gateway-Keep-Alive")
         return self._replace(
-            key=headers.get("X-Gateway-Key", self.key),
+            key=_unescaped(headers["X-Gateway-Key"]) if "X-Gateway-Key" in headers else self.key,
             identity="front " + headers.get("X-Gateway-Identity", headers.get("X-Gateway-Key", "")),
             conversation=int(headers.get("X-Gateway-Conversation", 0)) % 2**64,
             seed=int(headers.get("X-Gateway-Seed", self.seed)) % 2**31,

@@ -91,6 +91,7 @@ class ModelStatus:
     engine: str | None = None  # the name of one of the fleet's `engines`
     speculation: str | None = None  # as `--spec-type` names it
     speeds: Speeds = Speeds()
+    cache_note: str | None = None  # why its conversations are read again
     changing: bool = False  # a new engine, flag or file is being tried
     change_error: str | None = None  # why the last change was refused, so that the model runs as before
 

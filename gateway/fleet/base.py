@@ -14,9 +14,12 @@ from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Kind, OnProgress, name_key
 from gateway.core.names import Names
 from gateway.core.status import BackendLog, FleetStatus
+from gateway.core.types import Json
 from gateway.core.usage import Usage
 from gateway.policy.blame import Fault
 from gateway.policy.entities import Demand
+from gateway.promptcache.manager import Turn
+from gateway.promptcache.slots import Prompt
 from gateway.upstream.backend import Backend
 
 Allowed = Callable[[str], bool]
@@ -58,6 +61,16 @@ class Lease(Protocol):
     backend: Backend
     name: str  # of the replica, or the URL of the node
     paused_for: str = ""  # why its task was cancelled, if that was to pause it
+    turn: Turn | None = None
+
+    @property
+    def fields(self) -> Json:
+        """What the backend must be sent with each prompt under this lease."""
+        return self.turn.fields if self.turn else {}
+
+    async def take_slot(self, describe: Callable[[], Prompt]) -> None:
+        """Before work that reads a prompt. Raises TransportError."""
+        return
 
     def release(self, usage: Usage | None = None) -> None: ...
 
@@ -93,8 +106,8 @@ class Fleet(Protocol):
 
     async def unload(self, model: str) -> None: ...
 
-    async def clear_cache(self, model: str | None, key: str | None) -> None:
-        """Removes the saved states of this model and key. None stands for any."""
+    async def clear_cache(self, model: str | None, key: str | None) -> int:
+        """Removes the saved states of this model and key, and counts them. None stands for any."""
 
     async def pull(self, name: str, on_progress: OnProgress) -> None:
         """Fetches a model's files without loading it."""

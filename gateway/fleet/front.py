@@ -118,13 +118,13 @@ class Front:
         holders = [node for node in nodes if offer and node.report and offer.key in node.report.models]
         await self._tell(holders, "/admin/unload", {"model": model}, lambda done, total: None)
 
-    async def clear_cache(self, model: str | None, key: str | None) -> None:
+    async def clear_cache(self, model: str | None, key: str | None) -> int:
         nodes, body = list(self._roster.nodes.values()), {"model": model, "key": key}
         given = {name: value for name, value in body.items() if value}
-        if missed := len(nodes) - await self._tell(
-            nodes, "/admin/clear-cache", given, lambda done, total: None
-        ):
+        answers = await self._tell(nodes, "/admin/clear-cache", given, lambda done, total: None)
+        if missed := len(nodes) - len(answers):
             raise GatewayError(Code.BACKEND_FAILED, f"{missed} nodes take no requests, and were not cleared")
+        return sum(each.get("conversations", 0) for each in answers)
 
     async def pull(self, name: str, on_progress: OnProgress) -> None:
         """Every node fetches the files. Progress counts nodes."""
@@ -200,27 +200,27 @@ class Front:
 
     async def _tell(
         self, nodes: Sequence[Node], path: str, body: Json, on_step: Callable[[int, int], None]
-    ) -> int:
-        """Posts to the nodes that take requests, and returns how many of them knew the model."""
+    ) -> list[Json]:
+        """Posts to the nodes that take requests, and returns the answers of those that knew the model."""
         nodes = [node for node in nodes if node.state in (State.READY, State.STARTING) and node.report]
         turns = asyncio.Semaphore(NODES_AT_ONCE)
-        outcomes: list[GatewayError | None] = []
+        outcomes: list[GatewayError | Json] = []
 
         async def tell(node: Node) -> None:
             async with turns:
                 try:
-                    await node.post(path, body, self._settings.timeouts.stall)
+                    answer = await node.post(path, body, self._settings.timeouts.stall)
                 except TransportError as failure:
                     outcomes.append(GatewayError(Code.BACKEND_FAILED, f"a node failed: {failure}"))
                 except GatewayError as error:
                     outcomes.append(error)
                 else:
                     await self._poller.poll(node)  # so that the caller's next look shows the change
-                    outcomes.append(None)
+                    outcomes.append(answer)
                 on_step(len(outcomes), len(nodes))
 
         await asyncio.gather(*map(tell, nodes))
-        for error in filter(None, outcomes):
-            if error.code is not Code.MODEL_NOT_FOUND:
+        for error in outcomes:
+            if isinstance(error, GatewayError) and error.code is not Code.MODEL_NOT_FOUND:
                 raise error
-        return outcomes.count(None)
+        return [each for each in outcomes if isinstance(each, dict)]

@@ -33,12 +33,12 @@ class Hardware:
         self.revision = 0  # counts the changes to that
 
     async def build(self, choice: EngineChoice, env: Env, on_progress: OnProgress | None) -> Build:
-        return await self.survey(await self._store.engine(choice, on_progress), env)
+        return await self.survey(await self._store.engine(choice, on_progress), env, choice)
 
-    async def survey(self, engine: Engine, env: Env) -> Build:
+    async def survey(self, engine: Engine, env: Env, choice: EngineChoice) -> Build:
         survey = self._surveys.get((engine, env))
         if survey is None or (survey.done() and survey.exception()):
-            survey = self._surveys[engine, env] = asyncio.create_task(self._survey(engine, env))
+            survey = self._surveys[engine, env] = asyncio.create_task(self._survey(engine, env, choice))
         return await asyncio.shield(survey)
 
     def shares(self, build: Build, sizes: Mapping[str, int]) -> Shares:
@@ -93,10 +93,10 @@ class Hardware:
         for survey in self._surveys.values():
             survey.cancel()
 
-    async def _survey(self, engine: Engine, env: Env) -> Build:
+    async def _survey(self, engine: Engine, env: Env, choice: EngineChoice) -> Build:
         build = await Build.survey(engine, env)
         # A model's `env` may hide the GPUs on purpose.
-        found = await assess(engine, lists_gpu=bool(build.devices or env))
+        found = await assess(engine, lists_gpu=bool(build.devices or env), choice=choice)
         if engine not in self.engines or not env:
             self.engines[engine] = found
             if found.advice:

@@ -14,9 +14,10 @@ from gateway.config.settings import ModelSettings
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError
 from gateway.fleet.hardware import Hardware
-from gateway.fleet.prompt_cache import PromptCache
 from gateway.policy.blame import Cause, cause_of_exit
 from gateway.policy.place import HOST, Shares, on_gpus
+from gateway.promptcache.cache import PromptCache, Setup
+from gateway.promptcache.terms import SAVE_PATH
 from gateway.store.answers import Answers
 from gateway.store.architecture import refusal
 from gateway.supervisor import log, tuning
@@ -52,6 +53,7 @@ class Instance(ABC):
     pid: int | None = None
     address = ""  # of a server that someone else runs
     launch: Launch | None = None  # of a process of ours
+    setup = Setup(())
     threads: int | None = None  # None where llama.cpp chooses
 
     def __init__(self) -> None:
@@ -93,7 +95,7 @@ class LocalInstance(Instance):
         folder: Path,
         threads: int | None,
         answers: Answers,
-        cache: PromptCache | None,
+        cache: PromptCache,
     ) -> None:
         super().__init__()
         self._answers = answers
@@ -104,12 +106,13 @@ class LocalInstance(Instance):
 
     async def load(self, before: Capabilities | None) -> None:
         launch, cache = self.launch, self._cache
-        terms, saving = await cache.prepare(launch, self._folder) if cache else (None, [])
+        setup = self.setup = await cache.set_up(launch, self._folder)
+        saves = setup.terms is not None and not flags.has(launch.args, [SAVE_PATH])
         cores = self.threads or host_cores()
-        more = tuning.tuning_flags(launch, cores) + saving
+        command = replace(launch, args=setup.args).command(self._threads, tuning.tuning_flags(launch, cores))
         try:
             environment = child_environment(launch.environment().items())
-            process = Process(launch.command(self._threads, more), self._folder, environment)
+            process = Process(command, self._folder, environment, saves)
         except OSError as error:  # of the program, of its folder or of the socket's
             raise LoadFailed(f"cannot start llama-server: {error}") from None
         self._process, self.pid = process, process.pid
@@ -141,8 +144,10 @@ class LocalInstance(Instance):
         self.backend = Backend(
             endpoint, replace(capabilities, speculation=speculation, lowered_batch=lowered)
         )
-        if cache and terms:
-            await cache.attach(launch, self._folder, terms, self.backend)
+        try:
+            await cache.attach(launch, self._folder, setup, self.backend, process.socket.parent)
+        except TransportError as error:
+            raise LoadFailed(f"llama-server failed at its first token: {error}") from None
 
     async def serve(self) -> None:
         assert self._process is not None
@@ -153,11 +158,11 @@ class LocalInstance(Instance):
             stop.cancel()
         if not self.stopping.is_set():
             self.failure = self._exit()
-        elif self._cache and not self.failure:
+        elif not self.failure:
             await self._cache.save_all(self.backend)
 
     async def end(self) -> None:
-        if self._cache and hasattr(self, "backend"):
+        if hasattr(self, "backend"):
             self._cache.detach(self.backend)
         if self._process:
             self._process.kill()

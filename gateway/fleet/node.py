@@ -107,12 +107,13 @@ class Node:
                 f"its /status ({answer.status}) is not that of a llama-gateway node"
             ) from None
 
-    async def post(self, path: str, body: Json, stall: float) -> None:
+    async def post(self, path: str, body: Json, stall: float) -> Json:
         """Waits for as long as the node lives. Raises TransportError or GatewayError."""
         exchange = await self.endpoint.send("POST", path, orjson.dumps(body))
         await Watchdog(exchange, NodeBackend(self, Capabilities(0, 0)), stall, float).wait()
         if exchange.status != 200:
             raise from_response(exchange.status, exchange.body)
+        return dict(orjson.loads(exchange.body))
 
 
 class NodeBackend(Backend):

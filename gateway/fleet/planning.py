@@ -71,8 +71,8 @@ class Planner:
         # The first build to list a card names it, and that should not depend on which model is asked for.
         if not self._hardware.devices and (usual := self._store.engines.find(self.settings.usual_engine)):
             with suppress(GatewayError):
-                await self._hardware.survey(usual, ())
-        return await self._hardware.survey(recipe.engine, env)
+                await self._hardware.survey(usual, (), self.settings.usual_engine)
+        return await self._hardware.survey(recipe.engine, env, self.settings.engine_of(recipe.settings))
 
     async def wish(self, name: str, recipe: Recipe, modest: bool = False) -> Wish:
         """For a model whose files are here."""

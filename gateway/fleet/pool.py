@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Coroutine
-from dataclasses import replace
+from collections.abc import Callable, Coroutine
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -30,12 +29,16 @@ from gateway.fleet.instances import (
     RemoteInstance,
 )
 from gateway.fleet.planning import with_lifetime
-from gateway.fleet.prompt_cache import PromptCache
 from gateway.fleet.report import report
 from gateway.policy.allot import MAX_CLAIMS
 from gateway.policy.blame import Cause, Fault
 from gateway.policy.entities import Capacity, Demand, Deployment, Replica, Ticket
+from gateway.policy.evict import free_beside
+from gateway.policy.place import HOST
 from gateway.policy.scheduler import Rules, Scheduler
+from gateway.promptcache.cache import PromptCache
+from gateway.promptcache.manager import READ_ANEW, Turn
+from gateway.promptcache.slots import Prompt
 from gateway.store.store import Store
 from gateway.supervisor.devices import host_cores
 from gateway.supervisor.tuning import drafted
@@ -55,8 +58,20 @@ class PoolLease(Lease):
     def __init__(self, pool: "Pool", ticket: Ticket, replica: Replica, instance: Instance) -> None:
         self._pool, self._ticket, self._replica, self._instance = pool, ticket, replica, instance
         self.backend, self.name = instance.backend, replica.id
+        self._slots = pool.prompt_cache.managers.get(self.backend)
+
+    async def take_slot(self, describe: Callable[[], Prompt]) -> None:
+        isolates = self._pool.prompt_cache.isolates
+        if self._slots:
+            prompt = describe()
+            self.turn = Turn(prompt._replace(spreads=False) if isolates else prompt)
+            await self._slots.begin(self.turn)
+        elif isolates and self._instance.address:
+            self.turn = Turn(Prompt(""), READ_ANEW)
 
     def release(self, usage: Usage | None = None) -> None:
+        if self._slots and self.turn:
+            self._slots.end(self.turn, usage)
         marks, deployment = self._ticket.demand.marks, self._replica.deployment
         if usage and marks and usage.prompt_seconds and (evaluated := usage.prompt - usage.cached) >= 32:
             sample = usage.prompt_seconds / evaluated * usage.prompt / marks[-1].size
@@ -107,8 +122,7 @@ class Pool:
         self._instances: dict[Replica, Instance] = {}
         self._waiting: dict[Ticket, asyncio.Future[PoolLease]] = {}
         self.pausable: dict[Ticket, tuple[PoolLease, asyncio.Task[Any]]] = {}
-        given = settings.prompt_cache
-        self.prompt_cache = PromptCache(given, lambda: self._settings, metrics) if given else None
+        self.prompt_cache = PromptCache(settings, self._spare_memory, metrics)
         self._tasks: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
         self._been_up: set[str] = set()
@@ -122,16 +136,14 @@ class Pool:
         self.catalog.on_progress = on_progress
         self.configure(self._settings)
         self._spawn(self._reconcile_forever())
-        if self.prompt_cache:
-            self._spawn(self.prompt_cache.tidy_forever())
+        self._spawn(self.prompt_cache.tidy_forever())
         self._spawn(self._watch_devices())
         self._spawn(self._review_forever())
         self._spawn(self._watch_engines())
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
-        if self.prompt_cache:
-            self.prompt_cache.heed_settings()
+        self.prompt_cache.configure(settings)
         self.scheduler.rules = Rules(settings.max_loaded, settings.limits.queue, settings.timeouts.queue)
         for name in self.catalog.configure(settings):
             self.scheduler.remove(name, removed(name))
@@ -155,6 +167,7 @@ class Pool:
                     self._deploy(entry)
             elif given.loads_at_start or name in self.scheduler.deployments:
                 self._spawn(self._prepare(entry))
+        self._isolate()
         self._reviewed.clear()
         self._review_due.set()
         self._update_usable()
@@ -198,10 +211,9 @@ class Pool:
             if replica.deployment.plan.name == model and replica.state is State.STOPPING:
                 await instance.ended.wait()
 
-    async def clear_cache(self, model: str | None, key: str | None) -> None:
-        if self.prompt_cache:
-            known = model and self._settings.names.exact(model)  # a removed model may have states too
-            await self.prompt_cache.clear(self._settings.base_of(known) if known else model, key)
+    async def clear_cache(self, model: str | None, key: str | None) -> int:
+        known = model and self._settings.names.exact(model)  # a removed model may have states too
+        return await self.prompt_cache.clear(self._settings.base_of(known) if known else model, key)
 
     async def pull(self, name: str, on_progress: OnProgress) -> None:
         await self.catalog.pull(name, on_progress)
@@ -215,8 +227,7 @@ class Pool:
         return [*self._failed.get(model, {}).values(), *running]
 
     def status(self) -> FleetStatus:
-        status = report(self.catalog, self.scheduler, self._instances, self._been_up)
-        return replace(status, saved=self.prompt_cache.report()) if self.prompt_cache else status
+        return report(self.catalog, self.scheduler, self._instances, self._been_up, self.prompt_cache)
 
     async def described(self) -> None:
         if len(self.catalog.entries) <= MAX_CLAIMS:  # a larger library fills in as it is read
@@ -234,8 +245,7 @@ class Pool:
 
     async def close(self) -> None:
         self.catalog.close()
-        if self.prompt_cache:
-            await self.prompt_cache.close()
+        await self.prompt_cache.close()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -246,6 +256,7 @@ class Pool:
         entry = self._entries[replica.deployment]
         settings = entry.model.settings
         instance: Instance
+        self.prompt_cache.memory.trim()
         if entry.launches:
             launch = entry.launch_on(replica.shares)
             threads = self._threads(entry) if launch.computes_on_host else None
@@ -297,6 +308,15 @@ class Pool:
                 self.refuse(ticket, _replaced(ticket.model))
         self._entries[self.scheduler.deploy(entry.plan)] = entry
         self._review_due.set()
+
+    def _isolate(self) -> None:
+        """Replaces the processes that were started for one owner of prompts, once there are several."""
+        for replica, instance in list(self._instances.items()) if self.prompt_cache.isolates else ():
+            if instance.setup.shared and replica.state is State.READY:
+                self._deploy(self._entries[replica.deployment])
+
+    def _spare_memory(self) -> int:
+        return max(free_beside(self.scheduler.replicas, self.scheduler.usable).get(HOST, 0), 0)
 
     def _takes_its_place(self, entry: Entry, beside: bool = True) -> bool:
         """Begins the trial of a change. False if that runs beside the old entry, or is refused."""
@@ -475,7 +495,11 @@ class Pool:
             self.catalog.accept(change)
             if staged := self._staged.pop(entry, None):
                 self.scheduler.promote(staged)
+        if instance.setup.shared and self.prompt_cache.isolates and replica.state is State.STARTING:
+            self._deploy(entry)  # a key was added while it loaded
         self.scheduler.ready(replica, capacity, instance.taken(replica.shares))
+        if instance.setup.ram and replica.shares:  # not in its layout: each load takes what is spare then
+            replica.shares = replica.shares | {HOST: replica.shares.get(HOST, 0) + instance.setup.ram}
         self._been_up.add(model.name)
         self._moves += 1
         self._changed.set()
@@ -528,6 +552,7 @@ class Pool:
 
     def _update_usable(self) -> None:
         self.scheduler.usable = self.catalog.usable
+        self.prompt_cache.memory.trim()
         self._changed.set()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:

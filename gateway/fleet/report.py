@@ -15,15 +15,20 @@ from gateway.fleet.instances import Instance
 from gateway.policy.entities import Replica, reserved
 from gateway.policy.place import HOST
 from gateway.policy.scheduler import Scheduler
+from gateway.promptcache.cache import PromptCache
 from gateway.supervisor.command import Launch
 from gateway.supervisor.tuning import speculation
 
 
 def report(
-    catalog: Catalog, scheduler: Scheduler, instances: Mapping[Replica, Instance], been_up: Set[str]
+    catalog: Catalog,
+    scheduler: Scheduler,
+    instances: Mapping[Replica, Instance],
+    been_up: Set[str],
+    cache: PromptCache,
 ) -> FleetStatus:
     models = tuple(
-        _model(entry, catalog.changes.get(name), scheduler, instances)
+        _model(entry, catalog.changes.get(name), scheduler, instances, cache)
         for name, entry in catalog.entries.items()
     )
     # A preloaded model that was evicted, or is restarting, is one load away and does not cost readiness.
@@ -33,6 +38,7 @@ def report(
         if catalog.entries[model.name].model.settings.loads_at_start
     )
     taken, hardware = reserved(scheduler.replicas), catalog.hardware
+    taken[HOST] += cache.memory.used
     usable, shown = catalog.usable, {*hardware.gpus, *taken, HOST}
     devices = tuple(
         DeviceStatus(name, device.description, device.total, usable[name], taken[name])
@@ -41,11 +47,15 @@ def report(
     )
     used = {model.engine for model in models}
     engines = {each.name: each for each in hardware.engines.values() if each.name in used}
-    return FleetStatus("node", ready, models, devices, engines=tuple(engines.values()))
+    return FleetStatus("node", ready, models, devices, engines=tuple(engines.values()), saved=cache.report())
 
 
 def _model(
-    entry: Entry, change: Change | None, scheduler: Scheduler, instances: Mapping[Replica, Instance]
+    entry: Entry,
+    change: Change | None,
+    scheduler: Scheduler,
+    instances: Mapping[Replica, Instance],
+    cache: PromptCache,
 ) -> ModelStatus:
     model, deployment = entry.model, scheduler.deployments.get(entry.model.name)
     leaving = [each for old in scheduler.retired if old.plan.name == model.name for each in old.replicas]
@@ -78,6 +88,7 @@ def _model(
         engine=entry.engine.name if entry.engine else None,
         speculation=_speculation(entry.launches[0]) if entry.launches else None,
         speeds=entry.speedometer.speeds,
+        cache_note=cache.note_on(instances[serving[0]].backend, not entry.launches) if serving else None,
         changing=bool(change and change.on_trial and (entry is change.old or instances.keys() & replicas)),
         change_error=change.refusal if change else None,
     )

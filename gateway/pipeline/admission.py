@@ -39,7 +39,7 @@ def read(job: Job) -> None:
     if isinstance(dialect, Generative):
         body = check_parameters(body, all_of_them=job.model.settings.checked)
     job.reading = dialect.read(body)
-    job.prefix = marks(job.reading.parts)
+    job.prefix = marks(job.reading.parts, job.owner)
 
 
 def refuse_closed(job: Job) -> None:

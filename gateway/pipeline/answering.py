@@ -6,6 +6,7 @@ import orjson
 
 from gateway.core.errors import Code, GatewayError
 from gateway.dialects.constraints import conflict
+from gateway.fleet.base import Lease
 from gateway.pipeline.admission import prepared
 from gateway.pipeline.exchange import exchange
 from gateway.pipeline.failover import Failover
@@ -14,7 +15,6 @@ from gateway.pipeline.job import Job
 from gateway.policy.retry import Action, Failure
 from gateway.preflight.grammars import Grammars
 from gateway.telemetry.observer import Incident
-from gateway.upstream.backend import Backend
 
 # What is done with an answer between its last token and its ending. None means that there is nothing to do.
 Finisher = Callable[[Generation], Awaitable[None] | None]
@@ -46,11 +46,13 @@ async def forward(failover: Failover, job: Job) -> None:
     dialect, observation = job.request.dialect, job.observation
     payload = orjson.dumps(job.body) if job.request.payload is None else job.request.payload
 
-    async def work(backend: Backend, action: Action) -> bytes:
+    async def work(lease: Lease, action: Action) -> bytes:
         observation.attempted()
         if action is Action.RETRY:
             observation.incident(Incident("retry", "backend"))
-        return (await exchange(job, backend, dialect.method, dialect.target(job.model.name), payload)).body
+        return (
+            await exchange(job, lease.backend, dialect.method, dialect.target(job.model.name), payload)
+        ).body
 
     response = await failover.run(job, job.demand, work)
     if job.reading.slots and (usage := dialect.reported_usage(response)):

@@ -45,6 +45,7 @@ class Attempt:
     dialect: Generative
     backend: Backend
     transcript: Transcript
+    fields: Json  # of its lease
 
     def begin(self) -> Awaitable[Ending]:
         """The answer from its start. The backend streams wherever it can: only then does it see a hang-up."""
@@ -76,7 +77,7 @@ class Attempt:
 
     async def _plain(self) -> Ending:
         dialect, job = self.dialect, self.job
-        payload = orjson.dumps(job.body | {"stream": False})
+        payload = orjson.dumps(job.body | self.fields | {"stream": False})
         response = (await exchange(job, self.backend, "POST", dialect.path, payload)).body
         answer = decode_answer(response)
         closing = answer if isinstance(answer, list) else [answer]
@@ -101,7 +102,7 @@ class Attempt:
         return self._ending(job.body, gatherer, _NOTHING)
 
     def _send(self, body: Json, reader: Relay | Gatherer) -> Awaitable[object]:
-        payload = orjson.dumps(self.dialect.for_backend(body))
+        payload = orjson.dumps(self.dialect.for_backend(body) | self.fields)
         return exchange(self.job, self.backend, "POST", self.dialect.path_for(body), payload, reader)
 
     def _ending(self, body: Json, reader: Relay | Gatherer, carried: Carried) -> Ending:

@@ -1,10 +1,8 @@
-"""Hooks a request into the prompt cache: around each stay on a backend, and after its answer."""
+"""What the prompt cache is told of a request, and what its record is told of the cache."""
 
-import asyncio
 import zlib
 from array import array
 from collections.abc import Sequence
-from typing import Literal, TypeVar
 
 import orjson
 
@@ -13,57 +11,35 @@ from gateway.core.errors import Code, GatewayError
 from gateway.core.usage import Usage
 from gateway.dialects.base import Generative
 from gateway.dialects.conversation import SYSTEM_ROLES
-from gateway.fleet.keeper import Stay
-from gateway.fleet.prompt_cache import PromptCache
-from gateway.fleet.state_terms import SAVE_PATH
-from gateway.pipeline.failover import Work
-from gateway.pipeline.generation import Generation
 from gateway.pipeline.job import Job
 from gateway.policy.entities import Demand
-from gateway.policy.misses import DECLINED, NEW, Miss, Sketch, Sketches
 from gateway.policy.prefix import conversation_of
-from gateway.policy.residents import Resident
-from gateway.policy.retry import Action
-from gateway.policy.trail import trail_of
+from gateway.promptcache.manager import Turn
+from gateway.promptcache.misses import DECLINED, NEW, Miss, Sketch, Sketches
+from gateway.promptcache.slots import Prompt
+from gateway.promptcache.terms import SAVE_PATH
+from gateway.promptcache.trail import TextTrail, Trail, trail_of
 from gateway.telemetry.observer import Cache
-from gateway.upstream.backend import Backend
-from gateway.upstream.slot_files import TAG
-
-T = TypeVar("T")
-Source = Literal["memory", "disk", "none"]
 
 
-def with_saved_state(cache: PromptCache, job: Job, demand: Demand, work: Work[T]) -> Work[T]:
+def prompt_of(job: Job, demand: Demand) -> Prompt:
     """For any work that takes a slot, since it may take a conversation's."""
-
-    async def run(backend: Backend, action: Action) -> T:
-        keeper = cache.keepers.get(backend)
-        if keeper is None or keeper.saver.closed:
-            return await work(backend, action)
-        answers = bool(demand.marks) and isinstance(job.request.dialect, Generative)
-        guest, body, sender = Resident(), job.body if answers else {}, job.request.sender
-        if answers and demand.slots == 1 and not job.reading.media and body.get("cache_prompt") is not False:
-            conversation = sender.conversation or conversation_of(demand.marks, job.offer.name)
-            owner = "" if cache.given.share else f"of {sender.identity}"
-            guest = keeper.guest(trail_of(_parts(job)), owner, sender.key, conversation)
-        if answers:
-            job.body = body | {TAG: guest.tag}
-        stay = Stay(guest, min(demand.slots, backend.capabilities.slots))
-        usage, generated = None, None
-        try:
-            await keeper.enter(stay, restore=body.get("id_slot") in (None, -1))
-            try:
-                result = await work(backend, action)
-            except asyncio.CancelledError:  # it was paused, or its client has left
-                generated = job.generated if guest.tag else None
-                raise
-            usage = job.observation.record.usage if guest.tag else None
-            return result
-        finally:
-            keeper.leave(stay, usage, generated)
-            job.restored, job.cache_miss = stay.restored is not None, stay.miss
-
-    return run
+    if not (demand.marks and isinstance(job.request.dialect, Generative)):
+        return Prompt(job.owner, slots=demand.slots)
+    sender, wanted = job.request.sender, job.body.get("id_slot")
+    several, wanted = (
+        len(job.reading.prompts) > 1,
+        wanted if isinstance(wanted, int) and wanted >= 0 else None,
+    )
+    return Prompt(
+        job.owner,
+        sender.key if sender.relayed else sender.identity,
+        sender.conversation or conversation_of(demand.marks, job.offer.name),
+        Trail() if several or job.body.get("cache_prompt") is False else _trail(job),
+        demand.slots,
+        several and wanted is None,
+        wanted,
+    )
 
 
 def name_conversation(job: Job) -> None:
@@ -84,16 +60,16 @@ def refuse_slot_actions(job: Job) -> None:
         raise GatewayError(Code.UNSUPPORTED_BY_BACKEND, f"this needs {SAVE_PATH} in the model's `args`")
 
 
-def explain(sketches: Sketches, generation: Generation) -> None:
+def explain(sketches: Sketches, job: Job, turn: Turn | None) -> None:
     """Tells the record what was reused, or why not. It follows the answer, so no token waits for it."""
-    job = generation.job
     if (usage := job.observation.record.usage) and usage.prompt:
-        miss = _miss(job, usage, sketches)
-        source: Source = "none" if not usage.cached else "disk" if job.restored else "memory"
-        job.observation.cached(Cache(source, usage.cached, miss and miss.reason), miss.kind if miss else "")
+        miss = _miss(job, turn, usage, sketches)
+        tier = turn.restored.tier if turn and turn.restored else "memory"
+        cache = Cache(tier if usage.cached else "none", usage.cached, miss and miss.reason)
+        job.observation.cached(cache, miss.kind if miss else "")
 
 
-def _miss(job: Job, usage: Usage, sketches: Sketches) -> Miss | None:
+def _miss(job: Job, turn: Turn | None, usage: Usage, sketches: Sketches) -> Miss | None:
     body = job.reading.body
     if body.get("cache_prompt") is False:
         return DECLINED
@@ -109,9 +85,15 @@ def _miss(job: Job, usage: Usage, sketches: Sketches) -> Miss | None:
     else:
         sketch = Sketch(None, 0, 0, sums, usage.prompt)
     miss = sketches.explain((job.model.name, job.request.sender.identity), sketch, usage.cached)
-    if miss is NEW and job.restored:
+    if miss is NEW and turn and turn.restored:
         return None  # it may be from before this process began
-    return job.cache_miss if job.cache_miss and miss and miss.kind in ("new", "evicted") else miss
+    return turn.miss if turn and turn.miss and miss and miss.kind in ("new", "evicted") else miss
+
+
+def _trail(job: Job) -> Trail:
+    if job.request.dialect.templated or "input_prefix" in job.reading.body:
+        return trail_of(_parts(job))
+    return TextTrail.of(orjson.dumps(job.reading.body.get("prompt"))[:-1])  # open-ended, as its next turn is
 
 
 def _parts(job: Job) -> Sequence[bytes]:

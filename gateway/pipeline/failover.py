@@ -3,12 +3,13 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 
 from gateway.core.errors import Code, Crowded, GatewayError
 from gateway.core.types import Json
 from gateway.fleet.base import Fleet, Lease, check_kind
-from gateway.pipeline import exchange
+from gateway.pipeline import caching, exchange
 from gateway.pipeline.job import Job
 from gateway.pipeline.pausing import Paused, pausable
 from gateway.policy.blame import Cause, Fault, Suspects
@@ -20,18 +21,16 @@ from gateway.upstream.backend import Backend, rule_out_a_hang
 from gateway.upstream.http import Stalled, TransportError, Unreachable
 
 T = TypeVar("T")
-Work = Callable[[Backend, Action], Awaitable[T]]
-Around = Callable[[Job, Demand, Work[Any]], Work[Any]]  # wraps the work that takes a slot
+Work = Callable[[Lease, Action], Awaitable[T]]
 Afterwards = Callable[[Backend], Awaitable[None]]
 
 # Retries may add a fifth to the load, beyond a reserve that covers every stream of a crashed backend.
 BUDGET_RESERVE, BUDGET_PER_SECOND, BUDGET_PER_REQUEST = 2048, 2, 0.2
-_TAKE_A_SLOT = ("/completion", "/infill", "/v1/chat/completions", "/v1/rerank")
+_TAKE_A_SLOT = ("/completion", "/infill", "/v1/chat/completions", "/v1/rerank", "/infill")
 
 
 class Failover:
-    def __init__(self, fleet: Fleet, table: Table, suspects: Suspects, around: Around | None = None) -> None:
-        self._around = around
+    def __init__(self, fleet: Fleet, table: Table, suspects: Suspects) -> None:
         self._fleet, self._table, self._suspects = fleet, table, suspects
         self._budget = Bucket(BUDGET_RESERVE, BUDGET_PER_SECOND)
         self._leaving: set[asyncio.Task[None]] = set()
@@ -56,20 +55,21 @@ class Failover:
         if_abandoned: Afterwards | None = None,
     ) -> T:
         """`ahead` is for a job that has had its turn in the queue already."""
-        if self._around and demand.slots:
-            work = self._around(job, demand, work)
         action, failures, refusals = Action.START, list[Failure](), dict[str, GatewayError]()
         while True:
             lease, alone = await self._lease(job, demand, ahead)
             address, at_work, undiagnosed = str(lease.backend.endpoint.address), False, None
+            usage = None
             try:
                 if address in refusals:  # there is no other
                     raise refusals[address]
                 await self._clear_to_send(job, lease.backend, alone)
+                if demand.slots:
+                    await lease.take_slot(partial(caching.prompt_of, job, demand))
                 at_work = demand.slots > 0
-                working = work(lease.backend, action)
+                working = work(lease, action)
                 result = await (pausable(job, lease, working) if demand.growth else working)
-                at_work = False
+                at_work, usage = False, job.observation.record.usage
                 if self._suspects and demand.slots:
                     self._suspects.acquit(job.fingerprint)
                 return result
@@ -107,16 +107,18 @@ class Failover:
                     self._leaving.add(task)
                     task.add_done_callback(self._leaving.discard)
                 else:
-                    lease.release(job.observation.record.usage)
+                    lease.release(usage)
             demand = demand._replace(avoid=demand.avoid | {address}, generated=job.generated)
 
     async def ask(self, job: Job, path: str, body: Json) -> Json:
         """A small question about a job, to any of its model's backends."""
         demand = job.question_demand(slots=int(path in _TAKE_A_SLOT))
-        return await self.run(job, demand, lambda backend, _: exchange.ask(job, backend, path, body))
+        return await self.run(
+            job, demand, lambda lease, _: exchange.ask(job, lease.backend, path, body | lease.fields)
+        )
 
     async def wait_for_replica(self, job: Job) -> None:
-        await self.run(job, job.question_demand(), lambda backend, _: asyncio.sleep(0))
+        await self.run(job, job.question_demand(), lambda lease, _: asyncio.sleep(0))
 
     async def _lease(self, job: Job, demand: Demand, ahead: bool) -> tuple[Lease, bool]:
         """And whether the job is a suspect, which runs alone so that the next failure convicts it."""

@@ -9,6 +9,7 @@ from gateway.core.errors import GatewayError
 from gateway.core.usage import Usage
 from gateway.dialects.answer import Choice
 from gateway.dialects.base import Generative
+from gateway.fleet.base import Lease
 from gateway.pipeline.attempt import Attempt, Ending
 from gateway.pipeline.exchange import ask
 from gateway.pipeline.failover import Failover
@@ -17,6 +18,7 @@ from gateway.pipeline.resume import Resume
 from gateway.pipeline.transcript import Transcript, choices
 from gateway.policy.retry import Action
 from gateway.preflight.grammars import Grammars
+from gateway.promptcache.manager import Turn
 from gateway.telemetry.observer import Incident
 from gateway.upstream.backend import Backend
 from gateway.upstream.http import TransportError
@@ -29,6 +31,7 @@ class Generation:
         self.job, self.dialect, self.failover, self._grammars = job, job.request.dialect, failover, grammars
         self.transcript = Transcript(job)
         self.ending: Ending | None = None
+        self.turn: Turn | None = None  # of its latest attempt
         self.cut: set[int] = set()  # the choices that the backend calls finished, and are not
 
     async def run(self, ahead: bool) -> None:
@@ -61,14 +64,14 @@ class Generation:
         job.send(b"".join(map(sse.encode, (*ending.held, *closing))) + dialect.terminator)
         return b""
 
-    async def _attempt(self, backend: Backend, action: Action) -> Ending:
-        job = self.job
+    async def _attempt(self, lease: Lease, action: Action) -> Ending:
+        job, backend, self.turn = self.job, lease.backend, lease.turn
         job.observation.attempted()
         if action is Action.RETRY:
             job.observation.incident(Incident("retry", "backend"))
             job.observation.used(Usage(generated=self.transcript.tokens()))
             self.transcript = Transcript(job)
-        attempt = Attempt(job, self.dialect, backend, self.transcript)
+        attempt = Attempt(job, self.dialect, backend, self.transcript, lease.fields)
         if action is Action.RESUME or self.transcript.begun:
             ending = await Resume(attempt, self._grammars, action is Action.RESUME).run()
         else:

@@ -9,12 +9,12 @@ from collections.abc import Awaitable
 from gateway.core.edits import without
 from gateway.core.types import Json
 from gateway.dialects.base import Generative
+from gateway.fleet.base import Lease
 from gateway.pipeline.attempt import Attempt, Ending
 from gateway.pipeline.generation import Generation
 from gateway.pipeline.splice import Diverged, Splice
 from gateway.pipeline.transcript import Transcript, choices
 from gateway.policy.retry import Action
-from gateway.upstream.backend import Backend
 from gateway.wire import sse
 
 
@@ -31,8 +31,8 @@ async def _recover(generation: Generation, ending: Ending) -> None:
     generated = {index: counts.get(index, 0) + ending.carried.generated for index in ending.unflushed}
     doubtful = [at for at in generated if said[at].is_plain and generated[at] > len(said[at].fragments)]
 
-    async def replay(backend: Backend, action: Action) -> list[bytes]:
-        attempt = Attempt(job, dialect, backend, Transcript.apart(job))
+    async def replay(lease: Lease, action: Action) -> list[bytes]:
+        attempt = Attempt(job, dialect, lease.backend, Transcript.apart(job), lease.fields)
         if not (short := [at for at in doubtful if generated[at] > await attempt.count(said[at].text)]):
             return []
         limit = max(generated[index] for index in short)

@@ -11,7 +11,6 @@ from gateway.dialects.base import Reading, Send
 from gateway.fleet.base import Allowed, Lease, Model
 from gateway.pipeline.request import Request, fingerprint
 from gateway.policy.entities import Demand
-from gateway.policy.misses import Miss
 from gateway.policy.prefix import Mark
 from gateway.preflight.contract import Contract
 from gateway.telemetry.observer import Observation
@@ -42,14 +41,17 @@ class Job:
     lease: Lease | None = None  # under which such an answer runs
     unfit: frozenset[str] = frozenset()  # the replicas that cannot serve it
     exchange: Exchange | None = None  # its latest with a backend
-    cache_miss: Miss | None = None  # why a saved state was of no use
-    restored: bool = False  # its latest attempt began from a saved state
     output_began: bool = False  # the client has some of the answer, so that it cannot begin again
     response: bytes | None = None  # empty once a stream has been sent; it ends the pipeline
 
     @cached_property
     def fingerprint(self) -> bytes:
         return fingerprint(self.request, self.model.name)
+
+    @property
+    def owner(self) -> str:
+        """Who may benefit from its prompt. Saved states are filed under this."""
+        return "" if self.settings.shares_prompts else f"of {self.request.sender.identity}"
 
     @property
     def priority(self) -> Priority:

@@ -73,7 +73,7 @@ class Length:
         if not (job.reading.media and dialect.templated):
             return Measure(dialect, most, ask)
         settings = job.model.settings
-        identity = repr((job.model.identity, settings.mmproj, settings.args))  # they set an image's size
+        identity = repr((job.model.identity, settings.mmproj, settings.args, job.owner))
         count = partial(self._images.count, identity=identity, overflows_at=overflows_at, ask=ask)
         return Measure(dialect, most, ask, count)
 
@@ -154,7 +154,7 @@ async def _truncate(job: Job, measure: Measure, most: int) -> bool:
     if not turns or (shorter := dialect.shortened(job.reading.body, turns)) is None:
         return False
     job.reading = dialect.read(shorter)
-    job.prefix = marks(job.reading.parts)
+    job.prefix = marks(job.reading.parts, job.owner)
     job.headers["X-Gateway-Truncated-Turns"] = str(turns)
     prepare_body(job)
     return True

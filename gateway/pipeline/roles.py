@@ -5,7 +5,6 @@ from functools import partial
 from gateway.dialects.base import Generative
 from gateway.dialects.lookups import GrammarCheck, InputTokens
 from gateway.fleet.base import Fleet
-from gateway.fleet.prompt_cache import PromptCache
 from gateway.pipeline import admission, answering, caching, grammar_route, pausing, replicas
 from gateway.pipeline.chores import Chores
 from gateway.pipeline.failover import Failover
@@ -20,23 +19,19 @@ from gateway.pipeline.pipeline import Pipeline, when
 from gateway.pipeline.verification import verify, verify_joined
 from gateway.policy import retry
 from gateway.policy.blame import NoSuspects, Suspects
-from gateway.policy.misses import Sketches
 from gateway.preflight.checker import Checker
+from gateway.promptcache.misses import Sketches
 
 
-def node_pipeline(
-    fleet: Fleet, checker: Checker, suspects: Suspects, cache: PromptCache | None = None
-) -> Pipeline:
-    failover = Failover(
-        fleet, retry.NODE, suspects, partial(caching.with_saved_state, cache) if cache else None
-    )
-    chores, infills = Chores(), InfillPrompts(failover)
+def node_pipeline(fleet: Fleet, checker: Checker, suspects: Suspects) -> Pipeline:
+    failover = Failover(fleet, retry.NODE, suspects)
+    chores, infills, sketches = Chores(), InfillPrompts(failover), Sketches()
     length, forward = Length(failover, chores), partial(answering.forward, failover)
     finishers: list[answering.Finisher] = [
         partial(answer_in_schema, checker),
         recover_held_text,
         partial(verify, checker),
-        partial(caching.explain, Sketches()),
+        lambda generation: caching.explain(sketches, generation.job, generation.turn),
     ]
     generate = partial(answering.generate, failover, checker.grammars, finishers)
     return WithFallbacks(
@@ -46,7 +41,7 @@ def node_pipeline(
             partial(admission.resolve, fleet, failover),
             admission.read,
             admission.refuse_closed,
-            *([caching.refuse_slot_actions] if cache else []),
+            caching.refuse_slot_actions,
             when(admission.is_constrained, partial(admission.check_constraints, failover, checker)),
             partial(replicas.wait_for_model, failover),
             replicas.patiently(

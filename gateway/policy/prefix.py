@@ -17,9 +17,12 @@ class Mark(NamedTuple):
     size: int  # bytes up to here
 
 
-def marks(parts: Iterable[bytes]) -> tuple[Mark, ...]:
-    """One mark after each part. The middle of a long conversation is left out: no turn ends there."""
-    running = hashlib.sha256()
+def marks(parts: Iterable[bytes], owner: str = "") -> tuple[Mark, ...]:
+    """One mark after each part. The middle of a long conversation is left out: no turn ends there.
+
+    They differ by `owner`, or where a request goes and how soon it is counted would tell what others sent.
+    """
+    running = hashlib.sha256(owner.encode(errors="replace"))
     found, size = [], 0
     for part in parts:
         running.update(part if len(part) <= HASHED_BYTES else part[:: len(part) >> 18])

@@ -24,6 +24,7 @@ from gateway.supervisor.process import output_of
 
 _DEVICE = re.compile(r"^\s*(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
 _CGROUP = Path("/sys/fs/cgroup")
+_OWN_CGROUP = Path("/proc/self/cgroup")
 Env = tuple[tuple[str, str], ...]
 
 
@@ -117,7 +118,10 @@ async def list_devices(engine: Engine, env: Env) -> list[Device]:
 
 def host_memory() -> Device:
     memory = psutil.virtual_memory()
-    total = min([memory.total, *_cgroup_numbers("memory.max")])
+    limits = _cgroup_limits("memory.max") + _cgroup_limits("memory.high")
+    total = min(
+        [memory.total, *(each[0] for each in limits + _cgroup_limits("memory/memory.limit_in_bytes"))]
+    )
     return Device(HOST, "system memory", total, min(memory.available, total))
 
 
@@ -126,14 +130,18 @@ def host_cores() -> int:
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if sys.platform == "linux":
         limits.append(len(os.sched_getaffinity(0)))
-    if len(quota := _cgroup_numbers("cpu.max")) == 2:
-        limits.append(math.ceil(quota[0] / quota[1]))
+    limits += [math.ceil(quota[0] / quota[1]) for quota in _cgroup_limits("cpu.max") if len(quota) == 2]
     return min(limits)
 
 
-def _cgroup_numbers(name: str) -> list[int]:
-    file = _CGROUP / name
-    return [int(word) for word in file.read_text().split() if word.isdigit()] if file.exists() else []
+def _cgroup_limits(name: str) -> list[list[int]]:
+    """The numbers in that file of this process's cgroup and of each above it, where it has any."""
+    own = re.search(r"^0::/([^.].*)$", _OWN_CGROUP.read_text() if _OWN_CGROUP.exists() else "", re.MULTILINE)
+    folder = Path(own[1] if own else "")
+    files = [file for each in (folder, *folder.parents) if (file := _CGROUP / each / name).exists()]
+    return list(
+        filter(None, ([int(word) for word in file.read_text().split() if word.isdigit()] for file in files))
+    )
 
 
 async def _ask_ggml(engine: Engine, env: Env) -> dict[str, tuple[str, bool]]:

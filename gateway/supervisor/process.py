@@ -33,8 +33,13 @@ def child_environment(own: Iterable[tuple[str, str]] = ()) -> dict[str, str]:
 
 
 class Process:
-    def __init__(self, command: Sequence[str], folder: Path, environment: Mapping[str, str]) -> None:
-        """Starts `command` on a socket in a new private folder. Raises OSError if it cannot be run."""
+    def __init__(
+        self, command: Sequence[str], folder: Path, environment: Mapping[str, str], saves: bool = False
+    ) -> None:
+        """Starts `command` on a socket in a new private folder. Raises OSError if it cannot be run.
+
+        If it `saves`, that is also the folder for its slots.
+        """
         short = len(os.fsencode(tempfile.gettempdir())) < MAX_SOCKET_PATH - 40
         parent = Path(tempfile.gettempdir() if short else "/tmp")
         parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # a cleaner may have removed it
@@ -49,13 +54,14 @@ class Process:
         )
         try:
             self._server = subprocess.Popen(
-                [*command, "--host", str(self.socket)],
+                [*command, *["--slot-save-path", private] * saves, "--host", str(self.socket)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 cwd=folder,
                 env=environment,
                 process_group=self._guard.pid,
+                restore_signals=False,  # so a save past a limit on file sizes fails, and does not kill it
             )
         except OSError:
             self._guard.communicate()

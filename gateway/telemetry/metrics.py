@@ -63,6 +63,7 @@ class Metrics:
         self.cache_restored = counter("prompt_cache_restored_tokens", "Prompt tokens from disk.", "model")
         self.cache_spared = counter("prompt_cache_saved_seconds", "Reading that restores spared.", "model")
         self.cache_bytes = gauge("prompt_cache_bytes", "Size of the saved states.")
+        self.cache_memory_bytes = gauge("prompt_cache_memory_bytes", "Size of those in memory.")
         self.verdicts = counter("verdict_cache_lookups", "Lookups of constraint verdicts.", "result")
         self.reloads = counter("config_reloads", "Reloads of the configuration.", "outcome")
         self.log_drops = counter("log_lines_dropped", "Lines that the log's reader or disk did not take.")

@@ -14,8 +14,10 @@ from tests.support.apis import APIS
 from tests.support.cluster import SECRET, front_config
 from tests.support.conversations import Conversation, filler, kill, reuse_of, saves, unload
 from tests.support.hollow import hollow_model
+from tests.support.hybrid import hybrid
 from tests.support.puppet import SMALL_TALK, puppet, puppet_model
-from tests.support.served import ONE_THREAD, Served, chat_model, until
+from tests.support.served import ONE_THREAD, TOOLS_TEMPLATE, Served, chat_model, until
+from tests.support.vision import png_url, vision_model
 
 KEYS = [{"name": "ann", "key": "ann", "admin": True}, {"name": "bob", "key": "bob"}]
 CHAT = "/v1/chat/completions"
@@ -129,7 +131,7 @@ def test_every_api_and_a_raw_prompt_are_restored_to_a_shared_cache(served):
     assert_restored(
         reuse_of(served, served.post("/v1/completions", raw | {"prompt": raw["prompt"] + " So"}).headers)
     )
-    # Each restore moved the others to the server's own cache.
+    # Each restore moved the others to memory.
     again = [each.turn(served) for each in conversations]
     assert all(turn.source == "memory" and turn.read <= 0.05 for turn in again), again
     assert served.metric("prompt_cache_restored_tokens_total") > 9000 and served.metric("prompt_cache_bytes")
@@ -153,7 +155,7 @@ def test_a_replica_hands_over_what_it_has_not_saved(served):
     home = Conversation(5, "pair").turn(served).replica
     moved = Conversation(5, "pair").turn(served, "Something else.")
     assert moved.replica != home
-    assert_restored(moved)
+    assert (moved.source, moved.reason) == ("memory", None) and moved.read <= 0.05
 
 
 def test_an_answer_whose_backend_dies_goes_on_from_the_saved_state(served):
@@ -257,6 +259,33 @@ def test_a_recurrent_state_goes_on_from_its_end_and_is_tried_once_from_further_b
         assert served.metric("prompt_cache_operations_total", model="recurrent", operation="restore") == 2
 
 
+@pytest.mark.parametrize("kind", ["hybrid", "mtp", "draft"])
+def test_a_turn_after_a_swap_reads_a_tenth_at_most(fetched, tmp_path, kind):
+    """The template drops the thought that it opened, so the model must go back to a checkpoint."""
+    source = {"hybrid": hybrid(), "mtp": hybrid("qwen35", mtp=True), "draft": puppet(SMALL_TALK)}[kind]
+    args = [*ONE_THREAD, "--chat-template-file", str(TOOLS_TEMPLATE.parent / "templates/xml-thinking.jinja")]
+    args += ["--model-draft", str(source), "--spec-type", "draft-simple"] * (kind == "draft")
+    models = {"chat": {"source": str(source), "context": 2048, "args": args}, "other": puppet_model()}
+    with Served({"models": models, "max_loaded": 1} | cached_in(tmp_path)) as served:
+        conversation = Conversation(18, tokens=1000)
+        conversation.turn(served, grammar='root ::= "Yes."')
+        served.post(CHAT, chat(model="other", max_tokens=1)).raise_for_status()
+        turn = conversation.turn(served, grammar='root ::= "No."')
+        assert (turn.source, turn.text) == ("disk", "No.") and turn.read <= 0.1, turn
+
+
+def test_a_conversation_with_an_image_is_restored(fetched, tmp_path):
+    image = {"type": "image_url", "image_url": {"url": png_url("red")}}
+    with Served({"models": {"chat": vision_model(tmp_path)}} | cached_in(tmp_path / "prompts")) as served:
+        conversation = Conversation(19, tokens=300)
+        conversation.messages += [
+            {"role": "user", "content": [image]},
+            {"role": "assistant", "content": "So."},
+        ]
+        turn = stored(served, conversation).turn(served)
+        assert turn.source == "disk" and turn.read <= 0.1, turn
+
+
 def write_adapter(path, alpha):
     """Of the puppet, whose words it leaves as they are."""
     tensor = next(each for each in gguf.GGUFReader(puppet(SMALL_TALK)).tensors if "attn_q" in each.name)
@@ -308,7 +337,7 @@ def test_other_weights_builds_files_or_cache_settings_get_no_state(fetched, tmp_
 
         assert source({"context": 4096}) == "disk"
         assert source({"args": [*model["args"], "--cache-type-k", "f32"]}) == "none"
-        assert [source(llama_build=5649), source(llama_build=5649)] == ["none", "disk"]
+        assert [source(llama_build=9222), source(llama_build=9222)] == ["none", "disk"]
         extra.write_bytes(extra.read_bytes())  # any file that `args` name
         assert source() == "none"
         times = weights.stat()
@@ -321,7 +350,7 @@ def test_other_weights_builds_files_or_cache_settings_get_no_state(fetched, tmp_
 def test_a_write_that_fails_costs_a_miss_and_a_log_line(fetched, tmp_path):
     """A limit on the size of files stands in for a full disk."""
     server = tmp_path / "llama-server"
-    server.write_text(f'#!/bin/sh\ntrap "" XFSZ\nulimit -f 20\nexec "{fetched[9222].server}" "$@"\n')
+    server.write_text(f'#!/bin/sh\nulimit -f 20\nexec "{fetched[9222].server}" "$@"\n')
     server.chmod(0o700)
     with Served(
         {"models": {"chat": roomy()}, "llama_server": str(server)} | cached_in(tmp_path / "prompts")
@@ -359,7 +388,9 @@ def test_a_front_sends_a_conversation_to_its_state_where_the_model_is_not_loaded
     with (
         node("a") as one,
         node("b") as other,
-        Served(front_config([one.url, other.url], api_keys=KEYS), key="ann") as front,
+        Served(
+            front_config([one.url, other.url], api_keys=KEYS, prompt_cache={"share": True}), key="ann"
+        ) as front,
     ):
         conversation = Conversation(12)
         home, elsewhere = (
@@ -408,6 +439,5 @@ def test_without_the_key_nothing_is_saved_and_misses_are_still_explained(puppet_
     }
     assert reason() == "the system prompt changed"
     assert reason(cache_prompt=False) == "the request has `cache_prompt: false`"
-    with puppet_gateway.backend("chat") as backend:
-        assert backend.post("/slots/0?action=save", json={"filename": "x"}).status_code == 501
+    assert not saves(puppet_gateway) and not puppet_gateway.metric("prompt_cache_bytes")
     assert puppet_gateway.metric("prompt_cache_misses_total", reason="system") >= 1

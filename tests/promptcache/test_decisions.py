@@ -1,6 +1,5 @@
 """The prompt cache's decisions, without a backend."""
 
-import math
 import zlib
 from array import array
 
@@ -10,12 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.fleet.holders import Holders
-from gateway.policy import misses
-from gateway.policy.misses import Sketch, Sketches
-from gateway.policy.residents import Resident, Residents
 from gateway.policy.route import Candidates, to_holder
-from gateway.policy.trail import BLOCK_BYTES, Content, Trail, trail_of
-from gateway.policy.worth import BUDGET_SHARE, FIRST_BUDGET, Costs, guess_copying
+from gateway.promptcache import misses
+from gateway.promptcache.costs import BUDGET_SHARE, FIRST_BUDGET, Costs, guess_copying
+from gateway.promptcache.folder import Label
+from gateway.promptcache.memory import MemoryTier
+from gateway.promptcache.misses import Sketch, Sketches
+from gateway.promptcache.slots import Prompt, Slot, choose, must_clear
+from gateway.promptcache.trail import BLOCK_BYTES, Content, TextTrail, Trail, trail_of
 
 PARTS = st.lists(st.builds(bytes.__mul__, st.sampled_from([b"a", b"b"]), st.integers(1, 3000)), max_size=4)
 
@@ -34,49 +35,79 @@ def test_a_long_message_is_shared_up_to_the_block_in_which_it_differs():
     assert trail_of([b"a" * 5000 + b"x"]).shared(trail_of([b"a" * 5000 + b"y"])) == 4 * BLOCK_BYTES
 
 
-def resident(*parts):
-    trail = trail_of(parts)
-    return Resident(Content(trail, trail.size, trail.size))
+def test_a_raw_prompt_that_goes_on_from_the_middle_of_a_block_extends_the_other():
+    before = Trail(*TextTrail.of(b"a" * 1500))
+    assert TextTrail.of(b"a" * 1500 + b"more").extends(before)
+    assert TextTrail.of(b"a" * 1499 + b"more").shared(before) == BLOCK_BYTES
 
 
-def visit(residents, guest, ram=math.inf):
-    displaced = residents.admit(guest, 1, guest.content.trail, ram)
-    residents.leave(guest)
-    return displaced
+def slots_with(*texts):
+    """Each is an owner's letter and the parts of a prompt, of 1,000 tokens each. The oldest comes first."""
+    slots = [Slot(at, used=at) for at in range(len(texts))]
+    for slot, text in zip(slots, texts, strict=True):
+        if text:
+            slot.prompt, slot.owners = prompt(text), {text[0]}
+            slot.content = Content(slot.prompt.trail, *[1000 * len(text[1:])] * 2)
+    return slots
 
 
-@pytest.mark.parametrize(("shared_kv", "displaced"), [(False, ["", "", "a"]), (True, ["", "a", "b"])])
-def test_a_newcomer_displaces_the_oldest_or_in_a_shared_cache_everyone(shared_kv, displaced):
-    residents, names = Residents(2, shared_kv), {resident(name.encode() * 100): name for name in "abc"}
-    assert ["".join(map(names.get, visit(residents, each))) for each in names] == displaced
+def prompt(text, **more):
+    return Prompt(text[0], trail=trail_of(letter.encode() * 100 for letter in text[1:]), **more)
 
 
-@pytest.mark.parametrize(("ram", "found"), [(200, [100, 100, 100]), (100, [0, 100, 100]), (0, [0, 0, 100])])
-def test_the_displaced_stay_in_ram_while_it_lasts(ram, found):
-    residents, guests = Residents(1, False), [resident(name * 100) for name in (b"a", b"b", b"c")]
-    for guest in guests:
-        visit(residents, guest, ram)
-    assert [residents.reusable(each.content.trail) for each in guests] == found
+@pytest.mark.parametrize(
+    ("held", "asked", "clearing", "chosen"),
+    [
+        (["Axy", "Axz", ""], prompt("Axyw"), False, 0),
+        (["Bxy", "", "Aq"], prompt("Axyw"), False, 1),
+        (["Bxy", "Ap", "Aq"], prompt("Axyw"), False, 1),
+        (["Ap", "Aq", "Bxy", ""], prompt("Axyw"), True, 1),
+        (["Axy", "Bq"], prompt("Axyw", wanted_slot=1), False, 1),
+    ],
+    ids=["longest", "never another's", "its owner's oldest", "its owner's latest", "the client's"],
+)
+def test_the_slot_that_a_prompt_gets(held, asked, clearing, chosen):
+    assert choose(slots_with(*held), asked, 3000, clearing).id == chosen
 
 
-def test_a_conversation_with_the_same_long_opening_overwrites_the_other():
-    residents, first = Residents(4, False), resident(b"s" * 300, b"a" * 100)
-    visit(residents, first)
-    assert visit(residents, resident(b"s" * 300, b"b" * 100)) == [first]
-    assert (residents.reusable(first.content.trail), residents.reusable(Trail())) == (300, 0)
+def test_a_shared_cache_is_cleared_when_that_holds_nobody_up_or_room_is_short():
+    slots = slots_with("Axy", "Bz")
+    assert must_clear(slots, 1000, 64000) and not must_clear(slots, 1000, None)
+    slots[0].busy = True
+    assert must_clear(slots, 1000, 8000) and not must_clear(slots, 1000, 64000)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(1, 60)), max_size=20))
+def test_memory_stays_within_its_limit_and_a_flood_spares_a_modest_key(saves):
+    memory = MemoryTier(lambda: 200)
+    for key, size in [("modest", 20), *saves]:
+        with memory.writing(size) as file:
+            memory.keep(file, Label("", "", key, 0, Content(), 0, size, 0))
+        assert memory.used <= 200
+    assert memory.remove(lambda label: label.key == "modest") == 1
+    memory.remove(lambda _: True)
+
+
+def rates():
+    return {"disk": guess_copying(), "memory": guess_copying()}
+
+
+def pays_to_restore(costs, size, reading):
+    return costs.spared_by("disk", Label("", "", "", 0, Content(), reading, size, 0), 1) > 0
 
 
 def measured(token_seconds, byte_seconds):
-    costs = Costs(100_000, guess_copying())
+    costs = Costs(100_000, rates())
     costs.reading.note(token_seconds * 10**5, 10**5)
-    costs.copied(byte_seconds * 10**11, 10**11, 10**6)
+    costs.copied("disk", byte_seconds * 10**11, 10**11, 10**6)
     return costs
 
 
 def test_a_state_is_copied_only_where_reading_is_slower():
     fast_disk, slow_disk = measured(0.0005, 1e-9), measured(0.0005, 1e-8)
     assert fast_disk.worth_saving(5000, 5000) and not slow_disk.worth_saving(5000, 5000)
-    assert fast_disk.worth_restoring(5 * 10**8, 2.5) and not slow_disk.worth_restoring(5 * 10**8, 2.5)
+    assert pays_to_restore(fast_disk, 5 * 10**8, 2.5) and not pays_to_restore(slow_disk, 5 * 10**8, 2.5)
     assert not fast_disk.worth_saving(5000, 300) and fast_disk.worth_saving(5000, 300, idle=True)
     assert not fast_disk.worth_saving(100, 100)
 
@@ -84,19 +115,19 @@ def test_a_state_is_copied_only_where_reading_is_slower():
 @pytest.mark.parametrize(("bytes_a_second", "pays"), [(2e9, True), (3e8, False)])
 def test_a_gpu_that_outruns_the_guess_measures_the_disk_when_idle_for_the_next_load_too(bytes_a_second, pays):
     """An 8B Llama that reads 8,000 tokens a second."""
-    copying, size = guess_copying(), 130_000 * 30_000
+    copying, size = rates(), 130_000 * 30_000
     first, second = Costs(130_000, copying), Costs(130_000, copying)
     first.reading.note(3.75, 30_000)
     assert not first.worth_saving(30_000, 30_000) and first.worth_saving(30_000, 30_000, idle=True)
-    first.copied(size / bytes_a_second, size, 30_000)
-    assert first.worth_saving(30_000, 30_000, idle=True) == second.worth_restoring(size, 3.75) == pays
+    first.copied("disk", size / bytes_a_second, size, 30_000)
+    assert first.worth_saving(30_000, 30_000, idle=True) == pays_to_restore(second, size, 3.75) == pays
 
 
 def test_endless_new_prompts_spend_only_their_share_on_saves():
     costs, spent = measured(0.0005, 1e-9), 0
     for _ in range(1000):
         costs.worked(2.5)
-        if costs.affords(5000, 5000):
+        if costs.pays_to_displace("disk", 5000, 5000):
             costs.budget -= costs.to_save(5000)
             spent += costs.to_save(5000)
     assert spent == pytest.approx(2500 * BUDGET_SHARE, abs=FIRST_BUDGET + costs.to_save(5000))

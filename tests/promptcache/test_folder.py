@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gateway.policy.trail import Content, trail_of
-from gateway.store.states import ABANDONED_SECONDS, Label, StateFolder
+from gateway.promptcache.folder import ABANDONED_SECONDS, Label, StateFolder
+from gateway.promptcache.trail import Content, trail_of
 
 SIZE = 10_000
 

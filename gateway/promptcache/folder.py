@@ -23,7 +23,7 @@ from pathlib import Path
 import structlog
 from pydantic import TypeAdapter
 
-from gateway.policy.trail import Content
+from gateway.promptcache.trail import Content
 from gateway.store.lock import try_lock
 
 log = structlog.get_logger()
@@ -38,7 +38,9 @@ _OURS = re.compile(r"([0-9a-f]{32})(?:\.state|\.json|-(\d{1,18})\.part)")
 
 @dataclass(frozen=True, slots=True)
 class Label:
-    shelf: str
+    """What is known of a saved state without reading it."""
+
+    shelf: str  # a digest of its owner and its terms
     model: str
     key: str
     conversation: int
@@ -50,6 +52,15 @@ class Label:
 
 
 _LABEL = TypeAdapter(Label)
+
+
+def outdates(new: Label, old: Label) -> bool:
+    """Whether it is a later turn of the same conversation."""
+    return (
+        new.shelf == old.shelf
+        and new.content.trail.extends(old.content.trail)
+        and new.content.tokens >= old.content.prompt
+    )
 
 
 class StateFolder:
@@ -134,13 +145,14 @@ class StateFolder:
         for suffix in ("json", "state"):
             (self.path / f"{name}.{suffix}").unlink(missing_ok=True)
 
-    def clear(self, matches: Callable[[Label], bool]) -> None:
+    def clear(self, matches: Callable[[Label], bool]) -> int:
         with self._locked():
             self._list()
-            for name, label in self.labels.items():
-                if matches(label):
-                    self.remove(name)
+            names = [name for name, label in self.labels.items() if matches(label)]
+            for name in names:
+                self.remove(name)
             self._make_room(0)
+        return len(names)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gateway.policy.worth import Costs
-from gateway.store.states import StateFolder
+from gateway.promptcache.costs import Costs
+from gateway.promptcache.folder import StateFolder
 from tests.support.conversations import filler
 from tests.support.node import node, until
 from tests.support.puppet import puppet_model
@@ -11,8 +11,8 @@ from tests.support.puppet import puppet_model
 
 @pytest.mark.parametrize("shared_kv", [True, False])
 async def test_an_emptied_slot_costs_no_other_its_state(tmp_path, monkeypatch, shared_kv):
-    """A shared cache empties idle slots by itself, and /slots goes on showing their requests."""
-    monkeypatch.setattr(Costs, "affords", lambda *_: False)
+    """A shared cache is cleared of idle slots, and the server may empty one unnoticed."""
+    monkeypatch.setattr(Costs, "pays_to_displace", lambda *_: False)
     monkeypatch.setattr(Costs, "lull", lambda *_: 600)
     monkeypatch.setattr(Costs, "worth_saving", lambda *_: True)
     reserved, reserve = [], StateFolder.reserve
@@ -23,10 +23,10 @@ async def test_an_emptied_slot_costs_no_other_its_state(tmp_path, monkeypatch, s
             body = {"prompt": f"{slot} {filler(words, slot)}", "n_predict": 1, "id_slot": slot}
             assert (await running.client.post("/completion", json=body)).status == 200
         if not shared_kv:
-            (backend,) = running.gateway.fleet.prompt_cache.keepers
+            (backend,) = running.gateway.fleet.prompt_cache.managers
             assert (await backend.endpoint.fetch("POST", "/slots/0?action=erase", b"{}", 60)).status == 200
         await running.client.post("/admin/unload", json={"model": "m"})
         await until(lambda: not running.loaded())
-    (label,) = running.gateway.fleet.prompt_cache._folder.labels.values()
+    (label,) = running.gateway.fleet.prompt_cache._tiers.disk.folder.labels.values()
     assert 300 <= label.content.tokens < 600
     assert len(reserved) == (1 if shared_kv else 2)  # in a full folder, each would evict a state

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from typing import NamedTuple
 
-BLOCK_BYTES = 1024
+BLOCK_BYTES, TEXT_BLOCK_BYTES = 1024, 512  # of a chat and of a raw prompt. Saved states depend on them
 BYTES_PER_TOKEN = 4  # until a backend has counted
 
 
@@ -26,17 +26,35 @@ class Trail(NamedTuple):
         """The bytes with which both begin."""
         ours, theirs = self.sums, other.sums
         blocks = bisect_left(range(min(len(ours), len(theirs))), True, key=lambda at: ours[at] != theirs[at])
-        return self.sizes[blocks - 1] if blocks else 0
+        size, running = (self.sizes[blocks - 1], ours[blocks - 1]) if blocks else (0, 0)
+        for short, long in ((self, other), (other, self)):
+            if not isinstance(long, TextTrail) or len(short.sums) != blocks + 1:
+                continue
+            if zlib.crc32(long.text[size : short.size], running) == short.sums[-1]:
+                return short.size
+        return size
 
     def extends(self, other: "Trail") -> bool:
         return 0 < other.size == other.shared(self)
 
 
-def trail_of(parts: Iterable[bytes]) -> Trail:
+class TextTrail(Trail):
+    """That of a raw prompt, with its bytes: one that it goes on from may end in the middle of a block."""
+
+    text: bytes
+
+    @classmethod
+    def of(cls, text: bytes) -> "TextTrail":
+        trail = cls(*trail_of([text], TEXT_BLOCK_BYTES))
+        trail.text = text
+        return trail
+
+
+def trail_of(parts: Iterable[bytes], step: int = BLOCK_BYTES) -> Trail:
     sums, sizes, running, size = [], [], 0, 0
     for part in parts:
-        for at in range(0, len(part), BLOCK_BYTES):
-            block = part[at : at + BLOCK_BYTES]
+        for at in range(0, len(part), step):
+            block = part[at : at + step]
             running, size = zlib.crc32(block, running), size + len(block)
             sums.append(running)
             sizes.append(size)

@@ -1,0 +1,331 @@
+"""Gives each request of one backend a slot with the best state that its owner has, and nobody else's."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from gateway.core.errors import Code, GatewayError
+from gateway.core.types import Json
+from gateway.core.usage import Usage
+from gateway.promptcache.costs import MAX_SECONDS, Costs
+from gateway.promptcache.folder import Label
+from gateway.promptcache.misses import NO_REWIND, UNUSABLE, Miss
+from gateway.promptcache.slot_api import SlotApi
+from gateway.promptcache.slots import Prompt, Slot, choose, in_the_way, must_clear
+from gateway.promptcache.terms import Terms
+from gateway.promptcache.tiers import Saved, Tier, Tiers
+from gateway.promptcache.trail import BYTES_PER_TOKEN, Content
+from gateway.upstream.backend import Backend
+from gateway.upstream.http import AlreadyHung, Stalled, TransportError, Unreachable
+
+TIMED_TOKENS = 16  # reading fewer says little about its speed
+REWIND_SECONDS = 600  # for which a failure to go back in a state is remembered
+HAND_OVER_SECONDS = 2
+SLACK_BYTES = 2**16
+READ_ANEW: Json = {"cache_prompt": False}
+
+
+@dataclass(eq=False, slots=True)
+class Turn:
+    """One request's use of a backend's slots, from its lease to its release."""
+
+    prompt: Prompt
+    fields: Json = field(default_factory=dict)  # that the backend must be sent with it
+    slot: Slot | None = None  # None where the server picks
+    in_slot: int = 0  # tokens of its prompt that were there already
+    restored: Saved | None = None
+    waited: float = 0  # for that
+    miss: Miss | None = None
+    ended: bool = False
+
+
+class SlotManager:
+    def __init__(
+        self,
+        model: str,
+        backend: Backend,
+        api: SlotApi,
+        terms: Terms,
+        tiers: Tiers,
+        peers: Callable[[], Iterable["SlotManager"]],
+    ) -> None:
+        """`peers` gives the backends that could use the same states, this one among them."""
+        self.model, self.terms, self.obstacle = model, terms, terms.obstacle
+        self._limits, self._api, self._tiers, self._peers = backend.capabilities, api, tiers, peers
+        self.slots = [Slot(index) for index in range(backend.capabilities.slots)]
+        self._costs = Costs(terms.bytes_per_token, tiers.copying)
+        self._turns: set[Turn] = set()
+        self._moving = asyncio.Lock()  # held from a look at the slots until the moves have ended
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._lull: asyncio.TimerHandle | None = None
+        self._clocked = 0.0
+        self._no_rewind = (math.inf, 0.0)  # by how many tokens, and until when
+
+    async def begin(self, turn: Turn) -> None:
+        """Returns when the request may be sent. `end` must follow, even if this fails or is cancelled."""
+        if self._lull:
+            self._lull.cancel()
+        try:
+            # A move that is cancelled halfway would leave a slot's owner unknown.
+            await asyncio.shield(self._spawn(self._begin(turn)))
+        except TransportError as failure:  # the request has not been sent, so it is not to blame
+            raise (AlreadyHung if isinstance(failure, Stalled) else Unreachable)(str(failure)) from None
+
+    def end(self, turn: Turn, usage: Usage | None) -> None:
+        """Once the backend has let go of the request. Without `usage`, its answer did not end."""
+        turn.ended, slot = True, turn.slot
+        if turn not in self._turns:
+            return
+        self._clock()
+        self._turns.remove(turn)
+        if slot is None:
+            for each in self.slots:
+                each.owners.add(turn.prompt.owner)
+        else:
+            slot.busy, slot.used = False, self._clocked
+            if usage and usage.prompt and turn.fields:  # it was read anew if there was another's
+                slot.owners = {turn.prompt.owner}
+            if usage and usage.prompt and slot.prompt and turn.prompt.slots == 1:
+                slot.content = Content(turn.prompt.trail, usage.prompt, usage.prompt + usage.generated - 1)
+                self._learn(turn, usage)
+        if self._tiers.disk and not self._turns and not self.obstacle:
+            wait = self._costs.lull(max(each.content.tokens for each in self.slots))
+            self._lull = asyncio.get_running_loop().call_later(wait, lambda: self._spawn(self._back_up(None)))
+
+    async def finish(self, seconds: float) -> None:
+        """Before the backend stops: puts on disk what can be saved in this time, the longest first."""
+        if self._tiers.disk and not self.obstacle:
+            await asyncio.wait([self._spawn(self._back_up(time.monotonic() + seconds))], timeout=seconds)
+        self.close()
+
+    def close(self) -> None:
+        self.obstacle = self.obstacle or "it has stopped"
+        if self._lull:
+            self._lull.cancel()
+
+    async def forget(self, key: str | None) -> int:
+        """Keeps what is in the slots now from being saved. Returns how many conversations that is."""
+        found = [slot for slot in self.slots if slot.prompt and key in (None, slot.prompt.key)]
+        for slot in found:
+            slot.forget()
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=MAX_SECONDS)
+        return len(found)
+
+    async def _begin(self, turn: Turn) -> None:
+        prompt, owner = turn.prompt, turn.prompt.owner
+        tokens = min(prompt.trail.size // BYTES_PER_TOKEN, self._limits.n_ctx)
+        restorable = bool(prompt.trail.size) and not self.obstacle
+        if restorable:
+            await self._gather(prompt, tokens)
+        # A list that began while there was one owner may land in any slot, and would reuse what it finds.
+        while any(each.slot is None and each.prompt.owner != owner for each in self._turns):
+            await asyncio.sleep(0.05)
+        async with self._moving:
+            idle = await self._idle()
+            if turn.ended:
+                return
+            clearing = must_clear(self.slots, tokens, self._limits.kv_tokens)
+            slot = turn.slot = None if prompt.spreads else choose(idle, prompt, tokens, clearing)
+            self._clock()
+            self._turns.add(turn)
+            if slot:
+                slot.busy, turn.in_slot = True, slot.reusable(prompt)
+            for each in in_the_way(idle, slot, prompt, clearing):
+                await self._make_way(each, 0)
+                await self._erase(each)
+                each.forget()
+            if slot is None:
+                return
+            await self._make_way(slot, turn.in_slot)
+            if restorable and (found := self._best(turn)):
+                await self._restore(turn, slot, found)
+            if slot.is_foreign_to(owner):
+                await self._erase(slot)
+            turn.fields = {"id_slot": slot.id} | (READ_ANEW if slot.is_foreign_to(owner) else {})
+            before = turn.restored.label.content if turn.restored else slot.content
+            slot.went_on = prompt.trail.extends(before.trail)
+            slot.owners.add(owner)
+            slot.prompt = prompt if prompt.trail.size else None
+            slot.content = Content(prompt.trail, tokens, tokens)
+
+    async def _idle(self) -> list[Slot]:
+        """The scheduler grants no more slots than there are, so there is one."""
+        taken = await self._api.processing() if any(each.prompt.slots > 1 for each in self._turns) else set()
+        idle = [slot for slot in self.slots if not slot.busy]
+        return [slot for slot in idle if slot.id not in taken] or idle
+
+    async def _gather(self, prompt: Prompt, tokens: int) -> None:
+        """Brings into view the states that other replicas and other gateways have."""
+        shelf, found = self.terms.shelf(prompt.owner), max(slot.reusable(prompt) for slot in self.slots)
+        for peer in self._peers():
+            best = max(peer.slots, key=lambda slot: 0 if slot.busy else slot.reusable(prompt))
+            gain = best.reusable(prompt) - max(found, self._tiers.kept(shelf, prompt.trail))
+            if (
+                peer is not self
+                and not best.busy
+                and peer._costs.worth_saving(best.content.tokens, gain // 2)
+            ):
+                await asyncio.wait([peer._spawn(peer._hand_over(best))], timeout=HAND_OVER_SECONDS)
+        if self._tiers.disk and found < 0.8 * tokens:
+            await self._tiers.disk.refresh(
+                lambda label: label.shelf == shelf and label.content.reusable(prompt.trail) > found
+            )
+
+    async def _hand_over(self, slot: Slot) -> None:
+        async with self._moving:
+            if not slot.busy and not await self._save(slot, "memory"):
+                await self._save(slot, "disk")
+
+    async def _make_way(self, slot: Slot, carried_on: int) -> None:
+        """Saves a conversation that is about to lose all but so many of its tokens, if that pays."""
+        costs, tokens = self._costs, slot.content.tokens
+        if carried_on >= tokens:
+            return
+        at_stake = self._at_stake(slot, carried_on)
+        tier: Tier
+        for tier in ("memory", "disk"):
+            if costs.pays_to_displace(tier, tokens, at_stake, slot.went_on) and await self._save(slot, tier):
+                costs.displaced(tier, tokens, at_stake)
+                return
+
+    async def _back_up(self, deadline: float | None) -> None:
+        """Saves to the disk: until the deadline, or without one for as long as the backend is idle."""
+        self._tiers.write_back(lambda label: label.model == self.model)
+        for slot in sorted(self.slots, key=lambda each: -each.content.tokens):
+            async with self._moving:
+                tokens, at_stake = slot.content.tokens, self._at_stake(slot, on_disk=True)
+                ends = time.monotonic() + self._costs.to_save(tokens)
+                in_time = ends < deadline if deadline else not self._turns
+                if in_time and not slot.busy and self._costs.worth_saving(tokens, at_stake, not deadline):
+                    await self._save(slot, "disk")
+
+    def _at_stake(self, slot: Slot, carried_on: int = 0, on_disk: bool = False) -> int:
+        if not slot.prompt:
+            return 0
+        kept = self._tiers.kept(self.terms.shelf(slot.prompt.owner), slot.content.trail, on_disk)
+        return slot.content.tokens - max(carried_on, kept)
+
+    async def _save(self, slot: Slot, tier: Tier) -> bool:
+        prompt, content, costs = slot.prompt, slot.content, self._costs
+        size = int(content.tokens * costs.bytes_per_token) + SLACK_BYTES
+        room = (
+            size <= min(self.terms.memory, self._tiers.memory.limit())
+            if tier == "memory"
+            else self._tiers.disk
+        )
+        if self.obstacle or not room or not prompt or slot.is_foreign_to(prompt.owner):
+            return False
+        shelf, seconds = self.terms.shelf(prompt.owner), costs.reading(1)
+        label = Label(shelf, self.model, prompt.key, prompt.conversation, content, seconds, size, time.time())
+
+        async def write(file: Path) -> Label:
+            saved = await self._api.save(slot.id, file)
+            if not saved.size:
+                raise OSError("the backend could not write it; is the disk full?")
+            if not saved.tokens or not slot.prompt:  # the server had emptied the slot, or it was cleared
+                raise LookupError
+            costs.copied(tier, saved.seconds, saved.size, saved.tokens)
+            # The counts were guessed if the answer did not end.
+            read = min(content.prompt, saved.tokens) if content.tokens > content.prompt else saved.tokens
+            slot.content = Content(content.trail, read, saved.tokens)
+            return replace(label, content=slot.content, size=saved.size)
+
+        try:
+            await self._tiers.save(tier, label, write)
+        except LookupError:
+            slot.forget()
+        except (OSError, GatewayError) as error:
+            self._tiers.count(self.model, "save", tier, error)
+            self._note_refusal(error)
+        else:
+            return True
+        return False
+
+    async def _erase(self, slot: Slot) -> None:
+        try:
+            await self._api.erase(slot.id)
+        except GatewayError as error:
+            self._note_refusal(error)
+        else:
+            slot.owners = set()
+
+    def _note_refusal(self, error: Exception) -> None:
+        if isinstance(error, GatewayError) and error.code is Code.UNSUPPORTED_BY_BACKEND:
+            self.obstacle = self.obstacle or "this engine cannot save it"
+
+    def _best(self, turn: Turn) -> Saved | None:
+        """The state that spares the most time, if any does."""
+        best, most, (rewind, until) = None, 0.0, self._no_rewind
+        for saved in self._tiers.under(self.terms.shelf(turn.prompt.owner)):
+            label = saved.label
+            tokens = label.content.reusable(turn.prompt.trail)
+            spared = self._costs.spared_by(saved.tier, label, tokens - turn.in_slot)
+            if spared <= most or label.content.tokens > self._limits.n_ctx:
+                continue
+            if label.content.tokens - tokens >= rewind and time.monotonic() < until:
+                turn.miss = NO_REWIND
+            elif best is None or tokens > best.label.content.reusable(turn.prompt.trail):
+                best, most = saved, spared
+        return best
+
+    async def _restore(self, turn: Turn, slot: Slot, saved: Saved) -> None:
+        began, label = time.monotonic(), saved.label
+        slot.owners.add(turn.prompt.owner)
+        try:
+            async with self._tiers.reading(saved) as file:
+                if self.terms.has_checkpoints:  # it would go on from one of the slot's last conversation
+                    await self._api.overwrite(slot.id)
+                copied = await self._api.restore(slot.id, file)
+        except (OSError, GatewayError, TransportError) as error:
+            self._tiers.count(self.model, "restore", saved.tier, error)
+            turn.miss = UNUSABLE
+            if isinstance(error, TransportError):
+                if not isinstance(error, Stalled | Unreachable):
+                    await self._tiers.discard(saved)  # it may be what the backend died of
+                raise
+        else:
+            slot.owners = {turn.prompt.owner}
+            self._costs.copied(saved.tier, copied.seconds, label.size, label.content.tokens)
+            self._costs.reading.note(label.content.prompt * label.token_seconds, label.content.prompt)
+            self._tiers.count(self.model, "restore", saved.tier)
+            turn.restored, turn.waited, turn.miss = saved, time.monotonic() - began, None
+
+    def _learn(self, turn: Turn, usage: Usage) -> None:
+        if (read := usage.prompt - usage.cached) >= TIMED_TOKENS:
+            self._costs.reading.note(usage.prompt_seconds, read)
+        if not turn.restored:
+            return
+        tier, _, label = turn.restored
+        expected = min(label.content.reusable(turn.prompt.trail), usage.prompt)
+        if 2 * usage.cached < expected:
+            turn.restored, turn.miss = None, NO_REWIND
+            if (rewind := label.content.tokens - expected) > 0 and self.terms.has_checkpoints:
+                self._no_rewind = rewind, time.monotonic() + REWIND_SECONDS
+            return
+        gained = max(usage.cached - turn.in_slot, 0)
+        spared = max(gained * label.token_seconds - turn.waited, 0)
+        self._costs.spared(spared)
+        if tier == "disk":
+            self._tiers.metrics.cache_restored.labels(self.model).inc(gained)
+            self._tiers.metrics.cache_spared.labels(self.model).inc(spared)
+
+    def _clock(self) -> None:
+        before, self._clocked = self._clocked, time.monotonic()
+        if self._turns:
+            self._costs.worked(self._clocked - before)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def reap(task: asyncio.Task[None]) -> None:
+            self._tasks.remove(task)
+            with contextlib.suppress(TransportError, asyncio.CancelledError):  # the pool sees to the backend
+                task.result()
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(reap)
+        return task
