@@ -84,5 +84,6 @@ async def check_answer(endpoint: Endpoint, kind: Kind, patience: float) -> None:
     response = await endpoint.fetch("POST", "/completion", orjson.dumps(_UNDER_A_GRAMMAR), patience)
     if response.status != 200:
         raise from_response(response.status, response.body)
-    if orjson.loads(response.body).get("content") != _WORD:
+    # Flags in `args` may cut the answer short, or show the token that ends it.
+    if not (said := orjson.loads(response.body).get("content")) or not _WORD.startswith(said[: len(_WORD)]):
         raise ValueError("its answer does not obey a grammar")

@@ -79,15 +79,11 @@ class Costs:
         if tier == "disk" or 2 * at_stake <= tokens:
             self.budget -= self.to_save(tokens, tier)
 
-    def spared_by(self, tier: str, label: Label, tokens: int) -> float:
-        """The seconds that a restore spares, if so many more tokens are then reused."""
-        spared = tokens * label.token_seconds - self._copying[tier](label.size) - ROUND_TRIPS
-        # A copy in memory is quick, so a rate that was only guessed must not keep it from being used.
-        return (
-            max(spared, tokens * 1e-9)
-            if tier == "memory" and tokens > NOTICED * label.content.tokens
-            else spared
-        )
+    def pays_to_restore(self, tier: str, label: Label, tokens: int) -> bool:
+        """If so many more tokens are then reused. A copy from memory is quick, whatever was guessed."""
+        if tier == "memory" and tokens > NOTICED * label.content.tokens:
+            return True
+        return tokens * label.token_seconds > self._copying[tier](label.size) + ROUND_TRIPS
 
     def worked(self, seconds: float) -> None:
         self.budget = min(self.budget + BUDGET_SHARE * seconds, MAX_BUDGET)

@@ -187,9 +187,9 @@ class SlotManager:
         costs, tokens = self._costs, slot.content.tokens
         if carried_on >= tokens:
             return
-        at_stake = self._at_stake(slot, carried_on)
         tier: Tier
         for tier in ("memory", "disk"):
+            at_stake = self._at_stake(slot, carried_on, "memory" if tier == "memory" else None)
             if costs.pays_to_displace(tier, tokens, at_stake, slot.went_on) and await self._save(slot, tier):
                 costs.displaced(tier, tokens, at_stake)
                 return
@@ -199,16 +199,17 @@ class SlotManager:
         self._tiers.write_back(lambda label: label.model == self.model)
         for slot in sorted(self.slots, key=lambda each: -each.content.tokens):
             async with self._moving:
-                tokens, at_stake = slot.content.tokens, self._at_stake(slot, on_disk=True)
+                tokens, at_stake = slot.content.tokens, self._at_stake(slot, 0, "disk")
                 ends = time.monotonic() + self._costs.to_save(tokens)
                 in_time = ends < deadline if deadline else not self._turns
                 if in_time and not slot.busy and self._costs.worth_saving(tokens, at_stake, not deadline):
                     await self._save(slot, "disk")
 
-    def _at_stake(self, slot: Slot, carried_on: int = 0, on_disk: bool = False) -> int:
+    def _at_stake(self, slot: Slot, carried_on: int, tier: Tier | None) -> int:
+        """Its tokens that are neither carried on nor in that tier, or for None in any."""
         if not slot.prompt:
             return 0
-        kept = self._tiers.kept(self.terms.shelf(slot.prompt.owner), slot.content.trail, on_disk)
+        kept = self._tiers.kept(self.terms.shelf(slot.prompt.owner), slot.content.trail, tier)
         return slot.content.tokens - max(carried_on, kept)
 
     async def _save(self, slot: Slot, tier: Tier) -> bool:
@@ -260,26 +261,27 @@ class SlotManager:
             self.obstacle = self.obstacle or "this engine cannot save it"
 
     def _best(self, turn: Turn) -> Saved | None:
-        """The state that spares the most time, if any does."""
-        best, most, (rewind, until) = None, 0.0, self._no_rewind
+        """The state with the most of its prompt, among those that pay."""
+        (rewind, until), found = self._no_rewind, dict[tuple[int, int], Saved]()
         for saved in self._tiers.under(self.terms.shelf(turn.prompt.owner)):
-            label = saved.label
-            tokens = label.content.reusable(turn.prompt.trail)
-            spared = self._costs.spared_by(saved.tier, label, tokens - turn.in_slot)
-            if spared <= most or label.content.tokens > self._limits.n_ctx:
+            content = saved.label.content
+            tokens = content.reusable(turn.prompt.trail)
+            pays = self._costs.pays_to_restore(saved.tier, saved.label, tokens - turn.in_slot)
+            if not pays or content.tokens > self._limits.n_ctx:
                 continue
-            if label.content.tokens - tokens >= rewind and time.monotonic() < until:
+            if content.tokens - tokens >= rewind and time.monotonic() < until:
                 turn.miss = NO_REWIND
-            elif best is None or tokens > best.label.content.reusable(turn.prompt.trail):
-                best, most = saved, spared
-        return best
+            else:
+                found.setdefault((tokens, -content.tokens), saved)
+        return found[max(found)] if found else None
 
     async def _restore(self, turn: Turn, slot: Slot, saved: Saved) -> None:
         began, label = time.monotonic(), saved.label
         slot.owners.add(turn.prompt.owner)
         try:
             async with self._tiers.reading(saved) as file:
-                if self.terms.has_checkpoints:  # it would go on from one of the slot's last conversation
+                # A restore leaves the slot's old checkpoints on some builds, and no adapters on others.
+                if self.terms.has_checkpoints or self.terms.adapters:
                     await self._api.overwrite(slot.id)
                 copied = await self._api.restore(slot.id, file)
         except (OSError, GatewayError, TransportError) as error:

@@ -39,10 +39,11 @@ class Tiers:
         if self.disk:
             yield from (Saved("disk", *each) for each in self.disk.labels.items() if each[1].shelf == shelf)
 
-    def kept(self, shelf: str, trail: Trail, on_disk: bool = False) -> int:
+    def kept(self, shelf: str, trail: Trail, tier: Tier | None = None) -> int:
         """The most tokens of a prompt that a state has, counting those that are on their way."""
-        labels = [each.label for each in self.under(shelf) if each.tier == "disk" or not on_disk]
-        labels += [each for each in self.disk.arriving.values() if each.shelf == shelf] if self.disk else []
+        labels = [each.label for each in self.under(shelf) if tier in (None, each.tier)]
+        if self.disk and tier != "memory":
+            labels += [each for each in self.disk.arriving.values() if each.shelf == shelf]
         return max((each.content.reusable(trail) for each in labels), default=0)
 
     async def save(self, tier: Tier, expected: Label, write: Write) -> None:
@@ -65,7 +66,7 @@ class Tiers:
         due = [
             (name, label)
             for name, label in self.memory.labels.items()
-            if matches(label) and self.kept(label.shelf, label.content.trail, True) < label.content.tokens
+            if matches(label) and self.kept(label.shelf, label.content.trail, "disk") < label.content.tokens
         ]
         for name, label in due[:most] if self.disk else ():
             assert self.disk is not None

@@ -94,8 +94,9 @@ def running(fetched, folder):
         "shared": roomy(shared_kv=True, slots=4),
         "cramped": roomy(slots=1, args=[*ONE_THREAD, "--cache-ram", "0"]),
         "pair": roomy(slots=1, replicas=2),
-        "recurrent": hollow_model("mamba-tiny", context=4096, slots=1),
-        "windowed": hollow_model("gemma3-tiny", context=4096, slots=1),
+        # That build saves no checkpoints, so these two cannot go back in a restored state.
+        "recurrent": hollow_model("mamba-tiny", context=4096, slots=1, llama_build=9222),
+        "windowed": hollow_model("gemma3-tiny", context=4096, slots=1, llama_build=9222),
     }
     with Served(
         {"models": models, "api_keys": KEYS, "open": ["slots"]} | cached_in(folder), key="ann"
@@ -276,7 +277,9 @@ def test_a_turn_after_a_swap_reads_a_tenth_at_most(fetched, tmp_path, kind):
 
 def test_a_conversation_with_an_image_is_restored(fetched, tmp_path):
     image = {"type": "image_url", "image_url": {"url": png_url("red")}}
-    with Served({"models": {"chat": vision_model(tmp_path)}} | cached_in(tmp_path / "prompts")) as served:
+    with Served(
+        {"models": {"chat": vision_model(tmp_path) | {"context": 512}}} | cached_in(tmp_path / "prompts")
+    ) as served:
         conversation = Conversation(19, tokens=300)
         conversation.messages += [
             {"role": "user", "content": [image]},

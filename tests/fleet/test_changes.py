@@ -7,7 +7,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from aiohttp import web
 
+from gateway.core.model import Kind
+from gateway.fleet.changes import check_answer
+from gateway.upstream.http import Endpoint
 from tests.support.answers import chat, stream
 from tests.support.puppet import SMALL_TALK, puppet, puppet_model
 from tests.support.served import Served, until
@@ -92,16 +96,25 @@ def test_a_switch_of_engine_and_back_and_three_bad_changes_cost_no_request(fetch
         assert str(half) in psutil.Process(served.pids("chat")[0]).cmdline()
 
 
-def test_an_engine_that_loads_and_ignores_grammars_is_refused(fetched, tmp_path):
+async def test_a_server_that_ignores_grammars_fails_the_trial(aiohttp_server):
+    async def answer(request):
+        return web.json_response({"content": " there!"})
+
+    (app := web.Application()).router.add_post("/completion", answer)
+    with pytest.raises(ValueError, match="does not obey"):
+        await check_answer(Endpoint(str((await aiohttp_server(app)).make_url(""))), Kind.CHAT, 60)
+
+
+def test_a_reload_says_what_was_refused_until_that_is_taken_back(fetched):
     good = puppet_model(preload=True)
-    embeds = wrapper(tmp_path, fetched[None].server, 'set -- "$@" --n-predict 0 --reranking')
     with Served({"models": {"chat": good}}) as served:
         pids = served.pids("chat")
-        served.write_config({"models": {"chat": good}, "llama_server": embeds})
-        assert "fails a small request" in served.http.post("/admin/reload").json()["refused"]["chat"]
-        assert served.pids("chat") == pids
+        served.write_config({"models": {"chat": good}, "llama_build": "b1"})
+        assert "b1" in served.http.post("/admin/reload").json()["refused"]["chat"]
         served.reconfigure({"models": {"chat": good}})
         assert served.model("chat")["change_error"] is None and served.pids("chat") == pids
+        served.reconfigure({"models": {"chat": good | {"args": [*good["args"], "--special", "-n", "2"]}}})
+        assert served.model("chat")["change_error"] is None and served.pids("chat") != pids
 
 
 def test_a_model_that_is_not_loaded_returns_to_what_worked_at_its_next_request(fetched, tmp_path):

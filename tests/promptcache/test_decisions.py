@@ -94,7 +94,7 @@ def rates():
 
 
 def pays_to_restore(costs, size, reading):
-    return costs.spared_by("disk", Label("", "", "", 0, Content(), reading, size, 0), 1) > 0
+    return costs.pays_to_restore("disk", Label("", "", "", 0, Content(), reading, size, 0), 1)
 
 
 def measured(token_seconds, byte_seconds):
