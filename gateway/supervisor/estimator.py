@@ -14,7 +14,7 @@ from cachetools import TTLCache
 from gateway.config import flags
 from gateway.core.errors import GatewayError
 from gateway.policy.place import HOST
-from gateway.supervisor import footprint
+from gateway.supervisor import footprint, tuning
 from gateway.supervisor.command import Launch
 from gateway.supervisor.process import output_of
 
@@ -77,7 +77,11 @@ class Estimator:
             found = await rows("--parallel", launch.slots, *unified)
         if not found or found.keys() - {"Host", *launch.gpus}:
             return None
-        return Counter({HOST if name == "Host" else name: sum(sizes) for name, sizes in found.items()})
+        found = {HOST if name == "Host" else name: sizes for name, sizes in found.items()}
+        total = Counter({name: sum(sizes) for name, sizes in found.items()})
+        if outputs := tuning.outputs(launch):  # the estimator has room for those of a whole batch
+            total -= footprint.unused_logits(launch, outputs, {name: row[2] for name, row in found.items()})
+        return total
 
     async def _ask(
         self,

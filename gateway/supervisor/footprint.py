@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 from gateway.config import flags
@@ -30,6 +30,13 @@ def guess(launch: Launch) -> Counter[str]:
 
 def cache_bytes(launch: Launch) -> int:
     return sum(_cache_bytes(launch, layer) for layer in launch.model.shape.layers)
+
+
+def unused_logits(launch: Launch, outputs: int, compute: Mapping[str, int]) -> Counter[str]:
+    """What an estimate of compute buffers holds for logits beyond the `outputs` that a server keeps."""
+    (logits, work), home = _compute_bytes(launch), _homes(launch)[-1]
+    spare = logits - logits * outputs // _batch(launch)
+    return +Counter({home: min(spare, compute.get(home, 0) - work)})
 
 
 def projector_bytes(launch: Launch) -> Counter[str]:

@@ -8,6 +8,7 @@ from gateway.supervisor.command import Launch
 # and the ngram-map kinds one for each slot, so a key could time what another key had sent.
 NGRAMS = "ngram-simple"
 MTP = "draft-mtp"
+PLAIN_DRAFT = "draft-simple"
 MATCHED, DRAFTED = 6, 16  # tokens that must repeat earlier text, and tokens that are then guessed
 MTP_DRAFTED = 3  # llama.cpp's default
 PHYSICAL_BATCH = 512  # likewise
@@ -36,6 +37,12 @@ def drafted(launch: Launch) -> int:
     return max(given * (NGRAMS in kinds), MTP_DRAFTED * (MTP in kinds))
 
 
+def outputs(launch: Launch) -> int | None:
+    """The most tokens of a batch that the server keeps logits for, where that is known."""
+    known = _KEEPS_LOGPROBS in launch.build.flags and not _drafts_by_args(launch)
+    return launch.slots * (1 + drafted(launch)) if known else None
+
+
 def batch(launch: Launch, cores: int) -> int | None:
     """The tokens that are read between two tokens of a stream beside them. None leaves llama.cpp's 2,048.
 
@@ -59,6 +66,8 @@ def tuning_flags(launch: Launch, cores: int) -> list[str]:
     words: list[object] = []
     if kinds := speculation(launch):
         words += ["--spec-type", ",".join(kinds)]
+    if _is_plain_draft(launch):  # newer builds would load it, and not use it
+        words += ["--spec-type", PLAIN_DRAFT]
     for names, size in ((flags.NGRAM_MATCHED, MATCHED), (flags.NGRAM_DRAFTED, DRAFTED)):
         if NGRAMS in kinds and not flags.has(launch.args, names):
             words += [names[0], size]
@@ -79,6 +88,14 @@ def _is_ours(launch: Launch) -> bool:
 
 def _drafts_by_args(launch: Launch) -> bool:
     return flags.has(launch.args, flags.SPECULATION + flags.DRAFT + flags.HUB_DRAFT)
+
+
+def _is_plain_draft(launch: Launch) -> bool:
+    """Whether `args` name a whole model as a draft, but no kind. llama.cpp recognizes a head by itself."""
+    if not (draft := launch.draft) or flags.has(launch.args, flags.SPECULATION):
+        return False
+    is_head = draft.shape.mtp_layers or draft.card.architecture in ("dflash", "eagle3")
+    return not is_head and PLAIN_DRAFT in launch.build.speculations
 
 
 def _loses(launch: Launch) -> bool:
