@@ -16,7 +16,9 @@ _NO_TIMINGS: Json = {}
 
 class ChoiceStream(Generative):
     # It starts at the colon, because a search for one literal first byte takes half the time.
-    notable = re.compile(rb':(?:(?<=reason":) ?"|(?<="usage":) ?\{|(?<=_calls":)|(?<=error":)| ?\[DONE\])')
+    notable = re.compile(
+        rb':(?:(?<=data:) null|(?<=reason":) ?"|(?<="usage":) ?\{|(?<=_calls":)|(?<=error":)| ?\[DONE\])'
+    )
     terminator = sse.DONE
     object: str
 

@@ -68,7 +68,7 @@ class Native(Generative):
     api = "native"
     path = "/completion"
     framing = LLAMA
-    notable = re.compile(rb'"stop": ?true|error":|\[DONE\]')
+    notable = re.compile(rb'"stop": ?true|error":|\[DONE\]|data: null')
 
     def read(self, body: Json) -> Reading:
         return _read(body, body.get("prompt"), body.get("prompt"))

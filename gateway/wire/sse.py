@@ -34,7 +34,7 @@ def split(events: bytes) -> list[bytes]:
 
 
 def decode(event: bytes) -> Json | None:
-    """The data of one event; None for a comment or `[DONE]`. Raises ValueError if it is no JSON object."""
+    """The data of one event; None for one that says nothing. Raises ValueError if it is no JSON object."""
     if event.startswith(b"data: {"):  # nearly always it is one line of JSON, and nothing else
         try:
             plain: Json = orjson.loads(event[6:])
@@ -43,7 +43,7 @@ def decode(event: bytes) -> Json | None:
             pass  # several lines, or a stray byte
     lines = event.rstrip(b"\n").split(b"\n")
     text = b"\n".join(line.partition(b":")[2] for line in lines if line.startswith(b"data:"))
-    if text.strip() in (b"", b"[DONE]"):
+    if text.strip() in (b"", b"[DONE]", b"null"):  # llama-server sends null as it begins a later prompt
         return None
     try:
         data = orjson.loads(text)

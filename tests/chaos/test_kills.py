@@ -42,6 +42,8 @@ def complete(gateway, fields):
 def test_a_deadly_request_is_refused_or_made_harmless(request, build, name):
     gateway = request.getfixturevalue(build)
     fields, expected = KILLS[name]
+    if build == "gateway" and "post_sampling_probs" in fields:
+        expected = "invalid_request"  # it speculates, and drafted tokens have none
     pids = gateway.pids("chat")
     answer = complete(gateway, fields)
     assert (answer.code or answer.text) == expected

@@ -25,6 +25,7 @@ def pool(fetched):
         "chat": chat_model(preload=True),
         "pair": chat_model(replicas=2),
         "trusting": chat_model(validate=False),
+        "mortal": chat_model(validate=False, llama_build=9222),  # newer builds survive DEADLY
     }
     for model in models.values():
         model["args"] += ["--batch-size", "32"]  # on a busy machine, a whole prompt may outlast the stall
@@ -83,7 +84,9 @@ def test_a_raw_completion_continues(pool, path):
 
 
 def test_constrained_output_goes_on_under_the_rest_of_its_schema(pool):
-    _, answer = disturbed(pool, CHAT, chat(json_schema=NUMBERS, max_tokens=80, cache_prompt=False))
+    unfenced = [["`" * count, -100] for count in (1, 2, 3)]  # a fence is not sent, so no prefill has it
+    body = chat(json_schema=NUMBERS, max_tokens=80, cache_prompt=False, logit_bias=unfenced)
+    _, answer = disturbed(pool, CHAT, body)
     assert json.loads(answer.text) == ["alpha beta"] * 6
 
 
@@ -113,10 +116,12 @@ def test_a_plain_request_is_retried(pool):
         assert read(pending.result()).text == calm.text != ""
 
 
-@pytest.mark.parametrize("poison", [DEADLY, HANGING], ids=["crash", "stall"])
-def test_a_poison_request_is_quarantined_and_its_neighbour_is_served(impatient, poison):
-    served, body = impatient, chat(model="trusting", max_tokens=8, **poison)
-    innocent = RECITE | {"model": "trusting"}
+@pytest.mark.parametrize(
+    ("model", "poison"), [("mortal", DEADLY), ("trusting", HANGING)], ids=["crash", "stall"]
+)
+def test_a_poison_request_is_quarantined_and_its_neighbour_is_served(impatient, model, poison):
+    served, body = impatient, chat(model=model, max_tokens=8, **poison)
+    innocent = RECITE | {"model": model}
     calm = undisturbed(served, CHAT, innocent)
     with ThreadPoolExecutor() as threads:
         pending = []
@@ -125,10 +130,10 @@ def test_a_poison_request_is_quarantined_and_its_neighbour_is_served(impatient, 
         )
         assert read(pending[0].result()).code == "request_quarantined"
     assert (neighbour.text, neighbour.error) == (calm.text, None)
-    before = until(lambda: served.pids("trusting"))
+    before = until(lambda: served.pids(model))
     assert read(served.post(CHAT, body | {"stream": True})).code == "request_quarantined"
     assert read(served.post(CHAT, innocent | {"max_tokens": 1})).status == 200
-    assert served.pids("trusting") == before
+    assert served.pids(model) == before
 
 
 def test_a_backend_that_is_told_to_stop_blames_nobody(impatient):

@@ -271,3 +271,15 @@ def test_values_that_newer_builds_refuse_keep_their_meaning(request, build):
     options = {"repeat_last_n": -1, "num_predict": -2, "top_k": -1}
     said = served.post("/api/chat", chat(stream=False, options=options)).json()
     assert said["message"]["content"] == SMALL_TALK
+
+
+@pytest.mark.parametrize("path", ["/completion", "/v1/completions"])
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_list_of_prompts_is_answered_without_the_servers_null_events(puppet_gateway, path, streams):
+    body = {"model": "chat", "prompt": ["One", "Two", "Three"], "temperature": 0, "stream": streams}
+    response = puppet_gateway.post(path, body)
+    assert response.status_code == 200 and "data: null" not in response.text
+    if path == "/completion" and not streams:
+        assert [each["content"] for each in response.json()] == [SMALL_TALK] * 3
+    else:
+        assert sorted(read(response).text) == sorted(SMALL_TALK * 3)  # the three are interleaved
