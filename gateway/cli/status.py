@@ -78,6 +78,8 @@ def _cautions(status: Json) -> Iterator[str]:
     for model in status["models"]:
         if fault := model.get("change_error"):
             yield f"A change to {model['name']} was refused, so it runs as before: {fault}"
+        if (note := model.get("cache_note")) and not model.get("base"):
+            yield f"Prompt cache of {model['name']}: {note}"
     if (caller := status.get("caller")) and not caller["admin"]:
         yield f"`{caller['name']}` is no admin, and sees only its own models, slots and refusals."
 

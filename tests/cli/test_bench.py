@@ -98,8 +98,10 @@ def test_status_leads_with_a_slow_engine_and_a_refused_change():
         MODEL, speculation="ngram-simple", speeds=Speeds(45.04), changing=True, change_error="no\x1b"
     )
     fleet = orjson.loads(orjson.dumps(FleetStatus("node", True, (model,), engines=(SLOW,))))
+    fleet["models"][0]["cache_note"] = "not saved"
     top, _, rest = status.render(fleet | {"draining": False, "events": []}).partition("\n\n")
     assert SLOW.advice in top and "A change to m was refused" in top and "\x1b" not in top
+    assert "Prompt cache of m: not saved" in top
     assert "trying a change" in rest and "m e ngram-simple 45.0 tok/s -" in " ".join(rest.split())
 
 

@@ -132,10 +132,10 @@ def test_a_slow_engine_a_refused_change_and_speeds_are_shown_as_text(browser, no
     status["engines"] = [{"name": "old", "kernels": [], "advice": "Run <b>engine build</b>."}]
     for model in status["models"]:
         model |= {"engine": "old", "speculation": "ngram-simple", "changing": True, "change_error": "<i>no"}
-        model["speeds"] = {"reading": 45.04, "writing": 15.5}
+        model |= {"speeds": {"reading": 45.04, "writing": 15.5}, "cache_note": "not saved"}
     with opened(browser, node.url) as page:
         page.route("**/status", lambda route: route.fulfill(json=status))
         expect(page.locator("#notices")).to_contain_text("Run <b>engine build</b>.")
         expect(page.locator("#alerts")).to_contain_text(re.compile("2 changes refused.*Slow engine"))
         facts = "trying a change.*engine old · speculation ngram-simple · reads 45 tok/s · writes 15.5.*<i>no"
-        expect(model_row(page, "chat")).to_contain_text(re.compile(facts))
+        expect(model_row(page, "chat")).to_contain_text(re.compile(facts + ".*Prompt cache: not saved"))

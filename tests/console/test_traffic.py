@@ -179,7 +179,7 @@ def test_a_slow_request_says_where_its_time_went(admin_page, team):
 
 
 def test_usage_stands_against_its_budget_and_the_cache_shows_what_was_reused(admin_page, team):
-    chat(team)
+    *_, again = (ask(team, "app-key", f"turn-{turn}") for turn in (1, 2))  # keys share no prompts
     usage = ask(team, "batch-key", "spend-1").json()["usage"]
     prompt, generated = usage["prompt_tokens"], usage["completion_tokens"]
     admin_page.get_by_label("Days of usage").select_option("7 days")
@@ -187,8 +187,8 @@ def test_usage_stands_against_its_budget_and_the_cache_shows_what_was_reused(adm
         f"budget spent1 request · {prompt} in · {generated} out{prompt + generated} of 20 tokens this month"
     )
     expect(admin_page.locator("#cache")).to_contain_text(re.compile(r"[1-9]\d*% reused"))
-    admin_page.get_by_label("Request id").fill("spend-1")
-    cached = usage["prompt_tokens_details"]["cached_tokens"]
+    admin_page.get_by_label("Request id").fill("turn-2")
+    cached = again.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
     expect(admin_page.locator("#requests .story")).to_contain_text(f"{cached} tokens reused from memory")
     admin_page.get_by_label("Request id").clear()
 

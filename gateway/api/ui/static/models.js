@@ -47,6 +47,7 @@ function modelRow(model, variants, controls) {
     variants.length && part("variants", "ul", { class: "chips", "aria-label": "Variants" }, variants.map(variantChip)),
     replicas.length && part("replicas", "ul", { class: "chips", "aria-label": "Replicas" }, troubledFirst(replicas, replicaChip)),
     model.change_error && part("refused", "div", {}, notice("bad", "A change was refused, so it runs as before", el("pre", {}, model.change_error))),
+    model.cache_note && part("cache", "p", { class: "notice idle" }, `Prompt cache: ${model.cache_note}`),
     model.error && part("error", "div", {}, notice("bad", model.loaded ? "A replica does not load" : "It does not load", el("pre", {}, model.error))),
   );
 }
