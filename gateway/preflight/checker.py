@@ -40,10 +40,12 @@ class Checker:
             if found.output:
                 raise conflict("`grammar_lazy`", "a schema", "grammar_lazy")
             grammar = None  # it holds only from its trigger on
-        output = await self._check_schema(found.output, limit, tool=False) if found.output else None
+        output = (
+            await self._check_schema(found.output, target.owner, limit, tool=False) if found.output else None
+        )
         tools, left = {}, limit
         for name, site in found.tools.items():
-            tools[name] = await self._check_schema(site, left, tool=True)
+            tools[name] = await self._check_schema(site, target.owner, left, tool=True)
             left -= len(tools[name].original)
         return Contract(target, grammar, for_backend, tuple(banned), output, tools, found.must_call)
 
@@ -103,7 +105,7 @@ class Checker:
                 )
         return results
 
-    async def _check_schema(self, site: Site, limit: int, tool: bool) -> CheckedSchema:
+    async def _check_schema(self, site: Site, owner: str, limit: int, tool: bool) -> CheckedSchema:
         # A copy, since what orjson returns holds at least 4 KiB, and the cache would keep it.
         original = bytes(memoryview(orjson.dumps(site.schema)))
         _check_size(len(original), limit, "tools" if tool else site.param)
@@ -112,7 +114,7 @@ class Checker:
             return await self._sandbox.check(schemas.prepare, original, tool, overrun=_unsupported)
 
         try:
-            rewrite = await self._cache.get(("schema", tool, original), len(original), prepare)
+            rewrite = await self._cache.get(("schema", owner, tool, original), len(original), prepare)
         except GatewayError as error:
             raise error.with_details(param=site.param) from None
         return CheckedSchema(site, original, rewrite)

@@ -28,12 +28,13 @@ PROBE_TRIES = 2  # a 500 is no verdict on a grammar
 
 @dataclass(frozen=True)
 class Target:
-    """The backend that a grammar is meant for."""
+    """The backend that a grammar is meant for, and who asks."""
 
     identity: str  # of the build and the vocabulary
     library: Path | None  # None where libllama is out of reach, so that the backend is probed
     n_vocab: int | None
     ask: AskBackend
+    owner: str = ""  # verdicts are kept by it, or a quick one would show what another key has sent
 
     async def learn(self, path: str, body: Json) -> Json:
         """Asks a question that the gateway wrote, so that no error in return is the client's fault."""
@@ -59,7 +60,7 @@ class Grammars:
         """The text to forward, or raises `invalid_grammar` or `unsafe_grammar`."""
         if not text:  # llama-server's way to say that there is no grammar
             return text
-        key = ("grammar", target.identity, text)
+        key = ("grammar", target.owner, target.identity, text)
         return await self._cache.get(key, sys.getsizeof(text), lambda: self._admit(text, target)) or text
 
     async def check_triggers(self, body: Json, target: Target) -> list[int]:
@@ -86,7 +87,8 @@ class Grammars:
             return " ".join(map(str, await self._run(triggers.overruns, openings, lexer.clean(text), pieces)))
 
         size = sys.getsizeof(text) + sum(2 * sys.getsizeof(trigger.value) for trigger in active)
-        return _tokens(await self._cache.get(("triggers", target.identity, text, active), size, compute))
+        key = ("triggers", target.owner, target.identity, text, active)
+        return _tokens(await self._cache.get(key, size, compute))
 
     async def hidden_tokens(self, text: str, target: Target) -> list[int]:
         """The control tokens with which a model could meet the grammar, though no answer would show them."""
@@ -107,7 +109,8 @@ class Grammars:
             hidden = await self._cache.get(("hidden", target.identity), 0, read)
             return " ".join(str(token) for token, piece in hidden.items() if spells(piece))
 
-        return _tokens(await self._cache.get(("bans", target.identity, text), sys.getsizeof(text), compute))
+        key = ("bans", target.owner, target.identity, text)
+        return _tokens(await self._cache.get(key, sys.getsizeof(text), compute))
 
     async def match(self, text: str, samples: list[str], target: Target, ahead: bool = False) -> list[Json]:
         """For each sample, whether the grammar takes it, and if not, where it stops and why."""
@@ -172,7 +175,7 @@ class Grammars:
             answer = await _generate(target, grammar, n_predict=1, logit_bias=[[token, 1000]])
             return answer.get("tokens") == [token]
 
-        return await self._cache.get(("token", target.identity, token), 0, compute)
+        return await self._cache.get(("token", target.owner, target.identity, token), 0, compute)
 
     async def _spell_grammar(self, text: str, target: Target) -> str:
         await self.check(text, target)
