@@ -105,8 +105,9 @@ async def measure(scale: Scale, model: Path | None = None) -> Result:
     columns = {"Writes": writing, "Reads": reading, "Rewrites": rewriting, "Four streams": four}
     columns |= {"Reads beside a stream": long, "Longest gap, s": gap}
     rows = [[name, *(_spread(each.get(name)) for each in columns.values())] for name in servers]
+    engine = Path(status["engine"]).name  # the user's own server goes by its path
     note = (
-        f"{model.name} ({read_card(model).quantization}), on engine {status['engine']} with speculation "
+        f"{model.name} ({read_card(model).quantization}), on engine {engine} with speculation "
         f"{status['speculation'] or 'off'}, and Ollama {peers.OLLAMA_VERSION}."
     )
     return Result(figures, [table(("Tokens a second", *columns), rows), note])
