@@ -101,7 +101,8 @@ def test_probabilities_after_sampling_need_speculation_off(served):
 
 
 def test_drafting_answers_that_outgrow_a_shared_cache_all_finish_whole(served):
-    body = RAW | {"model": "shared", "max_tokens": 300, "ignore_eos": True}
+    ids = served.post("/tokenize", {"model": "shared", "content": RAW["prompt"]}).json()["tokens"]
+    body = RAW | {"model": "shared", "prompt": ids, "max_tokens": 300, "ignore_eos": True}
     alone = read(served.post("/v1/completions", body))
     answers = together(served, [body, body | {"stream": True}] * 2)
     assert [(each.text, each.finish) for each in answers] == [(alone.text, "length")] * 4
