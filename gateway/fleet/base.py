@@ -95,6 +95,9 @@ class Fleet(Protocol):
     def names(self) -> Names:
         """Of all the models that are on offer now."""
 
+    def fallback_of(self, model: str) -> tuple[str, ...]:
+        """The models to try when this one cannot take a request."""
+
     async def resolve(self, name: str | None, kind: Kind | None, allowed: Allowed) -> Model:
         """The model of this name, or with no name the only allowed one of this kind."""
 

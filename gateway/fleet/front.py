@@ -78,6 +78,10 @@ class Front:
     def names(self) -> Names:
         return self._roster.names
 
+    def fallback_of(self, model: str) -> tuple[str, ...]:
+        offer = self._roster.find(model)
+        return offer.described.fallback if offer else ()
+
     async def resolve(self, name: str | None, kind: Kind | None, allowed: Allowed) -> Model:
         self._forget_orphans()
         offers = self._roster.offers

@@ -40,6 +40,9 @@ class PoolWithVariants(Pool):
             )
         return self._names[1] if self._bases else own
 
+    def fallback_of(self, model: str) -> tuple[str, ...]:
+        return self._fallbacks.get(model, ())
+
     async def resolve(self, name: str | None, kind: Kind | None, allowed: Allowed) -> Model:
         found = self.names().find(name) if name and self._bases else None
         if found is None or found not in self._bases:
