@@ -73,6 +73,7 @@ class Demand(NamedTuple):
     growth: float = 0
     generated: int = 0  # of those
     pauses: int = 0
+    seeded: bool = False  # its client or its model chose a seed, and a pause would change what that gives
 
 
 @dataclass(eq=False, slots=True)

@@ -10,7 +10,7 @@ MAX_PAUSES = 16  # after so many, an answer keeps its slot, or it might never en
 
 
 def for_cache(replica: Replica) -> Iterator[Ticket]:
-    """The lowest priority first, and in that the youngest. So the oldest always gets to its end."""
+    """The lowest priority first, and in that the youngest without a seed. The last always gets to its end."""
     excess = sum(each.tokens for each in replica.tickets if not each.pausing)
     excess -= replica.capacity.shared_tokens or 0
     for ticket in _in_order(each for each in replica.tickets if each.may_pause):
@@ -48,4 +48,4 @@ def yielding(replica: Replica) -> list[Ticket]:
 
 
 def _in_order(tickets: Iterable[Ticket]) -> list[Ticket]:
-    return sorted(tickets, key=lambda each: (each.demand.priority, -each.demand.arrived))
+    return sorted(tickets, key=lambda each: (each.demand.priority, each.demand.seeded, -each.demand.arrived))

@@ -8,6 +8,7 @@ from gateway.core.sender import Priority
 from gateway.policy.entities import Ticket
 
 STARVED_SECONDS = 30  # for which a priority may wait with no slot, before it gets the next one
+REST = 3  # after its turn, it leaves the slot to higher priorities for this many times as long
 Line = tuple[Priority, str]
 
 
@@ -15,7 +16,8 @@ class FairQueue:
     def __init__(self) -> None:
         self._lines: dict[Line, dict[Ticket, None]] = {}  # the one served longest ago first
         self._running: Counter[Line] = Counter()  # slots in use
-        self._left_at = dict.fromkeys(Priority, 0.0)  # when each last gave up a slot
+        self._rests_until = dict.fromkeys(Priority, 0.0)
+        self.overtaken_at = dict.fromkeys(Priority, 0.0)  # when a higher priority last took a slot first
         self.slotless: set[Ticket] = set()
 
     def __len__(self) -> int:
@@ -51,6 +53,9 @@ class FairQueue:
     def take(self, ticket: Ticket, now: float) -> None:
         """Removes a ticket that is being served, and sends its key to the back."""
         ticket.owed = self._is_starved(ticket.demand.priority, now)
+        for lower in Priority:
+            if lower < ticket.demand.priority and ticket.demand.slots:
+                self.overtaken_at[lower] = now
         self._lines[_line(ticket)] = self._lines.pop(_line(ticket))
         self.discard(ticket)
 
@@ -60,7 +65,7 @@ class FairQueue:
     def ended(self, ticket: Ticket, now: float) -> None:
         self._running[_line(ticket)] -= ticket.slots
         if ticket.slots:
-            self._left_at[ticket.demand.priority] = now
+            self._rests_until[ticket.demand.priority] = now + min(REST * (now - ticket.since), STARVED_SECONDS)
 
     def in_turn(self, now: float) -> Iterator[Ticket]:
         """In a priority, the key with the fewest slots in use goes first; in a key, whoever came first."""
@@ -85,7 +90,7 @@ class FairQueue:
     def _is_starved(self, priority: Priority, now: float) -> bool:
         since = min(next(iter(tickets)).since for line, tickets in self._lines.items() if line[0] is priority)
         runs = any(slots for line, slots in self._running.items() if line[0] is priority)
-        return not runs and now - max(since, self._left_at[priority]) > STARVED_SECONDS
+        return not runs and now - since > STARVED_SECONDS and now >= self._rests_until[priority]
 
 
 def _line(ticket: Ticket) -> Line:

@@ -246,7 +246,11 @@ class Scheduler:
         # A load has its own deadline, and the answers that a change waits for will end.
         elif serving or not (deployment.in_state(State.STARTING) or self._is_handing_over(name)):
             cutoff = now - self.rules.queue_seconds
-            late = [each for each in queue if max(each.since, deployment.ready_at) < cutoff]
+            late = [
+                each
+                for each in queue
+                if max(each.since, deployment.ready_at, queue.overtaken_at[each.demand.priority]) < cutoff
+            ]
             for ticket in (each for each in late if not each.demand.pauses):
                 message = f"model '{name}' had no free slot within {self.rules.queue_seconds:g} s"
                 self._refuse(ticket, GatewayError(Code.MODEL_UNAVAILABLE, message, retry_after=5))

@@ -153,3 +153,20 @@ def test_answers_of_any_length_all_end_and_never_overfill_a_shared_cache(seed):
         while box.paused:
             box.give_way()
     assert generated == lengths and not box.refused
+
+
+@pytest.mark.parametrize("seconds", [1, 20])
+def test_no_low_request_times_out_under_a_flood_of_high_ones_which_keep_most_of_the_time(seconds):
+    box, served = Box(Capacity(1)), []
+    box.submit(HIGH), box.submit(HIGH)
+    for _ in range(8):
+        box.submit(LOW)
+    while served.count(LOW) < 8:
+        box.now += seconds
+        box.scheduler.reconcile()
+        served.append((running := box.running[0]).demand.priority)
+        box.end(running)
+        if served[-1] is HIGH:
+            box.submit(HIGH)
+        assert not box.refused and box.now < STARVED_SECONDS + 8 * 5 * seconds
+    assert served.count(HIGH) >= 2 * served.count(LOW)
