@@ -1,5 +1,6 @@
 """`/usage`: tokens by key, model and day, and what is left of each budget."""
 
+import asyncio
 import time
 from functools import partial
 
@@ -12,6 +13,10 @@ from gateway.core.model import name_key
 from gateway.ledger import report
 from gateway.ledger.book import Unavailable
 from gateway.ledger.ledger import Ledger
+from gateway.pipeline import metering
+from gateway.telemetry.observer import RUNNING
+
+LOOKS, LOOK_SECONDS = 250, 0.02
 
 
 def routes(ledger: Ledger, access: Access) -> list[Route]:
@@ -21,6 +26,8 @@ def routes(ledger: Ledger, access: Access) -> list[Route]:
 
 async def _usage(ledger: Ledger, access: Access, call: Call) -> web.Response:
     caller, query = call.caller, call.request.query
+    if call.sender.relayed and "relayed" in query:
+        return call.json({metering.FIELD: await _used_by_relayed(call)})
     try:
         since = report.first_day(query.get("since"), time.time())
     except ValueError as error:
@@ -51,3 +58,14 @@ async def _usage(ledger: Ledger, access: Access, call: Call) -> web.Response:
         for owner, each in allowances.items()
     ]
     return call.json({"usage": usage, "budgets": budgets})
+
+
+async def _used_by_relayed(call: Call) -> list[float]:
+    """For a front that has hung up on a request, and now sends that request's headers again."""
+    if (earlier := call.observation.kept_for_front(call.sender)) is None:
+        return []
+    for _ in range(LOOKS):
+        if earlier.record.outcome != RUNNING and not earlier.counting:
+            break
+        await asyncio.sleep(LOOK_SECONDS)
+    return [*earlier.record.total]

@@ -69,6 +69,17 @@ class Dialect:
         """The backend's own count of the tokens of one of the body's prompts."""
         return await count_tokens(prompt.value, ask)
 
+    async def count_all(self, body: Json, prompts: Sequence[Prompt], ask: AskBackend) -> int:
+        """Of several prompts. In a list, the backend puts special tokens around the first text only."""
+        texts = [each.value for each in prompts if isinstance(each.value, str)]
+        if 1 < len(texts) == len(prompts):
+            return await count_tokens(texts, ask) + (len(texts) - 1) * await count_tokens("", ask)
+        return sum([await self.count(body, each, ask) for each in prompts])
+
+    def for_backend(self, body: Json) -> Json:
+        """The request in a form whose answer says all that the gateway needs."""
+        return body
+
     def shortened(self, body: Json, turns: int) -> Json | None:
         """A copy without its oldest `turns` turns, or None if the last turn would go too."""
         return None
@@ -80,13 +91,7 @@ class Dialect:
     def reported_usage(self, response: bytes) -> Usage | None:
         """What a whole response says that it used. Vectors are large, so it is searched and not parsed."""
         prompt, generated = _PROMPT_TOKENS.findall(response), _GENERATED_TOKENS.findall(response)
-        if not prompt:
-            return None
-        if not generated:
-            return Usage(int(prompt[-1]))
-        evaluated = re.findall(rb'"prompt_n": ?(\d{1,9})', response) or prompt
-        made = generated if response.startswith(b"[") else generated[-1:]  # a list has one for each choice
-        return Usage(int(prompt[-1]), max(int(prompt[-1]) - int(evaluated[0]), 0), sum(map(int, made)))
+        return Usage(int(prompt[-1]), 0, sum(map(int, generated))) if prompt else None
 
 
 class Generative(Dialect):
@@ -138,8 +143,8 @@ class Generative(Dialect):
         """For each choice that has ended, whether it was cut."""
 
     @abstractmethod
-    def usage(self, closing: list[Json]) -> Usage:
-        """From this backend's ending."""
+    def usage(self, closing: list[Json], choices: int = 1) -> Usage:
+        """From this backend's ending. Each prompt has that many choices, and is read once."""
 
     @abstractmethod
     def ending(self, closing: list[Json], body: Json, carried: Carried, cut: Iterable[int]) -> list[Json]:

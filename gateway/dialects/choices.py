@@ -12,6 +12,9 @@ from gateway.dialects.base import Generative
 from gateway.wire import sse
 
 _NO_TIMINGS: Json = {}
+Report = tuple[
+    int, int | None, int, Json
+]  # prompt tokens, cached ones if it says, generated ones, and the event
 
 
 class ChoiceStream(Generative):
@@ -38,14 +41,8 @@ class ChoiceStream(Generative):
             if choice.get("finish_reason")
         }
 
-    def usage(self, closing: list[Json]) -> Usage:
-        prompt, generated, timings = 0, 0, _NO_TIMINGS
-        for event in reversed(closing):  # each choice has a report, and the first has read the prompt
-            if usage := event.get("usage"):
-                prompt, timings = usage.get("prompt_tokens", 0), event.get("timings") or _NO_TIMINGS
-                generated += usage.get("completion_tokens", 0)
-        cached = max(prompt - timings.get("prompt_n", prompt), 0)
-        return Usage(prompt, cached, generated, *seconds_of(timings))
+    def usage(self, closing: list[Json], choices: int = 1) -> Usage:
+        return summed([_report(event) for event in closing if event.get("usage")], choices)
 
     def generated(self, closing: list[Json]) -> dict[int, int]:
         """A choice's usage comes with its last chunk, or directly after it."""
@@ -97,9 +94,31 @@ class ChoiceStream(Generative):
         """The fields of a whole choice that its chunks add up to."""
 
 
-def seconds_of(timings: Json) -> tuple[float, float]:
-    """Spent on the prompt, and on the answer."""
-    return timings.get("prompt_ms", 0) / 1000, timings.get("predicted_ms", 0) / 1000
+def summed(reports: list[Report], choices: int) -> Usage:
+    """Each choice has a report, in which its prompt appears again. A node has merged them into one."""
+    prompt = cached = generated = 0
+    timings = _NO_TIMINGS
+    for read, reused, made, event in reversed(reports):
+        timings = event.get("timings") or _NO_TIMINGS
+        cached += max(read - timings.get("prompt_n", read), 0) if reused is None else reused
+        prompt, generated = prompt + read, generated + made
+    repeats = choices if len(reports) > 1 else 1
+    seconds = timings.get("prompt_ms", 0) / 1000, timings.get("predicted_ms", 0) / 1000
+    return Usage(prompt // repeats, cached // repeats, generated, *seconds)
+
+
+def restate_cached(closing: list[Json], cached: int, prompt: int) -> None:
+    for event in closing:
+        if details := (event.get("usage") or {}).get("prompt_tokens_details"):
+            details["cached_tokens"] = cached
+        if timings := event.get("timings"):
+            timings |= {"cache_n": cached, "prompt_n": prompt - cached}
+
+
+def _report(event: Json) -> Report:
+    usage = event["usage"]
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    return usage.get("prompt_tokens", 0), cached, usage.get("completion_tokens", 0), event
 
 
 def count_choices(body: Json) -> int:
@@ -121,11 +140,10 @@ def _merge_usage(closing: list[Json], body: Json) -> None:
     """llama-server reports usage for each choice, and SDKs keep only the last report."""
     reports = [event for event in closing if event.get("usage")]
     if len(reports) > 1:
-        parts = [event.pop("usage") for event in reports]
-        prompt = sum(part["prompt_tokens"] for part in parts) // count_choices(body)
-        generated = sum(part["completion_tokens"] for part in parts)
+        prompt, cached, generated, *_ = summed(list(map(_report, reports)), count_choices(body))
         sums = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
-        reports[-1]["usage"] = parts[0] | sums
+        parts = [event.pop("usage") for event in reports]
+        reports[-1]["usage"] = parts[0] | sums | {"prompt_tokens_details": {"cached_tokens": cached}}
 
 
 def _carry(event: Json, carried: Carried) -> None:

@@ -11,7 +11,7 @@ from gateway.core.usage import Usage
 from gateway.dialects import prompts
 from gateway.dialects.answer import Carried, Channel, Piece
 from gateway.dialects.base import Generative, Reading
-from gateway.dialects.choices import ChoiceStream, carry_timings, count_choices, seconds_of
+from gateway.dialects.choices import ChoiceStream, carry_timings, count_choices, summed
 from gateway.dialects.constraints import read_raw_constraints
 from gateway.dialects.fields import objects, optional, required
 from gateway.dialects.framing import LLAMA
@@ -89,11 +89,14 @@ class Native(Generative):
     def finishes(self, closing: list[Json]) -> dict[int, bool]:
         return {event.get("index", 0): event.get("stop_type") == "limit" for event in closing}
 
-    def usage(self, closing: list[Json]) -> Usage:
-        prompt, timings = closing[0].get("tokens_evaluated", 0), closing[0].get("timings") or {}
-        generated = sum(event.get("tokens_predicted", 0) for event in closing)
-        cached = max(prompt - timings.get("prompt_n", prompt), 0)
-        return Usage(prompt, cached, generated, *seconds_of(timings))
+    def usage(self, closing: list[Json], choices: int = 1) -> Usage:
+        return summed(
+            [
+                (each.get("tokens_evaluated", 0), None, each.get("tokens_predicted", 0), each)
+                for each in closing
+            ],
+            choices,
+        )
 
     def generated(self, closing: list[Json]) -> dict[int, int]:
         return {event.get("index", 0): event.get("tokens_predicted", 0) for event in closing}

@@ -93,8 +93,20 @@ class Rerank(Dialect):
         ]
         return Reading(body, prompts=found, slots=len(found))
 
+    def for_backend(self, body: Json) -> Json:
+        """The answer to `texts` would have no usage."""
+        return without(body, "texts") | {"documents": body["texts"]} if "texts" in body else body
+
     def amended(self, response: bytes, body: Json) -> bytes:
-        """llama-server ignores `return_documents`. With `texts`, it reads `return_text` instead."""
+        """llama-server ignores `return_documents`. `texts` get the shape of Text Embeddings Inference."""
+        if "texts" in body and response.startswith(b"{"):
+            return orjson.dumps(
+                [
+                    {"index": each["index"], "score": each["relevance_score"]}
+                    | ({"text": body["texts"][each["index"]]} if body.get("return_text") else {})
+                    for each in orjson.loads(response)["results"]
+                ]
+            )
         if not (body.get("return_documents") and "documents" in body):
             return response
         answer = orjson.loads(response)

@@ -1,6 +1,7 @@
 """What the ledger needs from the place where it is kept, and the batches that it writes there."""
 
 import os
+import secrets
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -32,6 +33,7 @@ class Batch:
     """What is to be added. It fills every period's meter, so a new budget knows what was used before it."""
 
     serial: int
+    writer: str = field(default_factory=lambda: secrets.token_hex(8))  # with `serial`, it tells a repeat
     rows: dict[tuple[str, str, str], list[int]] = field(default_factory=dict)  # COUNTS by key, model and day
     tokens: Counter[Meter] = field(default_factory=Counter)
 

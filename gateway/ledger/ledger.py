@@ -1,19 +1,22 @@
 """Counts tokens in memory as they are used, and settles with the book about once a second.
 
 A request is held against the count in memory, so an ordinary one never waits for the book. While the book is
-down, requests are served, each gateway counts alone, and what was used is written once it is back.
+down, requests are served, each gateway counts alone, and what was used is written once it is back, by this
+process or the next.
 """
 
 import asyncio
 import contextlib
+import secrets
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import structlog
 
 from gateway.config.units import Budget
+from gateway.ledger import unsent
 from gateway.ledger.book import Batch, Book, Row, Unavailable
 from gateway.ledger.sharing import PATIENCE, Shared, Sharing
 from gateway.ledger.windows import Window, window_at
@@ -37,6 +40,9 @@ class Allowance:
     used: int = 0
     current: bool = False  # whether `used` holds what the book had at the last tick
     asked_at: float = 0
+    reserved: int = 0  # by running requests
+    line: asyncio.Lock = field(default_factory=asyncio.Lock)  # of those that wait to reserve
+    freed: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def left(self) -> int:
@@ -59,6 +65,8 @@ class Ledger(Sink):
         self._waiting = Batch(1)
         self._sent: Batch | None = None  # it may have arrived, so it is sent again unchanged
         self._due, self._settled = asyncio.Event(), asyncio.Event()
+        self._followers: list[asyncio.Event] = []  # of the next write
+        self._resumed = False  # whether what earlier processes left unsent has been written
 
     @property
     def problem(self) -> str | None:
@@ -73,6 +81,7 @@ class Ledger(Sink):
         key, now = record.identity, time.time()
         if key and self.book:
             counts = self._fresh[key, record.model, int(now) // 60]
+            counts[0] += not any(record.total)
             counts[1] += prompt
             counts[2] += cached
             counts[3] += generated
@@ -81,10 +90,6 @@ class Ledger(Sink):
             allowance.used += prompt + generated
             if self.shared and record.usage and not self.problem and allowance.left < NEARLY_SPENT:
                 self._due.set()
-
-    def on_end(self, record: Record) -> None:
-        if record.usage and record.identity and self.book:
-            self._fresh[record.identity, record.model, int(time.time()) // 60][0] += 1
 
     def allowance(self, key: str, budget: Budget) -> Allowance:
         """As far as this gateway knows. If `is_doubtful`, `settle` brings it up to date."""
@@ -107,6 +112,11 @@ class Ledger(Sink):
                 async with asyncio.timeout(patience):
                     await settled.wait()
 
+    def once_settled(self, event: asyncio.Event) -> None:
+        """Sets it after all that has been counted was sent to the book."""
+        self._followers.append(event)
+        self._due.set()
+
     async def rows(self, since: str, key: str | None) -> list[Row]:
         """Raises Unavailable rather than leave out what has not been written."""
         if self.book is None:
@@ -128,8 +138,11 @@ class Ledger(Sink):
             self._due.set()
             await asyncio.wait([task], timeout=LAST_WRITE_SECONDS)
             task.cancel()
-            if self.unsaved_rows:
-                log.error("usage lost", rows=self.unsaved_rows, reason=self.problem)
+            self._gather()
+            # With a writer of its own, the later batch cannot make the earlier look like a repeat.
+            for batch in (self._sent, replace(self._waiting, writer=secrets.token_hex(8))):
+                if self.book and batch and batch.rows:
+                    unsent.keep(self.book, batch)
             await self.sharing.close()
             if self.book:
                 await self.book.close()
@@ -143,9 +156,11 @@ class Ledger(Sink):
                 catch_up()
             self._due.clear()
             settled, self._settled = self._settled, asyncio.Event()
+            followers, self._followers = self._followers, []
             if self.book:
                 await self._try_to_settle(self.book)
-            settled.set()
+            for event in (settled, *followers):
+                event.set()
             if last:
                 return
             with contextlib.suppress(TimeoutError):
@@ -168,9 +183,12 @@ class Ledger(Sink):
 
     async def _write_and_read(self, book: Book) -> None:
         now = self._gather()
+        if not self._resumed:
+            await unsent.send(book)
+            self._resumed = True
         if self._sent:
             await book.settle(self._sent, ())
-        self._sent, self._waiting = self._waiting, Batch(self._waiting.serial + 1)
+        self._sent, self._waiting = self._waiting, Batch(self._waiting.serial + 1, self._waiting.writer)
         watched: dict[tuple[str, Window], Allowance] = {}
         for key, allowance in self._allowances.items():
             if now - allowance.asked_at < WATCH_SECONDS:

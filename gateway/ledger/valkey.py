@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import secrets
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
@@ -44,8 +43,12 @@ return {tostring(wait), tostring(spent)}
 _SEAT = """
 local now = redis.call('TIME')[1]
 redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now)
-if not redis.call('ZSCORE', KEYS[1], ARGV[1]) and redis.call('ZCARD', KEYS[1]) >= tonumber(ARGV[2]) then
-    return 0
+if not redis.call('ZSCORE', KEYS[1], ARGV[1]) then
+    local taken = KEYS[2] and tonumber(redis.call('GET', KEYS[2])) or 0
+    for _, seat in ipairs(redis.call('ZRANGE', KEYS[1], 0, -1)) do
+        taken = taken + (string.match(seat, ':(%d+)$') or 1)
+    end
+    if taken >= tonumber(ARGV[2]) then return 0 end
 end
 redis.call('ZADD', KEYS[1], now + ARGV[3], ARGV[1])
 return redis.call('EXPIRE', KEYS[1], ARGV[3])
@@ -66,12 +69,12 @@ class ValkeyBook:
         )
         self._client: Any = Redis.from_pool(pool)
         self._settle, self._take, self._seat = map(self._client.register_script, (_SETTLE, _TAKE, _SEAT))
-        self._receipt = f"{PREFIX}:writer:{secrets.token_hex(8)}"
 
     async def settle(self, batch: Batch, meters: Sequence[Meter]) -> list[int]:
         async with _reachable():
             if batch.rows:
-                await self._settle([self._receipt], [batch.serial, orjson.dumps(_commands(batch))])
+                receipt = f"{PREFIX}:writer:{batch.writer}"
+                await self._settle([receipt], [batch.serial, orjson.dumps(_commands(batch))])
             if not meters:
                 await self._client.ping()
                 return []
@@ -95,9 +98,12 @@ class ValkeyBook:
             wait, spent = await self._take([f"{PREFIX}:rate:{key}"], [size, per_second])
         return float(wait), float(spent)
 
-    async def take_seat(self, key: str, seat: str, most: int, seconds: int) -> bool:
+    async def take_seat(
+        self, key: str, seat: str, most: int, seconds: int, meter: Meter | None = None
+    ) -> bool:
+        keys = [f"{PREFIX}:seats:{key}", *([_meter(meter)] if meter else [])]
         async with _reachable():
-            return bool(await self._seat([f"{PREFIX}:seats:{key}"], [seat, most, seconds]))
+            return bool(await self._seat(keys, [seat, most, seconds]))
 
     async def leave_seat(self, key: str, seat: str) -> None:
         async with _reachable():

@@ -1,5 +1,6 @@
 """The phases that find a request's model, read it, and decide whether it may be served."""
 
+from dataclasses import replace
 from functools import partial
 
 from gateway.checks.parameters import check_parameters, refuse_extra_params
@@ -71,7 +72,7 @@ async def check_constraints(failover: Failover, checker: Checker, job: Job) -> N
 
 
 async def admit_constraints(checker: Checker, job: Job, target: Target) -> None:
-    body = job.reading.body
+    body, target = job.reading.body, replace(target, owner=job.owner)
     contract = await checker.admit(body, job.reading.constraints, target, job.settings.limits.constraint)
     if isinstance(job.request.dialect, Generative):
         contract = await checker.ban_hidden_tokens(contract, body)

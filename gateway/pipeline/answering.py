@@ -12,6 +12,7 @@ from gateway.pipeline.exchange import exchange
 from gateway.pipeline.failover import Failover
 from gateway.pipeline.generation import Generation
 from gateway.pipeline.job import Job
+from gateway.pipeline.metering import hear_node
 from gateway.policy.retry import Action, Failure
 from gateway.preflight.grammars import Grammars
 from gateway.telemetry.observer import Incident
@@ -44,19 +45,19 @@ async def generate(failover: Failover, grammars: Grammars, finishers: Sequence[F
 async def forward(failover: Failover, job: Job) -> None:
     """Sends the request on, and its response back in one piece."""
     dialect, observation = job.request.dialect, job.observation
-    payload = orjson.dumps(job.body) if job.request.payload is None else job.request.payload
+    body = job.body if job.settings.is_front else dialect.for_backend(job.body)
+    payload = orjson.dumps(body) if job.request.payload is None else job.request.payload
 
     async def work(lease: Lease, action: Action) -> bytes:
         observation.attempted()
         if action is Action.RETRY:
             observation.incident(Incident("retry", "backend"))
-        return (
-            await exchange(job, lease.backend, dialect.method, dialect.target(job.model.name), payload)
-        ).body
+        sent = await exchange(job, lease.backend, dialect.method, dialect.target(job.model.name), payload)
+        if job.reading.slots and not hear_node(job) and (usage := dialect.reported_usage(sent.body)):
+            observation.used(usage)
+        return sent.body
 
     response = await failover.run(job, job.demand, work)
-    if job.reading.slots and (usage := dialect.reported_usage(response)):
-        observation.used(usage)
     job.response = dialect.amended(response, job.body)
 
 

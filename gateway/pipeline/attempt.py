@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 import orjson
 
+from gateway.core.edits import without
 from gateway.core.errors import GatewayError
 from gateway.core.types import Json
 from gateway.core.usage import Usage
@@ -17,10 +18,11 @@ from gateway.dialects.base import Generative, count_tokens
 from gateway.pipeline.exchange import ask, decode_answer, exchange
 from gateway.pipeline.holding import holding_for
 from gateway.pipeline.job import Job
+from gateway.pipeline.progress import Progress, Reader
 from gateway.pipeline.relay import Gatherer, Relay
 from gateway.pipeline.splice import Diverged, Splice
 from gateway.pipeline.stopper import Stopped, Stopper
-from gateway.pipeline.transcript import Transcript
+from gateway.pipeline.transcript import Transcript, choices
 from gateway.upstream.backend import Backend
 from gateway.upstream.http import TransportError
 
@@ -77,13 +79,37 @@ class Attempt:
 
     async def _plain(self) -> Ending:
         dialect, job = self.dialect, self.job
-        payload = orjson.dumps(job.body | self.fields | {"stream": False})
-        response = (await exchange(job, self.backend, "POST", dialect.path, payload)).body
+        body = without(job.body, "response_fields") | self.fields | {"stream": False}
+        response = (
+            await exchange(job, self.backend, "POST", dialect.path_for(body), orjson.dumps(body))
+        ).body
         answer = decode_answer(response)
         closing = answer if isinstance(answer, list) else [answer]
         if not (finishes := dialect.finishes(closing)):
             raise TransportError("the backend's answer does not say how it ended")
-        return Ending(closing, finishes, dialect.usage(closing), plain=response)
+        if "choices" in answer and len(finishes) > 1:
+            await self._complete_usage(answer, finishes)
+            response = orjson.dumps(answer)
+        elif "choices" not in answer and job.body.get("response_fields"):
+            response = orjson.dumps(dialect.assemble([], closing, job.body))
+        usage = dialect.usage(closing, job.reading.slots // len(job.reading.prompts))
+        return Ending(closing, finishes, usage, plain=response)
+
+    async def _complete_usage(self, answer: Json, finishes: dict[int, bool]) -> None:
+        """llama-server's plain answer counts only its first prompt, and on older builds its first choice."""
+        job, dialect, said = self.job, self.dialect, choices(self.dialect, [answer])
+        prompt, _, generated, *_ = dialect.usage([answer])
+        if others := job.reading.prompts[1:]:
+            prompt += await dialect.count_all(job.body, others, partial(ask, job, self.backend))
+        first_alone = generated == (answer.get("timings") or {}).get("predicted_n")
+        for index in sorted(finishes)[1:] if first_alone else ():
+            choice, limit = said[index], dialect.max_tokens(job.body)
+            text = (
+                choice.reasoning + choice.text + "".join(call.name + call.arguments for call in choice.calls)
+            )
+            generated += limit if limit and finishes[index] else await self.count(text) + 1  # which ended it
+        sums = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+        answer["usage"] = (answer.get("usage") or {}) | sums
 
     async def _gather(self) -> Ending:
         job = self.job
@@ -101,16 +127,24 @@ class Attempt:
         self.transcript.adopt(gatherer.read(holding))
         return self._ending(job.body, gatherer, _NOTHING)
 
-    def _send(self, body: Json, reader: Relay | Gatherer) -> Awaitable[object]:
-        payload = orjson.dumps(self.dialect.for_backend(body) | self.fields)
-        return exchange(self.job, self.backend, "POST", self.dialect.path_for(body), payload, reader)
+    def _send(self, body: Json, reader: Reader) -> Awaitable[object]:
+        job, transcript = self.job, self.transcript
+        sent = self.dialect.for_backend(body) | self.fields
+        if not job.settings.is_front:
+            sent["return_progress"], tell = True, None if transcript.opening else transcript.open
+            reader = Progress(
+                reader, tell, len(job.reading.prompts), job.reading.slots, transcript.shows_progress
+            )
+        return exchange(job, self.backend, "POST", self.dialect.path_for(body), orjson.dumps(sent), reader)  # type: ignore[arg-type]
 
     def _ending(self, body: Json, reader: Relay | Gatherer, carried: Carried) -> Ending:
         finishes = self.dialect.finishes(reader.closing)
         if len(finishes) < self.job.reading.slots:
             raise TransportError("the stream stopped before its last event")
-        usage = self.dialect.usage(reader.closing)
+        usage = self.dialect.usage(reader.closing, self.job.reading.slots // len(self.job.reading.prompts))
         if carried.text:
+            if opening := self.transcript.opening:  # a template may have put more around the prefill
+                carried = replace(carried, prefilled=usage.prompt - opening.prompt)
             prompt = max(usage.prompt - carried.prefilled, 0)
             usage = Usage(prompt, min(usage.cached, prompt), usage.generated + carried.generated)
         unflushed = tuple(index for index, cut in finishes.items() if cut and body.get("stop"))

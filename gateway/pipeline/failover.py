@@ -9,7 +9,8 @@ from typing import TypeVar
 from gateway.core.errors import Code, Crowded, GatewayError
 from gateway.core.types import Json
 from gateway.fleet.base import Fleet, Lease, check_kind
-from gateway.pipeline import caching, exchange
+from gateway.pipeline import caching, exchange, metering
+from gateway.pipeline.accounting import Accounting, NoRoom
 from gateway.pipeline.job import Job
 from gateway.pipeline.pausing import Paused, pausable
 from gateway.policy.blame import Cause, Fault, Suspects
@@ -22,7 +23,6 @@ from gateway.upstream.http import Stalled, TransportError, Unreachable
 
 T = TypeVar("T")
 Work = Callable[[Lease, Action], Awaitable[T]]
-Afterwards = Callable[[Backend], Awaitable[None]]
 
 # Retries may add a fifth to the load, beyond a reserve that covers every stream of a crashed backend.
 BUDGET_RESERVE, BUDGET_PER_SECOND, BUDGET_PER_REQUEST = 2048, 2, 0.2
@@ -33,6 +33,7 @@ class Failover:
     def __init__(self, fleet: Fleet, table: Table, suspects: Suspects) -> None:
         self._fleet, self._table, self._suspects = fleet, table, suspects
         self._budget = Bucket(BUDGET_RESERVE, BUDGET_PER_SECOND)
+        self.accounting = Accounting()
         self._leaving: set[asyncio.Task[None]] = set()
 
     def admit(self, job: Job) -> None:
@@ -52,14 +53,19 @@ class Failover:
         demand: Demand,
         work: Work[T],
         ahead: bool = False,
-        if_abandoned: Afterwards | None = None,
+        metered: bool = True,
     ) -> T:
-        """`ahead` is for a job that has had its turn in the queue already."""
+        """`ahead` is for a job that has had its turn in the queue already.
+
+        All work that takes a slot is counted here, unless it is a question of the gateway's own.
+        """
+        if metered := metered and demand.slots > 0:
+            job.observation.count_anew()
         action, failures, refusals = Action.START, list[Failure](), dict[str, GatewayError]()
         while True:
             lease, alone = await self._lease(job, demand, ahead)
             address, at_work, undiagnosed = str(lease.backend.endpoint.address), False, None
-            usage = None
+            usage, earlier = None, job.exchange
             try:
                 if address in refusals:  # there is no other
                     raise refusals[address]
@@ -69,7 +75,9 @@ class Failover:
                 at_work = demand.slots > 0
                 working = work(lease, action)
                 result = await (pausable(job, lease, working) if demand.growth else working)
-                at_work, usage = False, job.observation.record.usage
+                if metered:
+                    await self._count(job, lease.backend)
+                at_work, usage = False, job.measured
                 if self._suspects and demand.slots:
                     self._suspects.acquit(job.fingerprint)
                 return result
@@ -96,14 +104,19 @@ class Failover:
                 at_work = False
                 if not isinstance(error, GatewayError) or address in refusals:
                     raise
+                began = job.exchange and job.exchange is not earlier and job.exchange.status == 200
+                if metered and not metering.hear_node(job) and began:
+                    await metering.count_unreported(job, lease.backend)
+                if isinstance(error, NoRoom):
+                    raise
                 refusals[address] = error
                 failures.append(failure_of(error.code))
                 if (action := self.after(job, failures)) is Action.GIVE_UP:
                     raise
             finally:
                 if at_work or undiagnosed:  # in the middle of that, the client has left or it was paused
-                    afterwards = None if lease.paused_for else if_abandoned
-                    task = asyncio.create_task(self._see_out(job, lease, undiagnosed, afterwards))
+                    job.observation.counting += 1
+                    task = asyncio.create_task(self._see_out(job, lease, undiagnosed, metered))
                     self._leaving.add(task)
                     task.add_done_callback(self._leaving.discard)
                 else:
@@ -114,11 +127,24 @@ class Failover:
         """A small question about a job, to any of its model's backends."""
         demand = job.question_demand(slots=int(path in _TAKE_A_SLOT))
         return await self.run(
-            job, demand, lambda lease, _: exchange.ask(job, lease.backend, path, body | lease.fields)
+            job,
+            demand,
+            lambda lease, _: exchange.ask(job, lease.backend, path, body | lease.fields),
+            metered=False,
         )
 
     async def wait_for_replica(self, job: Job) -> None:
         await self.run(job, job.question_demand(), lambda lease, _: asyncio.sleep(0))
+
+    async def _count(self, job: Job, backend: Backend) -> None:
+        """After work that has ended well. Some routes report nothing."""
+        observation = job.observation
+        if job.settings.is_front:
+            self.accounting.contexts[job.model.name] = backend.capabilities.n_ctx
+            metering.hear_node(job)
+        elif not observation.counted.prompt:
+            await metering.count_unreported(job, backend)
+            observation.used(observation.counted)
 
     async def _lease(self, job: Job, demand: Demand, ahead: bool) -> tuple[Lease, bool]:
         """And whether the job is a suspect, which runs alone so that the next failure convicts it."""
@@ -140,9 +166,7 @@ class Failover:
         if alone:
             await rule_out_a_hang(backend.endpoint, kind, job.settings.timeouts.stall)
 
-    async def _see_out(
-        self, job: Job, lease: Lease, broken: TransportError | None, afterwards: Afterwards | None
-    ) -> None:
+    async def _see_out(self, job: Job, lease: Lease, broken: TransportError | None, metered: bool) -> None:
         """Holds the slot of a client that has left, until the backend has let go of its request or failed.
 
         Clients give up sooner than a stall is declared. Else a request that hangs its backend would never
@@ -153,10 +177,11 @@ class Failover:
                 await job.exchange.done  # or the question could overtake the request
             if broken := broken or await lease.backend.wind_down(job.settings.timeouts.stall):
                 await self._diagnose(job, lease, broken)
+            elif metered:
+                await metering.count_unreported(job, lease.backend)
         finally:
+            job.observation.counting -= 1
             lease.release()
-        if afterwards and not broken:
-            await afterwards(lease.backend)
 
     async def _diagnose(self, job: Job, lease: Lease, broken: TransportError) -> Fault:
         """Learns what happened to the backend, and holds it against the request."""

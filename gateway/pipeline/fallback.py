@@ -1,6 +1,6 @@
 """Sends a request that its model cannot take to the next in that model's `fallback`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import structlog
 
@@ -38,8 +38,7 @@ class WithFallbacks(Pipeline):
         if error.code not in CAUSES or job.output_began or request.sender.relayed or not answers:
             raise error
         first = observation.record.model or self._fleet.names().find(str(request.body.get("model"))) or ""
-        fallbacks = {model.name: model.fallback for model in self._fleet.status().models}
-        for name in filter(job.allowed, _chain(first, fallbacks, {first})):
+        for name in filter(job.allowed, _chain(first, self._fleet.fallback_of, {first})):
             _forget_headers(job.headers)
             job.headers[ANSWERED_BY] = header_list([name])
             again = request._replace(body=request.body | {"model": name})
@@ -63,9 +62,9 @@ class WithFallbacks(Pipeline):
         raise error
 
 
-def _chain(name: str, fallbacks: dict[str, tuple[str, ...]], seen: set[str]) -> Iterator[str]:
+def _chain(name: str, fallbacks: Callable[[str], tuple[str, ...]], seen: set[str]) -> Iterator[str]:
     """Each fallback is followed by its own. Nodes that disagree may make a cycle."""
-    for each in fallbacks.get(name, ()):
+    for each in fallbacks(name):
         if each not in seen:
             seen.add(each)
             yield each

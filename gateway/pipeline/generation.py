@@ -1,17 +1,14 @@
 """One answer, over as many backends as it takes."""
 
-import contextlib
-from functools import partial
-
 import orjson
 
-from gateway.core.errors import GatewayError
 from gateway.core.usage import Usage
 from gateway.dialects.answer import Choice
 from gateway.dialects.base import Generative
+from gateway.dialects.choices import restate_cached
 from gateway.fleet.base import Lease
+from gateway.pipeline import metering
 from gateway.pipeline.attempt import Attempt, Ending
-from gateway.pipeline.exchange import ask
 from gateway.pipeline.failover import Failover
 from gateway.pipeline.job import Job
 from gateway.pipeline.resume import Resume
@@ -20,8 +17,6 @@ from gateway.policy.retry import Action
 from gateway.preflight.grammars import Grammars
 from gateway.promptcache.manager import Turn
 from gateway.telemetry.observer import Incident
-from gateway.upstream.backend import Backend
-from gateway.upstream.http import TransportError
 from gateway.wire import sse
 
 
@@ -31,17 +26,17 @@ class Generation:
         self.job, self.dialect, self.failover, self._grammars = job, job.request.dialect, failover, grammars
         self.transcript = Transcript(job)
         self.ending: Ending | None = None
-        self.turn: Turn | None = None  # of its latest attempt
+        self.turn: Turn | None = None  # of the attempt that read the prompt
         self.cut: set[int] = set()  # the choices that the backend calls finished, and are not
 
     async def run(self, ahead: bool) -> None:
         """A second run drops what was held back, and goes on from the rest with the job's present body."""
         job = self.job
         try:
-            self.ending = await self.failover.run(job, job.demand, self._attempt, ahead, self._count_prompt)
+            self.ending = await self.failover.run(job, job.demand, self._attempt, ahead)
         except BaseException:
-            if self.transcript.begun:
-                job.observation.used(Usage(generated=self.transcript.tokens()))
+            if self.transcript.begun or self.transcript.opening:
+                job.observation.used(self.transcript.so_far())
             raise
 
     def said(self) -> dict[int, Choice]:
@@ -61,30 +56,32 @@ class Generation:
             return orjson.dumps(
                 dialect.assemble([*self.transcript.events(), *ending.held], closing, job.body)
             )
+        record = job.observation.record
+        if job.request.sender.relayed and record.usage and record.total[:3] != record.usage[:3]:
+            closing[-1][metering.FIELD] = [*record.total]
         job.send(b"".join(map(sse.encode, (*ending.held, *closing))) + dialect.terminator)
         return b""
 
     async def _attempt(self, lease: Lease, action: Action) -> Ending:
-        job, backend, self.turn = self.job, lease.backend, lease.turn
+        job, backend = self.job, lease.backend
+        opening = self.transcript.opening if action in (Action.CONTINUE, Action.RESUME) else None
+        if not opening:
+            self.turn = lease.turn
         job.observation.attempted()
         if action is Action.RETRY:
             job.observation.incident(Incident("retry", "backend"))
-            job.observation.used(Usage(generated=self.transcript.tokens()))
+            job.observation.used(self.transcript.so_far())
             self.transcript = Transcript(job)
         attempt = Attempt(job, self.dialect, backend, self.transcript, lease.fields)
         if action is Action.RESUME or self.transcript.begun:
             ending = await Resume(attempt, self._grammars, action is Action.RESUME).run()
         else:
             ending = await attempt.begin()
-        job.observation.used(ending.usage, backend.capabilities.n_ctx)
+        usage = job.measured = ending.usage
+        if opening and job.reading.slots == 1:  # what it found cached this time was its own work
+            usage = usage._replace(cached=opening.cached)
+            restate_cached(ending.closing, opening.cached, usage.prompt + ending.carried.prefilled)
+        job.observation.used(usage, backend.capabilities.n_ctx)
+        if total := ending.closing[-1].pop(metering.FIELD, None):
+            job.observation.count(Usage(*total))
         return ending
-
-    async def _count_prompt(self, backend: Backend) -> None:
-        """A backend reports usage only at the end, which an abandoned answer never reaches."""
-        job, prompts = self.job, self.job.reading.prompts
-        if self.transcript.begun:
-            with contextlib.suppress(GatewayError, TransportError):
-                counts = [
-                    await self.dialect.count(job.body, each, partial(ask, job, backend)) for each in prompts
-                ]
-                job.observation.count(Usage(prompt=sum(counts)))

@@ -37,11 +37,13 @@ async def _recover(generation: Generation, ending: Ending) -> None:
             return []
         limit = max(generated[index] for index in short)
         unstopped = without(job.body, "stop") | dict.fromkeys(dialect.limit_keys, limit)
-        await attempt.stream(unstopped)
+        job.observation.count_anew()
+        job.observation.count((await attempt.stream(unstopped)).usage)
         events = attempt.transcript.events()
         return [_missing(dialect, index, sent, events, job.body["stop"]) for index in short]
 
-    if doubtful and (events := b"".join(await generation.failover.run(job, job.demand, replay, ahead=True))):
+    run = generation.failover.run
+    if doubtful and (events := b"".join(await run(job, job.demand, replay, ahead=True, metered=False))):
         generation.transcript.deliver(events)
 
 

@@ -1,12 +1,15 @@
 """One request on its way through the pipeline, and what the phases have found out about it."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from gateway.config.settings import Settings
 from gateway.core.capabilities import Capabilities
+from gateway.core.errors import GatewayError
 from gateway.core.sender import Priority
 from gateway.core.types import Json
+from gateway.core.usage import Usage
 from gateway.dialects.base import Reading, Send
 from gateway.fleet.base import Allowed, Lease, Model
 from gateway.pipeline.request import Request, fingerprint
@@ -14,7 +17,9 @@ from gateway.policy.entities import Demand
 from gateway.policy.prefix import Mark
 from gateway.preflight.contract import Contract
 from gateway.telemetry.observer import Observation
+from gateway.upstream.backend import Backend
 from gateway.upstream.http import Exchange
+from gateway.wire.json import SMALL
 
 
 @dataclass
@@ -38,9 +43,12 @@ class Job:
     tokens: float = 0  # the most that it may put in a KV cache, apart from `growth`
     growth: int = 0  # the most tokens of an answer that can be paused
     generated: int = 0  # of those, as last reported
+    seeded: bool = False  # such an answer would change if it were paused
     lease: Lease | None = None  # under which such an answer runs
     unfit: frozenset[str] = frozenset()  # the replicas that cannot serve it
     exchange: Exchange | None = None  # its latest with a backend
+    measured: Usage | None = None  # of the answer, with what its last backend had cached
+    hold: Callable[[int], None] | None = None  # claims that much memory for a plain answer, or raises
     output_began: bool = False  # the client has some of the answer, so that it cannot begin again
     response: bytes | None = None  # empty once a stream has been sent; it ends the pipeline
 
@@ -74,7 +82,18 @@ class Job:
             priority=self.priority,
             growth=self.growth,
             generated=self.generated,
+            seeded=self.seeded,
         )
+
+    def read_head(self, backend: Backend, headers: Mapping[bytes, bytes]) -> None:
+        """Takes the headers of a backend's response, and hangs up on one that there is no memory for."""
+        if read := backend.header_reader(self.headers):
+            read(headers)
+        if self.hold and self.exchange and (size := int(headers.get(b"content-length", 0))) > SMALL:
+            try:
+                self.hold(size)
+            except GatewayError as error:
+                self.exchange.close(error)
 
     def question_demand(self, slots: int = 0) -> Demand:
         """What a question about the request needs."""

@@ -23,6 +23,8 @@ def reserve(job: Job) -> None:
     most = dialect.max_tokens(job.body) or job.capabilities.n_ctx
     if (job.capabilities.shared_kv or job.priority is Priority.LOW) and _can_continue(job, dialect):
         job.growth = most
+        drawn = job.body.get("seed") in (None, job.request.sender.seed)
+        job.seeded = not drawn and job.body.get("temperature") != 0
     else:
         job.tokens = (job.tokens + most) * job.reading.slots
 

@@ -34,6 +34,7 @@ def node_pipeline(fleet: Fleet, checker: Checker, suspects: Suspects) -> Pipelin
         lambda generation: caching.explain(sketches, generation.job, generation.turn),
     ]
     generate = partial(answering.generate, failover, checker.grammars, finishers)
+    accounted = failover.accounting.around
     return WithFallbacks(
         fleet,
         [
@@ -48,9 +49,9 @@ def node_pipeline(fleet: Fleet, checker: Checker, suspects: Suspects) -> Pipelin
                 replicas.choose, when(infills.is_needed, infills.build), admission.prepare_body, length.count
             ),
             when(_generates, pausing.reserve),
-            when(_generates, naming(length.learning(generate))),
+            when(_generates, accounted(naming(length.learning(generate)))),
             when(_counts, length.report),
-            naming(length.learning(lambda job: chores.run(job, job.body, partial(forward, job)))),
+            accounted(naming(length.learning(lambda job: chores.run(job, job.body, partial(forward, job))))),
         ],
     )
 
@@ -59,6 +60,8 @@ def front_pipeline(fleet: Fleet, checker: Checker) -> Pipeline:
     """Only a stream is followed here, so that it can be resumed on another node."""
     failover = Failover(fleet, retry.FRONT, NoSuspects())
     finishers = [partial(verify_joined, checker)]
+    generate = partial(answering.generate, failover, checker.grammars, finishers)
+    accounted = failover.accounting.around
     return WithFallbacks(
         fleet,
         [
@@ -67,8 +70,8 @@ def front_pipeline(fleet: Fleet, checker: Checker) -> Pipeline:
             admission.read,
             admission.keep_body,
             caching.name_conversation,
-            when(_streams, naming(partial(answering.generate, failover, checker.grammars, finishers))),
-            naming(partial(answering.forward, failover)),
+            when(_streams, accounted(naming(generate))),
+            accounted(naming(partial(answering.forward, failover))),
         ],
     )
 

@@ -6,15 +6,17 @@ from typing import Self
 
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
+from gateway.core.usage import Usage
 from gateway.dialects.answer import Choice, gather
 from gateway.dialects.base import Generative
 from gateway.pipeline.job import Job
+from gateway.pipeline.progress import PROGRESS
 from gateway.wire import sse
 from gateway.wire.spool import Spool
 
 
 class Transcript:
-    __slots__ = ("_count", "_due", "_job", "_parsed", "_raw", "_send", "begun")
+    __slots__ = ("_count", "_due", "_job", "_parsed", "_raw", "_send", "begun", "opening", "shows_progress")
 
     def __init__(self, job: Job) -> None:
         self._job, self._send = job, job.send
@@ -23,6 +25,8 @@ class Transcript:
         self._count = -job.reading.slots  # the event that names the role has no token
         self._due = 0 if job.growth else math.inf  # at which count the lease is told
         self.begun = False
+        self.opening: Usage | None = None  # the prompt, as the first backend to read it saw it
+        self.shows_progress = bool(job.send and job.body.get("return_progress"))
 
     @classmethod
     def apart(cls, job: Job) -> Self:
@@ -38,9 +42,18 @@ class Transcript:
             self._job.output_began = self._send is not None
             self.expect(0)
         self._count += events.count(sse.END)
+        if self.shows_progress:
+            self._count -= events.count(PROGRESS)
         self._raw.add(events)
         if self._count >= self._due:
             self._report()
+
+    def open(self, prompt: Usage) -> None:
+        self.opening = prompt
+        self._job.observation.count(prompt)
+
+    def so_far(self) -> Usage:
+        return (self.opening or Usage())._replace(generated=self.tokens())
 
     def expect(self, events: int) -> None:
         """Counts events that have arrived, and are not delivered yet."""

@@ -26,7 +26,10 @@ async def verify_joined(checker: Checker, generation: Generation) -> None:
     job, ending = generation.job, generation.ending
     if (output := job.reading.constraints.output) and ending and ending.carried.text and not ending.held:
         contract = await checker.admit(
-            {}, Constraints(output=output), NO_BACKEND, job.settings.limits.constraint
+            {},
+            Constraints(output=output),
+            replace(NO_BACKEND, owner=job.owner),
+            job.settings.limits.constraint,
         )
         await _verify(checker, contract, generation)
 

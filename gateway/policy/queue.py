@@ -65,7 +65,9 @@ class FairQueue:
     def ended(self, ticket: Ticket, now: float) -> None:
         self._running[_line(ticket)] -= ticket.slots
         if ticket.slots:
-            self._rests_until[ticket.demand.priority] = now + min(REST * (now - ticket.since), STARVED_SECONDS)
+            self._rests_until[ticket.demand.priority] = now + min(
+                REST * (now - ticket.since), STARVED_SECONDS
+            )
 
     def in_turn(self, now: float) -> Iterator[Ticket]:
         """In a priority, the key with the fewest slots in use goes first; in a key, whoever came first."""

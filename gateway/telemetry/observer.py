@@ -1,15 +1,18 @@
 """The one observer. Phases tell it what happens to a request, and it tells its sinks."""
 
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from gateway.core.errors import GatewayError
+from gateway.core.sender import Sender
 from gateway.core.usage import Usage
 
 OK, CLIENT_CLOSED, RUNNING = "ok", "client_closed", "running"  # the outcomes that are no error code
 MAX_INCIDENTS = 16  # that a record keeps
+MAX_RELAYED = 4096  # requests whose count a front can still ask for
 _NOTHING = Usage()
 
 
@@ -45,7 +48,8 @@ class Record:
     identity: str = ""  # of that account; unlike a key's position, it never passes to another
     model: str = ""  # from the config, never from the request
     first_model: str = ""  # the one that it asked for, where another answered
-    usage: Usage | None = None
+    usage: Usage | None = None  # as its answer reports it
+    total: Usage = _NOTHING  # all that it has been counted for
     n_ctx: int = 0  # of the context that an answer had
     cache_explained: Cache | None = None
     cache_miss: str = ""  # the kind of its reason, from a fixed list
@@ -100,6 +104,7 @@ class Observer:
         self.sinks = sinks
         self.on_start, self.on_tokens, self.on_end = takers("on_start"), takers("on_tokens"), takers("on_end")
         self.generating: dict[Observation, Callable[[], int]] = {}  # and how many tokens each has so far
+        self.relayed: OrderedDict[tuple[str, str, int], Observation] = OrderedDict()
 
     def begin(self, request_id: str, api: str, route: str, client: str | None = None) -> "Observation":
         return Observation(self, Record(request_id, api, route, time.monotonic(), client))
@@ -117,11 +122,12 @@ class Observer:
 class Observation:
     """One request's events."""
 
-    __slots__ = ("_counted", "_observer", "record")
+    __slots__ = ("_observer", "counted", "counting", "record")
 
     def __init__(self, observer: Observer, record: Record) -> None:
         self._observer, self.record = observer, record
-        self._counted = _NOTHING
+        self.counted = _NOTHING  # of the present answer, whose attempts count once together
+        self.counting = 0  # tasks that may yet count more
 
     def started(self, headers: Mapping[str, str]) -> None:
         if forwarded := headers.get("X-Forwarded-For"):  # each proxy adds to the end
@@ -174,19 +180,40 @@ class Observation:
         self.record.usage, self.record.n_ctx = usage, n_ctx
         self.count(usage)
 
+    def count_anew(self) -> None:
+        """Another answer begins, which counts on top of those before it."""
+        self.counted = _NOTHING
+
     def count(self, usage: Usage) -> None:
-        """Passes on what `usage` holds beyond all that was counted before."""
-        if (before := self._counted) is _NOTHING:
-            self._counted, (prompt, cached, generated, _, _) = usage, usage
-        else:
-            prompt = max(usage.prompt - before.prompt, 0)
-            cached = max(usage.cached - before.cached, 0)
-            generated = max(usage.generated - before.generated, 0)
-            self._counted = Usage(
-                before.prompt + prompt, before.cached + cached, before.generated + generated
-            )
+        """Passes on what `usage` holds beyond all that was counted of the present answer."""
+        before, record = self.counted, self.record
+        prompt = max(usage.prompt - before.prompt, 0)
+        cached = max(usage.cached - before.cached, 0)
+        generated = max(usage.generated - before.generated, 0)
+        if not (prompt or cached or generated):
+            return
         for tell in self._observer.on_tokens:
-            tell(self.record, prompt, cached, generated)
+            tell(record, prompt, cached, generated)
+        self.counted = Usage(before.prompt + prompt, before.cached + cached, before.generated + generated)
+        total = record.total
+        record.total = (
+            self.counted
+            if total is before
+            else Usage(total.prompt + prompt, total.cached + cached, total.generated + generated)
+        )
+        if record.outcome != RUNNING:
+            record.usage = self.counted
+
+    def keep_for_front(self, sender: Sender) -> None:
+        """A client can repeat a request id, so the seed that the front drew is part of the name."""
+        relayed, name = self._observer.relayed, (self.record.id, sender.identity, sender.seed)
+        relayed[name] = self
+        relayed.move_to_end(name)
+        if len(relayed) > MAX_RELAYED:
+            relayed.popitem(last=False)
+
+    def kept_for_front(self, sender: Sender) -> "Observation | None":
+        return self._observer.relayed.get((self.record.id, sender.identity, sender.seed))
 
     def incident(self, incident: Incident) -> None:
         self.record.incidents = (*self.record.incidents, incident)[-MAX_INCIDENTS:]

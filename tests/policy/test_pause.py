@@ -170,3 +170,11 @@ def test_no_low_request_times_out_under_a_flood_of_high_ones_which_keep_most_of_
             box.submit(HIGH)
         assert not box.refused and box.now < STARVED_SECONDS + 8 * 5 * seconds
     assert served.count(HIGH) >= 2 * served.count(LOW)
+
+
+@pytest.mark.parametrize("reason", ["priority", "cache"])
+def test_a_seeded_answer_is_paused_last(reason):
+    box = Box(Capacity(2, 512))
+    older, seeded = box.submit(LOW), box.submit(LOW, seeded=True)
+    box.submit(HIGH) if reason == "priority" else box.scheduler.grow(seeded, 300)
+    assert box.paused == [older]
