@@ -127,7 +127,7 @@ def faults(front, node):
 def prometheus(fetched, tmp_path_factory):
     models = {
         "chat": chat_model(preload=True),
-        "trusting": chat_model(validate=False),
+        "trusting": chat_model(validate=False, llama_build=9222),
         "broken": chat_model(args=["--no-such-flag"]),
         "embed": {"source": EMBED, "args": ONE_THREAD},
         "long": puppet_model(context=4096),
