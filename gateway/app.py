@@ -25,6 +25,7 @@ from gateway.api.call import Route
 from gateway.api.edge import Edge
 from gateway.api.loading import Loading
 from gateway.api.operations import Operations
+from gateway.config.keyring import Keyring
 from gateway.config.load import ENV_KEYS, ConfigError, Sources, check_exposure
 from gateway.config.settings import Settings
 from gateway.config.watch import changes
@@ -57,6 +58,7 @@ class Gateway:
         self, settings: Settings, sources: Sources | None = None, store: Store | None = None
     ) -> None:
         self.settings, self._sources = settings, sources
+        self._keyring = Keyring(settings)
         _withhold_keys(settings)
         self.metrics, self.journal, self.history = Metrics(), Journal(), History()
         self.recent, self.ledger = Recent(), Ledger(book_at(settings.state), self.journal)
@@ -100,6 +102,7 @@ class Gateway:
     @contextlib.asynccontextmanager
     async def running(self, on_progress: OnProgress | None = None) -> AsyncIterator[None]:
         self.metrics.tasks.set_function(lambda: len(asyncio.all_tasks()))
+        self._warn_if_closed()
         await self.fleet.start(on_progress)
         watcher = asyncio.create_task(self._follow_config())
         sampler = asyncio.create_task(self.history.sample_forever(self.observer))
@@ -114,10 +117,12 @@ class Gateway:
             await asyncio.to_thread(self.observer.close)
 
     def reload(self) -> str | None:
-        """Applies the config as it now is. A faulty one changes nothing, and its faults are returned."""
+        """Applies the config as it now is. A faulty one can only revoke, and its faults are returned."""
         try:
             settings = self._reread()
         except ConfigError as error:
+            assert self._sources is not None
+            self.edge.configure(self._keyring.revoke(self._sources))
             self.metrics.reloads.labels("error").inc()
             self.metrics.config_valid.set(0)
             self.journal.note("config", "", "invalid_config", str(error))
@@ -132,7 +137,12 @@ class Gateway:
         self.metrics.config_valid.set(1)
         self.journal.config_error = None
         log.info("config reloaded", models=len(settings.models), keys=len(settings.api_keys))
+        self._warn_if_closed()
         return None
+
+    def _warn_if_closed(self) -> None:
+        if self.edge.access.needs_key and not self.settings.is_guarded:
+            log.warning("no key is left, so every caller is refused; add one, or set `allow_keyless: true`")
 
     def _node(self, store: Store) -> tuple[Fleet, Pipeline]:
         pool = PoolWithVariants(self.settings, store, self.metrics, self.journal)
@@ -162,7 +172,7 @@ class Gateway:
             log.warning("these keys take effect at the next start", keys=changed + resized)
         new = new.model_copy(update={key: getattr(old, key) for key in changed})
         check_exposure(new)
-        return new
+        return self._keyring.accept(new, self._sources.file)
 
     async def _follow_config(self) -> None:
         if self._sources and (file := self._sources.file):

@@ -2,6 +2,7 @@
 
 import hashlib
 import ipaddress
+import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -59,6 +60,8 @@ class Access:
     def __init__(self, settings: Settings, names: Callable[[], Names] = Names) -> None:
         self._names = names
         self._tallies: dict[str, Tally] = {}
+        # Once guarded, it closes when its last key goes. Keys that are all commented out count too.
+        self._was_guarded = bool(re.search(r"(?im)^api_keys *: *(#.*)?$", settings.text))
         self.configure(settings)
 
     @property
@@ -78,9 +81,10 @@ class Access:
             secret = settings.key_of_fronts.get_secret_value()
             self._keys.setdefault(_digest(secret), Caller("front", admin=True, front=True))
         self._stranger = None
+        self._was_guarded |= settings.is_guarded
         if settings.anonymous:
             self._stranger = self._caller(ANONYMOUS, settings.anonymous, keyed=False)
-        elif not self._keys:
+        elif not self._keys and (settings.allow_keyless or not self._was_guarded):
             self._stranger = self._caller(ANONYMOUS, Grant(), admin=True, keyed=False)
 
     def identify(self, headers: Mapping[str, str]) -> Caller:

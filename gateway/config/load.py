@@ -44,6 +44,7 @@ _YAML_ADVICE = {
     "but got ':'": "; put text that holds a colon in quotes",
     "mapping values are not allowed": "; check the indentation, and put text that holds a colon in quotes",
 }
+_Found = tuple[ApiKey, SecretStr, Path | None]  # a key, its secret, and the file if that may be cut short
 
 
 class ConfigError(Exception):
@@ -62,11 +63,14 @@ class Sources:
     def load(self) -> Settings:
         text = read_text(self.file) if self.file else ""
         try:
-            return self._settings(_parse_yaml(text, self.file) if self.file else {})
+            data = parse_yaml(text, self.file) if self.file else {}
+            if self.file and not (data or self.models):
+                raise ConfigError(f"{self.file}: it is empty; list your `models` in it")
+            return self._settings(data, text)
         except ConfigError as error:
-            raise ConfigError(f"{error}{_odd_space(text)}") from None
+            raise ConfigError(f"{_odd_space(text, self.file)}{error}") from None
 
-    def _settings(self, data: Json) -> Settings:
+    def _settings(self, data: Json, text: str) -> Settings:
         origins = {}
         for key in ENV_KEYS:
             if value := self.environ.get(ENV_PREFIX + key.upper()):
@@ -76,7 +80,7 @@ class Sources:
         origins |= dict.fromkeys(self.flags, "the command line")
         try:
             folder = self.file.absolute().parent if self.file else Path.cwd()
-            settings = Settings.model_validate(data, context={"folder": folder})
+            settings = Settings.model_validate(data, context={"folder": folder, "text": text})
             settings = unlisted.with_models_dir(settings)
             arguments = self.models or (() if self.file else (STARTER,))
             return self._with_keys(settings.with_models(unlisted.on_command_line(settings, arguments)))
@@ -92,28 +96,34 @@ class Sources:
 
     def _with_keys(self, settings: Settings) -> Settings:
         """Gives every key its secret and a name."""
-        keys = list(settings.api_keys)
+        keys = [self._secret_of(key) for key in settings.api_keys]
         if settings.api_keys_file:
             keys += _read_keys(settings.api_keys_file)
             if not keys:
                 raise ValueError(
                     f"api_keys_file: {settings.api_keys_file} holds no key, and there is no other"
                 )
-        resolved = [key.completed(self._secret_of(key), number) for number, key in enumerate(keys, start=1)]
+        resolved = [key.completed(secret, number, end) for number, (key, secret, end) in enumerate(keys, 1)]
         _check_distinct(resolved)
         return settings.model_copy(update={"api_keys": tuple(resolved)})
 
-    def _secret_of(self, key: ApiKey) -> SecretStr:
+    def _secret_of(self, key: ApiKey) -> _Found:
+        given, unended = key, None
         if key.key_env and not self.environ.get(key.key_env):
             raise ValueError(f"api_keys: the environment variable {key.key_env} is not set")
         if key.key_env:
-            key = _key(
+            given = _key(
                 {"key": self.environ[key.key_env]}, f"api_keys: the environment variable {key.key_env}"
             )
         elif key.key_file:
-            key = _key({"key": read_text(key.key_file)}, f"api_keys: {key.key_file}")
-        assert key.key is not None
-        return key.key
+            text = read_text(key.key_file)
+            given, unended = _key({"key": text}, f"api_keys: {key.key_file}"), _unended(key.key_file, text)
+        assert given.key is not None
+        return key, given.key, unended
+
+
+def cut_short(file: Path) -> ConfigError:
+    return ConfigError(f"{file}: it may be cut short; if it is whole, end its last line with a line break")
 
 
 def check_exposure(settings: Settings) -> None:
@@ -126,8 +136,7 @@ def check_exposure(settings: Settings) -> None:
 
 
 def check_guarded(settings: Settings) -> None:
-    guarded = settings.api_keys or settings.anonymous or settings.key_of_fronts
-    if not (settings.on_loopback or guarded or settings.allow_keyless):
+    if not (settings.on_loopback or settings.is_guarded or settings.allow_keyless):
         raise ConfigError(
             f"host: {settings.host} lets anyone on the network in; set `api_keys`, or pass --allow-keyless "
             "(`allow_keyless: true`) if that is what you want"
@@ -146,16 +155,32 @@ def _check_distinct(keys: list[ApiKey]) -> None:
         owners[key.key] = key.name
 
 
-def _read_keys(file: Path) -> list[ApiKey]:
-    keys = []
-    for number, line in enumerate(read_text(file).splitlines(), start=1):
+def _read_keys(file: Path) -> list[_Found]:
+    keys: list[_Found] = []
+    text = read_text(file)
+    lines, unended = text.splitlines(), _unended(file, text)
+    for number, line in enumerate(lines, start=1):
         origin = f"api_keys_file: {file}:{number}"
         try:
             entry = key_file.entry_of(line)
         except ValueError as error:
             raise ValueError(f"{origin}: {error}") from None
-        keys += [_key(entry, origin)] if entry else []
+        if entry:
+            keys.append(
+                (_key(entry, origin), SecretStr(entry["key"]), unended if number == len(lines) else None)
+            )
     return keys
+
+
+def _unended(file: Path, text: str) -> Path | None:
+    """The file, if it may be cut short. Raises ConfigError if what is left of its last secret shows that."""
+    if not key_file.is_unended(text) or key_file.is_mounted(file):
+        return None
+    *others, last = filter(None, map(str.split, key_file.without_comments(text).splitlines()))
+    usual = max((len(words[0]) for words in others), default=8)
+    if len(last) == 1 and len(last[0]) < min(usual // 2 + 1, key_file.UNGUESSABLE):
+        raise cut_short(file)
+    return file
 
 
 def _key(entry: Json, origin: str) -> ApiKey:
@@ -203,7 +228,7 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"{path}: not UTF-8 text; save it as UTF-8") from None
 
 
-def _parse_yaml(text: str, path: Path) -> Json:
+def parse_yaml(text: str, path: Path) -> Json:
     try:
         data = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -221,13 +246,13 @@ def _parse_yaml(text: str, path: Path) -> Json:
     return dict(zip(keys, (data or {}).values(), strict=True))
 
 
-def _odd_space(text: str) -> str:
+def _odd_space(text: str, file: Path | None) -> str:
     """Text from a web page often has them. It may still be YAML, with other keys than it seems to have."""
     for number, line in enumerate(text.split("\n"), start=1):
         if found := re.search(r"[^\S \t\r]|\u200b", line.partition("#")[0]):
             name = unicodedata.name(found[0], "control character").lower()
             article = "an" if name[0] in "aeiou" else "a"
-            return f"\nline {number} has {article} {name}, which YAML does not take for a space; retype it"
+            return f"{file}: line {number} has {article} {name}, which is no space to YAML; retype it\n"
     return ""
 
 

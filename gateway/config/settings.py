@@ -92,6 +92,7 @@ class ApiKey(Grant):
     expires: Expiry | None = None
 
     _fingerprint: str = ""  # of a key that was given no name, and is named by its position
+    _unended: Path | None = None  # the file that it ends, if that may have been cut short
 
     @property
     def identity(self) -> str:
@@ -102,8 +103,13 @@ class ApiKey(Grant):
     def expired(self) -> bool:
         return bool(self.expires and self.expires < datetime.now(UTC))
 
-    def completed(self, secret: SecretStr, position: int) -> Self:
+    @property
+    def unended(self) -> Path | None:
+        return self._unended
+
+    def completed(self, secret: SecretStr, position: int, unended: Path | None) -> Self:
         key = self.model_copy(update={"key": secret, "name": self.name or f"key-{position}"})
+        key._unended = unended
         if not self.name:
             key._fingerprint = f"key-{hashlib.sha256(secret.get_secret_value().encode()).hexdigest()[:12]}"
         return key
@@ -257,6 +263,11 @@ class Settings(Section):
     # Where llama-server runs, so that relative paths in `args` start at the config file too.
     _folder: Path = Path()
     _searched: tuple[Path, ...] = ()  # `models_dir` and the folders in it
+    _text: str = ""  # of the config file
+
+    @property
+    def text(self) -> str:
+        return self._text
 
     @property
     def folder(self) -> Path:
@@ -274,6 +285,11 @@ class Settings(Section):
     def key_of_fronts(self) -> SecretStr | None:
         """What lets a front in. A front only sends the secret, and does not take it."""
         return None if self.is_front else self.cluster_secret
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether it says who may do what. Otherwise every caller is an admin."""
+        return bool(self.api_keys or self.anonymous or self.key_of_fronts)
 
     @property
     def on_loopback(self) -> bool:
@@ -363,7 +379,7 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _complete(self, info: ValidationInfo) -> Self:
-        self._folder = folder_of(info)
+        self._folder, self._text = folder_of(info), (info.context or {}).get("text", "")
         return self._consistent()
 
     def _consistent(self) -> Self:

@@ -109,6 +109,14 @@ def test_a_fault_names_file_key_and_fix(load, content, message):
     assert "secret" not in str(raised.value).partition("gateway.yaml")[2]
 
 
+@pytest.mark.parametrize("line", [2, 3, 4, 5])
+def test_a_no_break_space_in_the_indentation_is_named_first(load, line):
+    lines = CLEAN.split("\n")
+    lines[line] = lines[line].replace(" ", "\xa0", 1)
+    with pytest.raises(ConfigError, match=rf"^\S+gateway.yaml: line {line + 1} has a no-break space"):
+        load("\n".join(lines))
+
+
 def test_the_items_of_a_list_are_text_as_it_was_written(load):
     chat = load("models: {chat: {source: x, aliases: [3.10], args: [--flash-attn, on, --seed, 010]}}").models[
         "chat"

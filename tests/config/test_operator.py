@@ -140,7 +140,9 @@ def test_models_dir_is_searched_as_downloads_lie(load, tmp_path):
         ("# a\xa0b\nmodels:\n  a:\n  \u2003 source: hf:o/r", 1, "line 4 has an em space"),
         ("api_keys: [{key: a, expires: 2001-01-01}]", 0, "`key-1` has expired"),
         ("api_keys: ['sk-1,ann']", 0, "`key-1` holds a quote, a comma"),
-        ("", 0, "nothing to serve"),
+        ("", 1, "it is empty"),
+        ("# models:\n", 1, "it is empty"),
+        ("port: 1", 0, "nothing to serve"),
         (
             "max_loaded: 1\nmodels: {a: {source: 'hf:o/a', pinned: on}, b: {source: 'hf:o/b'}}",
             0,
