@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
@@ -13,6 +13,7 @@ from gateway.api import listing
 from gateway.api.call import Call, Gate, Route
 from gateway.api.edge import Edge
 from gateway.api.history import sees_traffic
+from gateway.api.visibility import FOR_ADMINS, visible_events, visible_metrics, visible_status
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.status import ModelStatus
 from gateway.core.types import Json
@@ -22,16 +23,6 @@ from gateway.fleet.base import Fleet, not_found
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.observer import Observer
-
-_SHARED = ("crash", "load_failure")  # events that concern everyone who uses the model
-
-
-def _as_seen_by(key: str, model: ModelStatus) -> ModelStatus:
-    replicas = (
-        replace(each, holders={name: slots for name, slots in each.holders.items() if name == key})
-        for each in model.replicas
-    )
-    return replace(model, replicas=tuple(replicas)) if model.busy else model
 
 
 def _total(metric: Collector) -> float:
@@ -75,6 +66,7 @@ class Operations:
         return call.json({"status": state}, 200 if state == "ready" else 503)
 
     async def _metrics(self, call: Call) -> web.Response:
+        caller = None
         if "metrics" not in call.settings.open:
             caller = self.edge.access.identify(call.request.headers)
             if not caller.keyed and not caller.admin:
@@ -83,29 +75,20 @@ class Operations:
                 )
         encode, content_type = choose_encoder(call.request.headers.get("Accept", ""))
         self.observer.catch_up()
+        snapshot = visible_metrics(caller, self.metrics.snapshot()) if caller else self.metrics.snapshot()
         # With hundreds of models, encoding would hold every stream up.
-        body = await asyncio.to_thread(encode, self.metrics.snapshot())
+        body = await asyncio.to_thread(encode, snapshot)
         return web.Response(body=body, headers={"Content-Type": content_type})
 
     async def _status(self, call: Call) -> web.Response:
-        """A key that is no admin sees its own models, slots and refusals."""
-        status, caller = self.fleet.status(), call.caller
-        models = (model for model in status.models if caller.may_use(model.name))
-        status = replace(
-            status, models=tuple(each if caller.admin else _as_seen_by(caller.name, each) for each in models)
-        )
-        events = [
-            event
-            for event in (() if call.request.query.get("events") == "0" else self.journal.recent())
-            if caller.admin
-            or event["key"] == caller.name
-            or (event["topic"] in _SHARED and caller.may_use(event["model"]))
-        ]
+        caller, wanted = call.caller, call.request.query.get("events") != "0"
+        status = visible_status(caller, self.fleet.status())
+        events = list(visible_events(caller, self.journal.recent() if wanted else ()))
         fields = {name: getattr(status, name) for name in status.__slots__ if name != "saved" or caller.front}
         fields["caller"] = {"name": caller.name, "admin": caller.admin, "sees_traffic": sees_traffic(call)}
         for name in ("config_error", "state_error"):
             fault = getattr(self.journal, name)
-            fields[name] = fault if caller.admin or not fault else "an admin can see why"
+            fields[name] = fault if caller.admin or not fault else FOR_ADMINS
         fields["prompt_cache"] = self._disk_cache(call)
         return call.json(fields | {"draining": self.edge.draining, "events": events})
 

@@ -28,18 +28,20 @@ FILTERS: dict[str, Callable[[Record, str], bool]] = {
 
 def routes(recent: Recent, of_nodes: bool) -> list[Route]:
     """With `of_nodes`, the backends keep records too."""
-    one = partial(_one, recent, of_nodes)
+    listed, one = partial(_list, recent, of_nodes), partial(_one, recent, of_nodes)
     return [
-        Route("GET", "/requests", partial(_list, recent), "Recent requests, newest first", gate=Gate.LOOK),
+        Route("GET", "/requests", listed, "Recent requests, newest first", gate=Gate.LOOK),
         Route("GET", "/requests/{id}", one, "A request, by its id", gate=Gate.LOOK),
     ]
 
 
-async def _list(recent: Recent, call: Call) -> web.Response:
+async def _list(recent: Recent, of_nodes: bool, call: Call) -> web.Response:
     query, limit = call.request.query, min(whole_number(call, "limit", DEFAULT_LIMIT), MAX_LIMIT)
     wanted = [(holds, query[name]) for name, holds in FILTERS.items() if query.get(name)]
     found = (each for each in _visible(recent, call) if all(holds(each, value) for holds, value in wanted))
-    return call.json({"requests": [_shown(record, call) for record in islice(found, limit)]})
+    return call.json(
+        {"requests": [_shown(describe(record), call, of_nodes) for record in islice(found, limit)]}
+    )
 
 
 async def _one(recent: Recent, of_nodes: bool, call: Call) -> web.Response:
@@ -48,13 +50,13 @@ async def _one(recent: Recent, of_nodes: bool, call: Call) -> web.Response:
     if record is None:
         message = "this gateway has no recent request with that id that this key may see"
         raise GatewayError(Code.REQUEST_NOT_FOUND, message)
-    shown = _shown(record, call)
+    shown = describe(record)
     if of_nodes and record.replica:
-        key = record.key.encode("unicode_escape").decode()  # as the node was told it
+        key = record.identity.encode("unicode_escape").decode()  # as the node was told it
         answer = await ask_node(call.settings, record.replica, "/requests", id=record.id, key=key, limit=1)
         for on_node in answer.get("requests", ()):
             shown = _joined(shown, on_node)
-    return call.json(shown)
+    return call.json(_shown(shown, call, of_nodes))
 
 
 def _visible(recent: Recent, call: Call) -> Iterator[Record]:
@@ -62,10 +64,15 @@ def _visible(recent: Recent, call: Call) -> Iterator[Record]:
     return (each for each in recent.newest_first() if caller.admin or each.identity == caller.identity)
 
 
-def _shown(record: Record, call: Call) -> Json:
-    """Callers without a key are many people under one name."""
-    known = call.caller.keyed or call.caller.admin
-    return describe(record) | ({} if known else {"client": None, "forwarded_for": None})
+def _shown(record: Json, call: Call, of_nodes: bool) -> Json:
+    """Backends' addresses are for admins. Callers without a key are many people under one name."""
+    if call.caller.admin:
+        return record
+    incidents = [
+        each if each["kind"] == "fallback" else each | {"detail": ""} for each in record["incidents"]
+    ]
+    record |= {"incidents": incidents, "replica": None if of_nodes else record["replica"]}
+    return record if call.caller.keyed else record | {"client": None, "forwarded_for": None}
 
 
 def _joined(front: Json, node: Json) -> Json:

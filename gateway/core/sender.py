@@ -27,9 +27,11 @@ class Sender(NamedTuple):
     conversation: int = 0  # as its front knows it, which a node's presets would change
 
     def as_headers(self) -> dict[str, str]:
+        """A key goes by its identity, since fronts may number one that has no name differently."""
+        key = (self.identity or self.key).encode("unicode_escape").decode()
         headers = {
-            "X-Gateway-Key": self.key.encode("unicode_escape").decode(),
-            "X-Gateway-Identity": self.identity.encode("unicode_escape").decode(),
+            "X-Gateway-Key": key,
+            "X-Gateway-Identity": key,
             "X-Gateway-Conversation": str(self.conversation),
             "X-Gateway-Seed": str(self.seed),
             "X-Gateway-Priority": str(self.priority),

@@ -97,7 +97,9 @@ class JournalSink(Sink):
         if record.api == "grammar" and error.status in (400, 422):
             return  # it is the verdict that a check asked for
         if record.account:
-            self._journal.note("refusal", record.model, error.code, error.message, record.key)
+            self._journal.note(
+                "refusal", record.model, error.code, message_of(error), record.key, record.identity
+            )
         elif error.status in (401, 403):
             self._journal.note(
                 "refusal", "", error.code, f"{record.route} from {record.client}: {error.message}"

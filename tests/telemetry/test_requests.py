@@ -132,7 +132,7 @@ def test_a_message_stops_where_it_would_quote_the_answer():
         verify(b'{"properties": {"a": {"type": "number"}}}', '{"a": "private"}')
     for error in (violation.value, translate("Failed to parse input at pos 3: private")):
         assert "private" in error.message and "private" not in message_of(error)
-    assert "/a" in message_of(violation.value)
+    assert "/a" not in message_of(violation.value)  # the model may have written the names in a pointer
 
 
 @settings(max_examples=15, derandomize=True, deadline=None)

@@ -32,7 +32,7 @@ class OllamaCall:
     call: Call
     request: Json
     keep_alive: float | None
-    overruled: bool = False  # it asked for a `keep_alive` that is not its to set
+    pinned: bool = False
 
     @classmethod
     async def read(cls, pipeline: Pipeline, fleet: Fleet, call: Call) -> Self:
@@ -56,7 +56,7 @@ class OllamaCall:
             model = await look_up(self.fleet, self.call, asked)
         else:
             model = await self.fleet.resolve(asked, kind, self.call.caller.may_use)
-        self.overruled = model.pinned and not self.call.caller.admin
+        self.pinned = model.pinned
         self.call.observation.resolved(model.name)
         return asked or model.name
 
@@ -69,7 +69,8 @@ class OllamaCall:
     def job(self, dialect: Dialect, body: Json) -> Job:
         # The translation stands for the request, so that a quarantine holds whichever API it came by.
         job = self.call.job(dialect, body | {"model": self.request.get("model")})
-        job.request = job.request._replace(sender=self.call.sender._replace(keep_alive=self.keep_alive))
+        if self.call.caller.admin:  # how long a model stays concerns everyone who uses it
+            job.request = job.request._replace(sender=self.call.sender._replace(keep_alive=self.keep_alive))
         return job
 
     async def run(self, job: Job, names: Mapping[str, str]) -> bytes:
@@ -86,8 +87,8 @@ class OllamaCall:
 
     async def load_or_unload(self) -> str:
         """What a request without input does. Returns the reason that its answer gives."""
-        if self.keep_alive == 0 and self.overruled:
-            return "pinned"
+        if self.keep_alive == 0 and not self.call.caller.admin:
+            return "pinned" if self.pinned else "kept"
         if self.keep_alive == 0:
             await self.fleet.unload(self.record.model)
             return "unload"
