@@ -104,7 +104,7 @@ def mixed_load(front):
 
 
 def faults(front, node):
-    conversation = Conversation(0, "long")
+    conversation = Conversation(0, "long", tokens=7000)  # a puppet reads fewer faster than a restore
     for _ in range(2):
         conversation.turn(front)
         unload(node, "long")
@@ -130,7 +130,7 @@ def prometheus(fetched, tmp_path_factory):
         "trusting": chat_model(validate=False, llama_build=9222),
         "broken": chat_model(args=["--no-such-flag"]),
         "embed": {"source": EMBED, "args": ONE_THREAD},
-        "long": puppet_model(context=4096),
+        "long": puppet_model(context=8192),
         "unused": {"source": RERANK, "args": ONE_THREAD},
     }
     cache = {"prompt_cache": {"size": "1GiB", "dir": str(tmp_path_factory.mktemp("prompts"))}}
