@@ -14,6 +14,7 @@ class Habits:
     takes_type_lists: bool = True  # in a tool's schema
     continues_text: bool = True  # from a prefill
     continues_reasoning: bool = False
+    calls_after_text: bool = True  # from a prefill. Else that is a final answer, which ends the turn
     thought_end: str = ""  # what it writes between reasoning and content; empty if it knows no reasoning
     switch: str | None = "enable_thinking"  # the argument that turns its reasoning on and off
     efforts: tuple[str, ...] = ("low", "medium", "high")  # the values of `reasoning_effort` that it takes

@@ -13,12 +13,13 @@ from gateway.dialects.answer import Carried, Choice
 from gateway.dialects.base import CARRIED
 from gateway.pipeline.attempt import Attempt, Ending
 from gateway.pipeline.exchange import ask
-from gateway.pipeline.splice import Diverged, Splice
+from gateway.pipeline.splice import CallSplice, Diverged, Splice
 from gateway.pipeline.transcript import choices
 from gateway.preflight.grammars import Grammars
 from gateway.telemetry.observer import Incident
 
 SHORT_REPLAY = 256  # tokens that are worth generating again, to keep a greedy answer exactly as it was
+LONGEST_PREAMBLE = 1024  # tokens of text that may still turn out to announce a call
 # A budget forces the end of a thought, which a grammar for the text would forbid.
 _REPLACED_BY_GRAMMAR = ("response_format", "json_schema", "thinking_budget_tokens", "reasoning_budget_tokens")
 
@@ -40,6 +41,9 @@ class Resume:
                 with contextlib.suppress(Diverged):
                     return await self._replay()
             try:
+                if self._may_announce_a_call(said):
+                    with contextlib.suppress(Diverged):
+                        return await self._from_end_of_thought(said)
                 return await self._prefill(body, said, prefilled)
             except GatewayError as error:
                 # Some templates take no prefill, a prefill may fill the context, and a node checks grammars.
@@ -54,6 +58,22 @@ class Resume:
         except Diverged:
             message = "the backend failed in mid-answer, and a replay did not repeat what had been sent"
             raise GatewayError(Code.BACKEND_FAILED, message) from None
+
+    def _may_announce_a_call(self, said: Choice) -> bool:
+        """And as a prefill the text would be a final answer, which no call can follow."""
+        reading, habits = self._job.reading, self._attempt.backend.capabilities.habits
+        open_turn = reading.constraints.may_call and not (reading.prefill or reading.constraints.output)
+        return open_turn and not habits.calls_after_text and 0 < len(said.fragments) <= LONGEST_PREAMBLE
+
+    async def _from_end_of_thought(self, said: Choice) -> Ending:
+        """Raises Diverged, with nothing sent, if the model neither repeats its text nor calls a tool."""
+        attempt, body = self._attempt, self._job.body
+        splice = CallSplice(attempt.dialect, self._sent, len(said.fragments) + SHORT_REPLAY)
+        thought = Choice(thoughts=said.thoughts)
+        if continued := said.thoughts and attempt.dialect.continued(body, "", said.reasoning):
+            return await self._prefill(continued, thought, await attempt.count(said.reasoning), splice)
+        self._note("replay")
+        return await attempt.stream(body, splice)
 
     async def _continued(self, said: Choice) -> Json | None:
         """The request for the rest of the answer, if there can be one."""
@@ -96,7 +116,9 @@ class Resume:
             self._job.body, Splice(self._attempt.dialect, self._sent, replay=True)
         )
 
-    async def _prefill(self, body: Json, said: Choice, prefilled: int) -> Ending:
+    async def _prefill(
+        self, body: Json, said: Choice, prefilled: int, splice: Splice | None = None
+    ) -> Ending:
         dialect = self._attempt.dialect
         generated, limit = max(prefilled, len(said.thoughts) + len(said.fragments)), dialect.max_tokens(body)
         spent = limit is not None and generated >= limit
@@ -104,7 +126,7 @@ class Resume:
             body = body | {key: max(limit - generated, 1) for key in dialect.limit_keys if key in body}
             generated = min(generated, limit - 1)
         self._note("prefill")
-        splice = Splice(dialect, self._sent, replay=False, mute=spent)
+        splice = splice or Splice(dialect, self._sent, replay=False, mute=spent)
         return await self._attempt.stream(
             body | {CARRIED: generated}, splice, Carried(said.reasoning + said.text, generated, prefilled)
         )

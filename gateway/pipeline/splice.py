@@ -77,6 +77,35 @@ class Splice:
                 self._ids.setdefault(b'"%b"' % new_id.encode(), b'"%b"' % old_id.encode())
 
 
+class CallSplice(Splice):
+    """For an answer that is written again from the end of its thought, to learn whether a call follows.
+
+    Text that repeats what was sent goes on as in a replay. After any other, only a call gets through.
+    """
+
+    def __init__(self, dialect: Generative, sent: list[Json], most: int) -> None:
+        """It gives up after `most` events that the client does not get."""
+        spoken = [each for each in sent if all(p.channel is Channel.TEXT for p in dialect.pieces(each))]
+        super().__init__(dialect, spoken, replay=True)
+        self._left, self._differs = most, False
+
+    def admit(self, event: Json) -> bool:
+        channels = {piece.channel for piece in self._dialect.pieces(event)}
+        if Channel.CALL in channels:
+            self._said.clear()
+        if self.caught_up or not channels:
+            return super().admit(event)
+        if (left := self._left) <= 0:
+            raise Diverged
+        self._left = left - 1
+        if Channel.TEXT in channels and not self._differs:
+            try:
+                return super().admit(event)
+            except Diverged:
+                self._differs = True
+        return False
+
+
 def _ids(value: Any) -> Iterator[str]:
     """The ids in an event, outermost first."""
     if isinstance(value, dict):

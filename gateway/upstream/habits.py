@@ -92,6 +92,9 @@ async def _learn_reasoning(render: Render) -> Json:
     thought, text = _word(1), _word(2)
     prompt = await render(Chat().continued(_HELLO, text, thought) or {})
     thinks = thought in prompt and prompt.endswith(text)
+    thought_end = prompt.removesuffix(text).partition(thought)[2].strip() if thinks else ""
+    asking, calling, result = _history("UCT")[0]
+    called = await render({"messages": [asking, calling | {"reasoning_content": _word(9)}, result]})
     switch = None
     for name in (thinking.SWITCH, "thinking"):
         if not switch and await with_argument(name, True) != await with_argument(name, False):
@@ -99,7 +102,8 @@ async def _learn_reasoning(render: Render) -> Json:
     return {
         "continues_text": prompt.endswith(text),
         "continues_reasoning": thinks,
-        "thought_end": prompt.removesuffix(text).partition(thought)[2].strip() if thinks else "",
+        "calls_after_text": _word(9) not in called or thought_end in called.partition(_word(9))[2],
+        "thought_end": thought_end,
         "switch": switch,
         "efforts": tuple(
             [each for each in Habits().efforts if await with_argument("reasoning_effort", each)]
