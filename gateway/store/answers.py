@@ -16,6 +16,7 @@ class Answers:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self.home = folder.parent  # of the cache
 
     def get(self, question: str) -> str | None:
         with suppress(OSError, ValueError, LookupError, TypeError):

@@ -21,6 +21,7 @@ from gateway.store.failure import writing_to
 _SECONDS_BETWEEN_REPORTS = 0.1
 _JOBS = {  # by name, so that a job pays only for its own imports
     "download": "gateway.store.download:download",
+    "token-types": "gateway.store.convert.token_types:write_typed",
     "install": "gateway.store.packages:install_packages",
     "search": "gateway.store.packages:search_packages",
     "look-up": "gateway.store.engines.releases:own_tag",

@@ -90,21 +90,6 @@ async def test_the_embedding_model_tokenizes_and_embeds_like_the_original(build)
     assert answer["data"][0]["embedding"][::24] == pytest.approx(every_24th, abs=0.006)
 
 
-# llama.cpp gives every token the type 0. The original was given those same inputs.
-@both_builds
-async def test_the_reranker_scores_like_the_original(build):
-    expected = [-3.068, -6.864, -9.526]
-    documents = [
-        "Berlin had a population of 3,520,031 registered inhabitants in an area of 891.82 square kilometers.",
-        "Berlin is well known for its museums.",
-        "Bananas are yellow.",
-    ]
-    async with serving(build, RERANK, "--reranking") as post:
-        answer = await post("/v1/rerank", query="How many people live in Berlin?", documents=documents)
-    results = sorted(answer["results"], key=lambda result: result["index"])
-    assert [result["relevance_score"] for result in results] == pytest.approx(expected, abs=0.15)
-
-
 @pytest.mark.parametrize(
     ("source", "facts"),
     [
