@@ -13,10 +13,12 @@ class Capabilities:
     slots: int
     n_vocab: int | None = None
     trained_context: int | None = None
+    width: int = 0  # of the model's embeddings, if the server tells
     template_bytes: int = 0
     identity: str = ""  # of its build and vocabulary
     seed: int | None = None  # that it uses for a request without one, unless that is random
     vision: bool = False
+    token_types: bool = False  # a reranker that takes documents as core/token_types.py spells them
     speculation: str = ""  # the kinds that the gateway has turned on, as `--spec-type` names them
     lowered_batch: bool = False  # the gateway has set `--batch-size` below llama-server's default
     shared_kv: bool = False

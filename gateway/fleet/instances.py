@@ -1,6 +1,7 @@
 """One life of a replica: a process of ours, or a connection to a server that someone else runs."""
 
 import asyncio
+import math
 import time
 from abc import ABC, abstractmethod
 from dataclasses import replace
@@ -13,6 +14,7 @@ from gateway.config import flags
 from gateway.config.settings import ModelSettings
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError
+from gateway.core.model import Kind
 from gateway.fleet.hardware import Hardware
 from gateway.policy.blame import Cause, cause_of_exit
 from gateway.policy.place import HOST, Shares, on_gpus
@@ -20,12 +22,15 @@ from gateway.promptcache.cache import PromptCache, Setup
 from gateway.promptcache.terms import SAVE_PATH
 from gateway.store.answers import Answers
 from gateway.store.architecture import refusal
+from gateway.store.rerankers import loadable
 from gateway.supervisor import log, tuning
 from gateway.supervisor.command import Launch
 from gateway.supervisor.devices import host_cores
+from gateway.supervisor.meter import ProcessMeter
 from gateway.supervisor.process import LOG_LINES, Process, child_environment
-from gateway.upstream.backend import Backend, do_least_work, shows_slots, wait_until_up
-from gateway.upstream.http import Endpoint, TransportError, Unreachable
+from gateway.upstream.backend import Backend, answers, do_least_work, measure_pace, shows_slots, wait_until_up
+from gateway.upstream.http import Endpoint, Stalled, TransportError, Unreachable
+from gateway.upstream.pace import CORE_PRODUCTS, DEFAULT_BATCH, IMAGE_PRODUCTS, SAMPLE_TOKENS, Pace
 from gateway.upstream.probe import Memo, read_capabilities
 
 EXIT_GRACE = 0.5  # a dying process closes its sockets a little before its status can be read
@@ -105,11 +110,19 @@ class LocalInstance(Instance):
         self._cache = cache
 
     async def load(self, before: Capabilities | None) -> None:
+        try:
+            async with loadable(self.launch.model, self._answers.home / "rerankers") as file:
+                await self._load(file, before)
+        except GatewayError as error:
+            raise LoadFailed(error.message) from None
+
+    async def _load(self, file: Path, before: Capabilities | None) -> None:
         launch, cache = self.launch, self._cache
         setup = self.setup = await cache.set_up(launch, self._folder)
         saves = setup.terms is not None and not flags.has(launch.args, [SAVE_PATH])
         cores = self.threads or host_cores()
-        command = replace(launch, args=setup.args).command(self._threads, tuning.tuning_flags(launch, cores))
+        started = replace(launch, args=setup.args, model=replace(launch.model, path=file))
+        command = started.command(self._threads, tuning.tuning_flags(launch, cores))
         try:
             environment = child_environment(launch.environment().items())
             process = Process(command, self._folder, environment, saves)
@@ -140,11 +153,20 @@ class LocalInstance(Instance):
         n_ctx = min(capabilities.n_ctx, launch.batch or capabilities.n_ctx)
         kv_tokens = max(launch.cache, n_ctx) if launch.shared_kv else None
         capabilities = replace(capabilities, n_ctx=n_ctx, shared_kv=launch.shared_kv, kv_tokens=kv_tokens)
+        capabilities = replace(capabilities, token_types=file != launch.model.path)
         speculation, lowered = ",".join(tuning.speculation(launch)), bool(tuning.batch(launch, cores))
         self.backend = Backend(
             endpoint, replace(capabilities, speculation=speculation, lowered_batch=lowered)
         )
+        self.backend.silence.pace, self.backend.silence.meter = (
+            _pace(launch, cores),
+            ProcessMeter(process.pid),
+        )
         try:
+            if "--no-warmup" not in launch.args:
+                await measure_pace(self.backend, launch.model.card.kind, math.inf)
+            elif launch.computes_on_host:
+                self.backend.silence.pace.assume_one_core()
             await cache.attach(launch, self._folder, setup, self.backend, process.socket.parent)
         except TransportError as error:
             raise LoadFailed(f"llama-server failed at its first token: {error}") from None
@@ -229,9 +251,9 @@ class RemoteInstance(Instance):
             await wait_until_up(self._endpoint, lambda: time.monotonic() < give_up)
             capabilities = await read_capabilities(self._endpoint, before)
             kind = self._settings.kind
-            if not await shows_slots(self._endpoint, self._stall):
+            if not (has_slots := await shows_slots(self._endpoint, self._stall)):
                 structlog.get_logger().warning(
-                    "without /slots a long prompt looks like a hang; start the server with --slots",
+                    "without /slots a hang is found late; start the server with --slots",
                     url=self._endpoint.address,
                 )
                 await do_least_work(self._endpoint, kind, self._stall)
@@ -246,15 +268,30 @@ class RemoteInstance(Instance):
             shared_kv=automatic if given.shared_kv is None else given.shared_kv,
         )
         self.backend = Backend(self._endpoint, capabilities, kind)
+        pace = self.backend.silence.pace
+        try:
+            await measure_pace(self.backend, kind, self._stall)
+        except Stalled:  # it is that slow, or busy with someone else
+            pace.learn(SAMPLE_TOKENS, self._stall)
+        except TransportError as error:
+            raise LoadFailed(f"{self._endpoint.address}: {error}") from None
+        if not has_slots:
+            pace.batch = math.inf
+        elif kind is not Kind.CHAT:  # an input to embed or rerank is read in one piece
+            pace.batch = max(capabilities.n_ctx if kind else 0, DEFAULT_BATCH)
 
     async def diagnose(self, stalled: bool) -> tuple[Cause, str] | None:
         if stalled:
             return Cause.STALL, "the server made no progress"
-        return None if await _answers(self._endpoint) else (Cause.LOST, "the server went away")
+        return None if await answers(self._endpoint, 2) else (Cause.LOST, "the server went away")
 
 
-async def _answers(endpoint: Endpoint) -> bool:
-    try:
-        return (await endpoint.fetch("GET", "/health", seconds=2)).status == 200
-    except TransportError:
-        return False
+def _pace(launch: Launch, cores: int) -> Pace:
+    """What is known of it before it has read anything."""
+    ours = tuning.batch(launch, cores) or (launch.context if launch.batch else DEFAULT_BATCH)
+    apart = bool(launch.gpus) and not launch.projector_gpu
+    return Pace(
+        width=launch.model.card.embedding_length or Pace().width,
+        batch=flags.number(launch.args, flags.BATCH) or ours,
+        image_seconds=apart * IMAGE_PRODUCTS / (CORE_PRODUCTS * cores),
+    )

@@ -1,6 +1,7 @@
 """One watched request to a backend, on a job's behalf."""
 
 import time
+from functools import partial
 
 import orjson
 
@@ -8,16 +9,22 @@ from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.pipeline.job import Job
 from gateway.pipeline.relay import Gatherer, Relay
+from gateway.pipeline.token_types import with_typed_documents
 from gateway.upstream.backend import Backend
 from gateway.upstream.errors import from_response
 from gateway.upstream.http import Exchange, Stalled, TransportError
+from gateway.upstream.pace import Work, pace_of
 from gateway.upstream.watchdog import Watchdog
+
+BYTES_PER_TOKEN = 2  # most text has more, and the allowance has a margin for the rest
 
 
 async def exchange(
     job: Job, backend: Backend, method: str, path: str, payload: bytes, relay: Relay | Gatherer | None = None
 ) -> Exchange:
     """Raises unless the answer is a 200. With a `relay`, that is to be a stream."""
+    if backend.capabilities.token_types and path == "/v1/rerank":
+        payload = await with_typed_documents(payload, partial(ask, job, backend))
     headers = backend.headers(job.observation.record.id, job.request.sender)
     if trace := job.observation.record.trace_headers:
         headers = headers | trace
@@ -27,7 +34,9 @@ async def exchange(
     )
     sent.on_head = backend.header_reader(job.headers)
     stall = job.settings.timeouts.stall
-    watchdog = Watchdog(sent, backend, stall, (lambda: relay.heard) if relay else float)
+    watchdog = Watchdog(
+        sent, backend, stall, (lambda: relay.heard) if relay else float, partial(_work, job, path, relay)
+    )
     try:
         await watchdog.wait()
     except Stalled:
@@ -40,7 +49,20 @@ async def exchange(
         raise from_response(sent.status, sent.body)
     if relay and not sent.streamed:
         raise GatewayError(Code.BACKEND_FAILED, "the backend did not answer with a stream")
+    if relay and relay.closing and not job.reading.media:
+        backend.silence.pace.learn(*pace_of(relay.closing[-1].get("timings")))
     return sent
+
+
+def _work(job: Job, path: str, relay: Relay | Gatherer | None) -> Work:
+    """What the backend may still have to read. The first token of a lone answer follows all of its prompt."""
+    reading = job.reading
+    answering = relay and relay.heard and reading.slots == 1 and not reading.body.get("return_progress")
+    if answering or not reading.slots or path in ("/tokenize", "/apply-template"):
+        return Work()
+    tokens = sum([prompt.size for prompt in reading.prompts]) // BYTES_PER_TOKEN
+    images = sum([url == "data:" for url in reading.media]) or len(reading.media)  # a chat marks each part
+    return Work(tokens, images)
 
 
 async def ask(job: Job, backend: Backend, path: str, body: Json) -> Json:

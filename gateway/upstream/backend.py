@@ -1,6 +1,7 @@
 """A running llama-server, and whether it is getting anywhere."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable, Iterator
 
@@ -20,17 +21,15 @@ from gateway.upstream.http import (
     TransportError,
     Unreachable,
 )
+from gateway.upstream.pace import SAMPLE_TOKENS, pace_of
+from gateway.upstream.silence import Silence
 from gateway.upstream.slots import Slots, read_slots
 
 POLL_SECONDS = 0.025
 ANSWER_SECONDS = 10  # for a route that does not wait for the main loop
 WIND_DOWN_LOOKS = 3  # at most, since /slots does not say whose work a slot holds
 _STUCK = "its slots are busy, and get no further"
-_LEAST_WORK: dict[Kind, tuple[str, Json]] = {
-    Kind.CHAT: ("/completion", {"prompt": "a", "n_predict": 1}),
-    Kind.EMBEDDING: ("/v1/embeddings", {"input": "a"}),
-    Kind.RERANK: ("/v1/rerank", {"query": "a", "documents": ["a"]}),
-}
+_CLOCK_TICK = 0.01  # in which CPU time is counted
 
 
 class Backend:
@@ -42,6 +41,10 @@ class Backend:
         self._slots: Slots | None = None  # at the latest look
         self.answered_at = 0.0  # when its main loop last turned, at work or not
         self._probe: asyncio.Task[TransportError | None] | None = None
+        self.silence = Silence()
+        self._excused_from = self._alive_at = 0.0
+        self._excusing: asyncio.Task[None] | None = None
+        self._knocking: asyncio.Task[None] | None = None
 
     def headers(self, request_id: str, sender: Sender) -> dict[str, str]:
         """What it is told about a request, beside the body."""
@@ -57,7 +60,13 @@ class Backend:
         /slots shows that a prompt is being processed, where /health would answer even if the server hung.
         """
         self._next_look(patience)
-        return self._worked_at
+        return self._silent_from
+
+    @property
+    def _silent_from(self) -> float:
+        """Its work excuses a silence only while it is not frozen: its process runs, or /health answers."""
+        alive_at = max(self._alive_at, self.silence.ran_at)
+        return max(self._worked_at, min(self._excused_from, alive_at))
 
     def saw_event(self, at: float) -> None:
         """An event of any stream is a sign of work too, and comes when no thread is left for /slots."""
@@ -83,17 +92,33 @@ class Backend:
     def _next_look(self, patience: float) -> asyncio.Task[TransportError | None]:
         if self._probe is None or self._probe.done():
             self._probe = asyncio.create_task(self._look(patience))
+        if self._excusing is None or self._excusing.done():
+            self._excusing = asyncio.create_task(self._keep_excusing(patience))
         return self._probe
 
+    async def _keep_excusing(self, patience: float) -> None:
+        while self.silence.in_hand or (self._probe and not self._probe.done()):
+            excused = self.silence.excused_from(self._worked_at, self.capabilities.n_ctx, patience)
+            if excused > self._worked_at:
+                # Never ahead of the clock, since the work may end sooner.
+                self._excused_from = max(self._excused_from, min(excused, time.monotonic()))
+                if self._knocking is None or self._knocking.done():
+                    self._knocking = asyncio.create_task(self._knock(patience))
+            await asyncio.sleep(min(patience / 8, ANSWER_SECONDS))
+
+    async def _knock(self, patience: float) -> None:
+        if await answers(self.endpoint, patience):
+            self._alive_at = time.monotonic()
+
     async def _look(self, patience: float) -> TransportError | None:
-        """Ends once its main loop has turned, or has not for `patience` seconds."""
-        pauses = _pauses(patience)
+        """Ends once its main loop has turned, or has not for `patience` seconds beyond its excuse."""
+        pauses, began = _pauses(patience), time.monotonic()
         while True:
             asked = time.monotonic()
             try:
                 response = await self.endpoint.fetch("GET", "/slots", seconds=patience)
             except Stalled as failure:
-                if self._worked_at <= asked:
+                if self._silent_from <= asked:
                     return failure
                 continue
             except TransportError as failure:
@@ -102,11 +127,15 @@ class Backend:
             if response.status != 200 or self._has_turned(read_slots(response.body)):
                 return None
             if (pause := next(pauses, None)) is None:
-                return Stalled(_STUCK)
+                if self._silent_from <= max(began, time.monotonic() - patience):
+                    return Stalled(_STUCK)
+                pause = min(patience / 8, 1)
             await asyncio.sleep(pause)
 
     def _has_turned(self, slots: Slots | None) -> bool:
         before, self._slots = self._slots, slots
+        if slots:
+            self.silence.saw(slots)
         if slots and slots.stuck_since(before):
             return False
         self.answered_at = time.monotonic()
@@ -155,8 +184,43 @@ async def shows_slots(endpoint: Endpoint, patience: float) -> bool:
 
 async def do_least_work(endpoint: Endpoint, kind: Kind | None, patience: float) -> bool:
     """Whether it does work of this kind. Raises TransportError if it hangs, or has no slot to spare."""
-    path, body = _LEAST_WORK[kind or Kind.CHAT]
-    return _succeeded(await endpoint.fetch("POST", path, orjson.dumps(body), patience))
+    return _succeeded(await endpoint.fetch("POST", *_request(kind or Kind.CHAT, "a"), patience))
+
+
+async def measure_pace(backend: Backend, kind: Kind | None, patience: float) -> None:
+    """Times a short prompt, so that even its first request is judged by its speed. Raises TransportError."""
+    endpoint, pace, meter = backend.endpoint, backend.silence.pace, backend.silence.meter or (lambda: (0, 0))
+    if not backend.capabilities.width:
+        return
+    pace.width = backend.capabilities.width
+    for each in [kind] if kind else [Kind.CHAT, Kind.RERANK, Kind.EMBEDDING]:  # a reranker takes both
+        meter()
+        began = time.monotonic()
+        response = await endpoint.fetch("POST", *_request(each, " a" * SAMPLE_TOKENS), patience)
+        if _succeeded(response):
+            seconds = time.monotonic() - began
+            with contextlib.suppress(ValueError, AttributeError):  # its own figure leaves out any queue
+                seconds = pace_of(orjson.loads(response.body).get("timings"))[1] or seconds
+            pace.learn(SAMPLE_TOKENS, seconds)
+            pace.thread_seconds = (meter()[0] + _CLOCK_TICK) / SAMPLE_TOKENS
+            return
+
+
+async def answers(endpoint: Endpoint, patience: float) -> bool:
+    try:
+        return (await endpoint.fetch("GET", "/health", seconds=patience)).status == 200
+    except TransportError:
+        return False
+
+
+def _request(kind: Kind, text: str) -> tuple[str, bytes]:
+    requests: dict[Kind, tuple[str, Json]] = {
+        Kind.CHAT: ("/completion", {"prompt": text, "n_predict": 1, "cache_prompt": False}),
+        Kind.EMBEDDING: ("/v1/embeddings", {"input": text}),
+        Kind.RERANK: ("/v1/rerank", {"query": text, "documents": ["a"]}),
+    }
+    path, body = requests[kind]
+    return path, orjson.dumps(body)
 
 
 async def rule_out_a_hang(endpoint: Endpoint, kind: Kind | None, patience: float) -> None:

@@ -47,6 +47,7 @@ async def read_capabilities(
             slots=max(int(props["total_slots"]), 1),
             n_vocab=meta.get("n_vocab"),
             trained_context=meta.get("n_ctx_train"),
+            width=int(meta.get("n_embd") or 0),
             template_bytes=len(props.get("chat_template") or ""),
             identity=identity,
             seed=None if seed == _RANDOM_SEED else seed,

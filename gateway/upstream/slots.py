@@ -12,6 +12,7 @@ class Slots(NamedTuple):
     busy: bool = False
     counts: tuple[object, ...] = ()  # of each slot: its task, and how far that has come
     counts_prompt: bool = False
+    reading: int = 0  # tokens of prompts in the batch at hand, where a build tells
 
     def stuck_since(self, before: "Slots | None") -> bool:
         """A build that counts the prompt may answer in the middle of a batch, even of one that never ends.
@@ -33,8 +34,15 @@ def read_slots(body: bytes) -> Slots | None:
             any(slot["is_processing"] for slot in slots),
             tuple(map(_counts, slots)),
             any("n_prompt_tokens_processed" in slot for slot in slots),
+            sum(_reading(slot) for slot in slots if slot["is_processing"]),
         )
     return None
+
+
+def _reading(slot: Json) -> int:
+    _, read, decoded = _counts(slot)
+    done = sum(each for each in (read, decoded, slot.get("n_prompt_tokens_cache")) if isinstance(each, int))
+    return max(int(slot.get("n_prompt_tokens", 0)) - done, 0)
 
 
 def _counts(slot: Json) -> tuple[object, ...]:

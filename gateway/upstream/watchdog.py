@@ -6,36 +6,50 @@ from collections.abc import Callable
 
 from gateway.upstream.backend import Backend
 from gateway.upstream.http import Exchange, Stalled
+from gateway.upstream.pace import Work
 
 
 class Watchdog:
-    """`heard` gives the time of the last real event. A slow client plays no part: nothing waits for it."""
+    """Closes an exchange whose backend is silent for `stall`, and for longer than its work explains.
 
-    __slots__ = ("_backend", "_due", "_exchange", "_heard", "_stall", "_started", "_timer")
+    `heard` gives the time of the last real event, and `work` what is left to do, by default a call on a slot.
+    """
+
+    __slots__ = ("_backend", "_due", "_exchange", "_heard", "_stall", "_started", "_timer", "_work")
 
     def __init__(
-        self, exchange: Exchange, backend: Backend, stall: float, heard: Callable[[], float]
+        self,
+        exchange: Exchange,
+        backend: Backend,
+        stall: float,
+        heard: Callable[[], float],
+        work: Callable[[], Work] = lambda: Work(copies=True),
     ) -> None:
         self._exchange, self._backend, self._stall, self._heard = exchange, backend, stall, heard
-        self._started = time.monotonic()
+        self._work, self._started = work, time.monotonic()
 
     async def wait(self) -> None:
         """Returns when the exchange has ended well. If cancelled, it hangs up and watches what is left."""
+        self._backend.silence.in_hand[self._left] = self._started
         self._look_in(self._stall / 4)
         try:
             await self._exchange.done
         except asyncio.CancelledError:
             self._exchange.hang_up()
-            self._exchange.done.add_done_callback(lambda _: self._stop())
+            self._exchange.done.add_done_callback(lambda _: self._stop(finished=False))
             raise
-        self._stop()
+        self._stop(finished=True)
         self._exchange.check()
+
+    def _left(self) -> Work:
+        return self._work()
 
     def _look_in(self, seconds: float) -> None:
         self._due = time.monotonic() + seconds
         self._timer = asyncio.get_running_loop().call_later(seconds, self._look)
 
-    def _stop(self) -> None:
+    def _stop(self, finished: bool) -> None:
+        self._backend.silence.release(self._left, finished)
         self._backend.saw_event(self._heard())
         self._timer.cancel()
         del self._timer

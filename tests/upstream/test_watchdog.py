@@ -1,14 +1,20 @@
 """What counts as a stall, and what does not."""
 
 import asyncio
+import json
+import os
 import time
 from types import SimpleNamespace
 
 import pytest
 
 from gateway.core.capabilities import Capabilities
+from gateway.supervisor.meter import ProcessMeter
 from gateway.upstream.backend import Backend
 from gateway.upstream.http import Endpoint, Stalled
+from gateway.upstream.pace import MARGIN, Pace, Work
+from gateway.upstream.silence import Silence
+from gateway.upstream.slots import read_slots
 from gateway.upstream.watchdog import Watchdog
 from tests.support.scripted import Scripted, eventually
 
@@ -119,3 +125,70 @@ async def test_a_backend_that_streams_is_not_hung_although_it_leaves_slots_unans
     exchange.close()
     await streaming
     assert isinstance(await winding, Stalled)
+
+
+@pytest.fixture
+async def blocked(aiohttp_server):
+    """A backend that answers /health, and whose main loop is taken up by a call, as by a save."""
+    server = Scripted()
+    server.gates["/slots"] = asyncio.Event()
+    backend = Backend(Endpoint(str((await aiohttp_server(server.app)).make_url(""))), Capabilities(4096, 1))
+
+    async def call(*work):
+        await Watchdog(await backend.endpoint.send("GET", "/slots"), backend, 0.6, float, *work).wait()
+
+    yield SimpleNamespace(server=server, silence=backend.silence, call=call)
+    server.gates["/slots"].set()
+
+
+async def test_a_save_lasts_as_long_as_its_process_writes(blocked, tmp_path):
+    blocked.silence.meter = ProcessMeter(os.getpid())
+    saving = asyncio.create_task(blocked.call())
+    for _ in range(30):  # twice the stall and more
+        (tmp_path / "state").write_bytes(bytes(2**20))
+        await asyncio.sleep(0.05)
+    assert not saving.done()
+    with pytest.raises(Stalled):
+        await saving
+
+
+async def test_work_excuses_a_silence_only_while_health_answers(blocked):
+    blocked.silence.pace = Pace(seconds=10)
+    reading = asyncio.create_task(blocked.call(lambda: Work(2000)))
+    await eventually(lambda: blocked.server.paths.count("/health") > 16)  # twice the stall
+    assert not reading.done()
+    blocked.server.gates["/health"] = blocked.server.gates["/slots"]
+    with pytest.raises(Stalled):
+        await reading
+
+
+def excuse(pace, work, slots=()):
+    """The seconds beyond a stall of 60."""
+    silence = Silence()
+    silence.pace, silence.in_hand = pace, {lambda: work: 0}
+    silence.saw(read_slots(json.dumps(slots)))
+    return silence.excused_from(0, 131072, 60)
+
+
+def test_only_work_that_is_long_for_this_backend_delays_the_verdict():
+    gpu, cpu = Pace(1 / 3000, width=4096), Pace(1 / 30, width=2048)
+    assert excuse(gpu, Work(100_000)) == excuse(gpu, Work(100, images=1)) == excuse(cpu, Work(100)) == 0
+    assert 2048 / 30 < excuse(cpu, Work(2100)) < excuse(cpu, Work(30_000))
+    assert excuse(cpu, Work(100, images=1)) > 60
+    assert excuse(Pace(1 / 30, width=2048, batch=64), Work(2100)) == 0
+
+
+def test_the_batch_of_another_client_counts_where_slots_show_it():
+    slot = {"is_processing": True, "n_prompt_tokens": 2548, "n_prompt_tokens_cache": 500}
+    pace = Pace(1 / 30)
+    assert excuse(pace, Work(), [slot | {"n_prompt_tokens_processed": 0}]) == excuse(pace, Work(2048)) > 0
+    assert excuse(pace, Work(), [slot | {"n_prompt_tokens_processed": 2048}]) == 0
+
+
+def test_a_pace_follows_the_prompts_that_are_long_enough_to_tell():
+    pace = Pace(1)
+    pace.learn(3, 30)
+    pace.learn(100, 1)
+    assert pace.seconds == 1 / MARGIN
+    pace.learn(100, 200)
+    assert pace.seconds == 2
