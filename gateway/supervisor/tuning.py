@@ -9,10 +9,11 @@ from gateway.supervisor.command import Launch
 NGRAMS = "ngram-simple"
 MTP = "draft-mtp"
 PLAIN_DRAFT = "draft-simple"
-MATCHED, DRAFTED = 6, 16  # tokens that must repeat earlier text, and tokens that are then guessed
+# Tokens that must repeat earlier text, and tokens that are then guessed. A shorter match misleads in lists.
+MATCHED, DRAFTED = 12, 23
 MTP_DRAFTED = 3  # llama.cpp's default
 PHYSICAL_BATCH = 512  # likewise
-BATCH_PER_CORE = 32
+BATCH_PER_CORE, LEAST_BATCH = 32, 96
 # Builds without this flag, such as 9222, give drafted tokens no logprobs, and no request can turn drafts off.
 _KEEPS_LOGPROBS = "--spec-draft-sampling"
 
@@ -26,8 +27,7 @@ def speculation(launch: Launch) -> list[str]:
     """The kinds that the gateway turns on."""
     if not _is_ours(launch):
         return []
-    pays = launch.speculate or not _loses(launch)
-    return [NGRAMS] * (pays and NGRAMS in launch.build.speculations) + [MTP] * launch.mtp
+    return [NGRAMS] * (NGRAMS in launch.build.speculations) + [MTP] * launch.mtp
 
 
 def drafted(launch: Launch) -> int:
@@ -58,7 +58,7 @@ def batch(launch: Launch, cores: int) -> int | None:
     wide = launch.projector or flags.has(args, flags.PROJECTOR) or any(each.experts for each in shape.layers)
     size = PHYSICAL_BATCH if wide or launch.slots == 1 else min(BATCH_PER_CORE * cores, PHYSICAL_BATCH)
     # The server fails if the drafts of all slots do not fit one batch.
-    return max(size, launch.slots * (drafted(launch) + 1) + BATCH_PER_CORE) // 16 * 16
+    return max(size, LEAST_BATCH, launch.slots * (drafted(launch) + 1))
 
 
 def tuning_flags(launch: Launch, cores: int) -> list[str]:
@@ -96,8 +96,3 @@ def _is_plain_draft(launch: Launch) -> bool:
         return False
     is_head = draft.shape.mtp_layers or draft.card.architecture in ("dflash", "eagle3")
     return not is_head and PLAIN_DRAFT in launch.build.speculations
-
-
-def _loses(launch: Launch) -> bool:
-    """Whether checking a wrong guess costs so much that n-grams slow it down. See docs/benchmarks.md."""
-    return launch.model.shape.recurrent

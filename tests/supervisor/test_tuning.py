@@ -15,9 +15,9 @@ NGRAMS = "--spec-type ngram-simple "
 @pytest.mark.parametrize(
     ("given", "present", "absent"),
     [
-        ({}, [NGRAMS, "--batch-size 64 "], []),
-        ({"speculate": False}, ["--batch-size 32 "], ["--spec-type"]),
-        ({"slots": 16}, [NGRAMS, "--batch-size 304 "], []),  # or the drafts of all slots would abort it
+        ({}, [NGRAMS, "--batch-size 96 "], []),
+        ({"speculate": False}, ["--batch-size 96 "], ["--spec-type"]),
+        ({"slots": 16}, [NGRAMS, "--batch-size 384 "], []),  # or the drafts of all slots would abort it
         ({"slots": 1}, ["--batch-size 512 "], []),
         ({"args": ["-b", "16"]}, [], ["--spec-type", "--batch-size"]),
         ({"args": ["-ub", "1024"]}, [NGRAMS], ["--batch-size"]),
