@@ -1,6 +1,7 @@
 """One life of a replica: a process of ours, or a connection to a server that someone else runs."""
 
 import asyncio
+import contextlib
 import math
 import time
 from abc import ABC, abstractmethod
@@ -35,6 +36,7 @@ from gateway.upstream.probe import Memo, read_capabilities
 
 EXIT_GRACE = 0.5  # a dying process closes its sockets a little before its status can be read
 KNOCK_SECONDS = 3  # for a remote server that is being restarted
+RECHECK_SECONDS = 5  # for one that was replaced while no request noticed
 AUTO_SLOTS = 4  # what llama-server picks without --parallel, and then the slots share one KV cache
 
 
@@ -249,7 +251,7 @@ class RemoteInstance(Instance):
         give_up = time.monotonic() + KNOCK_SECONDS
         try:
             await wait_until_up(self._endpoint, lambda: time.monotonic() < give_up)
-            capabilities = await read_capabilities(self._endpoint, before)
+            capabilities = self._found = await read_capabilities(self._endpoint, before)
             kind = self._settings.kind
             if not (has_slots := await shows_slots(self._endpoint, self._stall)):
                 structlog.get_logger().warning(
@@ -279,6 +281,23 @@ class RemoteInstance(Instance):
             pace.batch = math.inf
         elif kind is not Kind.CHAT:  # an input to embed or rerank is read in one piece
             pace.batch = max(capabilities.n_ctx if kind else 0, DEFAULT_BATCH)
+
+    async def serve(self) -> None:
+        rechecking = asyncio.create_task(self._until_replaced())
+        try:
+            await super().serve()
+        finally:
+            rechecking.cancel()
+
+    async def _until_replaced(self) -> None:
+        """Requests are checked against its build, vocabulary, context and template."""
+        found = self._found
+        while found == self._found:
+            await asyncio.sleep(RECHECK_SECONDS)
+            with contextlib.suppress(TransportError, GatewayError, ValueError):  # a request will find that
+                found = await read_capabilities(self._endpoint, found)
+        self.failure = self.failure or (Cause.LOST, "the server was replaced")
+        self.stopping.set()
 
     async def diagnose(self, stalled: bool) -> tuple[Cause, str] | None:
         if stalled:

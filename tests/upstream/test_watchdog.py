@@ -192,3 +192,19 @@ def test_a_pace_follows_the_prompts_that_are_long_enough_to_tell():
     assert pace.seconds == 1 / MARGIN
     pace.learn(100, 200)
     assert pace.seconds == 2
+
+
+async def test_a_server_that_was_replaced_between_requests_is_learned_again(fronted, monkeypatch):
+    monkeypatch.setattr("gateway.fleet.instances.RECHECK_SECONDS", 0.05, raising=False)
+    server = Scripted()
+    async with fronted(server, {"preload": True}) as client:
+
+        async def context():
+            return (await (await client.get("/status")).json())["models"][0]["context"]
+
+        await eventually(lambda: server.paths.count("/props") > 2)
+        assert (await context(), client.gateway.journal.recent()) == (4096, [])
+        server.n_ctx = 512
+        async with asyncio.timeout(30):
+            while await context() != 512:
+                await asyncio.sleep(0.05)
