@@ -6,7 +6,7 @@ any: a revoked key stops at once, and a line that has lost its end makes no weak
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
 from typing import TypeVar
@@ -37,7 +37,7 @@ class Keyring:
         for key in gaining:
             if key.unended and not (key.key_file and _is_whole_secret(key, old)):
                 raise cut_short(key.unended)
-        config = key_file.without_comments(new.text)
+        config = _words(key_file.without_comments(new.text))
         gains = (
             any(_is_listed(key, config) for key in gaining)
             or not _within(new.anonymous, old.anonymous)
@@ -52,7 +52,7 @@ class Keyring:
                     f"{file}: it has only lost its end, which would widen access; if you meant that, "
                     "end it with a comment"
                 )
-        keys = tuple(self._named(key, new) for key in new.api_keys)
+        keys = tuple(self._named(new.api_keys))
         self._good = self._in_force = new.model_copy(update={"api_keys": keys})
         return self._good
 
@@ -60,27 +60,22 @@ class Keyring:
         """The last good settings, less the rights that the faulty files no longer give."""
         good = self._good
         text = _text_of(sources.file, good.text)
-        config = key_file.without_comments(text)
-        config += "".join(
-            f" {value}" for name, value in sources.environ.items() if name.startswith(ENV_PREFIX)
-        )
+        variables = (value for name, value in sources.environ.items() if name.startswith(ENV_PREFIX))
+        config = _words(" ".join((key_file.without_comments(text), *variables)))
         written = _legible(text, sources.file or Path())
         listed = ""
-        if good.api_keys_file and _mentions(config, good.api_keys_file.name):
+        if good.api_keys_file and _words(good.api_keys_file.name) <= config:
             unread = " ".join(_plain(key.key) for key in self._in_force.api_keys)
             listed = key_file.without_comments(_text_of(good.api_keys_file, unread))
         now = {_origin(key): key for key in (*self._in_force.api_keys, *_keys_in(written, listed, good))}
-        keys = (
-            _narrowed(key, now.get(_origin(key), key))
-            for key in good.api_keys
-            if _is_listed(key, f"{config} {listed}")
-        )
+        words = config | _words(listed)
+        keys = (_narrowed(key, now.get(_origin(key), key)) for key in good.api_keys if _is_listed(key, words))
         anonymous = None
-        if good.anonymous and _mentions(config.lower().replace(":", " "), "anonymous"):
+        if good.anonymous and "anonymous" in map(str.lower, config):
             anonymous = self._in_force.anonymous or good.anonymous
             with contextlib.suppress(ValueError):
                 anonymous = _narrowed(good.anonymous, Anonymous.model_validate(written.get("anonymous")))
-        keeps_secret = good.is_front or _mentions(config, _plain(good.cluster_secret))
+        keeps_secret = good.is_front or _plain(good.cluster_secret) in config
         self._in_force = good.model_copy(
             update={
                 "api_keys": tuple(filter(None, keys)),
@@ -91,17 +86,17 @@ class Keyring:
         )
         return self._in_force
 
-    def _named(self, key: ApiKey, settings: Settings) -> ApiKey:
+    def _named(self, keys: Sequence[ApiKey]) -> Iterator[ApiKey]:
         """A key with no name keeps its number, and that number never passes to another."""
-        if key.name != key.identity:
-            given = {each.identity for each in settings.api_keys}
-            name = self._names.get(key.identity)
-            if name is None or name in given:
-                taken = given.union(self._names.values())
-                name = next(each for each in map("key-{}".format, count(1)) if each not in taken)
-            key = key.model_copy(update={"name": name})
-        self._names[key.identity] = key.name
-        return key
+        given = {key.identity for key in keys}
+        taken = given.union(self._names.values())
+        unused = (name for name in map("key-{}".format, count(1)) if name not in taken)
+        for key in keys:
+            name = key.name if key.name == key.identity else self._names.get(key.identity)
+            if name is None or (name in given and name != key.identity):
+                name = next(unused)
+            self._names[key.identity] = name
+            yield key.model_copy(update={"name": name})
 
 
 def _narrowed(old: G, new: G) -> G | None:
@@ -162,16 +157,21 @@ def _origin(key: ApiKey) -> object:
     return key.key_env or key.key_file or key.key
 
 
-def _is_listed(key: ApiKey, text: str) -> bool:
+def _is_listed(key: ApiKey, words: set[str]) -> bool:
     """By its mere mention, which a fault of syntax or a misspelt key leaves in place."""
     secret = _plain(key.key)
     if key.key_file:
-        return _mentions(text, key.key_file.name) and _text_of(key.key_file, secret).strip() == secret
-    return _mentions(text, key.key_env or secret)
+        return _words(key.key_file.name) <= words and _text_of(key.key_file, secret).strip() == secret
+    return (key.key_env or secret) in words
 
 
-def _mentions(text: str, word: str) -> bool:
-    return bool(re.search(rf"""(?<![^\s"'\[{{,:/]){re.escape(word)}(?![^\s"',\]}}])""", text))
+def _words(text: str) -> set[str]:
+    """Each word, with and without what YAML or a path may put around it."""
+    return {
+        word
+        for edge in (r"\s", r"""[\s"'\[\]{},]""", r"""[\s"'\[\]{},:/]""")
+        for word in re.split(edge, text)
+    }
 
 
 def _text_of(path: Path | None, otherwise: str) -> str:
