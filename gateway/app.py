@@ -185,6 +185,8 @@ class Gateway:
 
 def _withhold_keys(settings: Settings) -> None:
     """No child process inherits a variable that holds a key. A reload reads the copy in `Sources`."""
-    for key in settings.api_keys:
-        if key.key_env:
-            os.environ.pop(key.key_env, None)
+    names = [key.key_env for key in settings.api_keys] + [
+        each.api_key_env for each in settings.models.values()
+    ]
+    for name in filter(None, names):
+        os.environ.pop(name, None)

@@ -73,7 +73,9 @@ class Sources:
     def _settings(self, data: Json, text: str) -> Settings:
         origins = {}
         for key in ENV_KEYS:
-            if value := self.environ.get(ENV_PREFIX + key.upper()):
+            value = self.environ.get(ENV_PREFIX + key.upper())
+            # Kubernetes sets the port to such a URL in every pod beside a Service named llama-gateway.
+            if value and not (key == "port" and value.startswith("tcp://")):
                 data[key] = value.replace(",", " ").split() if key == "api_keys" else value
                 origins[key] = ENV_PREFIX + key.upper()
         data |= self.flags
@@ -105,21 +107,26 @@ class Sources:
                 )
         resolved = [key.completed(secret, number, end) for number, (key, secret, end) in enumerate(keys, 1)]
         _check_distinct(resolved)
-        return settings.model_copy(update={"api_keys": tuple(resolved)})
+        models = {
+            name: model.model_copy(update={"api_key": self._variable(model.api_key_env, f"models.{name}")})
+            for name, model in settings.models.items()
+            if model.api_key_env
+        }
+        return settings.model_copy(update={"api_keys": tuple(resolved), "models": settings.models | models})
 
     def _secret_of(self, key: ApiKey) -> _Found:
-        given, unended = key, None
-        if key.key_env and not self.environ.get(key.key_env):
-            raise ValueError(f"api_keys: the environment variable {key.key_env} is not set")
         if key.key_env:
-            given = _key(
-                {"key": self.environ[key.key_env]}, f"api_keys: the environment variable {key.key_env}"
-            )
-        elif key.key_file:
+            return key, self._variable(key.key_env, "api_keys"), None
+        if key.key_file:
             text = read_text(key.key_file)
-            given, unended = _key({"key": text}, f"api_keys: {key.key_file}"), _unended(key.key_file, text)
-        assert given.key is not None
-        return key, given.key, unended
+            return key, _secret(text, f"api_keys: {key.key_file}"), _unended(key.key_file, text)
+        assert key.key is not None
+        return key, key.key, None
+
+    def _variable(self, name: str, where: str) -> SecretStr:
+        if not self.environ.get(name):
+            raise ValueError(f"{where}: the environment variable {name} is not set")
+        return _secret(self.environ[name], f"{where}: the environment variable {name}")
 
 
 def cut_short(file: Path) -> ConfigError:
@@ -181,6 +188,11 @@ def _unended(file: Path, text: str) -> Path | None:
     if len(last) == 1 and len(last[0]) < min(usual // 2 + 1, key_file.UNGUESSABLE):
         raise cut_short(file)
     return file
+
+
+def _secret(text: str, origin: str) -> SecretStr:
+    _key({"key": text}, origin)
+    return SecretStr(text.strip())
 
 
 def _key(entry: Json, origin: str) -> ApiKey:

@@ -125,6 +125,7 @@ class ModelSettings(Section):
     source: Source | None = None
     urls: tuple[Url, ...] = ()
     api_key: Secret | None = None
+    api_key_env: str | None = None
     mmproj: Source | None = None
     kind: Annotated[Kind, AnyCase] | None = None
     aliases: tuple[Name, ...] = ()
@@ -195,9 +196,11 @@ class ModelSettings(Section):
             return self
         if bool(self.source) == bool(self.urls):
             raise ValueError("give either `source` (a GGUF path or hf:owner/repo) or `urls`")
-        other = _OF_A_PROCESS if self.urls else {"api_key"}
+        other = _OF_A_PROCESS if self.urls else {"api_key", "api_key_env"}
         if misplaced := sorted(other & self.model_fields_set):
             raise ValueError(f"`{misplaced[0]}` has no effect with `{'urls' if self.urls else 'source'}`")
+        if self.api_key and self.api_key_env:
+            raise ValueError("give either `api_key` or `api_key_env`")
         if self.pinned and self.lifetime != math.inf:
             raise ValueError("a `pinned` model stays for ever; leave out `keep_alive`")
         if self.shared_kv is not None and flags.has(

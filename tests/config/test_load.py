@@ -172,6 +172,17 @@ def test_flags_win_over_the_environment_which_wins_over_the_file(load):
     ] == [9, 10, 11]
 
 
+def test_the_port_that_kubernetes_makes_up_is_ignored(load):
+    assert load(CLEAN, {"LLAMA_GATEWAY_PORT": "tcp://10.0.0.1:8080"}).port == 9
+
+
+def test_a_remote_servers_key_may_come_from_the_environment(load):
+    config = "models: {a: {urls: ['http://127.0.0.1:1'], api_key_env: THEIRS}}"
+    assert load(config, {"THEIRS": "word\n"}).models["a"].api_key.get_secret_value() == "word"
+    with pytest.raises(ConfigError, match=r"models\.a: the environment variable THEIRS is not set"):
+        load(config)
+
+
 def test_with_nothing_given_the_starter_is_preloaded():
     (starter,) = Sources().load().models.values()
     assert (starter.source, starter.preload, starter.lifetime) == (STARTER, True, math.inf)

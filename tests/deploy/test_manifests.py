@@ -108,7 +108,11 @@ def gpu(render):
 
 @pytest.fixture(scope="module")
 def quickstart():
-    secret = {"kind": "Secret", "metadata": {"name": "llama-gateway"}, "data": {"api-keys": "a2V5"}}
+    secret = {
+        "kind": "Secret",
+        "metadata": {"name": "llama-gateway"},
+        "data": {"api-keys": "YS1rZXktZm9yLXRlc3Rz"},
+    }
     objects = Objects((ROOT / "deploy/kubernetes/quickstart.yaml").read_text())
     objects.append(secret)
     return objects
