@@ -27,6 +27,7 @@ from gateway.upstream.backend import Backend
 from gateway.upstream.http import TransportError
 
 _NOTHING = Carried()
+SHORT_PROMPT = 2048  # bytes
 
 
 class Ending(NamedTuple):
@@ -130,7 +131,7 @@ class Attempt:
     def _send(self, body: Json, reader: Reader) -> Awaitable[object]:
         job, transcript = self.job, self.transcript
         sent = self.dialect.for_backend(body) | self.fields
-        if not job.settings.is_front:
+        if _needs_progress(job) and not job.settings.is_front:
             sent["return_progress"], tell = True, None if transcript.opening else transcript.open
             reader = Progress(
                 reader, tell, len(job.reading.prompts), job.reading.slots, transcript.shows_progress
@@ -155,3 +156,10 @@ class Attempt:
         holding, stopper = holding_for(job.reading, job.body), Stopper(sequences) if sequences else None
         limit = job.settings.limits.answer
         return Relay(self.dialect, transcript.deliver, limit, splice, holding, stopper, transcript.expect)
+
+
+def _needs_progress(job: Job) -> bool:
+    """Its two events would add a tenth to a short request's cost. That prompt is tokenized if need be."""
+    reading = job.reading
+    short = reading.slots == 1 and reading.prompts[0].size <= SHORT_PROMPT and not reading.media
+    return not short or job.growth > 0 or "input_prefix" in job.body or "return_progress" in job.body

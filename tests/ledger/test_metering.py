@@ -155,6 +155,17 @@ def test_an_answer_whose_client_leaves_while_it_is_paused_counts(node, door, str
     until(lambda: not node.model("slow")["replicas"][0]["busy"])
 
 
+@pytest.mark.parametrize("words", [3, 600], ids=["short", "long"])
+def test_an_abandoned_plain_answer_counts(node, door, words):
+    body = chat("word " * words, model="chat", max_tokens=300, ignore_eos=True)
+    prompt = node.post(f"{PATH}/input_tokens", body).json()["input_tokens"]
+    had = stored(door)
+    with sent(door, body, "boss"):
+        until(lambda: node.model("chat")["replicas"][0]["busy"])
+    until(lambda: stored(door)[1] > had[1])
+    assert minus(stored(door), had)[:2] == [1, prompt]
+
+
 def test_a_paused_answer_reports_what_was_cached_when_it_began(node, door):
     body = chat(f"{door.url} " * 3, model="slow", max_tokens=30, ignore_eos=True)
     door.post("/admin/unload", {"model": "slow"})
