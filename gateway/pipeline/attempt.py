@@ -15,6 +15,7 @@ from gateway.core.types import Json
 from gateway.core.usage import Usage
 from gateway.dialects.answer import Carried
 from gateway.dialects.base import Generative, count_tokens
+from gateway.pipeline.accounting import CountedGatherer
 from gateway.pipeline.exchange import ask, decode_answer, exchange
 from gateway.pipeline.holding import holding_for
 from gateway.pipeline.job import Job
@@ -114,10 +115,10 @@ class Attempt:
 
     async def _gather(self) -> Ending:
         job = self.job
-        gatherer = Gatherer(
+        gatherer = CountedGatherer(
             self.dialect, self.transcript.expect, job.settings.limits.answer, job.reading.slots
         )
-        holding = holding_for(job.reading, job.body)
+        gatherer.hold, holding = job.hold, holding_for(job.reading, job.body)
         try:
             await self._send(job.body, gatherer)
         except asyncio.CancelledError:
