@@ -22,7 +22,8 @@ def read_prompts(value: Any, param: str) -> tuple[list[Prompt], list[str]]:
     for at, item in enumerate(value if several else [value]):
         name = f"{param}[{at}]" if several else param
         if isinstance(item, dict):
-            media += ["data:"] if item.get("multimodal_data") else []
+            data = item.get("multimodal_data")
+            media += ["data:"] * (len(data) if isinstance(data, list) else bool(data))
             item = item.get("prompt_string")
         prompts.append(Prompt(name, _size(item, name) + SPECIAL_TOKENS, item))
     return prompts, media

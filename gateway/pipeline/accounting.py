@@ -1,6 +1,6 @@
 """What a request holds while it is answered: a part of its key's budget, and memory for a plain answer."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 
 from gateway.core.errors import Code, GatewayError
 from gateway.core.share import Share
@@ -9,27 +9,12 @@ from gateway.ledger.budgets import CLAIM, Claim
 from gateway.pipeline import metering
 from gateway.pipeline.job import Job
 from gateway.pipeline.pipeline import Phase
-from gateway.pipeline.relay import Gatherer
 
 UNKNOWN_CONTEXT = 2**17  # of a model that this front has not had an answer from
-STEP, PACKING = 64 * 1024, 8  # events are kept packed, at least this many times smaller
 
 
 class NoRoom(GatewayError):
     """The gateway lacks memory for an answer, so another backend would not help."""
-
-
-class CountedGatherer(Gatherer):
-    """Claims memory for a plain answer as it grows."""
-
-    hold: Callable[[int], None] | None = None
-    _due = STEP
-
-    def feed(self, data: bytes) -> None:
-        super().feed(data)
-        if self.hold and (size := self._spool.size) > self._due:
-            self._due = size + STEP
-            self.hold(size // PACKING)
 
 
 class Accounting:

@@ -15,7 +15,6 @@ from gateway.core.types import Json
 from gateway.core.usage import Usage
 from gateway.dialects.answer import Carried
 from gateway.dialects.base import Generative, count_tokens
-from gateway.pipeline.accounting import CountedGatherer
 from gateway.pipeline.exchange import ask, decode_answer, exchange
 from gateway.pipeline.holding import holding_for
 from gateway.pipeline.job import Job
@@ -115,10 +114,10 @@ class Attempt:
 
     async def _gather(self) -> Ending:
         job = self.job
-        gatherer = CountedGatherer(
-            self.dialect, self.transcript.expect, job.settings.limits.answer, job.reading.slots
+        gatherer = Gatherer(
+            self.dialect, self.transcript.expect, job.settings.limits.answer, job.reading.slots, job.hold
         )
-        gatherer.hold, holding = job.hold, holding_for(job.reading, job.body)
+        holding = holding_for(job.reading, job.body)
         try:
             await self._send(job.body, gatherer)
         except asyncio.CancelledError:
@@ -137,7 +136,7 @@ class Attempt:
             reader = Progress(
                 reader, tell, len(job.reading.prompts), job.reading.slots, transcript.shows_progress
             )
-        return exchange(job, self.backend, "POST", self.dialect.path_for(body), orjson.dumps(sent), reader)  # type: ignore[arg-type]
+        return exchange(job, self.backend, "POST", self.dialect.path_for(body), orjson.dumps(sent), reader)
 
     def _ending(self, body: Json, reader: Relay | Gatherer, carried: Carried) -> Ending:
         finishes = self.dialect.finishes(reader.closing)

@@ -8,7 +8,7 @@ import orjson
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.pipeline.job import Job
-from gateway.pipeline.relay import Gatherer, Relay
+from gateway.pipeline.progress import Reader
 from gateway.pipeline.token_types import with_typed_documents
 from gateway.upstream.backend import Backend
 from gateway.upstream.errors import from_response
@@ -20,7 +20,7 @@ BYTES_PER_TOKEN = 2  # most text has more, and the allowance has a margin for th
 
 
 async def exchange(
-    job: Job, backend: Backend, method: str, path: str, payload: bytes, relay: Relay | Gatherer | None = None
+    job: Job, backend: Backend, method: str, path: str, payload: bytes, relay: Reader | None = None
 ) -> Exchange:
     """Raises unless the answer is a 200. With a `relay`, that is to be a stream."""
     if backend.capabilities.token_types and path == "/v1/rerank":
@@ -32,7 +32,7 @@ async def exchange(
     sent = job.exchange = await backend.endpoint.send(
         method, path, payload, relay.feed if relay else None, headers, keep_idle
     )
-    sent.on_head = backend.header_reader(job.headers)
+    sent.on_head = partial(job.read_head, backend)
     stall = job.settings.timeouts.stall
     watchdog = Watchdog(
         sent, backend, stall, (lambda: relay.heard) if relay else float, partial(_work, job, path, relay)
@@ -54,11 +54,16 @@ async def exchange(
     return sent
 
 
-def _work(job: Job, path: str, relay: Relay | Gatherer | None) -> Work:
+def _work(job: Job, path: str, relay: Reader | None) -> Work:
     """What the backend may still have to read. The first token of a lone answer follows all of its prompt."""
     reading = job.reading
     answering = relay and relay.heard and reading.slots == 1 and not reading.body.get("return_progress")
-    if answering or not reading.slots or path in ("/tokenize", "/apply-template"):
+    if (
+        answering
+        or (relay and relay.prompt_read)
+        or not reading.slots
+        or path in ("/tokenize", "/apply-template")
+    ):
         return Work()
     tokens = sum([prompt.size for prompt in reading.prompts]) // BYTES_PER_TOKEN
     images = sum([url == "data:" for url in reading.media]) or len(reading.media)  # a chat marks each part

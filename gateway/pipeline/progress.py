@@ -25,13 +25,27 @@ class Reader(Protocol):
     @property
     def closing(self) -> list[Json]: ...
 
+    @property
+    def prompt_read(self) -> bool:
+        """Whether the backend has said that it has read all of a lone prompt."""
+
     def feed(self, data: bytes) -> None: ...
 
 
 class Progress:
     """Stands before another reader, which gets these events only if it `keeps` them."""
 
-    __slots__ = ("_choices", "_framer", "_keeps", "_next", "_prompts", "_seen", "_tell", "_total")
+    __slots__ = (
+        "_choices",
+        "_framer",
+        "_keeps",
+        "_next",
+        "_prompts",
+        "_seen",
+        "_tell",
+        "_total",
+        "prompt_read",
+    )
 
     def __init__(
         self, reader: Reader, tell: Callable[[Usage], None] | None, prompts: int, slots: int, keeps: bool
@@ -39,7 +53,7 @@ class Progress:
         self._next, self._tell, self._keeps = reader, tell, keeps
         self._prompts, self._choices = prompts, slots // prompts
         self._framer: sse.Framer | None = sse.Framer()  # until no more of them can come
-        self._seen, self._total = set[int](), Usage()
+        self._seen, self._total, self.prompt_read = set[int](), Usage(), False
 
     @property
     def heard(self) -> float:
@@ -54,7 +68,7 @@ class Progress:
             data = framer.feed(data)
             if PROGRESS in data:
                 data = b"".join(each for each in sse.split(data) if not self._read(each) or self._keeps)
-            begun = self._prompts == self._choices == 1 and b"data: {" in data
+            begun = self._prompts == self._choices == 1 and b"data: {" in data and PROGRESS not in data
             if begun or len(framer.pending) > MAX_EVENT:
                 self._framer, data = None, data + framer.pending
         if data:
@@ -64,15 +78,15 @@ class Progress:
         """Whether it is one of them."""
         if PROGRESS not in raw:
             return False
-        if self._tell and len(self._seen) < self._prompts:
-            try:
-                event = sse.decode(raw) or {}
-                index = (event.get("choices") or [event])[0].get("index", 0) // self._choices
-                prompt, cached = event["prompt_progress"]["total"], event["prompt_progress"]["cache"]
-            except (ValueError, KeyError):
-                raise TransportError("the backend sent a broken event") from None
-            if index not in self._seen:
-                self._seen.add(index)
-                self._total = Usage(self._total.prompt + prompt, self._total.cached + cached)
-                self._tell(self._total)
+        try:
+            event = sse.decode(raw) or {}
+            index = (event.get("choices") or [event])[0].get("index", 0) // self._choices
+            prompt, cached, done = (event["prompt_progress"][key] for key in ("total", "cache", "processed"))
+        except (ValueError, KeyError):
+            raise TransportError("the backend sent a broken event") from None
+        self.prompt_read = self._prompts == self._choices == 1 and done == prompt
+        if self._tell and index not in self._seen:
+            self._seen.add(index)
+            self._total = Usage(self._total.prompt + prompt, self._total.cached + cached)
+            self._tell(self._total)
         return True

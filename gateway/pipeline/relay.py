@@ -19,10 +19,13 @@ from gateway.wire.spool import Spool
 
 _STARTS = b"data: {"
 ENDING_EVENTS = 3  # at most: the finish, the usage, and an error
+HOLD_STEP, PACKING = 64 * 1024, 8  # events are kept packed, at least this many times smaller
 
 
 class Relay:
     """`feed` raises the error that the stream carries, if it carries one."""
+
+    prompt_read = False
 
     def __init__(
         self,
@@ -115,10 +118,13 @@ class Relay:
 class Gatherer:
     """Stands in for a relay when the client does not stream. The events are read together, at the end."""
 
+    prompt_read = False
     __slots__ = (
         "_arrived",
         "_choices",
         "_dialect",
+        "_due",
+        "_hold",
         "_limit",
         "_spool",
         "_uncounted",
@@ -127,7 +133,16 @@ class Gatherer:
         "held",
     )
 
-    def __init__(self, dialect: Generative, arrived: Callable[[int], None], limit: int, choices: int) -> None:
+    def __init__(
+        self,
+        dialect: Generative,
+        arrived: Callable[[int], None],
+        limit: int,
+        choices: int,
+        hold: Callable[[int], None] | None = None,
+    ) -> None:
+        """`hold` claims memory as the answer grows."""
+        self._hold, self._due = hold, min(HOLD_STEP, limit)
         self._dialect, self._arrived, self._limit, self._choices = dialect, arrived, limit, choices
         self._uncounted = (
             2 * choices
@@ -139,8 +154,12 @@ class Gatherer:
 
     def feed(self, data: bytes) -> None:
         self._spool.add(data)
-        if self._spool.size > self._limit:
-            raise _too_large()
+        if (size := self._spool.size) > self._due:
+            if size > self._limit:
+                raise _too_large()
+            self._due = min(size + HOLD_STEP, self._limit)
+            if self._hold:
+                self._hold(size // PACKING)
         if events := data.count(b"data: {"):  # a ping is no progress
             self.heard = monotonic()
             self._uncounted -= (skipped := min(events, self._uncounted))

@@ -1,13 +1,17 @@
+from itertools import pairwise
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gateway.core.usage import Usage
 from gateway.dialects.chat import Chat
 from gateway.pipeline.holding import Holding
+from gateway.pipeline.progress import Progress
 from gateway.pipeline.relay import Gatherer, Relay
 from gateway.pipeline.splice import Splice
 from gateway.wire import sse
 from gateway.wire.spool import Spool
-from tests.support.scripted import text, whole
+from tests.support.scripted import chunk, text, whole
 
 TRICKY = st.sampled_from(['"error":', "data: [DONE]\n\n", '"finish_reason":"stop"', "}\n\n", "é", "\r"])
 WORDS = st.lists(TRICKY | st.text(min_size=1, max_size=5), max_size=12)
@@ -70,3 +74,15 @@ def test_a_gathered_answer_never_counts_its_ending_as_tokens():
     for event in events:
         gatherer.feed(sse.encode(event))
     assert sum(counted) == len(gatherer.read(Holding.NOTHING)) == 5
+
+
+@SEEDED
+@given(WORDS, st.lists(st.integers(0, 2500)), st.booleans())
+def test_progress_is_read_and_taken_out_however_the_bytes_arrive(words, cuts, keeps):
+    steps = [chunk(prompt_progress={"total": 9, "cache": 2, "processed": done}) for done in (2, 9)]
+    raw, deliveries, told = b"".join([*steps, *whole(*words)]), [], []
+    progress = Progress(Relay(Chat(), deliveries.append, 2**20), told.append, 1, 1, keeps)
+    for start, stop in pairwise(sorted({0, len(raw), *cuts})):
+        progress.feed(raw[start:stop])
+    assert (told, said(deliveries), progress.prompt_read) == ([Usage(9, 2)], words, True)
+    assert b"".join(deliveries).count(b'"prompt_progress":') == 2 * keeps and progress.closing
