@@ -159,9 +159,9 @@ def test_an_answer_whose_client_leaves_while_it_is_paused_counts(node, door, str
 def test_an_abandoned_plain_answer_counts(node, door, words):
     body = chat("word " * words, model="chat", max_tokens=300, ignore_eos=True)
     prompt = node.post(f"{PATH}/input_tokens", body).json()["input_tokens"]
-    had = stored(door)
+    had, made = stored(door), node.metric("generated_tokens_total")
     with sent(door, body, "boss"):
-        until(lambda: node.model("chat")["replicas"][0]["busy"])
+        until(lambda: node.metric("generated_tokens_total") > made)
     until(lambda: stored(door)[1] > had[1])
     assert minus(stored(door), had)[:2] == [1, prompt]
 
