@@ -20,6 +20,7 @@ from benchmarks.sections import (
     constraints,
     conversation,
     growth,
+    keys,
     model,
     overhead,
     replicas,
@@ -39,6 +40,7 @@ SECTIONS: dict[str, Callable[[Scale], Coroutine[None, None, Result]]] = {
     "growth": growth.measure,
     "replicas": replicas.measure,
     "swaps": swaps.measure,
+    "keys": keys.measure,
     "saving": saving.measure,
     "constraints": constraints.measure,
 }

@@ -20,6 +20,7 @@ HEADLINES = (
     "Real model: added time to first token, median",
     "Added to the next turn of 100,000 tokens (5% or 10 ms)",
     "First token after a swap: sooner than Ollama",
+    "Two keys that take turns, slower than one",
     "Memory with 2,000 concurrent streams",
 )
 

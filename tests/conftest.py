@@ -14,6 +14,9 @@ from tests.support.served import Served, starters
 # The files that take longest, in that order. They start first, so that the workers end together.
 LONGEST = (
     "gpu/",
+    "upstream/test_slow.py",
+    "fleet/test_changes.py",
+    "promptcache/test_isolation.py",
     "e2e/test_resume.py",
     "e2e/test_prompt_cache.py",
     "e2e/test_pool.py",

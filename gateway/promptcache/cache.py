@@ -77,7 +77,10 @@ class PromptCache:
         """With one owner and no disk, the server keeps its slots wherever its own cache might do better."""
         args, off = launch.args, (terms.CACHE_RAM[1], "0")
         if launch.model.card.kind is not Kind.CHAT:
-            return Setup((*args, *off))
+            if not (self.isolates and terms.reuses_inputs(launch)):
+                return Setup((*args, *off), shared=terms.reuses_inputs(launch))
+            # Such a request cannot be sent to a given slot, so there is only one.
+            args = (*args, "--parallel", "1")
         private = terms.forgetful(args)
         if self.isolates or self._tiers.disk or terms.loses_nothing(launch):
             args = private if self.isolates else args

@@ -10,7 +10,7 @@ from gateway.config import flags
 from gateway.promptcache import memory
 from gateway.store.header import identify
 from gateway.supervisor.command import Launch
-from gateway.supervisor.tuning import NGRAMS
+from gateway.supervisor.tuning import NGRAMS, SINCE_V1
 
 SAVE_PATH = "--slot-save-path"
 CACHE_RAM = ("-cram", "--cache-ram")
@@ -61,6 +61,11 @@ def terms_of(launch: Launch, folder: Path) -> Terms:
 def has_draft(launch: Launch) -> bool:
     kinds = flags.value(launch.args, ["--spec-type"]) or ""
     return launch.mtp or flags.has(launch.args, flags.DRAFT + flags.HUB_DRAFT) or "draft" in kinds
+
+
+def reuses_inputs(launch: Launch) -> bool:
+    """Whether an embedder or a reranker goes on from its last input, as causal ones do on 9222."""
+    return bool(launch.model.card.kv_bytes_per_token) and SINCE_V1 not in launch.build.flags
 
 
 def loses_nothing(launch: Launch) -> bool:

@@ -15,7 +15,7 @@ MTP_DRAFTED = 3  # llama.cpp's default
 PHYSICAL_BATCH = 512  # likewise
 BATCH_PER_CORE, LEAST_BATCH = 32, 96
 # Builds without this flag, such as 9222, give drafted tokens no logprobs, and no request can turn drafts off.
-_KEEPS_LOGPROBS = "--spec-draft-sampling"
+SINCE_V1 = "--spec-draft-sampling"
 
 
 def may_use_mtp(launch: Launch) -> bool:
@@ -39,7 +39,7 @@ def drafted(launch: Launch) -> int:
 
 def outputs(launch: Launch) -> int | None:
     """The most tokens of a batch that the server keeps logits for, where that is known."""
-    known = _KEEPS_LOGPROBS in launch.build.flags and not _drafts_by_args(launch)
+    known = SINCE_V1 in launch.build.flags and not _drafts_by_args(launch)
     return launch.slots * (1 + drafted(launch)) if known else None
 
 
@@ -80,7 +80,7 @@ def _is_ours(launch: Launch) -> bool:
     """Whether speculation is the gateway's to choose, and the drafts of all slots would fit a batch."""
     if launch.model.card.kind is not Kind.CHAT or launch.speculate is False or _drafts_by_args(launch):
         return False
-    if not (launch.speculate or _KEEPS_LOGPROBS in launch.build.flags):
+    if not (launch.speculate or SINCE_V1 in launch.build.flags):
         return False
     each = 1 + (flags.number(launch.args, flags.NGRAM_DRAFTED) or DRAFTED)
     return launch.slots * each <= min(flags.number(launch.args, flags.BATCH) or 2048, launch.cache)

@@ -2,6 +2,7 @@
 
 import operator
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import takewhile
 from pathlib import Path
@@ -141,6 +142,19 @@ def test_a_server_behind_urls_reads_every_prompt_anew_unless_keys_may_share(fetc
         with Served(config | {"prompt_cache": {"share": share}}, key="ann") as served:
             turns = [Conversation(3, tokens=20, key=key).turn(served, max_tokens=1) for key in ("ann", "bob")]
             assert bool(turns[1].tokens) == share != bool(served.model("chat")["cache_note"])
+
+
+def test_a_causal_embedder_on_9222_reads_another_keys_input_anew(fetched):
+    model = puppet_model(kind="embedding", args=["--pooling", "last", "-lv", "4"], llama_build=9222)
+    with Served({"models": {"chat": model}, "api_keys": [ANN, BOB]}, key="ann") as served:
+        for key in ("ann", "ann", "bob"):
+            body, headers = {"input": filler(200, 0)}, {"Authorization": f"Bearer {key}"}
+            served.post("/v1/embeddings", body, headers=headers).raise_for_status()
+
+        def reused():  # no route reports that
+            return re.findall(r"cached n_tokens = (\d+)", served.http.get("/admin/logs?model=chat").text)
+
+        until(lambda: reused()[-3:] == ["0", "200", "0"], 10)
 
 
 def test_saved_states_give_way_to_a_model_that_needs_the_memory(fetched):
