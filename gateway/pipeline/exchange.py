@@ -35,7 +35,11 @@ async def exchange(
     sent.on_head = partial(job.read_head, backend)
     stall = job.settings.timeouts.stall
     watchdog = Watchdog(
-        sent, backend, stall, (lambda: relay.heard) if relay else float, partial(_work, job, path, relay)
+        sent,
+        backend,
+        stall,
+        (lambda: relay.heard) if relay else float,
+        partial(_work, job, path, len(payload), relay),
     )
     try:
         await watchdog.wait()
@@ -54,7 +58,7 @@ async def exchange(
     return sent
 
 
-def _work(job: Job, path: str, relay: Reader | None) -> Work:
+def _work(job: Job, path: str, sent: int, relay: Reader | None) -> Work:
     """What the backend may still have to read. The first token of a lone answer follows all of its prompt."""
     reading = job.reading
     answering = relay and relay.heard and reading.slots == 1 and not reading.body.get("return_progress")
@@ -65,7 +69,8 @@ def _work(job: Job, path: str, relay: Reader | None) -> Work:
         or path in ("/tokenize", "/apply-template")
     ):
         return Work()
-    tokens = sum([prompt.size for prompt in reading.prompts]) // BYTES_PER_TOKEN
+    # A continued answer is sent as a prompt too, and a query is read once for each document.
+    tokens = max(sent, sum([prompt.size for prompt in reading.prompts])) // BYTES_PER_TOKEN
     images = sum([url == "data:" for url in reading.media]) or len(reading.media)  # a chat marks each part
     return Work(tokens, images)
 

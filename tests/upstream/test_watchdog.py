@@ -16,7 +16,8 @@ from gateway.upstream.pace import MARGIN, Pace, Work
 from gateway.upstream.silence import Silence
 from gateway.upstream.slots import read_slots
 from gateway.upstream.watchdog import Watchdog
-from tests.support.scripted import Scripted, eventually
+from tests.support.answers import chat
+from tests.support.scripted import CUT, Scripted, eventually, text, whole
 
 ANSWER = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"
@@ -208,3 +209,13 @@ async def test_a_server_that_was_replaced_between_requests_is_learned_again(fron
         async with asyncio.timeout(30):
             while await context() != 512:
                 await asyncio.sleep(0.05)
+
+
+async def test_the_text_of_a_continued_answer_is_work_in_hand(fronted, monkeypatch):
+    monkeypatch.setattr(Pace, "allowed", lambda self, work, context: 600 * (work.tokens > 1000))
+    server = Scripted([*text("word " * 1000), CUT], [go := asyncio.Event(), *whole("more")])
+    async with fronted(server, timeouts={"stall": 0.6}) as client:
+        response = await client.post("/v1/chat/completions", json=chat(stream=True))
+        await eventually(lambda: server.paths.count("/health") > 16 or len(server.bodies) > 2)
+        go.set()
+        assert ("more" in await response.text(), len(server.bodies)) == (True, 2)
