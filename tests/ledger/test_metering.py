@@ -22,6 +22,7 @@ FIM = ",".join(
 )
 KEYS = [
     {"name": "boss", "key": "boss", "admin": True},
+    {"name": "bob", "key": "bob"},
     {"name": "low", "key": "low", "priority": "low"},
     {"name": "ann", "key": "ann", "limits": {"tokens": "1000/month"}},
 ]
@@ -147,7 +148,7 @@ def test_an_answer_whose_client_leaves_while_it_is_paused_counts(node, door, str
     with contextlib.ExitStack() as urgent:
         with sent(door, body, "low"):
             until(lambda: node.metric("generated_tokens_total") > made + 3)
-            urgent.enter_context(sent(door, body, "boss"))
+            urgent.enter_context(sent(door, body, "bob"))
             until(lambda: node.metric("pauses_total") > pauses)
         until(lambda: stored(door, "low")[1] > had[1])
     requests, counted, _, generated = minus(stored(door, "low"), had)
