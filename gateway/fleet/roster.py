@@ -23,7 +23,8 @@ from gateway.policy.prefix import conversation_of
 from gateway.policy.route import Candidates, route, seed, to_holder
 
 FIRST_ROWS = 16
-_KNOWN_TO_NODE = Habits(continues_reasoning=True)  # it refuses what its template cannot continue
+# A node refuses what its template cannot continue, and any of its models may announce a call in its text.
+_KNOWN_TO_NODE = Habits(continues_reasoning=True, calls_after_text=False)
 _CHECKED_BY_NODE = ModelSettings.model_construct(checked=False)
 
 
