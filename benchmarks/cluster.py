@@ -29,10 +29,11 @@ from aiohttp import web
 
 from gateway.core.model import Card, Kind
 from gateway.core.status import ModelStatus, ReplicaStatus, State
-from gateway.fleet.node import Node, ReportReader
-from gateway.fleet.roster import Roster
-from gateway.policy.entities import Demand
-from gateway.policy.prefix import marks
+from gateway.cluster.node import Node
+from gateway.cluster.node import ReportReader
+from gateway.cluster.roster import Roster
+from gateway.node.scheduling.entities import Demand
+from gateway.fleet.prefix import marks
 
 SLOTS = 8
 PICKS = 10_000

@@ -21,9 +21,9 @@ import yaml
 from benchmarks.client import Broken
 from benchmarks.meter import Meter
 from gateway.config.load import Sources
-from gateway.store import conda
-from gateway.store.store import Store
-from gateway.supervisor.devices import host_cores
+from gateway.library import conda
+from gateway.library.store import Store
+from gateway.placement.devices import host_cores
 from tests.support.served import CHAT, ONE_THREAD, Served
 
 LITELLM_VERSION = "1.108.22"

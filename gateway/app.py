@@ -9,38 +9,36 @@ from collections.abc import AsyncIterator
 import structlog
 from aiohttp import web
 
-from gateway.api import (
-    backend_logs,
-    history,
-    inference,
-    ollama,
-    openapi,
-    prompt_cache,
-    requests,
-    translated,
-    ui,
-    usage,
-)
-from gateway.api.call import Route
-from gateway.api.edge import Edge
-from gateway.api.loading import Loading
-from gateway.api.operations import Operations
+from gateway.api.routes import backend_logs
+from gateway.api.routes import history
+from gateway.api.routes import inference
+from gateway.api import ollama
+from gateway.api.routes import openapi
+from gateway.api.routes import prompt_cache
+from gateway.api.routes import requests
+from gateway.api.routes import translated
+from gateway.api import ui
+from gateway.api.routes import usage
+from gateway.api.door.call import Route
+from gateway.api.door.edge import Edge
+from gateway.api.routes.loading import Loading
+from gateway.api.routes.operations import Operations
 from gateway.config.keyring import Keyring
 from gateway.config.load import ENV_KEYS, ConfigError, Sources, check_exposure
 from gateway.config.settings import Settings
 from gateway.config.watch import changes
 from gateway.core.model import OnProgress
 from gateway.fleet.base import Fleet
-from gateway.fleet.variants import PoolWithVariants
-from gateway.ledger.ledger import Ledger
-from gateway.ledger.opening import book_at
+from gateway.node.variants import PoolWithVariants
+from gateway.accounts.ledger import Ledger
+from gateway.accounts.opening import book_at
 from gateway.pipeline.pipeline import Pipeline
 from gateway.pipeline.roles import front_pipeline, node_pipeline
-from gateway.policy.blame import Suspects
-from gateway.preflight.cache import VerdictCache
-from gateway.preflight.checker import Checker
-from gateway.preflight.sandbox import Sandbox
-from gateway.store.store import Store
+from gateway.fleet.blame import Suspects
+from gateway.checks.cache import VerdictCache
+from gateway.checks.checker import Checker
+from gateway.checks.sandbox.sandbox import Sandbox
+from gateway.library.store import Store
 from gateway.telemetry.history import History
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
@@ -151,7 +149,7 @@ class Gateway:
         return pool, node_pipeline(pool, self._checker, suspects)
 
     def _front(self) -> tuple[Fleet, Pipeline]:
-        from gateway.fleet.front import Front  # it brings numpy, which a node does without
+        from gateway.cluster.front import Front  # it brings numpy, which a node does without
 
         front = Front(self.settings, self.metrics, self.journal)
         return front, front_pipeline(front, self._checker)

@@ -15,10 +15,10 @@ from benchmarks.meter import MIB
 from gateway.config.settings import Limits
 from gateway.core.types import Json
 from gateway.dialects.constraints import read_raw_constraints
-from gateway.preflight.cache import VerdictCache
-from gateway.preflight.checker import Checker
-from gateway.preflight.grammars import Target
-from gateway.preflight.sandbox import Sandbox
+from gateway.checks.cache import VerdictCache
+from gateway.checks.checker import Checker
+from gateway.checks.grammars import Target
+from gateway.checks.sandbox.sandbox import Sandbox
 from gateway.wire.structure import MAX_CONTAINERS
 
 SMALL, MEDIUM, LARGE = 10_000, 100_000, 1_000_000

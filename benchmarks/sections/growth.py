@@ -12,7 +12,7 @@ from benchmarks.figures import ABOUT_TEN, Figure, Result, Scale, number, table
 from benchmarks.meter import Meter
 from benchmarks.prose import prose
 from tests.chaos.neighbour import LINES, letters
-from tests.support.puppet import puppet_model
+from tests.support.models.puppet import puppet_model
 from tests.support.served import Served
 
 MODELS = 30

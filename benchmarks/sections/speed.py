@@ -12,7 +12,7 @@ from benchmarks import peers
 from benchmarks.client import CHAT, Answer, Broken, Client, chat, has_text
 from benchmarks.figures import Figure, Result, Scale, number, table
 from benchmarks.prose import prose
-from gateway.store.header import read_card
+from gateway.library.models.header import read_card
 
 GATEWAY, OLLAMA, BARE = "llama-gateway", "Ollama", "Bare llama-server"
 PROSE_TOKENS, SHARED_TOKENS, REWRITE_TOKENS = 64, 40, 200

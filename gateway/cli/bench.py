@@ -13,7 +13,7 @@ import orjson
 from pydantic import TypeAdapter
 
 from gateway.cli.remote import NoGateway, Remote
-from gateway.cli.serve import private_gateway
+from gateway.cli.serving.serve import private_gateway
 from gateway.cli.status import memory
 from gateway.cli.tables import printable
 from gateway.config.load import ConfigError
@@ -21,12 +21,14 @@ from gateway.config.settings import Settings
 from gateway.core.model import Kind, name_key
 from gateway.core.status import FleetStatus, ModelStatus, State
 from gateway.core.types import Json
-from gateway.policy.advice import speed_advice
-from gateway.store.bars import progress_bars
-from gateway.store.header import read_card
-from gateway.store.source import HubSource, is_gguf, on_hub
-from gateway.store.store import Store
-from gateway.supervisor.devices import host_cores
+from gateway.placement.advice import speed_advice
+from gateway.library.bars import progress_bars
+from gateway.library.models.header import read_card
+from gateway.library.models.source import HubSource
+from gateway.library.models.source import is_gguf
+from gateway.library.models.source import on_hub
+from gateway.library.store import Store
+from gateway.placement.devices import host_cores
 
 ROUNDS, ROUND_SECONDS = 3, 3  # for each of the two speeds
 _WORDS = "the a of old river stone road wool salt winter market bridge valley people near and crossed high"

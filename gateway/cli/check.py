@@ -17,9 +17,9 @@ from gateway.core.errors import GatewayError
 from gateway.core.sender import Sender
 from gateway.core.types import Json
 from gateway.dialects.lookups import GrammarCheck
-from gateway.pipeline.job import Job
-from gateway.pipeline.request import Request
-from gateway.store.bars import progress_bars
+from gateway.request.job import Job
+from gateway.request.request import Request
+from gateway.library.bars import progress_bars
 from gateway.telemetry.observer import Observer
 
 _LIBRARY_NAME = re.compile(r"(?!.*(?i:\.gguf)$)(?!.*sha256-)\w[\w./-]*(:[\w.-]+)?")

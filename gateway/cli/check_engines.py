@@ -9,8 +9,8 @@ from pathlib import Path
 from gateway.config import flags
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
-from gateway.store.engines import probe
-from gateway.store.store import Store
+from gateway.library.engines import probe
+from gateway.library.store import Store
 
 _LOOKUP_SECONDS = 30
 

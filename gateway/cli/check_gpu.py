@@ -11,17 +11,19 @@ import orjson
 
 from gateway.app import Gateway
 from gateway.cli.plan import make_plan
-from gateway.cli.serve import private_gateway
+from gateway.cli.serving.serve import private_gateway
 from gateway.config.load import STARTER, ConfigError
 from gateway.config.settings import ModelSettings, Settings
 from gateway.config.units import format_size
 from gateway.core.errors import Code, GatewayError
 from gateway.core.status import ReplicaStatus, State
 from gateway.core.types import Json
-from gateway.fleet.hardware import OVERHEAD, Hardware
-from gateway.policy.place import Shares, on_gpus
-from gateway.store.bars import progress_bars
-from gateway.store.store import Store
+from gateway.placement.hardware import OVERHEAD
+from gateway.placement.hardware import Hardware
+from gateway.placement.place import Shares
+from gateway.placement.place import on_gpus
+from gateway.library.bars import progress_bars
+from gateway.library.store import Store
 
 TOLERANCE = 0.03
 _ROUNDING = 4 << 20  # llama.cpp prints whole mebibytes

@@ -16,18 +16,19 @@ from gateway.config.settings import Settings
 from gateway.config.units import format_size
 from gateway.core.errors import GatewayError
 from gateway.core.model import Engine, OnProgress
-from gateway.store.bars import progress_bars
-from gateway.store.engines import probe
-from gateway.store.engines.advice import assess
-from gateway.store.engines.build import build
-from gateway.store.engines.engines import Engines
-from gateway.store.engines.gpu import detect_gpus
-from gateway.store.engines.inventory import PINNED
-from gateway.store.engines.locate import locate
-from gateway.store.failure import unavailable
-from gateway.store.job import ask
-from gateway.store.store import Store
-from gateway.supervisor.devices import host_cores, host_memory
+from gateway.library.bars import progress_bars
+from gateway.library.engines import probe
+from gateway.library.engines.advice import assess
+from gateway.library.engines.build import build
+from gateway.library.engines.engines import Engines
+from gateway.library.engines.gpu import detect_gpus
+from gateway.library.engines.inventory import PINNED
+from gateway.library.engines.locate import locate
+from gateway.library.failure import unavailable
+from gateway.library.job import ask
+from gateway.library.store import Store
+from gateway.placement.devices import host_cores
+from gateway.placement.devices import host_memory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,20 +10,18 @@ from pathlib import Path
 
 import uvloop
 
-from gateway.cli import (
-    bench,
-    check,
-    check_gpu,
-    connect,
-    descriptors,
-    engine,
-    logs,
-    plan,
-    pull,
-    serve,
-    status,
-    usage,
-)
+from gateway.cli import bench
+from gateway.cli import check
+from gateway.cli import check_gpu
+from gateway.cli import connect
+from gateway.cli.serving import descriptors
+from gateway.cli import engine
+from gateway.cli import logs
+from gateway.cli import plan
+from gateway.cli import pull
+from gateway.cli.serving import serve
+from gateway.cli import status
+from gateway.cli import usage
 from gateway.cli.agents import AGENTS
 from gateway.config.load import ENV_PREFIX, ConfigError, Sources, check_exposure, check_guarded
 from gateway.core.errors import GatewayError

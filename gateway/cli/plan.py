@@ -13,13 +13,18 @@ from gateway.config.settings import Settings
 from gateway.config.units import format_size
 from gateway.core.errors import GatewayError
 from gateway.core.types import Json
-from gateway.fleet.catalog import Catalog, Entry
-from gateway.fleet.files import fetch_files
-from gateway.policy.entities import Deployment, Plan, Replica
-from gateway.policy.evict import find_room, why_no_room
-from gateway.policy.place import HOST, Shares
-from gateway.store.bars import progress_bars
-from gateway.store.store import HeaderStore
+from gateway.node.catalog import Catalog
+from gateway.node.catalog import Entry
+from gateway.library.models.files import fetch_files
+from gateway.node.scheduling.entities import Deployment
+from gateway.node.scheduling.entities import Plan
+from gateway.node.scheduling.entities import Replica
+from gateway.node.scheduling.evict import find_room
+from gateway.node.scheduling.evict import why_no_room
+from gateway.placement.place import HOST
+from gateway.placement.place import Shares
+from gateway.library.bars import progress_bars
+from gateway.library.store import HeaderStore
 
 
 async def show(settings: Settings, names: Sequence[str], as_json: bool) -> int:

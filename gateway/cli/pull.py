@@ -1,10 +1,10 @@
 """`llama-gateway pull`: fetch now what `serve` would fetch at first use."""
 
 from gateway.config.settings import Settings
-from gateway.fleet.files import fetch_files
-from gateway.store.bars import progress_bars
-from gateway.store.header import read_card
-from gateway.store.store import Store
+from gateway.library.models.files import fetch_files
+from gateway.library.bars import progress_bars
+from gateway.library.models.header import read_card
+from gateway.library.store import Store
 
 
 async def pull(settings: Settings, names: list[str]) -> int:

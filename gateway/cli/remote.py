@@ -6,7 +6,7 @@ from typing import Self
 
 import aiohttp
 
-from gateway.cli.serve import url_of
+from gateway.cli.serving.serve import url_of
 from gateway.config.load import ENV_PREFIX, ConfigError
 from gateway.config.settings import Settings
 from gateway.core.types import Json

@@ -10,7 +10,7 @@ from gateway.cli.tables import printable, table
 from gateway.config.settings import Settings
 from gateway.config.units import format_size
 from gateway.core.types import Json
-from gateway.policy.advice import slow_engine
+from gateway.placement.advice import slow_engine
 
 
 async def show(settings: Settings, url: str | None, as_json: bool) -> int:

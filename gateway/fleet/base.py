@@ -16,11 +16,11 @@ from gateway.core.names import Names
 from gateway.core.status import BackendLog, FleetStatus
 from gateway.core.types import Json
 from gateway.core.usage import Usage
-from gateway.policy.blame import Fault
-from gateway.policy.entities import Demand
+from gateway.fleet.blame import Fault
+from gateway.node.scheduling.entities import Demand
 from gateway.promptcache.manager import Turn
 from gateway.promptcache.slots import Prompt
-from gateway.upstream.backend import Backend
+from gateway.backend.backend import Backend
 
 Allowed = Callable[[str], bool]
 

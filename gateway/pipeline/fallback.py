@@ -8,8 +8,8 @@ from gateway.core.errors import Code, GatewayError
 from gateway.dialects.base import Generative
 from gateway.dialects.vectors import Embeddings, Rerank
 from gateway.fleet.base import Fleet
-from gateway.pipeline.job import Job
-from gateway.pipeline.naming import ANSWERED_BY
+from gateway.request.job import Job
+from gateway.answer.naming import ANSWERED_BY
 from gateway.pipeline.pipeline import Phase, Pipeline
 from gateway.telemetry.observer import Incident
 from gateway.wire.headers import header_list

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 
 from gateway.core.errors import GatewayError
-from gateway.pipeline.job import Job
+from gateway.request.job import Job
 
 # A phase that has nothing to wait for returns None. One that refuses the request raises GatewayError.
 Phase = Callable[[Job], Awaitable[None] | None]

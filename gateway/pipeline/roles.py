@@ -5,21 +5,28 @@ from functools import partial
 from gateway.dialects.base import Generative
 from gateway.dialects.lookups import GrammarCheck, InputTokens
 from gateway.fleet.base import Fleet
-from gateway.pipeline import admission, answering, caching, grammar_route, pausing, replicas
-from gateway.pipeline.chores import Chores
-from gateway.pipeline.failover import Failover
+from gateway.request import admission
+from gateway.answer import answering
+from gateway.request.leasing import caching
+from gateway.request import grammar_route
+from gateway.request.leasing import pausing
+from gateway.request import replicas
+from gateway.request.chores import Chores
+from gateway.request.leasing.failover import Failover
 from gateway.pipeline.fallback import WithFallbacks
-from gateway.pipeline.final_answer import answer_in_schema
-from gateway.pipeline.held_text import recover_held_text
-from gateway.pipeline.infill import InfillPrompts
-from gateway.pipeline.job import Job
-from gateway.pipeline.length import Length
-from gateway.pipeline.naming import naming
+from gateway.answer.repairs.final_answer import answer_in_schema
+from gateway.answer.repairs.held_text import recover_held_text
+from gateway.request.infill import InfillPrompts
+from gateway.request.job import Job
+from gateway.request.length import Length
+from gateway.answer.naming import naming
 from gateway.pipeline.pipeline import Pipeline, when
-from gateway.pipeline.verification import verify, verify_joined
-from gateway.policy import retry
-from gateway.policy.blame import NoSuspects, Suspects
-from gateway.preflight.checker import Checker
+from gateway.answer.verification import verify
+from gateway.answer.verification import verify_joined
+from gateway.request.leasing import retry
+from gateway.fleet.blame import NoSuspects
+from gateway.fleet.blame import Suspects
+from gateway.checks.checker import Checker
 from gateway.promptcache.misses import Sketches
 
 

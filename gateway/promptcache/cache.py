@@ -21,10 +21,10 @@ from gateway.promptcache.memory import MemoryTier
 from gateway.promptcache.slot_api import SlotApi
 from gateway.promptcache.terms import Terms
 from gateway.promptcache.tiers import Tiers
-from gateway.store.store import default_root
-from gateway.supervisor.command import Launch
+from gateway.library.store import default_root
+from gateway.placement.command import Launch
 from gateway.telemetry.metrics import Metrics
-from gateway.upstream.backend import Backend
+from gateway.backend.backend import Backend
 
 log = structlog.get_logger()
 TIDY_SECONDS = 60

@@ -24,7 +24,7 @@ import structlog
 from pydantic import TypeAdapter
 
 from gateway.promptcache.trail import Content
-from gateway.store.lock import try_lock
+from gateway.library.lock import try_lock
 
 log = structlog.get_logger()
 VERSION = "v1"

@@ -20,8 +20,11 @@ from gateway.promptcache.slots import Prompt, Slot, choose, in_the_way, must_cle
 from gateway.promptcache.terms import Terms
 from gateway.promptcache.tiers import Saved, Tier, Tiers
 from gateway.promptcache.trail import BYTES_PER_TOKEN, Content
-from gateway.upstream.backend import Backend
-from gateway.upstream.http import AlreadyHung, Stalled, TransportError, Unreachable
+from gateway.backend.backend import Backend
+from gateway.backend.http import AlreadyHung
+from gateway.backend.http import Stalled
+from gateway.backend.http import TransportError
+from gateway.backend.http import Unreachable
 
 TIMED_TOKENS = 16  # reading fewer says little about its speed
 REWIND_SECONDS = 600  # for which a failure to go back in a state is remembered

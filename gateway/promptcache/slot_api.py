@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import orjson
 
 from gateway.core.types import Json
-from gateway.upstream.backend import Backend
-from gateway.upstream.errors import from_response
-from gateway.upstream.http import TransportError
-from gateway.upstream.watchdog import Watchdog
+from gateway.backend.backend import Backend
+from gateway.backend.errors import from_response
+from gateway.backend.http import TransportError
+from gateway.backend.watchdog import Watchdog
 
 _DRAFT_SECTION = b"SDFT"  # what the part of a file begins with that holds a draft's state
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from gateway.config import flags
 from gateway.promptcache import memory
-from gateway.store.header import identify
-from gateway.supervisor.command import Launch
-from gateway.supervisor.tuning import NGRAMS, SINCE_V1
+from gateway.library.models.header import identify
+from gateway.placement.command import Launch
+from gateway.placement.tuning import NGRAMS
+from gateway.placement.tuning import SINCE_V1
 
 SAVE_PATH = "--slot-save-path"
 CACHE_RAM = ("-cram", "--cache-ram")

@@ -17,11 +17,11 @@ from statistics import median
 import aiohttp
 import psutil
 
-from gateway.preflight import worker
+from gateway.checks.sandbox import worker
 from tests.chaos.cases import CHAT
 from tests.chaos.traffic import SCHEMA
 from tests.support.answers import chat
-from tests.support.puppet import puppet_model
+from tests.support.models.puppet import puppet_model
 from tests.support.served import Served
 
 MEMORY_BOUND = 1536 * 2**20  # as docs/operations.md states it, for the gateway with its checks

@@ -19,8 +19,8 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from gateway.preflight import worker
-from gateway.preflight.sandbox import Caps
+from gateway.checks.sandbox import worker
+from gateway.checks.sandbox.sandbox import Caps
 from tests.chaos.neighbour import soak_with_neighbour
 from tests.chaos.traffic import Client, generation, lookups
 from tests.support.served import Served, starters, until

@@ -12,7 +12,7 @@ import pytest
 from tests.chaos.cases import CHAT
 from tests.chaos.neighbour import KEYS, LINES, POEM, bearer, packed, peak_memory, slow_schema
 from tests.support.answers import chat, read
-from tests.support.puppet import puppet_model
+from tests.support.models.puppet import puppet_model
 from tests.support.scripted import Scripted, eventually, metric, text, whole
 from tests.support.served import Served
 

@@ -9,13 +9,15 @@ from types import SimpleNamespace
 import orjson
 import pytest
 
-from gateway.cli import bench, serve, status
+from gateway.cli import bench
+from gateway.cli.serving import serve
+from gateway.cli import status
 from gateway.config.load import Sources
 from gateway.core.model import Card, Kind
 from gateway.core.status import EngineStatus, FleetStatus, ModelStatus, ReplicaStatus, Speeds, State
 from gateway.dialects.ollama.listings import process
-from gateway.policy.advice import speed_advice
-from gateway.policy.place import HOST
+from gateway.placement.advice import speed_advice
+from gateway.placement.place import HOST
 from tests.support.served import EMBED, ONE_THREAD, Served, chat_model
 
 CARD = Card("llama", Kind.CHAT, 8192, 1, 1, 8 * 10**9, "Q4_K_M", 49 * 10**8, 1)

@@ -9,7 +9,7 @@ import pytest
 from gateway.cli.main import main
 from tests.support.answers import chat
 from tests.support.cluster import SECRET, front_config
-from tests.support.puppet import puppet_model
+from tests.support.models.puppet import puppet_model
 from tests.support.served import Served, chat_model, until
 
 KEYS = [{"name": name, "key": f"{name}-key", "admin": name == "boss"} for name in ("boss", "ann", "bob")]

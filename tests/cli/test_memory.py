@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from gateway.cli import memory
+from gateway.cli.serving import memory
 from tests.support.answers import read
 from tests.support.served import Served, until
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.api.access import Access
+from gateway.accounts.access import Access
 from gateway.cli.main import main
 from gateway.config.load import ConfigError, Sources
 from gateway.core.errors import GatewayError

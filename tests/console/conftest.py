@@ -4,10 +4,12 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.console.browsing import ODD_NAME, opened, use_key, view
-from tests.support.hollow import hollow_model
-from tests.support.hub import Hub
+from tests.support.models.hollow import hollow_model
+from tests.support.services.hub import Hub
 from tests.support.pretend import Gpus
-from tests.support.puppet import SMALL_TALK, puppet, puppet_model
+from tests.support.models.puppet import SMALL_TALK
+from tests.support.models.puppet import puppet
+from tests.support.models.puppet import puppet_model
 from tests.support.served import Served, chat_model
 from tests.support.templates import OWN, model_with
 

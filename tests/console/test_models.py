@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.console.browsing import chat, model_row, opened, press, view
-from tests.support.puppet import puppet_model
+from tests.support.models.puppet import puppet_model
 from tests.support.served import Served, until
 
 # Rules and labels are grey, and a line that stays at zero lies in the lowest third.

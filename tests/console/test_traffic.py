@@ -14,7 +14,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.console.browsing import LONG, chat, opened, seconds_in
-from tests.support.puppet import puppet_model
+from tests.support.models.puppet import puppet_model
 from tests.support.served import Served, chat_model, until
 
 

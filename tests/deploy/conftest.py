@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from gateway.store import conda
-from gateway.store.store import Store
+from gateway.library import conda
+from gateway.library.store import Store
 
 
 @pytest.fixture(scope="session")

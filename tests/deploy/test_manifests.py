@@ -11,15 +11,15 @@ from pathlib import Path
 import pytest
 import yaml
 
-from gateway.api.access import Access
+from gateway.accounts.access import Access
 from gateway.cli.main import build_parser, main
 from gateway.config.load import ENV_PREFIX, Sources
 from gateway.config.settings import Timeouts
-from gateway.ledger.book import default_folder
-from gateway.store.store import default_root
+from gateway.accounts.book import default_folder
+from gateway.library.store import default_root
 from tests.chaos.neighbour import MEMORY_BOUND
 from tests.support.served import Served
-from tests.support.valkey import Valkey
+from tests.support.services.valkey import Valkey
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy/helm/llama-gateway"

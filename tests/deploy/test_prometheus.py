@@ -19,7 +19,7 @@ from deploy.monitoring.__main__ import FOLDER
 from deploy.monitoring.alerts import ALERTS
 from tests.support.answers import chat, read, stream
 from tests.support.conversations import Conversation, unload
-from tests.support.puppet import puppet_model
+from tests.support.models.puppet import puppet_model
 from tests.support.served import EMBED, ONE_THREAD, RERANK, Served, chat_model, until
 
 COMPLETIONS = "/v1/chat/completions"

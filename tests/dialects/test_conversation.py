@@ -5,7 +5,7 @@ import pytest
 
 from gateway.dialects.chat import Chat
 from gateway.dialects.conversation import whole_arguments
-from gateway.policy.prefix import marks
+from gateway.fleet.prefix import marks
 
 
 def history(length):

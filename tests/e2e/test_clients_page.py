@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from gateway.store import conda
-from gateway.store.store import Store
+from gateway.library import conda
+from gateway.library.store import Store
 from tests.support.served import ONE_THREAD, Served
 
 PAGE = (Path(__file__).parents[2] / "docs" / "clients.md").read_text()

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from gateway.store import conda
-from gateway.store.store import Store
+from gateway.library import conda
+from gateway.library.store import Store
 from tests.support.served import EMBED, ONE_THREAD, Served, chat_model
 
 SHORT_ANSWERS = [*ONE_THREAD, "--n-predict", "12"]  # the command has no flag for a limit

@@ -13,8 +13,8 @@ import pytest
 from tests.support.bare_server import bare_server
 from tests.support.cluster import SECRET, front_config
 from tests.support.conversations import Conversation, filler, kill, unload
-from tests.support.hybrid import hybrid
-from tests.support.puppet import puppet_model
+from tests.support.models.hybrid import hybrid
+from tests.support.models.puppet import puppet_model
 from tests.support.served import ONE_THREAD, Served, until
 
 ANN, BOB, CY = ({"name": name, "key": name, "admin": True} for name in ("ann", "bob", "cy"))

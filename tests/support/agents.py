@@ -6,7 +6,8 @@ import tempfile
 
 import httpx
 
-from tests.support.puppet import HOLLOW_CALL, puppet_model
+from tests.support.models.puppet import HOLLOW_CALL
+from tests.support.models.puppet import puppet_model
 from tests.support.served import CHAT, Served, chat_model, until
 
 CITY = {

@@ -12,8 +12,8 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
-from gateway.preflight.libllama import accepts
-from gateway.store.store import Store
+from gateway.checks.sandbox.libllama import accepts
+from gateway.library.store import Store
 
 MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 BUILDS = (None, 9222)  # None is the default engine, which tests/run builds from the newest source

@@ -10,7 +10,8 @@ import subprocess
 import sys
 from functools import cache
 
-from gateway.store.store import Store, default_root
+from gateway.library.store import Store
+from gateway.library.store import default_root
 from tests.support.served import CHAT, EMBED, RERANK
 
 FOLDER = "llama-gateway-tests"

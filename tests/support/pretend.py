@@ -14,9 +14,9 @@ from pathlib import Path
 
 import psutil
 
-from gateway.store.engines.locate import locate
-from gateway.store.store import Store
-from tests.support.puppet import cached_file
+from gateway.library.engines.locate import locate
+from gateway.library.store import Store
+from tests.support.models.puppet import cached_file
 
 MIB = 2**20
 

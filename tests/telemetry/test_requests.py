@@ -12,10 +12,10 @@ from gateway.core.errors import GatewayError, invalid
 from gateway.telemetry import recent
 from gateway.telemetry.observer import Observer
 from gateway.telemetry.summary import message_of
-from gateway.upstream.errors import translate
+from gateway.backend.errors import translate
 from tests.support.answers import chat
 from tests.support.cluster import SECRET, front_config
-from tests.support.puppet import puppet_model
+from tests.support.models.puppet import puppet_model
 from tests.support.scripted import CUT, Scripted, text, whole
 from tests.support.served import Served, until
 

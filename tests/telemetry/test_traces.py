@@ -11,7 +11,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from gateway.telemetry.tracing import trace_sinks
 from tests.support.answers import chat
 from tests.support.cluster import SECRET, front_config
-from tests.support.puppet import puppet_model
+from tests.support.models.puppet import puppet_model
 from tests.support.served import Served
 
 PATH = "/v1/chat/completions"

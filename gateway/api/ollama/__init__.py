@@ -4,7 +4,9 @@ from functools import partial
 
 from aiohttp import web
 
-from gateway.api.call import Call, Gate, Route
+from gateway.api.door.call import Call
+from gateway.api.door.call import Gate
+from gateway.api.door.call import Route
 from gateway.api.ollama import embeddings, generation
 from gateway.api.ollama.models import Models
 from gateway.core.errors import Code, GatewayError

@@ -7,8 +7,8 @@ from typing import Self
 
 import orjson
 
-from gateway.api.call import Call
-from gateway.api.listing import look_up
+from gateway.api.door.call import Call
+from gateway.api.routes.listing import look_up
 from gateway.config.units import parse_lifetime
 from gateway.core.errors import GatewayError, invalid
 from gateway.core.model import Kind
@@ -19,8 +19,8 @@ from gateway.dialects.fields import optional
 from gateway.dialects.lookups import Tokenize
 from gateway.dialects.ollama import replies, requests
 from gateway.fleet.base import Fleet, Model
-from gateway.pipeline.job import Job
-from gateway.pipeline.naming import ANSWERED_BY
+from gateway.request.job import Job
+from gateway.answer.naming import ANSWERED_BY
 from gateway.pipeline.pipeline import Pipeline
 from gateway.telemetry.observer import Record
 

@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from gateway.api.call import Call
+from gateway.api.door.call import Call
 from gateway.api.ollama.call import OllamaCall
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.model import Kind

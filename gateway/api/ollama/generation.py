@@ -4,7 +4,7 @@ from functools import cache
 
 from aiohttp import web
 
-from gateway.api.call import Call
+from gateway.api.door.call import Call
 from gateway.api.ollama.call import OllamaCall
 from gateway.core.usage import Usage
 from gateway.dialects.fields import objects, optional

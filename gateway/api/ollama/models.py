@@ -5,15 +5,16 @@ from datetime import UTC, datetime
 
 from aiohttp import web
 
-from gateway.api.call import Call
-from gateway.api.listing import look_up, offered
+from gateway.api.door.call import Call
+from gateway.api.routes.listing import look_up
+from gateway.api.routes.listing import offered
 from gateway.core.errors import invalid
 from gateway.core.types import Json
 from gateway.dialects.fields import optional
 from gateway.dialects.ollama import listings, requests
 from gateway.dialects.ollama.replies import line
 from gateway.fleet.base import Fleet
-from gateway.policy.place import HOST
+from gateway.placement.place import HOST
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import jsonschema_rs
 
-from gateway.checks.schema.formats import UUIDS
+from gateway.checks.schema.text.formats import UUIDS
 from gateway.checks.schema.limits import excerpt, invalid
 from gateway.checks.schema.references import BASE_URI, Place, Resolver
 

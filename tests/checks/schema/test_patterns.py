@@ -8,10 +8,10 @@ from math import inf
 
 import pytest
 
-from gateway.checks.schema import formats
+from gateway.checks.schema.text import formats
 from gateway.checks.schema.document import load
 from gateway.checks.schema.shapes import Conflict
-from gateway.checks.schema.strings import translate
+from gateway.checks.schema.text.strings import translate
 from tests.support.schemas import random_pattern
 
 TEXTS = [

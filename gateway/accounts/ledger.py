@@ -1,0 +1,218 @@
+"""Counts tokens in memory as they are used, and settles with the book about once a second.
+
+A request is held against the count in memory, so an ordinary one never waits for the book. While the book is
+down, requests are served, each gateway counts alone, and what was used is written once it is back, by this
+process or the next.
+"""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field, replace
+
+import structlog
+
+from gateway.config.units import Budget
+from gateway.accounts import unsent
+from gateway.accounts.book import Batch
+from gateway.accounts.book import Book
+from gateway.accounts.book import Row
+from gateway.accounts.book import Unavailable
+from gateway.accounts.sharing import PATIENCE
+from gateway.accounts.sharing import Shared
+from gateway.accounts.sharing import Sharing
+from gateway.accounts.windows import Window
+from gateway.accounts.windows import window_at
+from gateway.telemetry.journal import Journal
+from gateway.telemetry.observer import Record, Sink
+
+log = structlog.get_logger()
+TICK = 1
+LAST_WRITE_SECONDS = 5
+WATCH_SECONDS = 60  # after its last request, for which a key's meter is read at every tick
+# With fewer tokens left, one second of other fronts' traffic matters, so each request settles first.
+NEARLY_SPENT = 100_000
+
+
+@dataclass(slots=True)
+class Allowance:
+    """A key's budget in the present window."""
+
+    window: Window
+    limit: int = 0
+    used: int = 0
+    current: bool = False  # whether `used` holds what the book had at the last tick
+    asked_at: float = 0
+    reserved: int = 0  # by running requests
+    line: asyncio.Lock = field(default_factory=asyncio.Lock)  # of those that wait to reserve
+    freed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def left(self) -> int:
+        return max(self.limit - self.used, 0)
+
+    def turn(self, now: float) -> None:
+        if now >= self.window.ends:
+            self.window, self.used = window_at(self.window.period, now), 0
+
+
+class Ledger(Sink):
+    """With no book, it keeps no usage, and budgets count from the start of the process."""
+
+    def __init__(self, book: Book | None, journal: Journal) -> None:
+        self.book, self._journal = book, journal
+        self.shared = book if isinstance(book, Shared) else None
+        self.sharing = Sharing(lambda: None if self.problem else self.shared)
+        self._allowances: dict[str, Allowance] = {}
+        self._fresh: dict[tuple[str, str, int], list[int]] = defaultdict(lambda: [0, 0, 0, 0])  # by minute
+        self._waiting = Batch(1)
+        self._sent: Batch | None = None  # it may have arrived, so it is sent again unchanged
+        self._due, self._settled = asyncio.Event(), asyncio.Event()
+        self._followers: list[asyncio.Event] = []  # of the next write
+        self._resumed = False  # whether what earlier processes left unsent has been written
+
+    @property
+    def problem(self) -> str | None:
+        """Why the book is down."""
+        return self._journal.state_error
+
+    @property
+    def unsaved_rows(self) -> int:
+        return len(self._waiting.rows) + len(self._sent.rows if self._sent else ())
+
+    def on_tokens(self, record: Record, prompt: int, cached: int, generated: int) -> None:
+        key, now = record.identity, time.time()
+        if key and self.book:
+            counts = self._fresh[key, record.model, int(now) // 60]
+            counts[0] += not any(record.total)
+            counts[1] += prompt
+            counts[2] += cached
+            counts[3] += generated
+        if allowance := self._allowances.get(key):
+            allowance.turn(now)
+            allowance.used += prompt + generated
+            if self.shared and record.usage and not self.problem and allowance.left < NEARLY_SPENT:
+                self._due.set()
+
+    def allowance(self, key: str, budget: Budget) -> Allowance:
+        """As far as this gateway knows. If `is_doubtful`, `settle` brings it up to date."""
+        allowance, now = self._allowances.get(key), time.time()
+        if allowance is None or allowance.window.period != budget.period:
+            allowance = self._allowances[key] = Allowance(window_at(budget.period, now))
+        allowance.limit, allowance.asked_at = budget.tokens, now
+        allowance.turn(now)
+        return allowance
+
+    def is_doubtful(self, allowance: Allowance) -> bool:
+        return not allowance.current or (bool(self.shared) and 0 < allowance.left < NEARLY_SPENT)
+
+    async def settle(self, patience: float = PATIENCE) -> None:
+        """Waits until the book has all that was counted, and its meters have been read."""
+        if self.book and not self.problem:
+            settled = self._settled
+            self._due.set()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await settled.wait()
+
+    def once_settled(self, event: asyncio.Event) -> None:
+        """Sets it after all that has been counted was sent to the book."""
+        self._followers.append(event)
+        self._due.set()
+
+    async def rows(self, since: str, key: str | None) -> list[Row]:
+        """Raises Unavailable rather than leave out what has not been written."""
+        if self.book is None:
+            raise Unavailable("the config has `state: off`")
+        await self.settle(LAST_WRITE_SECONDS)
+        if self.problem:
+            raise Unavailable(self.problem)
+        return await self.book.rows(since, key)
+
+    @contextlib.asynccontextmanager
+    async def running(self, catch_up: Callable[[], None]) -> AsyncIterator[None]:
+        """`catch_up` brings in the tokens of the answers that are running."""
+        stop = asyncio.Event()
+        task = asyncio.create_task(self._keep_settling(catch_up, stop))
+        try:
+            yield
+        finally:
+            stop.set()
+            self._due.set()
+            await asyncio.wait([task], timeout=LAST_WRITE_SECONDS)
+            task.cancel()
+            self._gather()
+            # With a writer of its own, the later batch cannot make the earlier look like a repeat.
+            for batch in (self._sent, replace(self._waiting, writer=secrets.token_hex(8))):
+                if self.book and batch and batch.rows:
+                    unsent.keep(self.book, batch)
+            await self.sharing.close()
+            if self.book:
+                await self.book.close()
+
+    async def _keep_settling(self, catch_up: Callable[[], None], stop: asyncio.Event) -> None:
+        tick_at = 0.0
+        while True:
+            last = stop.is_set()
+            if last or time.monotonic() >= tick_at:
+                tick_at = time.monotonic() + TICK
+                catch_up()
+            self._due.clear()
+            settled, self._settled = self._settled, asyncio.Event()
+            followers, self._followers = self._followers, []
+            if self.book:
+                await self._try_to_settle(self.book)
+            for event in (settled, *followers):
+                event.set()
+            if last:
+                return
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(tick_at - time.monotonic()):
+                    await self._due.wait()
+
+    async def _try_to_settle(self, book: Book) -> None:
+        try:
+            await self._write_and_read(book)
+        except Exception as error:  # whatever it is, the next tick must come
+            if not self.problem:
+                message = f"usage cannot be kept in {book.name} (`state`): {error}"
+                self._journal.note("state", "", "usage_unavailable", message)
+                log.error("state unavailable", state=book.name, reason=str(error))
+            self._journal.state_error = f"{book.name}: {error}"
+        else:
+            if self.problem:
+                log.info("state available", state=book.name)
+            self._journal.state_error = None
+
+    async def _write_and_read(self, book: Book) -> None:
+        now = self._gather()
+        if not self._resumed:
+            await unsent.send(book)
+            self._resumed = True
+        if self._sent:
+            await book.settle(self._sent, ())
+        self._sent, self._waiting = self._waiting, Batch(self._waiting.serial + 1, self._waiting.writer)
+        watched: dict[tuple[str, Window], Allowance] = {}
+        for key, allowance in self._allowances.items():
+            if now - allowance.asked_at < WATCH_SECONDS:
+                allowance.turn(now)
+                watched[key, allowance.window] = allowance
+            else:
+                allowance.current = False
+        stored = await book.settle(self._sent, list(watched))
+        self._sent = None
+        self._gather()  # what was used meanwhile
+        for (meter, allowance), tokens in zip(watched.items(), stored, strict=True):
+            if allowance.window == meter[1]:
+                allowance.used, allowance.current = tokens + self._waiting.tokens[meter], True
+
+    def _gather(self) -> float:
+        for (key, model, minute), counts in self._fresh.items():
+            if any(counts):
+                self._waiting.add(key, model, minute * 60, counts)
+        self._fresh.clear()
+        self._waiting.trim(now := time.time())
+        return now

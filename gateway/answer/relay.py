@@ -1,0 +1,199 @@
+"""Passes a backend's events on: whole ones only, and the ending not at all until it is verified.
+
+It takes bytes and gives bytes, with no sockets. An ordinary token goes through without being parsed.
+"""
+
+from collections.abc import Callable
+from time import monotonic
+
+from gateway.core.errors import Code, GatewayError
+from gateway.core.types import Json
+from gateway.dialects.base import Generative
+from gateway.answer.holding import Hold
+from gateway.answer.holding import Holding
+from gateway.answer.splice import Splice
+from gateway.answer.stopper import Stopper
+from gateway.backend.errors import translate
+from gateway.backend.http import TransportError
+from gateway.wire import sse
+from gateway.wire.spool import Spool
+
+_STARTS = b"data: {"
+ENDING_EVENTS = 3  # at most: the finish, the usage, and an error
+HOLD_STEP, PACKING = 64 * 1024, 8  # events are kept packed, at least this many times smaller
+
+
+class Relay:
+    """`feed` raises the error that the stream carries, if it carries one."""
+
+    prompt_read = False
+
+    def __init__(
+        self,
+        dialect: Generative,
+        deliver: Callable[[bytes], None],
+        limit: int,
+        splice: Splice | None = None,
+        holding: Holding = Holding.NOTHING,
+        stopper: Stopper | None = None,
+        on_held: Callable[[int], None] = lambda events: None,
+    ) -> None:
+        self._dialect, self._deliver, self._splice = dialect, deliver, splice
+        self._notable = dialect.notable.search
+        self._framer = sse.Framer()
+        self._left = limit
+        self._hold, self._stopper, self._on_held = Hold(dialect, holding), stopper, on_held
+        self._held = Spool()
+        self._unread = False  # whether events may go through unparsed
+        self.closing: list[Json] = []
+        self.heard = 0.0
+
+    @property
+    def held(self) -> list[Json]:
+        return (
+            [event for block in self._held.blocks() for event in sse.decode_all(block)]
+            if self._held.size
+            else []
+        )
+
+    def feed(self, data: bytes) -> None:
+        self._left -= len(data)
+        if self._left < 0:
+            raise _too_large()
+        whole = data.endswith(b"}\n\n") and data.startswith(_STARTS)
+        if self._unread and whole and not self._notable(data):
+            self.heard = monotonic()
+            self._deliver(data)
+            return
+        events, at = self._framer.feed(data), 0
+        while (end := events.find(sse.END, at)) >= 0:
+            run = self._ordinary_run(events, at)
+            if run:
+                self.heard = monotonic()
+                self._deliver(events[at:run])
+            else:
+                self._read(events[at : end + len(sse.END)].lstrip(b"\n"))
+            at = run or end + len(sse.END)
+        self._unread = self._passes() and not self._framer.pending
+
+    def _ordinary_run(self, events: bytes, at: int) -> int:
+        """Where the events from `at` that need no reading end, or 0."""
+        if not self._passes() or not events.startswith(_STARTS, at):
+            return 0
+        found = self._notable(events, at)
+        last = events.rfind(b"}\n\n", at, found.start() if found else None)
+        return last + 3 if last >= 0 else 0
+
+    def _passes(self) -> bool:
+        return bool(self.heard) and not (
+            self.closing or self._splice or self._stopper or self._hold.must_read
+        )
+
+    def _read(self, raw: bytes) -> None:
+        event = _decode(raw)
+        if event is None:
+            return  # a ping is no progress, and the client gets pings of our own
+        if error := event.get("error"):
+            raise translate(error)
+        self.heard = monotonic()
+        for each in self._stopper.take(event) if self._stopper else (event,):
+            self._route(each, raw if each is event else sse.encode(each))
+
+    def _route(self, event: Json, raw: bytes) -> None:
+        if self._hold.drops(event):
+            return  # before the splice, which knows only what the client got
+        if self._splice:
+            if not self._splice.admit(event):
+                return
+            raw = self._splice.rename(raw)
+            event = _decode(raw) or event
+        if self._dialect.is_closing(event):
+            self.closing.append(event)
+        elif self._hold.takes(event):
+            self._held.add(raw)
+            self._on_held(1)
+        else:
+            self._deliver(raw)
+
+
+class Gatherer:
+    """Stands in for a relay when the client does not stream. The events are read together, at the end."""
+
+    prompt_read = False
+    __slots__ = (
+        "_arrived",
+        "_choices",
+        "_dialect",
+        "_due",
+        "_hold",
+        "_limit",
+        "_spool",
+        "_uncounted",
+        "closing",
+        "heard",
+        "held",
+    )
+
+    def __init__(
+        self,
+        dialect: Generative,
+        arrived: Callable[[int], None],
+        limit: int,
+        choices: int,
+        hold: Callable[[int], None] | None = None,
+    ) -> None:
+        """`hold` claims memory as the answer grows."""
+        self._hold, self._due = hold, min(HOLD_STEP, limit)
+        self._dialect, self._arrived, self._limit, self._choices = dialect, arrived, limit, choices
+        self._uncounted = (
+            2 * choices
+        )  # a finish and a usage are no tokens, and are not told apart until `read`
+        self._spool = Spool()
+        self.held: list[Json] = []
+        self.closing: list[Json] = []
+        self.heard = 0.0
+
+    def feed(self, data: bytes) -> None:
+        self._spool.add(data)
+        if (size := self._spool.size) > self._due:
+            if size > self._limit:
+                raise _too_large()
+            self._due = min(size + HOLD_STEP, self._limit)
+            if self._hold:
+                self._hold(size // PACKING)
+        if events := data.count(b"data: {"):  # a ping is no progress
+            self.heard = monotonic()
+            self._uncounted -= (skipped := min(events, self._uncounted))
+            self._arrived(events - skipped)
+
+    def read(self, holding: Holding) -> list[Json]:
+        """The events before the ending. Raises the error that the stream carries, if it carries one."""
+        raw = b"".join(self._spool.blocks()).replace(b"\r", b"")
+        try:
+            events = sse.decode_all(raw[: raw.rfind(sse.END) + 2].removesuffix(sse.DONE))
+        except ValueError:
+            raise TransportError("the backend sent a broken event") from None
+        tail = -ENDING_EVENTS if self._choices == 1 else 0  # one of several may end at any point
+        said = events[:tail]
+        for event in events[tail:]:
+            if event.get("error"):
+                raise translate(event["error"])
+            (self.closing if self._dialect.is_closing(event) else said).append(event)
+        if holding is Holding.NOTHING:
+            return said
+        hold, passed = Hold(self._dialect, holding), list[Json]()
+        for event in said:
+            if not hold.drops(event):
+                (self.held if hold.takes(event) else passed).append(event)
+        return passed
+
+
+def _too_large() -> GatewayError:
+    return GatewayError(Code.GENERATION_FAILED, "the answer is larger than `limits.answer`")
+
+
+def _decode(raw: bytes) -> Json | None:
+    try:
+        return sse.decode(raw)
+    except ValueError:
+        raise TransportError("the backend sent a broken event") from None

@@ -1,0 +1,139 @@
+"""Goes on with an answer that a backend left unfinished.
+
+What the client has had becomes a prefill, and a constraint becomes the grammar of what may still follow.
+Where that cannot be done, the request is replayed and compared with what was sent.
+"""
+
+import contextlib
+
+from gateway.core.edits import without
+from gateway.core.errors import Code, GatewayError
+from gateway.core.types import Json
+from gateway.dialects.answer import Carried, Choice
+from gateway.dialects.base import CARRIED
+from gateway.answer.attempt import Attempt
+from gateway.answer.attempt import Ending
+from gateway.request.leasing.channel import ask
+from gateway.answer.splice import CallSplice
+from gateway.answer.splice import Diverged
+from gateway.answer.splice import Splice
+from gateway.answer.transcript import choices
+from gateway.checks.grammars import Grammars
+from gateway.telemetry.observer import Incident
+
+SHORT_REPLAY = 256  # tokens that are worth generating again, to keep a greedy answer exactly as it was
+LONGEST_PREAMBLE = 1024  # tokens of text that may still turn out to announce a call
+# A budget forces the end of a thought, which a grammar for the text would forbid.
+_REPLACED_BY_GRAMMAR = ("response_format", "json_schema", "thinking_budget_tokens", "reasoning_budget_tokens")
+
+
+class Resume:
+    def __init__(self, attempt: Attempt, grammars: Grammars, after_failure: bool) -> None:
+        self._attempt, self._job, self._grammars = attempt, attempt.job, grammars
+        self._after_failure = after_failure  # else it was paused or changed, and a replay is the last resort
+        self._sent = attempt.transcript.events()
+
+    async def run(self) -> Ending:
+        attempt = self._attempt
+        said = choices(attempt.dialect, self._sent)[0]
+        if body := await self._continued(said):
+            prefilled = await attempt.count(said.reasoning) + await attempt.count(said.text)
+            repeatable = self._after_failure and body.get("temperature") == 0
+            if repeatable and prefilled < len(said.thoughts) + len(said.fragments) <= SHORT_REPLAY:
+                # As a prefill, the text would merge into tokens that the model never wrote.
+                with contextlib.suppress(Diverged):
+                    return await self._replay()
+            try:
+                if self._may_announce_a_call(said):
+                    with contextlib.suppress(Diverged):
+                        return await self._from_end_of_thought(said)
+                return await self._prefill(body, said, prefilled)
+            except GatewayError as error:
+                # Some templates take no prefill, a prefill may fill the context, and a node checks grammars.
+                refused = error.status == 400 or error.code is Code.UNSAFE_GRAMMAR
+                if not refused or len(attempt.transcript.events()) != len(self._sent):
+                    raise
+        if not (self._after_failure or said.text or said.calls):
+            # A changed request would not repeat its reasoning, so the client gets both.
+            return await attempt.stream(self._job.body, Splice(attempt.dialect, self._sent, replay=False))
+        try:
+            return await self._replay()
+        except Diverged:
+            message = "the backend failed in mid-answer, and a replay did not repeat what had been sent"
+            raise GatewayError(Code.BACKEND_FAILED, message) from None
+
+    def _may_announce_a_call(self, said: Choice) -> bool:
+        """And as a prefill the text would be a final answer, which no call can follow."""
+        reading, habits = self._job.reading, self._attempt.backend.capabilities.habits
+        open_turn = reading.constraints.may_call and not (reading.prefill or reading.constraints.output)
+        return open_turn and not habits.calls_after_text and 0 < len(said.fragments) <= LONGEST_PREAMBLE
+
+    async def _from_end_of_thought(self, said: Choice) -> Ending:
+        """Raises Diverged, with nothing sent, if the model neither repeats its text nor calls a tool."""
+        attempt, body = self._attempt, self._job.body
+        splice = CallSplice(attempt.dialect, self._sent, len(said.fragments) + SHORT_REPLAY)
+        thought = Choice(thoughts=said.thoughts)
+        if continued := said.thoughts and attempt.dialect.continued(body, "", said.reasoning):
+            return await self._prefill(continued, thought, await attempt.count(said.reasoning), splice)
+        self._note("replay")
+        return await attempt.stream(body, splice)
+
+    async def _continued(self, said: Choice) -> Json | None:
+        """The request for the rest of the answer, if there can be one."""
+        job, dialect = self._job, self._attempt.dialect
+        if (
+            job.reading.slots > 1
+            or said.calls
+            or not (said.text or said.thoughts)
+            or job.body.get("grammar_lazy")
+        ):
+            return None
+        if dialect.templated and not self._attempt.backend.capabilities.habits.continues(bool(said.thoughts)):
+            return None
+        body, found = dialect.continued(job.body, said.text, said.reasoning), job.reading.constraints
+        if body is None or not (found.grammar or (found.output and said.text)):
+            return body
+        if found.grammar:
+            rest = None if said.thoughts else await self._grammars.remainder(job.body["grammar"], said.text)
+        else:
+            rest = await self._rest_of_schema((job.reading.prefill + said.text).lstrip())
+        if rest is None:
+            return None
+        body = without(body, *_REPLACED_BY_GRAMMAR) | {"grammar": rest}
+        return body | {"tool_choice": "none"} if body.get("tools") else body
+
+    async def _rest_of_schema(self, text: str) -> str | None:
+        """The backend says what grammar it makes of a schema."""
+        body = self._job.body
+        schema = (
+            body["json_schema"] if "json_schema" in body else body["response_format"]["json_schema"]["schema"]
+        )
+        probe = {"prompt": "Hi", "n_predict": 1, "json_schema": schema, "cache_prompt": False}
+        answer = await ask(self._job, self._attempt.backend, "/completion", probe)
+        grammar = (answer.get("generation_settings") or {}).get("grammar")
+        return await self._grammars.remainder(grammar, text) if grammar else None
+
+    async def _replay(self) -> Ending:
+        self._note("replay")
+        return await self._attempt.stream(
+            self._job.body, Splice(self._attempt.dialect, self._sent, replay=True)
+        )
+
+    async def _prefill(
+        self, body: Json, said: Choice, prefilled: int, splice: Splice | None = None
+    ) -> Ending:
+        dialect = self._attempt.dialect
+        generated, limit = max(prefilled, len(said.thoughts) + len(said.fragments)), dialect.max_tokens(body)
+        spent = limit is not None and generated >= limit
+        if limit is not None:
+            body = body | {key: max(limit - generated, 1) for key in dialect.limit_keys if key in body}
+            generated = min(generated, limit - 1)
+        self._note("prefill")
+        splice = splice or Splice(dialect, self._sent, replay=False, mute=spent)
+        return await self._attempt.stream(
+            body | {CARRIED: generated}, splice, Carried(said.reasoning + said.text, generated, prefilled)
+        )
+
+    def _note(self, method: str) -> None:
+        if self._after_failure:
+            self._job.observation.incident(Incident("resume", method))

@@ -1,0 +1,89 @@
+"""A route, and one request to it as its handler sees it."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+import orjson
+from aiohttp import web
+
+from gateway.accounts.access import Caller
+from gateway.api.door.bodies import Bodies
+from gateway.api.door.bodies import Upload
+from gateway.api.door.stream import EventStream
+from gateway.config.settings import Settings
+from gateway.core.sender import Sender
+from gateway.core.types import Json
+from gateway.dialects.base import Dialect
+from gateway.dialects.framing import OPENAI, Framing
+from gateway.request.job import Job
+from gateway.request.request import Request
+from gateway.telemetry.observer import Observation
+from gateway.wire.json import SMALL, decode_body
+
+
+class Gate(Enum):
+    OPEN = auto()  # needs no key
+    LOOK = auto()  # needs a key, but is outside its limits and is served during a drain
+    WORK = auto()
+    ADMIN = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    method: str
+    path: str
+    handler: Callable[["Call"], Awaitable[web.StreamResponse]]
+    summary: str
+    api: str = "gateway"  # the label in logs and metrics
+    framing: Framing = OPENAI
+    gate: Gate = Gate.WORK
+
+
+@dataclass(slots=True)
+class Call:
+    request: web.Request
+    settings: Settings
+    observation: Observation
+    framing: Framing
+    caller: Caller
+    sender: Sender
+    bodies: Bodies
+    headers: dict[str, str] = field(default_factory=dict)  # of the response
+    stream: EventStream | None = None
+    upload: Upload | None = None
+
+    async def read(self) -> bytes:
+        """The body, whatever its Content-Type says: people use `curl -d`."""
+        content, size = self.request.content, self.request.content.total_bytes
+        if (
+            content.is_eof()
+            and size <= SMALL
+            and size <= self.settings.limits.body
+            and not content.exception()
+        ):
+            return content.read_nowait()
+        self.upload = Upload(self.bodies, self.request, self.sender.key, self.settings)
+        return await self.upload.read()
+
+    async def read_json(self) -> Json:
+        raw = await self.read()
+        if self.upload is None or len(raw) <= SMALL:
+            return await decode_body(raw)
+        async with self.upload.turn(raw):
+            return await decode_body(raw)
+
+    def job(self, dialect: Dialect, body: Json, payload: bytes | None = None) -> Job:
+        request = Request(dialect, body, self.sender, payload)
+        return Job(request, self.settings, self.caller.may_use, self.observation, self.headers)
+
+    def open_stream(self) -> EventStream:
+        """From here on, an error after the first event becomes the stream's last event."""
+        self.stream = EventStream(self.request, self.framing, self.headers, self.settings.timeouts)
+        return self.stream
+
+    def json(self, value: Any, status: int = 200) -> web.Response:
+        """`value` may be encoded already."""
+        body = value if isinstance(value, bytes) else orjson.dumps(value)
+        return web.Response(body=body, status=status, headers=self.headers, content_type="application/json")

@@ -1,0 +1,41 @@
+"""Holds a request to its key's limits, and says in OpenAI's headers what is left of them."""
+
+import asyncio
+import math
+
+from gateway.accounts.access import Caller
+from gateway.accounts.access import too_many_in_flight
+from gateway.config.units import Budget, Rate
+from gateway.core.errors import Code, GatewayError
+from gateway.accounts.budgets import CLAIM
+from gateway.accounts.budgets import Claim
+from gateway.accounts.ledger import Ledger
+
+HEADERS = [
+    f"X-RateLimit-{part}-{unit}"
+    for unit in ("Tokens", "Requests")
+    for part in ("Limit", "Remaining", "Reset")
+]
+
+
+async def hold_to_budget(ledger: Ledger, caller: Caller, budget: Budget, headers: dict[str, str]) -> None:
+    """The pipeline reserves tokens with the claim, once it knows how many the request may use."""
+    CLAIM.set(claim := Claim(ledger, caller.identity, budget, headers))
+    await claim.check()
+
+
+async def hold_to_shared_concurrency(ledger: Ledger, caller: Caller, most: int, ended: asyncio.Event) -> None:
+    if not await ledger.sharing.take_seat(caller.identity, most, ended):
+        raise too_many_in_flight(most)
+
+
+async def hold_to_rate(ledger: Ledger, caller: Caller, rate: Rate, headers: dict[str, str]) -> None:
+    bucket = caller.tally.bucket
+    assert bucket is not None
+    wait = await ledger.sharing.take_request(caller.identity, bucket)
+    headers["X-RateLimit-Limit-Requests"] = str(rate.requests)
+    headers["X-RateLimit-Remaining-Requests"] = str(max(int(bucket.size - bucket.spent), 0))
+    headers["X-RateLimit-Reset-Requests"] = f"{math.ceil(bucket.spent / bucket.per_second)}s"
+    if wait:
+        message = f"this key may send {rate.requests} requests in {rate.seconds:g} s"
+        raise GatewayError(Code.RATE_LIMITED, message, retry_after=math.ceil(wait))

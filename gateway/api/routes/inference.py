@@ -1,0 +1,88 @@
+"""The routes that reach a backend as they are."""
+
+from functools import partial
+
+from aiohttp import web
+
+from gateway.api.door.call import Call
+from gateway.api.door.call import Gate
+from gateway.api.door.call import Route
+from gateway.core.errors import Code, GatewayError
+from gateway.dialects.base import Dialect, Generative
+from gateway.dialects.chat import Chat
+from gateway.dialects.completions import Completions, Infill, Native
+from gateway.dialects.framing import LLAMA
+from gateway.dialects.lookups import (
+    ApplyTemplate,
+    Detokenize,
+    GrammarCheck,
+    InputTokens,
+    Passthrough,
+    Tokenize,
+)
+from gateway.dialects.vectors import Embeddings, NativeEmbeddings, Rerank
+from gateway.pipeline.pipeline import Pipeline
+
+DIALECTS: dict[Dialect, str] = {
+    Chat(): "OpenAI chat completions",
+    Completions(): "OpenAI text completions",
+    InputTokens(): "Count the tokens of a chat request, images included",
+    Embeddings(): "OpenAI embeddings",
+    Rerank(): "Rank documents against a query",
+    Native(): "llama.cpp's completion",
+    NativeEmbeddings(): "llama.cpp's embeddings",
+    Infill(): "llama.cpp's fill in the middle",
+    Tokenize(): "Text to tokens",
+    Detokenize(): "Tokens to text",
+    ApplyTemplate(): "The prompt that a chat becomes",
+}
+# These change a backend's state or touch its files. Each stays closed until its name is under `open`.
+_CLOSED = (
+    ("props", "POST", "/props", "Change a backend's properties"),
+    ("slots", "GET", "/slots", "A backend's slots"),
+    ("slots", "POST", r"/slots/{id:[0-9]+}", "Save, restore or erase a slot"),
+    ("lora", "GET", "/lora-adapters", "A backend's LoRA adapters"),
+    ("lora", "POST", "/lora-adapters", "Set the scale of LoRA adapters"),
+)
+
+
+def routes(pipeline: Pipeline) -> list[Route]:
+    found = [
+        Route(
+            "POST", dialect.path, partial(_forward, pipeline, dialect), summary, dialect.api, dialect.framing
+        )
+        for dialect, summary in DIALECTS.items()
+    ]
+    summary = "Check a grammar or a schema, and test samples against it"
+    found.append(
+        Route(
+            "POST", GrammarCheck.path, partial(_forward, pipeline, GrammarCheck()), summary, GrammarCheck.api
+        )
+    )
+    found.append(
+        Route("GET", "/props", partial(_pass, pipeline, None), "A backend's properties", "props", LLAMA)
+    )
+    for name, method, path, summary in _CLOSED:
+        found.append(Route(method, path, partial(_pass, pipeline, name), summary, name, LLAMA, Gate.ADMIN))
+    return found
+
+
+async def _forward(pipeline: Pipeline, dialect: Dialect, call: Call) -> web.StreamResponse:
+    body = await call.read_json()
+    job = call.job(dialect, body)
+    if isinstance(dialect, Generative) and body.get("stream") is True:
+        stream = call.open_stream()
+        job.send = stream.send
+        await pipeline.run(job)
+        return await stream.finish()
+    return call.json(await pipeline.run(job))
+
+
+async def _pass(pipeline: Pipeline, opening: str | None, call: Call) -> web.StreamResponse:
+    request = call.request
+    if opening and opening not in call.settings.open:
+        raise GatewayError(Code.FORBIDDEN, f"this route is closed; add `{opening}` to `open` in the config")
+    query = {"action": request.query["action"]} if "action" in request.query else {}
+    dialect = Passthrough(call.observation.record.api, request.method, request.path, query)
+    job = call.job(dialect, {"model": request.query.get("model")}, await call.read())
+    return call.json(await pipeline.run(job))

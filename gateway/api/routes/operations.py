@@ -1,0 +1,154 @@
+"""The routes that the gateway answers itself: models, health, metrics, status and administration."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from aiohttp import web
+from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
+
+from gateway.api.routes import listing
+from gateway.api.door.call import Call
+from gateway.api.door.call import Gate
+from gateway.api.door.call import Route
+from gateway.api.door.edge import Edge
+from gateway.api.routes.history import sees_traffic
+from gateway.api.door.visibility import FOR_ADMINS
+from gateway.api.door.visibility import visible_events
+from gateway.api.door.visibility import visible_metrics
+from gateway.api.door.visibility import visible_status
+from gateway.core.errors import Code, GatewayError, invalid
+from gateway.core.status import ModelStatus
+from gateway.core.types import Json
+from gateway.dialects.fields import required
+from gateway.dialects.ollama.listings import capabilities
+from gateway.fleet.base import Fleet, not_found
+from gateway.telemetry.journal import Journal
+from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.observer import Observer
+
+
+def _total(metric: Collector) -> float:
+    samples = (each for family in metric.collect() for each in family.samples)
+    return sum(each.value for each in samples if not each.name.endswith("_created"))
+
+
+@dataclass(frozen=True)
+class Operations:
+    fleet: Fleet
+    edge: Edge
+    metrics: Metrics
+    journal: Journal
+    observer: Observer
+    reload: Callable[[], str | None]  # returns what is wrong with the config, if anything
+    started: int = field(default_factory=lambda: int(time.time()))
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/health", self._health, "The process lives", gate=Gate.OPEN),
+            Route(
+                "GET",
+                "/ready",
+                self._ready,
+                "Preloaded models are up, and no drain has begun",
+                gate=Gate.OPEN,
+            ),
+            Route("GET", "/metrics", self._metrics, "Prometheus metrics", gate=Gate.OPEN),
+            Route("GET", "/status", self._status, "Models, replicas, devices and queues", gate=Gate.LOOK),
+            Route("GET", "/v1/models", self._models, "The models that this key may use", gate=Gate.LOOK),
+            Route("GET", "/v1/models/{name:.+}", self._model, "One model", gate=Gate.LOOK),
+            Route("POST", "/admin/reload", self._reload, "Read the configuration again", gate=Gate.ADMIN),
+            Route("POST", "/admin/unload", self._unload, "Unload a model once it is idle", gate=Gate.ADMIN),
+        ]
+
+    async def _health(self, call: Call) -> web.Response:
+        return call.json({"status": "ok"})
+
+    async def _ready(self, call: Call) -> web.Response:
+        state = "draining" if self.edge.draining else "ready" if self.fleet.status().ready else "loading"
+        return call.json({"status": state}, 200 if state == "ready" else 503)
+
+    async def _metrics(self, call: Call) -> web.Response:
+        caller = None
+        if "metrics" not in call.settings.open:
+            caller = self.edge.access.identify(call.request.headers)
+            if not caller.keyed and not caller.admin:
+                raise GatewayError(
+                    Code.INVALID_API_KEY, "/metrics needs a key, unless `metrics` is under `open`"
+                )
+        encode, content_type = choose_encoder(call.request.headers.get("Accept", ""))
+        self.observer.catch_up()
+        snapshot = visible_metrics(caller, self.metrics.snapshot()) if caller else self.metrics.snapshot()
+        # With hundreds of models, encoding would hold every stream up.
+        body = await asyncio.to_thread(encode, snapshot)
+        return web.Response(body=body, headers={"Content-Type": content_type})
+
+    async def _status(self, call: Call) -> web.Response:
+        caller, wanted = call.caller, call.request.query.get("events") != "0"
+        status = visible_status(caller, self.fleet.status())
+        events = list(visible_events(caller, self.journal.recent() if wanted else ()))
+        fields = {name: getattr(status, name) for name in status.__slots__ if name != "saved" or caller.front}
+        fields["caller"] = {"name": caller.name, "admin": caller.admin, "sees_traffic": sees_traffic(call)}
+        for name in ("config_error", "state_error"):
+            fault = getattr(self.journal, name)
+            fields[name] = fault if caller.admin or not fault else FOR_ADMINS
+        fields["prompt_cache"] = self._disk_cache(call)
+        return call.json(fields | {"draining": self.edge.draining, "events": events})
+
+    def _disk_cache(self, call: Call) -> Json | None:
+        if not (call.settings.prompt_cache and call.settings.prompt_cache.size and sees_traffic(call)):
+            return None
+        return {
+            "size": call.settings.prompt_cache.size,
+            "used": int(_total(self.metrics.cache_bytes)),
+            "restored_tokens": int(_total(self.metrics.cache_restored)),
+            "saved_seconds": round(_total(self.metrics.cache_spared), 3),
+        }
+
+    async def _models(self, call: Call) -> web.Response:
+        await self.fleet.described()
+        models = listing.offered(self.fleet, call)
+        return call.json({"object": "list", "data": [self._describe(model) for model in models]})
+
+    async def _model(self, call: Call) -> web.Response:
+        await self.fleet.described()
+        name = call.request.match_info["name"]
+        if model := listing.named(self.fleet, call, name):
+            return call.json(self._describe(model))
+        raise not_found(name, (model.name for model in listing.offered(self.fleet, call)))
+
+    async def _reload(self, call: Call) -> web.Response:
+        if problem := self.reload():
+            raise invalid(problem)
+        refused = await self.fleet.settled()
+        return call.json({"status": "reloaded"} | ({"refused": refused} if refused else {}))
+
+    async def _unload(self, call: Call) -> web.Response:
+        name = required(await call.read_json(), "model", str)
+        model = await listing.look_up(self.fleet, call, name)
+        await self.fleet.unload(model.name)
+        return call.json({"status": "unloaded", "model": model.name})
+
+    def _describe(self, model: ModelStatus) -> Json:
+        card = model.card
+        meta = card and {
+            "n_vocab": card.n_vocab,
+            "n_ctx_train": card.trained_context,
+            "n_embd": card.embedding_length,
+            "n_params": card.parameters,
+            "size": card.file_bytes,
+        }
+        return {
+            "id": model.name,
+            "object": "model",
+            "created": self.started,
+            "owned_by": "llama-gateway",
+            "aliases": model.aliases,
+            "kind": model.kind,
+            "loaded": model.loaded,
+            "context_length": model.context,
+            "capabilities": capabilities(model),
+            "meta": {"n_ctx": model.context} | (meta or {}),
+        }

@@ -1,0 +1,188 @@
+"""Admits a request's constraints before generation, and holds the answer to them afterwards."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import orjson
+
+from gateway.checks import schema as schemas
+from gateway.core.errors import Code, GatewayError
+from gateway.core.types import Json
+from gateway.core.verdict import Rewrite
+from gateway.dialects.answer import Choice
+from gateway.dialects.constraints import Constraints, Site, conflict
+from gateway.checks.cache import VerdictCache
+from gateway.checks.contract import CheckedSchema
+from gateway.checks.contract import Contract
+from gateway.checks.grammars import Grammars
+from gateway.checks.grammars import Target
+from gateway.checks.sandbox.sandbox import Sandbox
+
+MAX_TOOLS = 1024
+
+
+class Checker:
+    def __init__(self, sandbox: Sandbox, cache: VerdictCache) -> None:
+        self._sandbox, self._cache = sandbox, cache
+        self.grammars = Grammars(sandbox, cache)
+
+    async def admit(self, body: Json, found: Constraints, target: Target, limit: int) -> Contract:
+        """Checks every constraint. `limit` is the most bytes of each kind."""
+        if body.get("ignore_eos") and found:
+            # Where the constraint is complete only the end token may follow, and banning it is fatal.
+            raise conflict("`ignore_eos`", "a grammar, a schema or tools", "ignore_eos")
+        if len(found.tools) > MAX_TOOLS:
+            raise GatewayError(Code.REQUEST_TOO_LARGE, f"more than {MAX_TOOLS} tools", param="tools")
+        grammar, for_backend = found.grammar, None
+        if grammar:
+            _check_size(len(grammar.encode()), limit, "grammar")
+            for_backend = await self.grammars.check(grammar, target)
+        banned = await self.grammars.check_triggers(body | {"grammar": for_backend}, target)
+        if body.get("grammar_lazy"):
+            if found.output:
+                raise conflict("`grammar_lazy`", "a schema", "grammar_lazy")
+            grammar = None  # it holds only from its trigger on
+        output = (
+            await self._check_schema(found.output, target.owner, limit, tool=False) if found.output else None
+        )
+        tools, left = {}, limit
+        for name, site in found.tools.items():
+            tools[name] = await self._check_schema(site, target.owner, left, tool=True)
+            left -= len(tools[name].original)
+        return Contract(target, grammar, for_backend, tuple(banned), output, tools, found.must_call)
+
+    async def ban_hidden_tokens(self, contract: Contract, body: Json) -> Contract:
+        """For generation. A lazy grammar, or a list of preserved tokens, shows that they are meant."""
+        if not contract.backend_grammar or body.get("grammar_lazy") or body.get("preserved_tokens"):
+            return contract
+        hidden = await self.grammars.hidden_tokens(contract.backend_grammar, contract.target)
+        return replace(contract, banned=(*contract.banned, *hidden))
+
+    async def verify(self, contract: Contract, choice: Choice, cut: bool, prefill: str, stops: bool) -> bool:
+        """Raises `output_violates_schema`, or says whether the answer is to be reported as cut."""
+        if contract.must_call and not choice.calls:
+            cause = (
+                "ran out of `max_tokens` before it called a tool"
+                if cut
+                else "answered without calling a tool"
+            )
+            raise _violation(f"the model {cause}", param="tool_choice")
+        for call in choice.calls[:-1] if cut else choice.calls:
+            checked = contract.tools.get(call.name)
+            if checked is None:
+                raise _violation(
+                    f"the model called '{call.name[:100]}', which is not on offer", param="tools"
+                )
+            await self._conforms(
+                checked.original if checked.site.strict else None, call.arguments, checked.site.param
+            )
+        if cut or choice.calls:
+            return cut
+        if contract.output:
+            if stops and _breaks_off(prefill + choice.text):
+                return True
+            await self._any_conforms(
+                contract.output, [prefill + choice.text, choice.text] if prefill else [choice.text]
+            )
+        elif contract.grammar:
+            return await self._was_cut_short(contract, choice.text, stops)
+        elif contract.backend_grammar:
+            return stops  # it holds for some other text than the answer's, where a stop string may have hit
+        return False
+
+    async def test_samples(self, contract: Contract, grammar: str | None, samples: list[str]) -> list[Json]:
+        if grammar:
+            return await self.grammars.match(grammar, samples, contract.target)
+        assert contract.output is not None
+        results: list[Json] = []
+        for sample in samples:
+            try:
+                await self._conforms(contract.output.original, sample, "samples")
+                results.append({"valid": True})
+            except GatewayError as error:
+                if error.code is not Code.OUTPUT_VIOLATES_SCHEMA:
+                    raise
+                results.append(
+                    {"valid": False, "message": error.message, "pointer": error.details.get("pointer")}
+                )
+        return results
+
+    async def _check_schema(self, site: Site, owner: str, limit: int, tool: bool) -> CheckedSchema:
+        # A copy, since what orjson returns holds at least 4 KiB, and the cache would keep it.
+        original = bytes(memoryview(orjson.dumps(site.schema)))
+        _check_size(len(original), limit, "tools" if tool else site.param)
+
+        async def prepare() -> Rewrite:
+            return await self._sandbox.check(schemas.prepare, original, tool, overrun=_unsupported)
+
+        try:
+            rewrite = await self._cache.get(("schema", owner, tool, original), len(original), prepare)
+        except GatewayError as error:
+            raise error.with_details(param=site.param) from None
+        return CheckedSchema(site, original, rewrite)
+
+    async def _any_conforms(self, checked: CheckedSchema, readings: Sequence[str]) -> None:
+        """Builds differ on whether a prefill is part of the constrained text."""
+        try:
+            await self._conforms(checked.original, readings[0], checked.site.param)
+        except GatewayError as error:
+            if len(readings) == 1 or error.code is not Code.OUTPUT_VIOLATES_SCHEMA:
+                raise
+            await self._any_conforms(checked, readings[1:])
+
+    async def _conforms(self, schema: bytes | None, text: str, param: str) -> None:
+        """With no schema, the text need only be JSON."""
+        try:
+            if schema is None:
+                orjson.loads(text or "{}")
+            else:
+                await self._sandbox.check(schemas.verify, schema, text, overrun=_unverified, ahead=True)
+        except orjson.JSONDecodeError:
+            raise _violation("the arguments of a tool call are not JSON", param=param, pointer="") from None
+        except GatewayError as error:
+            raise error.with_details(param=param) from None
+
+    async def _was_cut_short(self, contract: Contract, text: str, stops: bool) -> bool:
+        """A stop string may end an answer in mid-grammar, and the backend calls that a natural end."""
+        assert contract.grammar is not None
+        # Special tokens are left out of the text, so a mismatch proves nothing.
+        inexact = await self.grammars.has_tokens(contract.grammar)
+        if inexact and not stops:
+            return False  # the backend lets a model end only where its grammar may
+        try:
+            (result,) = await self.grammars.match(contract.grammar, [text], contract.target, ahead=True)
+        except GatewayError as error:
+            if error.code is Code.REQUEST_TOO_LARGE:
+                return True  # too costly to match
+            raise
+        if result["valid"] or inexact or (stops and result["position"] == len(text)):
+            return not result["valid"]
+        raise _violation(f"the answer does not obey the grammar: {result['message']}", param="grammar")
+
+
+def _breaks_off(text: str) -> bool:
+    """Whether it is the start of a JSON text, and no more."""
+    try:
+        orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        return error.pos >= len(text.rstrip()) > 0
+    return False
+
+
+def _check_size(size: int, limit: int, param: str) -> None:
+    if size > limit:
+        raise GatewayError(
+            Code.REQUEST_TOO_LARGE, f"`{param}` is larger than `limits.constraint`", param=param
+        )
+
+
+def _unsupported(reason: str) -> GatewayError:
+    return GatewayError(Code.UNSUPPORTED_SCHEMA, f"the check of the schema {reason}")
+
+
+def _unverified(reason: str) -> GatewayError:
+    return _violation(f"the answer could not be verified: the check {reason}")
+
+
+def _violation(message: str, **details: object) -> GatewayError:
+    return GatewayError(Code.OUTPUT_VIOLATES_SCHEMA, message, **details)

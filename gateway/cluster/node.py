@@ -1,0 +1,146 @@
+"""A node as a front sees it: how to call it, and what it last said."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal
+
+import orjson
+from pydantic import BaseModel, SecretStr, TypeAdapter
+
+from gateway.core.capabilities import Capabilities
+from gateway.core.model import name_key
+from gateway.core.sender import Sender
+from gateway.core.status import ModelStatus, State
+from gateway.core.types import Json
+from gateway.backend.backend import Backend
+from gateway.backend.errors import from_response
+from gateway.backend.http import Endpoint
+from gateway.backend.http import HeaderReader
+from gateway.backend.http import TransportError
+from gateway.backend.watchdog import Watchdog
+
+STATUS_SECONDS = 5
+IDLE_MODELS_SHARED = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """A node's answer to /status."""
+
+    ready: bool
+    draining: bool
+    models: dict[str, ModelStatus]  # by `name_key`
+    saved: str = ""  # the conversations in its prompt cache
+
+
+class _Envelope(BaseModel):
+    role: Literal["node"]  # a front behind a front could pass a request round for ever
+    ready: bool
+    draining: bool
+    models: list[Any]
+    saved: str = ""
+
+
+class ReportReader:
+    """Nodes list mostly the same idle models. Each is checked once, and all reports share the result."""
+
+    def __init__(self) -> None:
+        self._adapter = TypeAdapter(ModelStatus)
+        self._shared = lru_cache(IDLE_MODELS_SHARED)(self._model)
+
+    def read(self, body: bytes) -> Report:
+        """Raises ValueError if it is not a node's status."""
+        envelope = _Envelope.model_validate(orjson.loads(body))
+        models = (
+            (self._model if isinstance(each, dict) and each.get("loaded") else self._shared)(
+                orjson.dumps(each)
+            )
+            for each in envelope.models
+        )
+        return Report(envelope.ready, envelope.draining, dict(models), envelope.saved)
+
+    def _model(self, encoded: bytes) -> tuple[str, ModelStatus]:
+        model = self._adapter.validate_json(encoded)
+        return name_key(model.name), model
+
+
+class Node:
+    def __init__(self, url: str, secret: SecretStr | None) -> None:
+        self.url = url
+        self.endpoint = Endpoint.with_key(url, secret)
+        self.listed: State | None = State.STARTING  # as discovery has it; None once it is off the list
+        self.report: Report | None = None
+        self.failure: str | None = None  # why the last poll failed
+        self.suspect = False  # a request has failed on it since the last poll
+        self.asked_at = self.answered_at = 0.0
+        self.leases = 0
+        self.held: Counter[str] = Counter()  # slots that this front uses there, by model
+        self.poll_due = asyncio.Event()
+
+    @property
+    def state(self) -> State:
+        """Only a READY node is given new requests."""
+        if self.listed in (None, State.DRAINING) or (self.report and self.report.draining):
+            return State.STOPPED if self.failure else State.DRAINING
+        if self.failure and not self.report and self.listed is State.STARTING:
+            return State.STARTING  # its pod is not listening yet
+        if self.failure or self.suspect:
+            return State.FAILED
+        ready = self.listed is State.READY and self.report and self.report.ready
+        return State.READY if ready else State.STARTING
+
+    async def fetch_report(self, reader: ReportReader) -> Report:
+        """Raises TransportError, with what an operator needs to know."""
+        try:
+            async with asyncio.timeout(STATUS_SECONDS):
+                answer = await self.endpoint.fetch("GET", "/status?events=0")
+        except TimeoutError:
+            raise TransportError(f"no answer to /status within {STATUS_SECONDS} s") from None
+        if answer.status in (401, 403):
+            raise TransportError("it refused this front; give both the same `cluster_secret`")
+        try:
+            return reader.read(answer.body)
+        except ValueError:
+            raise TransportError(
+                f"its /status ({answer.status}) is not that of a llama-gateway node"
+            ) from None
+
+    async def post(self, path: str, body: Json, stall: float) -> Json:
+        """Waits for as long as the node lives. Raises TransportError or GatewayError."""
+        exchange = await self.endpoint.send("POST", path, orjson.dumps(body))
+        await Watchdog(exchange, NodeBackend(self, Capabilities(0, 0)), stall, float).wait()
+        if exchange.status != 200:
+            raise from_response(exchange.status, exchange.body)
+        return dict(orjson.loads(exchange.body))
+
+
+class NodeBackend(Backend):
+    def __init__(self, node: Node, capabilities: Capabilities) -> None:
+        super().__init__(node.endpoint, capabilities)
+        self._node = node
+
+    def headers(self, request_id: str, sender: Sender) -> dict[str, str]:
+        return super().headers(request_id, sender) | sender.as_headers()
+
+    def header_reader(self, for_client: dict[str, str]) -> HeaderReader:
+        """What a node says about a request, such as the keywords that it relaxed, is for the client."""
+
+        def read(said: Mapping[bytes, bytes]) -> None:
+            for name in said:
+                if name.startswith(b"x-gateway-"):
+                    for_client[name.decode("latin-1")] = said[name].decode("latin-1")
+
+        return read
+
+    async def wind_down(self, patience: float) -> TransportError | None:
+        return None  # the node sees its own backends out
+
+    def last_worked(self, patience: float) -> float:
+        """A node watches its own backends, so one that answers at all is at work, or queueing or loading."""
+        if time.monotonic() - self._node.answered_at > patience / 8:
+            self._node.poll_due.set()
+        return self._node.answered_at

@@ -1,0 +1,133 @@
+"""Keeps a front's roster current: who is listed, and what each node says."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import Callable, Mapping
+
+import structlog
+
+from gateway.config.settings import Settings
+from gateway.core.status import State
+from gateway.cluster.node import Node
+from gateway.cluster.node import ReportReader
+from gateway.cluster.roster import Roster
+from gateway.fleet.blame import Cause
+from gateway.telemetry.journal import Journal
+from gateway.telemetry.metrics import Metrics
+from gateway.backend.http import Endpoint
+from gateway.backend.http import TransportError
+
+log = structlog.get_logger()
+POLL_SECONDS = 0.5
+POLLS_PER_SECOND = 50  # over all nodes: a large cluster gets older reports, and not a busier front
+FIRST_POLLS_PER_SECOND = 250
+LEAST_GAP = 0.1  # between two polls of a node, however many requests ask for one
+
+
+class Poller:
+    def __init__(
+        self, settings: Settings, metrics: Metrics, journal: Journal, on_change: Callable[[], None]
+    ) -> None:
+        self.roster = Roster()
+        self._settings, self._metrics, self._journal = settings, metrics, journal
+        self._on_change = on_change
+        self._reader = ReportReader()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._unasked: set[Node] = set()
+
+    @property
+    def settled(self) -> bool:
+        """Whether some node serves and all have been asked, so that an unknown model is truly unknown."""
+        return not self._unasked and self.roster.any_ready
+
+    def configure(self, settings: Settings) -> None:
+        if settings.cluster_secret != self._settings.cluster_secret:
+            for node in self.roster.nodes.values():
+                node.endpoint = Endpoint.with_key(node.url, settings.cluster_secret)
+                node.poll_due.set()
+        self._settings = settings
+
+    def enlist(self, listed: Mapping[str, State]) -> None:
+        """Takes the whole list of nodes. One that has left it is followed until its streams end."""
+        for url in listed.keys() - self.roster.nodes.keys():
+            node = Node(url, self._settings.cluster_secret)
+            self.roster.add(node)
+            task = asyncio.create_task(self._follow(node, len(self._unasked) / FIRST_POLLS_PER_SECOND))
+            self._unasked.add(node)
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        for url, node in self.roster.nodes.items():
+            if node.listed is not listed.get(url):
+                node.listed = listed.get(url)
+                self.roster.restate(node)
+                node.poll_due.set()
+        self._on_change()
+
+    def doubt(self, node: Node) -> None:
+        """Holds requests back from a node until it answers again."""
+        node.suspect = True
+        self.roster.restate(node)
+        node.poll_due.set()
+
+    async def poll(self, node: Node) -> None:
+        held, asked = node.held.copy(), time.monotonic()
+        try:
+            outcome = await node.fetch_report(self._reader)
+        except TransportError as failure:
+            if self._is_current(node, asked):
+                self._failed(node, str(failure))
+        else:
+            if self._is_current(node, asked):
+                was_answering = node.report and not node.failure
+                node.answered_at = time.monotonic()
+                # The report was made at some time in between, and counts the requests of that time.
+                for offer in self.roster.record(node, outcome, held | node.held):
+                    self._metrics.declare(offer.model.name)
+                if not was_answering:
+                    log.info("node found", node=node.url, models=len(outcome.models))
+        self._unasked.discard(node)
+        self._on_change()
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _follow(self, node: Node, delay: float) -> None:
+        await asyncio.sleep(delay)
+        while node.listed or node.leases:
+            node.poll_due.clear()
+            try:
+                await self.poll(node)
+            except Exception:  # or the node would keep its last state for ever
+                log.exception("a poll failed", node=node.url)
+                self._unasked.discard(node)
+            await asyncio.sleep(LEAST_GAP)
+            interval = max(POLL_SECONDS, len(self.roster.nodes) / POLLS_PER_SECOND)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(interval * random.uniform(0.5, 1.5)):
+                    await node.poll_due.wait()
+        self.roster.remove(node, time.monotonic())
+        self._unasked.discard(node)
+        self._on_change()
+        log.info("node removed", node=node.url)
+
+    def _is_current(self, node: Node, asked: float) -> bool:
+        """A poll after an unload may overtake the regular one, or outlive the node."""
+        if self.roster.nodes.get(node.url) is not node or asked < node.asked_at:
+            return False
+        node.asked_at = asked
+        return True
+
+    def _failed(self, node: Node, reason: str) -> None:
+        first, node.failure = node.failure is None, reason
+        self.roster.restate(node)
+        if not first or node.state is not State.FAILED:
+            return  # known already, or an orderly start or exit
+        log.warning("node lost", node=node.url, reason=reason)
+        self._journal.note("crash", "", Cause.LOST, f"node {node.url}: {reason}")
+        for key, model in node.report.models.items() if node.report else ():
+            if model.loaded:
+                self._metrics.restarts.labels(self.roster.offers[key].model.name, Cause.LOST).inc()

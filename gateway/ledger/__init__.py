@@ -1,1 +1,0 @@
-"""Usage, budgets and shared rates, and where they are kept."""

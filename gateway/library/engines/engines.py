@@ -1,0 +1,170 @@
+"""Which engine a config's choice stands for, and getting it into the cache."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import structlog
+
+from gateway.core.errors import GatewayError
+from gateway.core.model import Engine, EngineChoice, OnProgress
+from gateway.library import conda
+from gateway.library.disk import discard
+from gateway.library.engines import probe
+from gateway.library.engines.gpu import detect_gpus
+from gateway.library.engines.gpu import variants_for
+from gateway.library.engines.inventory import CONDA
+from gateway.library.engines.inventory import PINNED
+from gateway.library.engines.inventory import Inventory
+from gateway.library.engines.inventory import Receipt
+from gateway.library.engines.locate import locate
+from gateway.library.failure import unavailable
+from gateway.library.failure import writing_to
+from gateway.library.job import ask
+from gateway.library.job import run_job
+from gateway.library.lock import locked
+
+CONDA_BUILD = 9222
+log = structlog.get_logger()
+
+
+class Engines:
+    def __init__(self, folder: Path) -> None:
+        self.inventory = Inventory(folder)
+        self._folder = folder
+
+    def find(self, choice: EngineChoice) -> Engine | None:
+        """What `get` would return without installing anything. It only reads a few small files."""
+        with suppress(GatewayError, OSError):
+            if isinstance(choice, Path):
+                return locate(choice)
+            if receipt := self._resolve(choice):
+                return self._locate(receipt)
+        return None
+
+    async def get(self, choice: EngineChoice, on_progress: OnProgress | None = None) -> Engine:
+        """The engine for a choice, which is installed first if need be."""
+        if isinstance(choice, Path):
+            return locate(choice)
+        found = self._resolve(choice)
+        if found and (not isinstance(choice, int) or choice == CONDA_BUILD):
+            return self._locate(found)
+        if isinstance(choice, int):
+            return self._locate(await self._from_conda(choice, on_progress))
+        try:
+            return self._locate(await self._from_release(choice or PINNED, on_progress, again=False))
+        except GatewayError as error:
+            if choice:
+                raise unavailable(f"{error} `llama-gateway engine build {choice}` compiles it.") from error
+            log.warning(
+                f"no release of llama.cpp can be had, so {CONDA}'s build serves", reason=error.message
+            )
+        return self._locate(await self._from_conda(CONDA_BUILD, on_progress))
+
+    async def refresh(self, choice: EngineChoice, on_progress: OnProgress | None = None) -> None:
+        """Installs what should succeed an installed engine, if it can be had. `find` then gives that.
+
+        This concerns the fallback, `latest`, and a release that was picked for other GPUs.
+        """
+        if isinstance(choice, Path | int) or (found := self._resolve(choice)) is None:
+            return
+        outgrown = found.origin == CONDA or (found.origin == "release" and set(found.gpus) != detect_gpus())
+        if choice == "latest" or (outgrown and found != self.inventory.follow("chosen")):
+            try:
+                await self._from_release(choice or PINNED, on_progress, again=True)
+            except GatewayError as error:
+                log.info("keeping the installed engine", engine=found.name, reason=error.message)
+
+    async def exists(self, build: int | str) -> bool:
+        """Whether a build is published. Raises if that cannot be found out."""
+        if isinstance(build, int):
+            return bool(await ask("search", {"channel": CONDA, "spec": f"llama.cpp {build}.*"}))
+        return bool(await ask("look-up", {"tag": build}))
+
+    async def install(self, what: int | str | Path, on_progress: OnProgress | None = None) -> str:
+        """Installs conda-forge's build of a number, a tag's release, or an archive. Returns its name."""
+        if isinstance(what, int):
+            return (await self._from_conda(what, on_progress)).name
+        if isinstance(what, str) and "://" not in what:
+            return (await self._from_release(what, on_progress, again=True)).name
+        with writing_to(self._folder):
+            async with locked(self._folder / ".archive.lock") as lock:
+                return await self._job("archive", "archive", lock, on_progress, location=str(what))
+
+    async def use(self, name: str) -> Engine:
+        """Makes an installed engine the default, once it has run."""
+        if not (receipt := self._named(name)).runs_here:
+            raise unavailable(f"{name} was compiled for another CPU. Run `llama-gateway engine build`.")
+        engine = self._locate(receipt)
+        await asyncio.to_thread(probe.help_text, engine.server, engine.name)
+        self.inventory.point("chosen", engine.name)
+        return engine
+
+    def remove(self, name: str) -> None:
+        folder = self._folder / self._named(name).name
+        for process in psutil.process_iter(["exe", "cmdline"]):
+            paths = [process.info["exe"] or "", *(process.info["cmdline"] or ())[:2]]  # or a script's
+            if any(Path(path).is_relative_to(each) for path in paths for each in (folder, folder.resolve())):
+                raise unavailable(
+                    f"{folder.name} is in use by process {process.pid}. "
+                    "Choose another with `llama-gateway engine use`, and wait for the gateway to take it up."
+                )
+        with writing_to(self._folder):
+            discard(trash := folder.with_name(f".{folder.name}.removed"))
+            folder.replace(trash)
+            self.inventory.forget(folder.name)
+        discard(trash)
+
+    def _resolve(self, choice: int | str | None) -> Receipt | None:
+        if isinstance(choice, int):
+            return self.inventory.read(_conda_name(choice))
+        if choice == "latest":
+            return self.inventory.follow("latest")
+        chosen = self.inventory.follow("chosen")
+        if choice is None:
+            return chosen or self._resolve(PINNED) or self._resolve(CONDA_BUILD)
+        known = filter(None, (chosen, *self.inventory))
+        return next((each for each in known if choice in each.tags and each.runs_here), None)
+
+    def _named(self, name: str) -> Receipt:
+        known = {each.name: each for each in self.inventory}
+        if (found := known.get(name.lower())) is None:
+            raise unavailable(f"There is no engine {name}. Installed: {', '.join(known) or 'none'}.")
+        return found
+
+    def _locate(self, receipt: Receipt) -> Engine:
+        try:
+            return locate(self._folder / receipt.name / receipt.server, receipt.name)
+        except GatewayError:
+            raise unavailable(
+                f"{receipt.name} has no llama-server. Run `llama-gateway engine remove {receipt.name}`."
+            ) from None
+
+    async def _from_release(self, tag: str, on_progress: OnProgress | None, *, again: bool) -> Receipt:
+        with writing_to(self._folder):
+            async with locked(self._folder / f".{tag}.lock") as lock:
+                if not again and (found := self._resolve(tag)):  # another process was quicker
+                    return found
+                name = await self._job("release", tag, lock, on_progress, tag=tag)
+                if tag == "latest":
+                    self.inventory.point("latest", name)
+        return self._named(name)
+
+    async def _job(self, job: str, of: str, lock: int, on_progress: OnProgress | None, **more: str) -> str:
+        arguments, scratch = {"folder": str(self._folder)} | more, self._folder / f".{of}.partial"
+        return await run_job(job, arguments, scratch=scratch, lock=lock, on_progress=on_progress)
+
+    async def _from_conda(self, build: int, on_progress: OnProgress | None) -> Receipt:
+        receipt, label = Receipt(_conda_name(build), CONDA), f"llama.cpp {build}"
+        best, *others = ([f"llama.cpp {build}.* {variant}*"] for variant in variants_for(detect_gpus()))
+        try:
+            await conda.install(best, self._folder / receipt.name, on_progress, fallbacks=others, label=label)
+        except GatewayError as error:
+            raise unavailable(f"{error} `llama_server:` names a llama-server of your own.") from error
+        await asyncio.to_thread(probe.help_text, self._locate(receipt).server, label)
+        return receipt
+
+
+def _conda_name(build: int) -> str:
+    return f"{build}-{variants_for(detect_gpus())[0]}"

@@ -1,0 +1,109 @@
+"""The worker's jobs that install a ready-made engine. Each returns the engine's name."""
+
+import os
+import platform
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from gateway.core.errors import GatewayError
+from gateway.core.model import OnProgress
+from gateway.library.disk import discard
+from gateway.library.engines import probe
+from gateway.library.engines import releases
+from gateway.library.engines.archive import digest
+from gateway.library.engines.archive import download
+from gateway.library.engines.archive import obtain
+from gateway.library.engines.archive import unpack
+from gateway.library.engines.archive import web
+from gateway.library.engines.assets import Candidate
+from gateway.library.engines.assets import Machine
+from gateway.library.engines.assets import candidates
+from gateway.library.engines.gpu import Gpu
+from gateway.library.engines.gpu import ask_cuda
+from gateway.library.engines.gpu import detect_gpus
+from gateway.library.engines.inventory import Inventory
+from gateway.library.engines.inventory import Receipt
+from gateway.library.failure import unavailable
+
+
+def install_release(scratch: Path, report: OnProgress, *, folder: str, tag: str) -> str:
+    """Takes the first archive that runs here. A download that fails ends the search, to be tried again."""
+    inventory, machine, client, faults = Inventory(Path(folder)), _this_machine(), web(), []
+    release = releases.with_binaries(client, tag)
+    for candidate in candidates(release.assets, machine):
+        assets = {name: release.assets[name] for name in candidate.archives}
+        if not all(asset.sha256 for asset in assets.values()):
+            raise unavailable(f"{candidate.archives[0]} has no published SHA-256, so it was not used.")
+        name = f"{release.tags[0]}-{_stem(candidate.archives[0]).partition('-')[2]}"
+        key = assets[candidate.archives[0]].sha256
+        known = inventory.made_from(key)
+        files = [
+            download(client, asset.url, scratch / file, asset.sha256, report)
+            for file, asset in ({} if known else assets).items()
+        ]
+        try:
+            receipt = Receipt(name, "release", key, release.tags, gpus=tuple(sorted(machine.gpus)))
+            if known is None:
+                return _install(inventory, files, receipt, candidate, scratch, report)
+            _try(inventory.folder / known.name / known.server, known.name, candidate)
+            inventory.amend(replace(known, tags=tuple({*known.tags, *receipt.tags}), gpus=receipt.gpus))
+            return known.name
+        except GatewayError as error:
+            faults.append(error.message)
+    raise unavailable(
+        f"llama.cpp {tag} has no archive that runs on this machine. {' '.join(faults)}".rstrip()
+    )
+
+
+def install_archive(scratch: Path, report: OnProgress, *, folder: str, location: str) -> str:
+    inventory, file = Inventory(Path(folder)), obtain(location, scratch, report)
+    runtime = file.with_name(f"cudart-{file.name}")
+    files = [file, runtime] if runtime.is_file() else [file]
+    key = "".join(map(digest, files))
+    if known := inventory.made_from(key):
+        return known.name
+    name = _stem(file.name)
+    tags = tuple(re.findall(r"^(b\d+|v\d+\.\d+\.\d+)(?:-|$)", name))
+    return _install(inventory, files, Receipt(name, "archive", key, tags), None, scratch, report)
+
+
+def _install(
+    inventory: Inventory,
+    files: list[Path],
+    receipt: Receipt,
+    candidate: Candidate | None,
+    scratch: Path,
+    report: OnProgress,
+) -> str:
+    discard(unpacked := scratch / ".unpacked")
+    draft = unpack(files[0], unpacked / "engine", report)
+    servers = [each for each in draft.rglob("llama-server") if each.is_file()]
+    if not servers:
+        raise unavailable(f"{files[0].name} holds no llama-server. For source code, use `engine build`.")
+    server = min(servers, key=lambda each: len(each.parts))
+    for runtime in files[1:]:
+        for library in unpack(runtime, unpacked / "runtime", report).iterdir():
+            library.replace(server.parent / library.name)
+    _try(server, files[0].name, candidate)
+    return inventory.add(draft, replace(receipt, server=str(server.relative_to(draft)))).name
+
+
+def _try(server: Path, name: str, candidate: Candidate | None) -> None:
+    probe.help_text(server, name)
+    if not probe.lists_gpu(server, name) and candidate and candidate.for_gpu:
+        raise unavailable(f"{name} finds no GPU.")
+
+
+def _stem(archive: str) -> str:
+    """b11500-ubuntu-x64 for llama-b11500-bin-ubuntu-x64.tar.gz."""
+    return re.sub(r"^llama-|-bin(?=-)|\.(tar(\.\w+)?|tgz)$", "", archive.lower())
+
+
+def _this_machine() -> Machine:
+    gpus, (library, version) = detect_gpus(), platform.libc_ver()
+    glibc = tuple(map(int, re.findall(r"\d+", version))) if library == "glibc" else ()
+    cuda, cards = ask_cuda() if Gpu.NVIDIA in gpus else ((0, 0), ())
+    # ROCm's archive brings no runtime.
+    rocm = Path("/dev/kfd").exists() and Path(os.environ.get("ROCM_PATH") or "/opt/rocm").exists()
+    return Machine(platform.system(), platform.machine(), glibc, gpus, cuda, cards, rocm)

@@ -1,0 +1,68 @@
+"""Reads llama.cpp's releases through GitHub's API, or from a mirror of it. For the worker process only."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+import httpx2
+
+from gateway.core.model import OnProgress
+from gateway.library.engines.archive import reaching
+from gateway.library.engines.archive import web
+from gateway.library.failure import unavailable
+
+MIRROR = "LLAMA_GATEWAY_RELEASES_URL"
+_NIGHTLY = "nightly-tag.txt"
+
+
+@dataclass(frozen=True, slots=True)
+class Asset:
+    url: str
+    sha256: str  # empty if none is published
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    tags: tuple[str, ...]  # its own, then that of the nightly which carries its binaries
+    assets: dict[str, Asset]
+
+
+def site() -> str:
+    return (os.environ.get(MIRROR) or "https://api.github.com/repos/ggml-org/llama.cpp").rstrip("/")
+
+
+def look_up(client: httpx2.Client, tag: str) -> Release | None:
+    """None if the site says that there is no such release."""
+    url = f"{site()}/releases/{'latest' if tag == 'latest' else 'tags/' + quote(tag, safe='')}"
+    with reaching(url):
+        answer = client.get(url, headers={"Accept": "application/vnd.github+json"})
+        if answer.status_code == 404:
+            return None
+        listed = answer.raise_for_status().json()
+        assets = {
+            each["name"]: Asset(
+                each["browser_download_url"], (each.get("digest") or "").partition("sha256:")[2]
+            )
+            for each in listed["assets"]
+        }
+        return Release((str(listed["tag_name"]),), assets)
+
+
+def with_binaries(client: httpx2.Client, tag: str) -> Release:
+    release = look_up(client, tag)
+    if release is None:
+        raise unavailable(f"llama.cpp has no release {tag}.")
+    if _NIGHTLY not in release.assets:
+        return release
+    with reaching(url := release.assets[_NIGHTLY].url):
+        tag = client.get(url).raise_for_status().text.strip()[:40]
+    if (nightly := look_up(client, tag)) is None:
+        raise unavailable(f"llama.cpp has no release {tag}.")
+    return Release(release.tags + nightly.tags, nightly.assets)
+
+
+def own_tag(scratch: Path, report: OnProgress, *, tag: str) -> str:
+    """The worker's job that says which release a tag or `latest` is, or nothing if there is none."""
+    release = look_up(web(), tag)
+    return release.tags[0] if release else ""

@@ -1,0 +1,41 @@
+"""The files that a model needs: its weights, and a projector if it has one."""
+
+from pathlib import Path
+
+import structlog
+
+from gateway.config import flags
+from gateway.config.settings import ModelSettings
+from gateway.core.errors import GatewayError
+from gateway.core.model import Engine, OnProgress
+from gateway.library.store import Store
+
+log = structlog.get_logger()
+
+
+async def fetch_files(
+    store: Store, settings: ModelSettings, on_progress: OnProgress | None, engine: Engine | None = None
+) -> tuple[Path, Path | None]:
+    """`engine` is the one that is to run them."""
+    assert settings.source is not None
+    sees = _wants_own_projector(settings)
+    try:
+        file = await store.fetch(settings.source, on_progress, with_projector=sees, engine=engine)
+    except GatewayError as error:
+        if (cached := store.cached(settings.source)) is None:
+            raise
+        file = cached
+        log.warning("serving without its projector", source=settings.source, reason=error.message)
+    if settings.mmproj:
+        return file, await store.fetch(settings.mmproj, on_progress, projector=True)
+    return file, own_projector(store, settings)
+
+
+def own_projector(store: Store, settings: ModelSettings) -> Path | None:
+    return (
+        store.own_projector(settings.source) if settings.source and _wants_own_projector(settings) else None
+    )
+
+
+def _wants_own_projector(settings: ModelSettings) -> bool:
+    return not settings.mmproj and not flags.has(settings.args, flags.NO_PROJECTOR + flags.PROJECTOR)

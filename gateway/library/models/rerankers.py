@@ -1,0 +1,62 @@
+"""Provides the file to load in place of a BERT reranker, which llama.cpp would score wrongly as it is."""
+
+import asyncio
+import hashlib
+import os
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from gateway.core.errors import GatewayError
+from gateway.core.model import Kind, ModelFile
+from gateway.library.models.container import read_container
+from gateway.library.failure import unavailable
+from gateway.library.job import run_job
+from gateway.library.lock import locked
+
+FORMAT = 1  # docs/models.md describes it
+
+
+@asynccontextmanager
+async def loadable(model: ModelFile, copies: Path) -> AsyncIterator[Path]:
+    """The model's own file, or a copy with token types. If `copies` is read-only, that is a temporary one."""
+    if not await asyncio.to_thread(_has_token_types, model):
+        yield model.path
+        return
+    copy = None
+    with suppress(OSError, GatewayError):
+        copy = await _copy(model, copies)
+    with tempfile.TemporaryDirectory() as spare:
+        yield copy or await _copy(model, Path(spare))
+
+
+def _has_token_types(model: ModelFile) -> bool:
+    if (model.card.kind, model.card.architecture) != (Kind.RERANK, "bert"):
+        return False
+    found = read_container(model.path)
+    types = found.tensors.get("token_types.weight", 0) // max(model.card.embedding_length, 1)
+    if types < 2 or found.keys.get("tokenizer.ggml.model") != "bert":  # XLM-RoBERTa has one type
+        return False
+    if "cls.weight" not in found.tensors:
+        raise unavailable(
+            f"{model.path} lacks BERT's pooler, which llama.cpp's converter drops, so its scores would be "
+            "wrong. Name the original repository as hf:owner/repo, and the gateway converts it."
+        )
+    return True
+
+
+async def _copy(model: ModelFile, copies: Path) -> Path:
+    folder = copies / _digest(str(model.path))
+    if not (target := folder / f"{FORMAT}-{_digest(model.identity)}.gguf").exists():
+        async with locked(folder / ".lock") as lock:
+            if not target.exists():
+                for outdated in folder.glob("*.gguf"):
+                    outdated.unlink()
+                paths = {"source": str(model.path), "target": str(target)}
+                await run_job("token-types", paths, scratch=folder / ".partial", lock=lock, on_progress=None)
+    return target
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]

@@ -1,0 +1,44 @@
+"""Which waiting request is served next, and where."""
+
+from gateway.node.scheduling.entities import Replica
+from gateway.node.scheduling.entities import Ticket
+from gateway.node.scheduling.pick import Candidate
+from gateway.node.scheduling.pick import pick
+from gateway.node.scheduling.queue import FairQueue
+
+
+def next_grant(queue: FairQueue, serving: list[Replica], now: float) -> tuple[Ticket, Replica] | None:
+    # A request that finds no room claims the replicas that suit it, or it might never fit.
+    unclaimed = serving
+    for ticket in queue.in_turn(now) if serving else ():
+        demand = ticket.demand
+        if not (candidates := unclaimed if demand.slots else serving):
+            continue
+        if (replica := assign(ticket, candidates, now)) is not None:
+            return ticket, replica
+        if any(replica.has_room(demand) for replica in candidates):
+            continue  # it waits for its cache
+        unclaimed = [replica for replica in unclaimed if not replica.suits(demand)]
+        if not unclaimed and (demand.alone or not queue.slotless):
+            return None
+    return None
+
+
+def assign(ticket: Ticket, serving: list[Replica], now: float) -> Replica | None:
+    """Where a request whose turn it is runs, or None if it waits."""
+    if len(serving) == 1:
+        return serving[0] if serving[0].has_room(ticket.demand) else None
+    chosen = pick([_candidate(replica, ticket, now) for replica in serving], now - ticket.since)
+    return None if chosen is None else serving[chosen]
+
+
+def _candidate(replica: Replica, ticket: Ticket, now: float) -> Candidate:
+    deployment = replica.deployment
+    oldest = next(iter(replica.tickets), None)
+    return Candidate(
+        has_room=replica.has_room(ticket.demand),
+        load=replica.busy / replica.capacity.slots,
+        saving=replica.cached_bytes(ticket.demand.marks) * deployment.seconds_per_byte,
+        wait=max(oldest.since + deployment.seconds_per_request - now, 0) if oldest else 0,
+        last_used=replica.used_at,
+    )

@@ -1,0 +1,91 @@
+"""A pool that also offers variants: other names for its models' processes. The pool never sees them."""
+
+from dataclasses import replace
+
+from gateway.config.settings import Settings
+from gateway.core.model import Kind, OnProgress
+from gateway.core.names import Names
+from gateway.core.status import BackendLog, FleetStatus, ModelStatus
+from gateway.fleet.base import Allowed, Model, forbidden
+from gateway.node.pool import Pool
+from gateway.library.store import Store
+from gateway.telemetry.journal import Journal
+from gateway.telemetry.metrics import Metrics
+
+
+class PoolWithVariants(Pool):
+    _bases: dict[str, str]  # by variant
+    _names: tuple[Names, Names]  # the pool's own, and those with the variants
+
+    def __init__(self, settings: Settings, store: Store, metrics: Metrics, journal: Journal) -> None:
+        super().__init__(settings.without_variants(), store, metrics, journal)
+        self._note(settings)
+
+    async def start(self, on_progress: OnProgress | None = None) -> None:
+        whole = self._whole
+        await super().start(on_progress)
+        self._note(whole)
+
+    def configure(self, settings: Settings) -> None:
+        super().configure(settings.without_variants())
+        self._note(settings)
+
+    def names(self) -> Names:
+        own = super().names()
+        if self._bases and self._names[0] is not own:
+            aliases = {name: entry.model.settings.aliases for name, entry in self.catalog.entries.items()}
+            self._names = (
+                own,
+                Names(aliases | {name: self._whole.models[name].aliases for name in self._bases}),
+            )
+        return self._names[1] if self._bases else own
+
+    def fallback_of(self, model: str) -> tuple[str, ...]:
+        return self._fallbacks.get(model, ())
+
+    async def resolve(self, name: str | None, kind: Kind | None, allowed: Allowed) -> Model:
+        found = self.names().find(name) if name and self._bases else None
+        if found is None or found not in self._bases:
+            return await self.catalog.resolve(name, kind, allowed)
+        if not allowed(found):
+            raise forbidden(found)
+        settings = self._whole.models[found]
+        base = await self.catalog.resolve(self._bases[found], kind, lambda _: True)
+        return Model(found, settings, base.kind, pinned=base.pinned, base=base)
+
+    async def unload(self, model: str) -> None:
+        await super().unload(self._bases.get(model, model))
+
+    async def pull(self, name: str, on_progress: OnProgress) -> None:
+        await super().pull(self._bases.get(self.names().exact(name) or "", name), on_progress)
+
+    def logs(self, model: str) -> list[BackendLog]:
+        return super().logs(self._bases.get(model, model))
+
+    def status(self) -> FleetStatus:
+        status = super().status()
+        if not (self._bases or self._fallbacks):
+            return status
+        models = {each.name: each for each in status.models}
+        models |= {
+            name: self._variant(name, models[base]) for name, base in self._bases.items() if base in models
+        }
+        models |= {
+            name: replace(models[name], fallback=each)
+            for name, each in self._fallbacks.items()
+            if name in models
+        }
+        return replace(status, models=tuple(models.values()))
+
+    def _variant(self, name: str, base: ModelStatus) -> ModelStatus:
+        return replace(base, name=name, aliases=self._whole.models[name].aliases, base=base.name, replicas=())
+
+    def _note(self, settings: Settings) -> None:
+        exact, models = settings.names.exact, settings.models.items()
+        self._whole, self._names = settings, (Names(), Names())
+        self._bases = {name: exact(model.base) or "" for name, model in models if model.base}
+        self._fallbacks = {
+            name: tuple(exact(each) or each for each in model.fallback)
+            for name, model in models
+            if model.fallback
+        }

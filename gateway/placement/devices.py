@@ -1,0 +1,154 @@
+"""What a llama-server build and this machine offer: flags, devices, memory and cores."""
+
+import asyncio
+import json
+import math
+import os
+import platform
+import re
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from gateway.config import flags
+from gateway.core.errors import Code, GatewayError
+from gateway.core.model import Engine
+from gateway.placement.place import HOST
+from gateway.placement.ini import hidden_settings
+from gateway.backend.process import output_of
+
+_DEVICE = re.compile(r"^\s*(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
+_CGROUP = Path("/sys/fs/cgroup")
+_OWN_CGROUP = Path("/proc/self/cgroup")
+Env = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    name: str
+    description: str
+    total: int
+    free: int
+    bus: str = ""  # empty if unknown
+    integrated: bool = False
+
+    @property
+    def driver(self) -> str:
+        return self.name.rstrip("0123456789")
+
+    @property
+    def unified(self) -> bool:
+        """Whether its memory is the host's. Metal does not call itself integrated."""
+        return self.integrated or self.driver in ("MTL", "Metal")
+
+
+@dataclass(frozen=True, slots=True)
+class Build:
+    """A llama-server in one environment, which decides the devices that it sees and their names."""
+
+    engine: Engine
+    env: Env
+    flags: frozenset[str]
+    devices: tuple[Device, ...]
+    speculations: frozenset[str] = frozenset()  # that `--spec-type` takes
+    scalar: bool = False  # it leaves the CPU's vector instructions unused
+
+    @classmethod
+    async def survey(cls, engine: Engine, env: Env) -> Self:
+        """conda-forge's builds all call themselves b1, so features are read from the help text."""
+        text, devices = await asyncio.gather(
+            output_of([engine.server, "--help"], env, errors=True), list_devices(engine, env)
+        )
+        if problem := hidden_settings(text):
+            raise GatewayError(Code.MODEL_UNAVAILABLE, problem)
+        known = await _ask_ggml(engine, env) if devices else {}
+        devices = [
+            replace(each, bus=known[each.name][0], integrated=known[each.name][1])
+            if each.name in known
+            else each
+            for each in devices
+        ]
+        if "--ctx-size" in text and "--kv-unified" not in text:
+            advice = "remove `llama_build` or `llama_server` from the config, or name a newer one"
+            raise GatewayError(Code.MODEL_UNAVAILABLE, f"{engine.server} is too old; {advice}")
+        kinds = ",".join(re.findall(r"^--spec-type +([\w,-]+)", text, re.MULTILINE))
+        return cls(engine, env, flags.in_help(text), tuple(devices), frozenset(kinds.split(",")))
+
+    @property
+    def gpus(self) -> tuple[Device, ...]:
+        """Those that llama.cpp would use: each card once, and an integrated one only for want of another."""
+        cards = [each for each in self.devices if self.first_listing(each) is each]
+        return tuple([each for each in cards if not each.integrated] or cards[:1])
+
+    def first_listing(self, device: Device) -> Device:
+        """The same card under the first driver that lists it. Without bus ids, the description must do."""
+
+        def same(other: Device) -> bool:
+            if device.bus and other.bus:
+                return device.bus == other.bus
+            return other is device or (
+                other.driver != device.driver and other.description == device.description
+            )
+
+        return next(filter(same, self.devices))
+
+
+def is_scalar(kernels: Sequence[str]) -> bool:
+    """Whether a build for x86 stops short of AVX. It reads prompts through BLAS, and writes slowly."""
+    return bool(kernels) and platform.machine() == "x86_64" and not any("AVX" in each for each in kernels)
+
+
+def parse_devices(listing: str) -> list[Device]:
+    """Accelerators with no memory of their own, such as BLAS, are left out."""
+    return [
+        Device(name, description, int(total) * 2**20, int(free) * 2**20)
+        for name, description, total, free in _DEVICE.findall(listing)
+        if int(total) and name != HOST
+    ]
+
+
+async def list_devices(engine: Engine, env: Env) -> list[Device]:
+    return parse_devices(await output_of([engine.server, "--list-devices"], env))
+
+
+def host_memory() -> Device:
+    memory = psutil.virtual_memory()
+    limits = _cgroup_limits("memory.max") + _cgroup_limits("memory.high")
+    total = min(
+        [memory.total, *(each[0] for each in limits + _cgroup_limits("memory/memory.limit_in_bytes"))]
+    )
+    return Device(HOST, "system memory", total, min(memory.available, total))
+
+
+def host_cores() -> int:
+    """The physical cores that this process may keep busy."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if sys.platform == "linux":
+        limits.append(len(os.sched_getaffinity(0)))
+    limits += [math.ceil(quota[0] / quota[1]) for quota in _cgroup_limits("cpu.max") if len(quota) == 2]
+    return min(limits)
+
+
+def _cgroup_limits(name: str) -> list[list[int]]:
+    """The numbers in that file of this process's cgroup and of each above it, where it has any."""
+    own = re.search(r"^0::/([^.].*)$", _OWN_CGROUP.read_text() if _OWN_CGROUP.exists() else "", re.MULTILINE)
+    folder = Path(own[1] if own else "")
+    files = [file for each in (folder, *folder.parents) if (file := _CGROUP / each / name).exists()]
+    return list(
+        filter(None, ([int(word) for word in file.read_text().split() if word.isdigit()] for file in files))
+    )
+
+
+async def _ask_ggml(engine: Engine, env: Env) -> dict[str, tuple[str, bool]]:
+    """Empty for a statically linked server, or one behind a wrapper."""
+    libraries = sorted(engine.library.parent.glob("libggml.*")) if engine.library else []
+    script, backends = Path(__file__).with_name("ggml_devices.py"), engine.server.resolve().parent
+    with suppress(GatewayError, ValueError, IndexError):
+        printed = await output_of([sys.executable, "-IS", script, libraries[0], backends], env)
+        return dict(json.loads(printed.splitlines()[-1]))
+    return {}

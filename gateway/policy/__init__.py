@@ -1,1 +1,0 @@
-"""Decisions on snapshots: pick, place, evict, retry, blame. Pure."""

@@ -1,1 +1,0 @@
-"""Whether a request may be served."""

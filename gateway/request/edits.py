@@ -1,0 +1,149 @@
+"""From a request to the body that its backend gets. Pure: each edit takes a body and gives a body."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import orjson
+
+from gateway.checks.parameters import with_banned
+from gateway.config import flags
+from gateway.config.settings import ModelSettings
+from gateway.core.capabilities import Capabilities
+from gateway.core.edits import replaced, without
+from gateway.core.types import Json
+from gateway.dialects import repairs, thinking, tool_schemas
+from gateway.dialects.base import Generative, Reading, limit_left
+from gateway.request.request import Request
+from gateway.checks.contract import Contract
+
+_ANY_SEED = (-1, 2**32 - 1)
+_WINDOWS = ("repeat_last_n", "dry_penalty_last_n")  # where -1 means the whole context
+
+
+class Given(NamedTuple):
+    """All that an edit may look at."""
+
+    request: Request
+    reading: Reading
+    settings: ModelSettings
+    capabilities: Capabilities
+    contract: Contract | None = None
+
+
+def limit(body: Json, given: Given) -> Json:
+    """States the limit that will hold, where a resume can see it and under a name that every build reads."""
+    dialect = given.request.dialect
+    if not isinstance(dialect, Generative):
+        return body
+    if (most := dialect.max_tokens(body)) is None:
+        flag = flags.value(given.settings.args, flags.MAX_TOKENS) or ""
+        most = limit_left(body, int(flag)) if flag.isdecimal() else None
+    if most is None:
+        return body
+    return body | {key: most for key in dialect.limit_keys if key in body} | {"max_tokens": most}
+
+
+def ranges(body: Json, given: Given) -> Json:
+    """Spells out values that clients have long sent, and that newer builds refuse as out of range."""
+    if not isinstance(dialect := given.request.dialect, Generative):
+        return body
+    whole = {key: given.capabilities.n_ctx for key in _WINDOWS if body.get(key) == -1}
+    endless = {key: -1 for key in dialect.limit_keys if body.get(key) == -2}  # until the context is full
+    decay = body.get("adaptive_decay")
+    capped = {"adaptive_decay": 0.99} if isinstance(decay, int | float) and decay > 0.99 else {}
+    return body | whole | endless | capped if whole or endless or capped else body
+
+
+def seed(body: Json, given: Given) -> Json:
+    """A replay can repeat an answer only if it has the same seed, so every answer gets one."""
+    if not isinstance(given.request.dialect, Generative):
+        return body
+    chosen = given.capabilities.seed if body.get("seed") is None else body["seed"]
+    if chosen is not None and chosen not in _ANY_SEED:
+        return body | {"seed": chosen}
+    prompts = given.reading.prompts
+    if len(prompts) > 1 and len({orjson.dumps(each.value) for each in prompts}) < len(prompts):
+        return body  # one seed would give each copy of a prompt the same answer
+    return body | {"seed": given.request.sender.seed}
+
+
+def history(body: Json, given: Given) -> Json:
+    """Changes what the template would refuse or lose."""
+    if not given.request.dialect.templated:
+        return body
+    messages, changes = repairs.repaired(body["messages"], _repairs(given))
+    return body | {"messages": messages} if changes else body
+
+
+def reasoning(body: Json, given: Given) -> Json:
+    """Under a grammar the model does not reason, or the grammar would hold for the thought instead."""
+    if not given.request.dialect.templated:
+        return body
+    habits, found = given.capabilities.habits, given.reading.constraints
+    body = thinking.with_arguments(body, habits)
+    if found.output and habits.thought_end:
+        body = body | {"reasoning_format": "auto"}  # any other puts the thought into the content
+    if not habits.continues_reasoning or body.get("add_generation_prompt") is False:
+        return body
+    if found.grammar and not body.get("grammar_lazy") and not thinking.is_in_grammar(found.grammar, habits):
+        return thinking.skipped(body)
+    # Where a template has no switch, this is the only way. But a call may have to come before the content.
+    return thinking.skipped(body) if not (habits.switch or found.may_call) and thinking.is_off(body) else body
+
+
+def constraint(body: Json, given: Given) -> Json:
+    """Puts what passed the checks in the place of each grammar and schema."""
+    if (contract := given.contract) is None:
+        return body
+    schemas = {each.site.path: each.rewrite.schema for each in contract.schemas}
+    if not given.capabilities.habits.takes_type_lists:
+        for path in (each.site.path for each in contract.tools.values()):
+            schemas[path] = tool_schemas.without_type_lists(schemas[path])
+    body = replaced(body, {path: orjson.Fragment(schema) for path, schema in schemas.items()})
+    if contract.backend_grammar:
+        body = body | {"grammar": contract.backend_grammar}
+    return with_banned(body, contract.banned) if contract.banned else body
+
+
+def tools_first(body: Json, given: Given) -> Json:
+    """Under a schema llama-server lets no tool be called, so the schema waits until none has been."""
+    found = given.reading.constraints
+    return (
+        without(body, "response_format")
+        if found.output and found.may_call and not given.reading.prefill
+        else body
+    )
+
+
+EDITS: tuple[Callable[[Json, Given], Json], ...] = (
+    limit,
+    ranges,
+    seed,
+    history,
+    reasoning,
+    constraint,
+    tools_first,
+)
+
+
+def prepare(given: Given) -> Json:
+    body = given.reading.body
+    for edit in EDITS:
+        body = edit(body, given)
+    return body
+
+
+def adaptations(given: Given) -> list[str]:
+    """The names of the repairs that `history` makes."""
+    return repairs.repaired(given.reading.body["messages"], _repairs(given))[1]
+
+
+def _repairs(given: Given) -> frozenset[str]:
+    habits, body = given.capabilities.habits, given.reading.body
+    needed = habits.repairs_with_tools if body.get("tools") else habits.repairs
+    if given.reading.media and not given.capabilities.vision:
+        needed |= {"tool-images-as-notes"}
+    if body["messages"][-1]["role"] != "assistant":
+        return needed
+    answered = body.get("add_generation_prompt") is not False
+    return needed | ({"one-prefill", "turn-after-calls"} if answered else {"one-prefill"})
