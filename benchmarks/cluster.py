@@ -27,12 +27,11 @@ import psutil
 import uvloop
 from aiohttp import web
 
+from gateway.cluster.node import Node, ReportReader
+from gateway.cluster.roster import Roster
 from gateway.core.model import Card, Kind
 from gateway.core.status import ModelStatus, ReplicaStatus, State
-from gateway.cluster.node import Node
-from gateway.cluster.node import ReportReader
-from gateway.cluster.roster import Roster
-from gateway.node.scheduling.entities import Demand
+from gateway.fleet.demand import Demand
 from gateway.fleet.prefix import marks
 
 SLOTS = 8

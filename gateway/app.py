@@ -9,36 +9,36 @@ from collections.abc import AsyncIterator
 import structlog
 from aiohttp import web
 
-from gateway.api.routes import backend_logs
-from gateway.api.routes import history
-from gateway.api.routes import inference
-from gateway.api import ollama
-from gateway.api.routes import openapi
-from gateway.api.routes import prompt_cache
-from gateway.api.routes import requests
-from gateway.api.routes import translated
-from gateway.api import ui
-from gateway.api.routes import usage
+from gateway.accounts.ledger import Ledger
+from gateway.accounts.opening import book_at
+from gateway.api import ollama, ui
 from gateway.api.door.call import Route
 from gateway.api.door.edge import Edge
+from gateway.api.routes import (
+    backend_logs,
+    history,
+    inference,
+    openapi,
+    prompt_cache,
+    requests,
+    translated,
+    usage,
+)
 from gateway.api.routes.loading import Loading
 from gateway.api.routes.operations import Operations
+from gateway.checks.cache import VerdictCache
+from gateway.checks.checker import Checker
+from gateway.checks.sandbox.sandbox import Sandbox
 from gateway.config.keyring import Keyring
 from gateway.config.load import ENV_KEYS, ConfigError, Sources, check_exposure
 from gateway.config.settings import Settings
 from gateway.config.watch import changes
 from gateway.core.model import OnProgress
 from gateway.fleet.base import Fleet
-from gateway.node.variants import PoolWithVariants
-from gateway.accounts.ledger import Ledger
-from gateway.accounts.opening import book_at
-from gateway.pipeline.pipeline import Pipeline
-from gateway.pipeline.roles import front_pipeline, node_pipeline
 from gateway.fleet.blame import Suspects
-from gateway.checks.cache import VerdictCache
-from gateway.checks.checker import Checker
-from gateway.checks.sandbox.sandbox import Sandbox
 from gateway.library.store import Store
+from gateway.node.variants import PoolWithVariants
+from gateway.pipeline import FrontPipeline, NodePipeline, Pipeline
 from gateway.telemetry.history import History
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
@@ -146,13 +146,13 @@ class Gateway:
         pool = PoolWithVariants(self.settings, store, self.metrics, self.journal)
         suspects = Suspects(lambda: self.settings.timeouts.quarantine, time.monotonic)
         self.metrics.quarantined.set_function(lambda: suspects.quarantined)
-        return pool, node_pipeline(pool, self._checker, suspects)
+        return pool, NodePipeline(pool, self._checker, suspects)
 
     def _front(self) -> tuple[Fleet, Pipeline]:
         from gateway.cluster.front import Front  # it brings numpy, which a node does without
 
         front = Front(self.settings, self.metrics, self.journal)
-        return front, front_pipeline(front, self._checker)
+        return front, FrontPipeline(front, self._checker)
 
     def _reread(self) -> Settings:
         if self._sources is None:

@@ -7,8 +7,7 @@ import pytest
 
 from gateway.library.store import Store
 from tests.support.cache import download, use_own_cache
-from tests.support.models.puppet import HOLLOW_CALL
-from tests.support.models.puppet import puppet_model
+from tests.support.models.puppet import HOLLOW_CALL, puppet_model
 from tests.support.scripted import fronting
 from tests.support.served import Served, starters
 

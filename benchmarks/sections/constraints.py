@@ -12,13 +12,13 @@ from benchmarks import peers
 from benchmarks.client import Broken, Client, chat
 from benchmarks.figures import ABOUT_TEN, Figure, Result, Scale, number, table
 from benchmarks.meter import MIB
-from gateway.config.settings import Limits
-from gateway.core.types import Json
-from gateway.dialects.constraints import read_raw_constraints
 from gateway.checks.cache import VerdictCache
 from gateway.checks.checker import Checker
 from gateway.checks.grammars import Target
 from gateway.checks.sandbox.sandbox import Sandbox
+from gateway.config.settings import Limits
+from gateway.core.types import Json
+from gateway.dialects.constraints import read_raw_constraints
 from gateway.wire.structure import MAX_CONTAINERS
 
 SMALL, MEDIUM, LARGE = 10_000, 100_000, 1_000_000

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from gateway.config.settings import ApiKey, Grant, Settings
+from gateway.core.bucket import Bucket
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import name_key
 from gateway.core.names import Names
 from gateway.core.sender import ANONYMOUS
-from gateway.core.bucket import Bucket
 
 _PRIVATE_SUFFIXES = (".local", ".internal", ".svc")  # nobody outside can make these resolve to us
 

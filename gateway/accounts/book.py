@@ -10,10 +10,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, Protocol, get_args
 
+from gateway.accounts.windows import Window, day_at, window_at
 from gateway.config.units import Period
-from gateway.accounts.windows import Window
-from gateway.accounts.windows import day_at
-from gateway.accounts.windows import window_at
 
 MAX_ROWS = 100_000  # that may wait for a book that is down
 COUNTS = ("requests", "prompt_tokens", "cached_tokens", "generated_tokens")

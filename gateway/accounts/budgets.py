@@ -10,10 +10,9 @@ import math
 import time
 from contextvars import ContextVar
 
+from gateway.accounts.ledger import Allowance, Ledger
 from gateway.config.units import Budget
 from gateway.core.errors import Code, GatewayError
-from gateway.accounts.ledger import Allowance
-from gateway.accounts.ledger import Ledger
 
 LONGEST_RETRY = 60  # the SDKs ignore a longer Retry-After, and try again at once
 LOOK_SECONDS = 0.25  # between looks at what other fronts hold, and at the calendar

@@ -15,17 +15,11 @@ from dataclasses import dataclass, field, replace
 
 import structlog
 
-from gateway.config.units import Budget
 from gateway.accounts import unsent
-from gateway.accounts.book import Batch
-from gateway.accounts.book import Book
-from gateway.accounts.book import Row
-from gateway.accounts.book import Unavailable
-from gateway.accounts.sharing import PATIENCE
-from gateway.accounts.sharing import Shared
-from gateway.accounts.sharing import Sharing
-from gateway.accounts.windows import Window
-from gateway.accounts.windows import window_at
+from gateway.accounts.book import Batch, Book, Row, Unavailable
+from gateway.accounts.sharing import PATIENCE, Shared, Sharing
+from gateway.accounts.windows import Window, window_at
+from gateway.config.units import Budget
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.observer import Record, Sink
 

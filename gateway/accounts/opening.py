@@ -4,10 +4,9 @@ from pathlib import Path
 
 from pydantic import SecretStr
 
-from gateway.config.fields import StatePlace
-from gateway.accounts.book import Book
-from gateway.accounts.book import default_folder
+from gateway.accounts.book import Book, default_folder
 from gateway.accounts.sqlite import SqliteBook
+from gateway.config.fields import StatePlace
 
 
 def book_at(state: StatePlace | None) -> Book | None:

@@ -7,10 +7,10 @@ import unicodedata
 from collections.abc import Iterable
 from datetime import date
 
-from gateway.config.units import parse_duration
-from gateway.core.types import Json
 from gateway.accounts.book import Row
 from gateway.accounts.windows import day_at
+from gateway.config.units import parse_duration
+from gateway.core.types import Json
 
 # Where a spreadsheet starts a formula: at a cell's start, or after what another locale takes for a separator.
 _FORMULA = re.compile(r"(?:^|(?<=[;,\s]))(?=[\"]*[-=+@])")

@@ -8,8 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Protocol, runtime_checkable
 
-from gateway.accounts.book import Meter
-from gateway.accounts.book import Unavailable
+from gateway.accounts.book import Meter, Unavailable
 from gateway.core.bucket import Bucket
 
 PATIENCE = 0.5  # of a request, with a book that is slow and not yet known to be down

@@ -10,10 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from gateway.accounts.book import Batch
-from gateway.accounts.book import Meter
-from gateway.accounts.book import Row
-from gateway.accounts.book import Unavailable
+from gateway.accounts.book import Batch, Meter, Row, Unavailable
 
 T = TypeVar("T")
 VERSION = 1

@@ -10,9 +10,7 @@ from pathlib import Path
 import orjson
 import structlog
 
-from gateway.accounts.book import Batch
-from gateway.accounts.book import Book
-from gateway.accounts.book import default_folder
+from gateway.accounts.book import Batch, Book, default_folder
 from gateway.accounts.windows import Window
 
 log = structlog.get_logger()

@@ -15,11 +15,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from gateway.accounts.book import COUNTS
-from gateway.accounts.book import Batch
-from gateway.accounts.book import Meter
-from gateway.accounts.book import Row
-from gateway.accounts.book import Unavailable
+from gateway.accounts.book import COUNTS, Batch, Meter, Row, Unavailable
 
 PREFIX = "llama-gateway:v1"
 SECONDS = 2

@@ -4,34 +4,27 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import orjson
 
+from gateway.answer.commands import Ask, Generate
+from gateway.answer.holding import holding_for
+from gateway.answer.progress import Progress
+from gateway.answer.relay import Gatherer, Relay
+from gateway.answer.splice import Diverged, Splice
+from gateway.answer.stopper import Stopped, Stopper
+from gateway.answer.transcript import Transcript, choices
+from gateway.backend.http import TransportError
 from gateway.core.edits import without
 from gateway.core.errors import GatewayError
 from gateway.core.types import Json
 from gateway.core.usage import Usage
 from gateway.dialects.answer import Carried
 from gateway.dialects.base import Generative, count_tokens
-from gateway.request.leasing.channel import ask
-from gateway.request.leasing.channel import decode_answer
-from gateway.request.leasing.channel import exchange
-from gateway.answer.holding import holding_for
-from gateway.request.job import Job
-from gateway.answer.progress import Progress
-from gateway.answer.progress import Reader
-from gateway.answer.relay import Gatherer
-from gateway.answer.relay import Relay
-from gateway.answer.splice import Diverged
-from gateway.answer.splice import Splice
-from gateway.answer.stopper import Stopped
-from gateway.answer.stopper import Stopper
-from gateway.answer.transcript import Transcript
-from gateway.answer.transcript import choices
-from gateway.backend.backend import Backend
-from gateway.backend.http import TransportError
+from gateway.fleet.base import Lease
+from gateway.request.leasing.channel import Reader, decode_answer
+from gateway.request.stages import Prepared
 
 _NOTHING = Carried()
 SHORT_PROMPT = 2048  # bytes
@@ -51,19 +44,20 @@ class Ending(NamedTuple):
 
 @dataclass(slots=True)
 class Attempt:
-    job: Job
+    """Asks one leased backend for the answer, or for the rest of it."""
+
+    request: Prepared
     dialect: Generative
-    backend: Backend
+    lease: Lease
     transcript: Transcript
-    fields: Json  # of its lease
 
     def begin(self) -> Awaitable[Ending]:
         """The answer from its start. The backend streams wherever it can: only then does it see a hang-up."""
-        job, dialect, body = self.job, self.dialect, self.job.body
-        if job.send or body.get("stop_sequences"):
+        request, dialect, body = self.request, self.dialect, self.request.body
+        if request.reply.send or body.get("stop_sequences"):
             return self.stream(body)
         # A plain answer keeps the start of a stop string, which a replay of several choices may not find.
-        if dialect.needs_plain(body) or (job.reading.slots > 1 and body.get("stop")):
+        if dialect.needs_plain(body) or (request.reading.slots > 1 and body.get("stop")):
             return self._plain()
         return self._gather()
 
@@ -78,19 +72,21 @@ class Attempt:
 
     async def count(self, text: str) -> int:
         """The tokens of an answer's text, as this backend would read it in a prompt."""
-        return await count_tokens(text, partial(ask, self.job, self.backend), special=False) if text else 0
+        return await count_tokens(text, Ask, special=False) if text else 0
 
     @property
     def _sequences(self) -> list[str] | None:
-        job = self.job
-        return job.body.get("stop_sequences") if self.dialect.templated and job.reading.slots == 1 else None
+        request = self.request
+        return (
+            request.body.get("stop_sequences")
+            if self.dialect.templated and request.reading.slots == 1
+            else None
+        )
 
     async def _plain(self) -> Ending:
-        dialect, job = self.dialect, self.job
-        body = without(job.body, "response_fields") | self.fields | {"stream": False}
-        response = (
-            await exchange(job, self.backend, "POST", dialect.path_for(body), orjson.dumps(body))
-        ).body
+        dialect, request = self.dialect, self.request
+        body = without(request.body, "response_fields") | self.lease.fields | {"stream": False}
+        response = await Generate(dialect.path_for(body), body)
         answer = decode_answer(response)
         closing = answer if isinstance(answer, list) else [answer]
         if not (finishes := dialect.finishes(closing)):
@@ -98,20 +94,20 @@ class Attempt:
         if "choices" in answer and len(finishes) > 1:
             await self._complete_usage(answer, finishes)
             response = orjson.dumps(answer)
-        elif "choices" not in answer and job.body.get("response_fields"):
-            response = orjson.dumps(dialect.assemble([], closing, job.body))
-        usage = dialect.usage(closing, job.reading.slots // len(job.reading.prompts))
+        elif "choices" not in answer and request.body.get("response_fields"):
+            response = orjson.dumps(dialect.assemble([], closing, request.body))
+        usage = dialect.usage(closing, request.reading.slots // len(request.reading.prompts))
         return Ending(closing, finishes, usage, plain=response)
 
     async def _complete_usage(self, answer: Json, finishes: dict[int, bool]) -> None:
         """llama-server's plain answer counts only its first prompt, and on older builds its first choice."""
-        job, dialect, said = self.job, self.dialect, choices(self.dialect, [answer])
+        request, dialect, said = self.request, self.dialect, choices(self.dialect, [answer])
         prompt, _, generated, *_ = dialect.usage([answer])
-        if others := job.reading.prompts[1:]:
-            prompt += await dialect.count_all(job.body, others, partial(ask, job, self.backend))
+        if others := request.reading.prompts[1:]:
+            prompt += await dialect.count_all(request.body, others, Ask)
         first_alone = generated == (answer.get("timings") or {}).get("predicted_n")
         for index in sorted(finishes)[1:] if first_alone else ():
-            choice, limit = said[index], dialect.max_tokens(job.body)
+            choice, limit = said[index], dialect.max_tokens(request.body)
             text = (
                 choice.reasoning + choice.text + "".join(call.name + call.arguments for call in choice.calls)
             )
@@ -120,36 +116,42 @@ class Attempt:
         answer["usage"] = (answer.get("usage") or {}) | sums
 
     async def _gather(self) -> Ending:
-        job = self.job
+        request = self.request
         gatherer = Gatherer(
-            self.dialect, self.transcript.expect, job.settings.limits.answer, job.reading.slots, job.hold
+            self.dialect,
+            self.transcript.expect,
+            request.settings.limits.answer,
+            request.reading.slots,
+            request.reply.hold,
         )
-        holding = holding_for(job.reading, job.body)
+        holding = holding_for(request.reading, request.body)
         try:
-            await self._send(job.body, gatherer)
+            await self._send(request.body, gatherer)
         except asyncio.CancelledError:
-            if job.lease and job.lease.paused_for:
+            if self.lease.paused_for:
                 with contextlib.suppress(GatewayError, TransportError):  # then it begins again
                     self.transcript.adopt(gatherer.read(holding))
             raise
         self.transcript.adopt(gatherer.read(holding))
-        return self._ending(job.body, gatherer, _NOTHING)
+        return self._ending(request.body, gatherer, _NOTHING)
 
     def _send(self, body: Json, reader: Reader) -> Awaitable[object]:
-        job, transcript = self.job, self.transcript
-        sent = self.dialect.for_backend(body) | self.fields
-        if _needs_progress(job) and not job.settings.is_front:
+        request, transcript = self.request, self.transcript
+        sent = self.dialect.for_backend(body) | self.lease.fields
+        if _needs_progress(request) and not request.settings.is_front:
             sent["return_progress"], tell = True, None if transcript.opening else transcript.open
             reader = Progress(
-                reader, tell, len(job.reading.prompts), job.reading.slots, transcript.shows_progress
+                reader, tell, len(request.reading.prompts), request.reading.slots, transcript.shows_progress
             )
-        return exchange(job, self.backend, "POST", self.dialect.path_for(body), orjson.dumps(sent), reader)
+        return Generate(self.dialect.path_for(body), sent, reader)
 
     def _ending(self, body: Json, reader: Relay | Gatherer, carried: Carried) -> Ending:
         finishes = self.dialect.finishes(reader.closing)
-        if len(finishes) < self.job.reading.slots:
+        if len(finishes) < self.request.reading.slots:
             raise TransportError("the stream stopped before its last event")
-        usage = self.dialect.usage(reader.closing, self.job.reading.slots // len(self.job.reading.prompts))
+        usage = self.dialect.usage(
+            reader.closing, self.request.reading.slots // len(self.request.reading.prompts)
+        )
         if carried.text:
             if opening := self.transcript.opening:  # a template may have put more around the prefill
                 carried = replace(carried, prefilled=usage.prompt - opening.prompt)
@@ -159,14 +161,19 @@ class Attempt:
         return Ending(reader.closing, finishes, usage, reader.held, carried, unflushed)
 
     def _relay(self, splice: Splice | None = None) -> Relay:
-        job, transcript, sequences = self.job, self.transcript, self._sequences
-        holding, stopper = holding_for(job.reading, job.body), Stopper(sequences) if sequences else None
-        limit = job.settings.limits.answer
+        request, transcript, sequences = self.request, self.transcript, self._sequences
+        holding, stopper = (
+            holding_for(request.reading, request.body),
+            Stopper(sequences) if sequences else None,
+        )
+        limit = request.settings.limits.answer
         return Relay(self.dialect, transcript.deliver, limit, splice, holding, stopper, transcript.expect)
 
 
-def _needs_progress(job: Job) -> bool:
+def _needs_progress(request: Prepared) -> bool:
     """Its two events would add a tenth to a short request's cost. That prompt is tokenized if need be."""
-    reading = job.reading
+    reading = request.reading
     short = reading.slots == 1 and reading.prompts[0].size <= SHORT_PROMPT and not reading.media
-    return not short or job.growth > 0 or "input_prefix" in job.body or "return_progress" in job.body
+    return (
+        not short or request.growth > 0 or "input_prefix" in request.body or "return_progress" in request.body
+    )

@@ -4,32 +4,15 @@ They come before the first token, so a prompt is counted even if its answer neve
 """
 
 from collections.abc import Callable
-from typing import Protocol
 
+from gateway.backend.http import TransportError
 from gateway.core.types import Json
 from gateway.core.usage import Usage
-from gateway.backend.http import TransportError
+from gateway.request.leasing.channel import Reader
 from gateway.wire import sse
 
 PROGRESS = b'"prompt_progress":'  # in a string, its quotes would be escaped
 MAX_EVENT = 2**20
-
-
-class Reader(Protocol):
-    """Takes a backend's stream."""
-
-    @property
-    def heard(self) -> float:
-        """When the last event came."""
-
-    @property
-    def closing(self) -> list[Json]: ...
-
-    @property
-    def prompt_read(self) -> bool:
-        """Whether the backend has said that it has read all of a lone prompt."""
-
-    def feed(self, data: bytes) -> None: ...
 
 
 class Progress:

@@ -6,15 +6,14 @@ It takes bytes and gives bytes, with no sockets. An ordinary token goes through 
 from collections.abc import Callable
 from time import monotonic
 
-from gateway.core.errors import Code, GatewayError
-from gateway.core.types import Json
-from gateway.dialects.base import Generative
-from gateway.answer.holding import Hold
-from gateway.answer.holding import Holding
+from gateway.answer.holding import Hold, Holding
 from gateway.answer.splice import Splice
 from gateway.answer.stopper import Stopper
 from gateway.backend.errors import translate
 from gateway.backend.http import TransportError
+from gateway.core.errors import Code, GatewayError
+from gateway.core.types import Json
+from gateway.dialects.base import Generative
 from gateway.wire import sse
 from gateway.wire.spool import Spool
 

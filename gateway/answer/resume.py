@@ -6,19 +6,15 @@ Where that cannot be done, the request is replayed and compared with what was se
 
 import contextlib
 
+from gateway.answer.attempt import Attempt, Ending
+from gateway.answer.commands import Ask, Check
+from gateway.answer.splice import CallSplice, Diverged, Splice
+from gateway.answer.transcript import choices
 from gateway.core.edits import without
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.dialects.answer import Carried, Choice
 from gateway.dialects.base import CARRIED
-from gateway.answer.attempt import Attempt
-from gateway.answer.attempt import Ending
-from gateway.request.leasing.channel import ask
-from gateway.answer.splice import CallSplice
-from gateway.answer.splice import Diverged
-from gateway.answer.splice import Splice
-from gateway.answer.transcript import choices
-from gateway.checks.grammars import Grammars
 from gateway.telemetry.observer import Incident
 
 SHORT_REPLAY = 256  # tokens that are worth generating again, to keep a greedy answer exactly as it was
@@ -27,9 +23,15 @@ LONGEST_PREAMBLE = 1024  # tokens of text that may still turn out to announce a 
 _REPLACED_BY_GRAMMAR = ("response_format", "json_schema", "thinking_budget_tokens", "reasoning_budget_tokens")
 
 
+def _remainder(grammar: str, text: str) -> Check[str | None]:
+    return Check(lambda checker: checker.grammars.remainder(grammar, text))
+
+
 class Resume:
-    def __init__(self, attempt: Attempt, grammars: Grammars, after_failure: bool) -> None:
-        self._attempt, self._job, self._grammars = attempt, attempt.job, grammars
+    """Picks the first way that can go on with an answer: a prefill, or else a replay."""
+
+    def __init__(self, attempt: Attempt, after_failure: bool) -> None:
+        self._attempt, self._request = attempt, attempt.request
         self._after_failure = after_failure  # else it was paused or changed, and a replay is the last resort
         self._sent = attempt.transcript.events()
 
@@ -55,7 +57,7 @@ class Resume:
                     raise
         if not (self._after_failure or said.text or said.calls):
             # A changed request would not repeat its reasoning, so the client gets both.
-            return await attempt.stream(self._job.body, Splice(attempt.dialect, self._sent, replay=False))
+            return await attempt.stream(self._request.body, Splice(attempt.dialect, self._sent, replay=False))
         try:
             return await self._replay()
         except Diverged:
@@ -64,13 +66,13 @@ class Resume:
 
     def _may_announce_a_call(self, said: Choice) -> bool:
         """And as a prefill the text would be a final answer, which no call can follow."""
-        reading, habits = self._job.reading, self._attempt.backend.capabilities.habits
+        reading, habits = self._request.reading, self._attempt.lease.backend.capabilities.habits
         open_turn = reading.constraints.may_call and not (reading.prefill or reading.constraints.output)
         return open_turn and not habits.calls_after_text and 0 < len(said.fragments) <= LONGEST_PREAMBLE
 
     async def _from_end_of_thought(self, said: Choice) -> Ending:
         """Raises Diverged, with nothing sent, if the model neither repeats its text nor calls a tool."""
-        attempt, body = self._attempt, self._job.body
+        attempt, body = self._attempt, self._request.body
         splice = CallSplice(attempt.dialect, self._sent, len(said.fragments) + SHORT_REPLAY)
         thought = Choice(thoughts=said.thoughts)
         if continued := said.thoughts and attempt.dialect.continued(body, "", said.reasoning):
@@ -80,23 +82,25 @@ class Resume:
 
     async def _continued(self, said: Choice) -> Json | None:
         """The request for the rest of the answer, if there can be one."""
-        job, dialect = self._job, self._attempt.dialect
+        request, dialect = self._request, self._attempt.dialect
         if (
-            job.reading.slots > 1
+            request.reading.slots > 1
             or said.calls
             or not (said.text or said.thoughts)
-            or job.body.get("grammar_lazy")
+            or request.body.get("grammar_lazy")
         ):
             return None
-        if dialect.templated and not self._attempt.backend.capabilities.habits.continues(bool(said.thoughts)):
+        if dialect.templated and not self._attempt.lease.backend.capabilities.habits.continues(
+            bool(said.thoughts)
+        ):
             return None
-        body, found = dialect.continued(job.body, said.text, said.reasoning), job.reading.constraints
+        body, found = dialect.continued(request.body, said.text, said.reasoning), request.reading.constraints
         if body is None or not (found.grammar or (found.output and said.text)):
             return body
         if found.grammar:
-            rest = None if said.thoughts else await self._grammars.remainder(job.body["grammar"], said.text)
+            rest = None if said.thoughts else await _remainder(request.body["grammar"], said.text)
         else:
-            rest = await self._rest_of_schema((job.reading.prefill + said.text).lstrip())
+            rest = await self._rest_of_schema((request.reading.prefill + said.text).lstrip())
         if rest is None:
             return None
         body = without(body, *_REPLACED_BY_GRAMMAR) | {"grammar": rest}
@@ -104,19 +108,19 @@ class Resume:
 
     async def _rest_of_schema(self, text: str) -> str | None:
         """The backend says what grammar it makes of a schema."""
-        body = self._job.body
+        body = self._request.body
         schema = (
             body["json_schema"] if "json_schema" in body else body["response_format"]["json_schema"]["schema"]
         )
         probe = {"prompt": "Hi", "n_predict": 1, "json_schema": schema, "cache_prompt": False}
-        answer = await ask(self._job, self._attempt.backend, "/completion", probe)
+        answer = await Ask("/completion", probe)
         grammar = (answer.get("generation_settings") or {}).get("grammar")
-        return await self._grammars.remainder(grammar, text) if grammar else None
+        return await _remainder(grammar, text) if grammar else None
 
     async def _replay(self) -> Ending:
         self._note("replay")
         return await self._attempt.stream(
-            self._job.body, Splice(self._attempt.dialect, self._sent, replay=True)
+            self._request.body, Splice(self._attempt.dialect, self._sent, replay=True)
         )
 
     async def _prefill(
@@ -136,4 +140,4 @@ class Resume:
 
     def _note(self, method: str) -> None:
         if self._after_failure:
-            self._job.observation.incident(Incident("resume", method))
+            self._request.observation.incident(Incident("resume", method))

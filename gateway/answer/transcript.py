@@ -1,45 +1,57 @@
 """What has been relayed of an answer: raw events, parsed only if something needs them."""
 
 import math
-from copy import copy
-from typing import Self
 
+from gateway.answer.progress import PROGRESS
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.core.usage import Usage
 from gateway.dialects.answer import Choice, gather
 from gateway.dialects.base import Generative
-from gateway.request.job import Job
-from gateway.answer.progress import PROGRESS
+from gateway.fleet.base import Lease
+from gateway.request.stages import Prepared
 from gateway.wire import sse
 from gateway.wire.spool import Spool
 
 
 class Transcript:
-    __slots__ = ("_count", "_due", "_job", "_parsed", "_raw", "_send", "begun", "opening", "shows_progress")
+    """Sends events to the client, keeps them for a resume, and counts their tokens."""
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._send = job, job.send
+    __slots__ = (
+        "_count",
+        "_due",
+        "_parsed",
+        "_raw",
+        "_request",
+        "_send",
+        "begun",
+        "lease",
+        "opening",
+        "shows_progress",
+    )
+
+    def __init__(self, request: Prepared) -> None:
+        self._request, self._send = request, request.reply.send
         self._parsed: list[Json] = []
         self._raw = Spool()  # the events after those
-        self._count = -job.reading.slots  # the event that names the role has no token
-        self._due = 0 if job.growth else math.inf  # at which count the lease is told
+        self._count = -request.reading.slots  # the event that names the role has no token
+        self._due = math.inf  # at which count the lease is told
+        self.lease: Lease | None = None  # of the present attempt
         self.begun = False
         self.opening: Usage | None = None  # the prompt, as the first backend to read it saw it
-        self.shows_progress = bool(job.send and job.body.get("return_progress"))
+        self.shows_progress = bool(request.reply.send and request.body.get("return_progress"))
 
-    @classmethod
-    def apart(cls, job: Job) -> Self:
-        """For an answer that is not the client's."""
-        other = copy(job)
-        other.send, other.observation = None, job.observation.aside()
-        return cls(other)
+    def hand_to(self, lease: Lease) -> None:
+        """An attempt begins. Where the answer can be paused, its lease is told how far it has come."""
+        self.lease, self._due = lease, 0 if self._request.growth else math.inf
+        if self.opening and self._request.growth:
+            lease.settle(self.opening.prompt)
 
     def deliver(self, events: bytes) -> None:
         if self._send:
             self._send(events)
         if not self._raw.size:
-            self._job.output_began = self._send is not None
+            self._request.reply.began |= self._send is not None
             self.expect(0)
         self._count += events.count(sse.END)
         if self.shows_progress:
@@ -50,7 +62,9 @@ class Transcript:
 
     def open(self, prompt: Usage) -> None:
         self.opening = prompt
-        self._job.observation.count(prompt)
+        self._request.observation.count(prompt)
+        if self.lease and self._request.growth:
+            self.lease.settle(prompt.prompt)
 
     def so_far(self) -> Usage:
         return (self.opening or Usage())._replace(generated=self.tokens())
@@ -60,7 +74,7 @@ class Transcript:
         self._count += events
         if not self.begun:
             self.begun = True
-            self._job.observation.generating(self.tokens)
+            self._request.observation.generating(self.tokens)
         if self._count >= self._due:
             self._report()
 
@@ -80,9 +94,7 @@ class Transcript:
             raise GatewayError(Code.BACKEND_FAILED, "the backend sent a broken event") from None
 
     def _report(self) -> None:
-        job = self._job
-        job.generated = self.tokens()
-        self._due = job.lease.grow(job.generated) if job.lease else math.inf
+        self._due = self.lease.grow(self.tokens()) if self.lease else math.inf
 
 
 def choices(dialect: Generative, events: list[Json]) -> dict[int, Choice]:

@@ -1,43 +1,39 @@
 """Holds a finished answer to its request's constraints, before the client is told that it has ended."""
 
-from collections.abc import Awaitable
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from gateway.dialects import thinking
-from gateway.dialects.constraints import Constraints
-from gateway.answer.generation import Generation
+from gateway.answer.attempt import Ending
+from gateway.answer.commands import Check
 from gateway.checks.checker import Checker
 from gateway.checks.contract import Contract
 from gateway.checks.grammars import NO_BACKEND
+from gateway.dialects import thinking
+from gateway.dialects.answer import Choice
+from gateway.dialects.constraints import Constraints
+from gateway.request.stages import Prepared
 
 
-def verify(checker: Checker, generation: Generation) -> Awaitable[None] | None:
-    job = generation.job
-    contract, found = job.contract, job.reading.constraints
-    if not (contract and found):
-        return None
-    if found.grammar and thinking.is_in_grammar(found.grammar, job.capabilities.habits):
-        contract = replace(contract, grammar=None)  # part of its text was taken out as reasoning
-    return _verify(checker, contract, generation)
+async def verify(request: Prepared, ending: Ending, said: Callable[[], dict[int, Choice]]) -> set[int]:
+    """The choices that are cut although the backend calls them finished. Raises `output_violates_schema`."""
+    if not (contract := await _contract(request, ending)):
+        return set()
+    stops, choices = bool(request.body.get("stop") or request.body.get("stop_sequences")), said()
+
+    async def is_cut(index: int, checker: Checker) -> bool:
+        cut, prefill = ending.finishes[index], request.reading.prefill
+        return await checker.verify(contract, choices[index], cut, prefill, stops)
+
+    return {index for index in ending.finishes if await Check(partial(is_cut, index))}
 
 
-async def verify_joined(checker: Checker, generation: Generation) -> None:
-    """For an answer that its backends verify themselves. None has seen all of one that was resumed."""
-    job, ending = generation.job, generation.ending
-    if (output := job.reading.constraints.output) and ending and ending.carried.text and not ending.held:
-        contract = await checker.admit(
-            {},
-            Constraints(output=output),
-            replace(NO_BACKEND, owner=job.owner),
-            job.settings.limits.constraint,
-        )
-        await _verify(checker, contract, generation)
-
-
-async def _verify(checker: Checker, contract: Contract, generation: Generation) -> None:
-    job, ending, said = generation.job, generation.ending, generation.said()
-    assert ending is not None
-    stops = bool(job.body.get("stop") or job.body.get("stop_sequences"))
-    for index, cut in ending.finishes.items():
-        if await checker.verify(contract, said[index], cut, job.reading.prefill, stops):
-            generation.cut.add(index)
+async def _contract(request: Prepared, ending: Ending) -> Contract | None:
+    contract, found = request.contract, request.reading.constraints
+    # A front's nodes verify for themselves, but none has seen all of an answer that was resumed.
+    if request.settings.is_front and found.output and ending.carried.text and not ending.held:
+        output, limit = Constraints(output=found.output), request.settings.limits.constraint
+        return await Check[Contract](lambda checker: checker.admit({}, output, NO_BACKEND, limit))
+    if contract and found.grammar and thinking.is_in_grammar(found.grammar, request.capabilities.habits):
+        return replace(contract, grammar=None)  # part of its text was taken out as reasoning
+    return contract if found else None

@@ -7,23 +7,23 @@ from collections.abc import Callable, Iterator
 
 import orjson
 
+from gateway.backend.errors import from_response
+from gateway.backend.http import (
+    AlreadyHung,
+    Endpoint,
+    Exchange,
+    HeaderReader,
+    Stalled,
+    TransportError,
+    Unreachable,
+)
+from gateway.backend.pace import SAMPLE_TOKENS, pace_of
+from gateway.backend.silence import Silence
+from gateway.backend.slots import Slots, read_slots
 from gateway.core.capabilities import Capabilities
 from gateway.core.model import Kind
 from gateway.core.sender import Sender
 from gateway.core.types import Json
-from gateway.backend.errors import from_response
-from gateway.backend.http import AlreadyHung
-from gateway.backend.http import Endpoint
-from gateway.backend.http import Exchange
-from gateway.backend.http import HeaderReader
-from gateway.backend.http import Stalled
-from gateway.backend.http import TransportError
-from gateway.backend.http import Unreachable
-from gateway.backend.pace import SAMPLE_TOKENS
-from gateway.backend.pace import pace_of
-from gateway.backend.silence import Silence
-from gateway.backend.slots import Slots
-from gateway.backend.slots import read_slots
 
 POLL_SECONDS = 0.025
 ANSWER_SECONDS = 10  # for a route that does not wait for the main loop

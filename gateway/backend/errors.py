@@ -5,8 +5,8 @@ from typing import Any
 
 import orjson
 
-from gateway.core.errors import Code, Crowded, GatewayError, Unexplained
 from gateway.backend.http import TransportError
+from gateway.core.errors import Code, Crowded, GatewayError, Unexplained
 
 _OURS = {code.value for code in Code}
 _TOO_LARGE = re.compile(r"\((\d+) tokens\) is too large to process.*batch size: (\d+)")

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import orjson
 
-from gateway.core.capabilities import Capabilities
-from gateway.core.habits import Habits
-from gateway.core.types import Json
 from gateway.backend.backend import ANSWER_SECONDS
 from gateway.backend.errors import from_response
 from gateway.backend.habits import learn_habits
 from gateway.backend.http import Endpoint
+from gateway.core.capabilities import Capabilities
+from gateway.core.habits import Habits
+from gateway.core.types import Json
 
 _RANDOM_SEED = 2**32 - 1
 _TOO_OLD = (

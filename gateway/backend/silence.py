@@ -4,8 +4,7 @@ import time
 from collections.abc import Callable
 from functools import reduce
 
-from gateway.backend.pace import Pace
-from gateway.backend.pace import Work
+from gateway.backend.pace import Pace, Work
 from gateway.backend.slots import Slots
 
 # Since the last call: the CPU seconds of a process's busiest thread, and the bytes that it read and wrote.

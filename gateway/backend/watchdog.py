@@ -5,8 +5,7 @@ import time
 from collections.abc import Callable
 
 from gateway.backend.backend import Backend
-from gateway.backend.http import Exchange
-from gateway.backend.http import Stalled
+from gateway.backend.http import Exchange, Stalled
 from gateway.backend.pace import Work
 
 

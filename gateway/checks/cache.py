@@ -7,8 +7,8 @@ from typing import Any, TypeVar, cast
 
 from cachetools import LRUCache
 
-from gateway.core.errors import GatewayError
 from gateway.checks.sandbox.sandbox import SandboxExceeded
+from gateway.core.errors import GatewayError
 
 T = TypeVar("T")
 _ENTRY_BYTES = 512  # what an entry costs apart from its key and result

@@ -6,17 +6,15 @@ from dataclasses import replace
 import orjson
 
 from gateway.checks import schema as schemas
+from gateway.checks.cache import VerdictCache
+from gateway.checks.contract import CheckedSchema, Contract
+from gateway.checks.grammars import Grammars, Target
+from gateway.checks.sandbox.sandbox import Sandbox
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.core.verdict import Rewrite
 from gateway.dialects.answer import Choice
 from gateway.dialects.constraints import Constraints, Site, conflict
-from gateway.checks.cache import VerdictCache
-from gateway.checks.contract import CheckedSchema
-from gateway.checks.contract import Contract
-from gateway.checks.grammars import Grammars
-from gateway.checks.grammars import Target
-from gateway.checks.sandbox.sandbox import Sandbox
 
 MAX_TOOLS = 1024
 

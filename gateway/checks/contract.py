@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from gateway.checks.grammars import Target
 from gateway.core.verdict import Rewrite
 from gateway.dialects.constraints import Site
-from gateway.checks.grammars import Target
 
 
 @dataclass(frozen=True, slots=True)

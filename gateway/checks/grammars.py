@@ -8,23 +8,19 @@ from pathlib import Path
 from typing import TypeVar
 
 from gateway.checks import triggers
+from gateway.checks.cache import Unanswered, VerdictCache
 from gateway.checks.gbnf import lexer
 from gateway.checks.gbnf.hazards import Questions, Vocabulary
 from gateway.checks.gbnf.model import unsafe
 from gateway.checks.gbnf.remainder import remainder
 from gateway.checks.gbnf.samples import alphabet, has_tokens, match_samples, spell_tokens, token_ids
 from gateway.checks.gbnf.seams import check_seams
+from gateway.checks.sandbox import libllama
+from gateway.checks.sandbox.sandbox import Sandbox, SandboxExceeded
+from gateway.checks.vocabulary import read_hidden, read_pieces, split_pieces
 from gateway.core.errors import Code, GatewayError, Unexplained
 from gateway.core.types import Json
 from gateway.dialects.base import AskBackend
-from gateway.checks.sandbox import libllama
-from gateway.checks.cache import Unanswered
-from gateway.checks.cache import VerdictCache
-from gateway.checks.sandbox.sandbox import Sandbox
-from gateway.checks.sandbox.sandbox import SandboxExceeded
-from gateway.checks.vocabulary import read_hidden
-from gateway.checks.vocabulary import read_pieces
-from gateway.checks.vocabulary import split_pieces
 
 T = TypeVar("T")
 PROBE_TRIES = 2  # a 500 is no verdict on a grammar

@@ -21,13 +21,11 @@ from gateway.config.settings import Settings
 from gateway.core.model import Kind, name_key
 from gateway.core.status import FleetStatus, ModelStatus, State
 from gateway.core.types import Json
-from gateway.placement.advice import speed_advice
 from gateway.library.bars import progress_bars
 from gateway.library.models.header import read_card
-from gateway.library.models.source import HubSource
-from gateway.library.models.source import is_gguf
-from gateway.library.models.source import on_hub
+from gateway.library.models.source import HubSource, is_gguf, on_hub
 from gateway.library.store import Store
+from gateway.placement.advice import speed_advice
 from gateway.placement.devices import host_cores
 
 ROUNDS, ROUND_SECONDS = 3, 3  # for each of the two speeds

@@ -17,9 +17,8 @@ from gateway.core.errors import GatewayError
 from gateway.core.sender import Sender
 from gateway.core.types import Json
 from gateway.dialects.lookups import GrammarCheck
-from gateway.request.job import Job
-from gateway.request.request import Request
 from gateway.library.bars import progress_bars
+from gateway.request.stages import Reply, Request
 from gateway.telemetry.observer import Observer
 
 _LIBRARY_NAME = re.compile(r"(?!.*(?i:\.gguf)$)(?!.*sha256-)\w[\w./-]*(:[\w.-]+)?")
@@ -109,11 +108,11 @@ async def check_constraint(settings: Settings, file: Path, models: list[str], sa
     }
     gateway = Gateway(settings.model_copy(update={"models": idle, "state": "off"}))
     unobserved = Observer(()).begin("check", GrammarCheck.api, GrammarCheck.path)
-    job = Job(Request(GrammarCheck(), body, Sender("", 0)), settings, lambda model: True, unobserved, {})
+    request = Request(GrammarCheck(), body, Sender("", 0), settings, bool, unobserved, Reply(), None)
     with progress_bars() as on_progress:
         async with gateway.running(on_progress):
             try:
-                report = orjson.loads(await gateway.pipeline.run(job))
+                report = orjson.loads(await gateway.pipeline.run(request))
             except GatewayError as error:
                 where = [file, error.details.get("line"), error.details.get("column")]
                 print(

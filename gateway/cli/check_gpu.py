@@ -18,12 +18,10 @@ from gateway.config.units import format_size
 from gateway.core.errors import Code, GatewayError
 from gateway.core.status import ReplicaStatus, State
 from gateway.core.types import Json
-from gateway.placement.hardware import OVERHEAD
-from gateway.placement.hardware import Hardware
-from gateway.placement.place import Shares
-from gateway.placement.place import on_gpus
 from gateway.library.bars import progress_bars
 from gateway.library.store import Store
+from gateway.placement.hardware import OVERHEAD, Hardware
+from gateway.placement.place import Shares, on_gpus
 
 TOLERANCE = 0.03
 _ROUNDING = 4 << 20  # llama.cpp prints whole mebibytes

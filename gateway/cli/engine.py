@@ -27,8 +27,7 @@ from gateway.library.engines.locate import locate
 from gateway.library.failure import unavailable
 from gateway.library.job import ask
 from gateway.library.store import Store
-from gateway.placement.devices import host_cores
-from gateway.placement.devices import host_memory
+from gateway.placement.devices import host_cores, host_memory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

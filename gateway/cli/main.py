@@ -10,19 +10,9 @@ from pathlib import Path
 
 import uvloop
 
-from gateway.cli import bench
-from gateway.cli import check
-from gateway.cli import check_gpu
-from gateway.cli import connect
-from gateway.cli.serving import descriptors
-from gateway.cli import engine
-from gateway.cli import logs
-from gateway.cli import plan
-from gateway.cli import pull
-from gateway.cli.serving import serve
-from gateway.cli import status
-from gateway.cli import usage
+from gateway.cli import bench, check, check_gpu, connect, engine, logs, plan, pull, status, usage
 from gateway.cli.agents import AGENTS
+from gateway.cli.serving import descriptors, serve
 from gateway.config.load import ENV_PREFIX, ConfigError, Sources, check_exposure, check_guarded
 from gateway.core.errors import GatewayError
 from gateway.telemetry.logs import configure_logs

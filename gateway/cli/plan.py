@@ -13,18 +13,14 @@ from gateway.config.settings import Settings
 from gateway.config.units import format_size
 from gateway.core.errors import GatewayError
 from gateway.core.types import Json
-from gateway.node.catalog import Catalog
-from gateway.node.catalog import Entry
-from gateway.library.models.files import fetch_files
-from gateway.node.scheduling.entities import Deployment
-from gateway.node.scheduling.entities import Plan
-from gateway.node.scheduling.entities import Replica
-from gateway.node.scheduling.evict import find_room
-from gateway.node.scheduling.evict import why_no_room
-from gateway.placement.place import HOST
-from gateway.placement.place import Shares
 from gateway.library.bars import progress_bars
+from gateway.library.models.files import fetch_files
 from gateway.library.store import HeaderStore
+from gateway.node.catalog import Catalog, Entry
+from gateway.node.scheduling.entities import Deployment, Replica
+from gateway.node.scheduling.evict import find_room, why_no_room
+from gateway.placement.place import HOST, Shares
+from gateway.placement.plan import Plan
 
 
 async def show(settings: Settings, names: Sequence[str], as_json: bool) -> int:

@@ -1,8 +1,8 @@
 """`llama-gateway pull`: fetch now what `serve` would fetch at first use."""
 
 from gateway.config.settings import Settings
-from gateway.library.models.files import fetch_files
 from gateway.library.bars import progress_bars
+from gateway.library.models.files import fetch_files
 from gateway.library.models.header import read_card
 from gateway.library.store import Store
 

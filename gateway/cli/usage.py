@@ -7,16 +7,15 @@ from urllib.parse import urlencode
 
 import orjson
 
+from gateway.accounts import report
+from gateway.accounts.book import COUNTS, Unavailable
+from gateway.accounts.opening import book_at
+from gateway.accounts.sqlite import SqliteBook
 from gateway.cli.remote import KEY_VARIABLE, NoGateway, Remote
 from gateway.cli.tables import table
 from gateway.config.load import ConfigError
 from gateway.config.settings import Settings
 from gateway.core.types import Json
-from gateway.accounts import report
-from gateway.accounts.book import COUNTS
-from gateway.accounts.book import Unavailable
-from gateway.accounts.opening import book_at
-from gateway.accounts.sqlite import SqliteBook
 
 
 async def show(settings: Settings, url: str | None, since: str | None, form: str | None) -> int:

@@ -7,6 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from gateway.backend.backend import Backend
+from gateway.backend.http import TransportError
+from gateway.cluster.node import Node, NodeBackend
+from gateway.cluster.polling import Poller
+from gateway.cluster.roster import Offer
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Kind, OnProgress, Progress
@@ -15,17 +20,10 @@ from gateway.core.status import BackendLog, FleetStatus, State
 from gateway.core.types import Json
 from gateway.core.usage import Usage
 from gateway.fleet.base import Allowed, Lease, Model, check_kind, forbidden, not_found, only_of_kind
-from gateway.cluster.node import Node
-from gateway.cluster.node import NodeBackend
-from gateway.cluster.polling import Poller
-from gateway.cluster.roster import Offer
-from gateway.fleet.blame import Cause
-from gateway.fleet.blame import Fault
-from gateway.node.scheduling.entities import Demand
+from gateway.fleet.blame import Cause, Fault
+from gateway.fleet.demand import Demand
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
-from gateway.backend.backend import Backend
-from gateway.backend.http import TransportError
 
 T = TypeVar("T")
 NODES_AT_ONCE = 32  # for an unload or a pull

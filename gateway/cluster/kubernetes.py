@@ -13,10 +13,10 @@ import orjson
 import structlog
 from kubernetes_asyncio import client, config
 
+from gateway.cluster.slices import nodes_in
 from gateway.config.settings import Kubernetes
 from gateway.core.status import State
 from gateway.core.types import Json
-from gateway.cluster.slices import nodes_in
 
 log = structlog.get_logger()
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")

@@ -11,17 +11,15 @@ from typing import Any, Literal
 import orjson
 from pydantic import BaseModel, SecretStr, TypeAdapter
 
+from gateway.backend.backend import Backend
+from gateway.backend.errors import from_response
+from gateway.backend.http import Endpoint, HeaderReader, TransportError
+from gateway.backend.watchdog import Watchdog
 from gateway.core.capabilities import Capabilities
 from gateway.core.model import name_key
 from gateway.core.sender import Sender
 from gateway.core.status import ModelStatus, State
 from gateway.core.types import Json
-from gateway.backend.backend import Backend
-from gateway.backend.errors import from_response
-from gateway.backend.http import Endpoint
-from gateway.backend.http import HeaderReader
-from gateway.backend.http import TransportError
-from gateway.backend.watchdog import Watchdog
 
 STATUS_SECONDS = 5
 IDLE_MODELS_SHARED = 4096

@@ -8,16 +8,14 @@ from collections.abc import Callable, Mapping
 
 import structlog
 
+from gateway.backend.http import Endpoint, TransportError
+from gateway.cluster.node import Node, ReportReader
+from gateway.cluster.roster import Roster
 from gateway.config.settings import Settings
 from gateway.core.status import State
-from gateway.cluster.node import Node
-from gateway.cluster.node import ReportReader
-from gateway.cluster.roster import Roster
 from gateway.fleet.blame import Cause
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
-from gateway.backend.http import Endpoint
-from gateway.backend.http import TransportError
 
 log = structlog.get_logger()
 POLL_SECONDS = 0.5

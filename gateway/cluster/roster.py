@@ -9,6 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from gateway.cluster.holders import Holders
+from gateway.cluster.node import Node, Report
+from gateway.cluster.route import Candidates, route, seed, to_holder
 from gateway.config.settings import ModelSettings
 from gateway.core.capabilities import Capabilities
 from gateway.core.habits import Habits
@@ -16,15 +19,8 @@ from gateway.core.model import name_key
 from gateway.core.names import Names
 from gateway.core.status import ModelStatus, NodeStatus, State
 from gateway.fleet.base import Model
-from gateway.cluster.holders import Holders
-from gateway.cluster.node import Node
-from gateway.cluster.node import Report
-from gateway.node.scheduling.entities import Demand
+from gateway.fleet.demand import Demand
 from gateway.fleet.prefix import conversation_of
-from gateway.cluster.route import Candidates
-from gateway.cluster.route import route
-from gateway.cluster.route import seed
-from gateway.cluster.route import to_holder
 
 FIRST_ROWS = 16
 # A node refuses what its template cannot continue, and any of its models may announce a call in its text.

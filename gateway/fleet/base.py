@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from gateway.backend.backend import Backend
 from gateway.config.settings import ModelSettings, Settings
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import Code, GatewayError
@@ -17,10 +18,9 @@ from gateway.core.status import BackendLog, FleetStatus
 from gateway.core.types import Json
 from gateway.core.usage import Usage
 from gateway.fleet.blame import Fault
-from gateway.node.scheduling.entities import Demand
+from gateway.fleet.demand import Demand
 from gateway.promptcache.manager import Turn
 from gateway.promptcache.slots import Prompt
-from gateway.backend.backend import Backend
 
 Allowed = Callable[[str], bool]
 
@@ -76,6 +76,10 @@ class Lease(Protocol):
 
     def allow_pause(self, allowed: bool) -> None:
         """While it is allowed, the fleet may cancel the current task, and set `paused_for`."""
+        return
+
+    def settle(self, prompt: int) -> None:
+        """Reports the tokens of its prompt, of which its demand may have had only a bound."""
         return
 
     def grow(self, generated: int) -> float:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gateway.core.model import OnProgress
-from gateway.library.failure import unavailable
-from gateway.library.failure import writing_to
+from gateway.library.failure import unavailable, writing_to
 from gateway.library.job import run_job
 from gateway.library.lock import locked
 

@@ -9,13 +9,11 @@ from gateway.core.errors import GatewayError
 from gateway.core.model import Engine, EngineChoice, OnProgress
 from gateway.library.answers import Answers
 from gateway.library.engines.engines import Engines
-from gateway.library.failure import unavailable
-from gateway.library.failure import writing_to
+from gateway.library.failure import unavailable, writing_to
 from gateway.library.job import run_job
 from gateway.library.lock import locked
 from gateway.library.models.shelf import Shelf
-from gateway.library.models.source import HubSource
-from gateway.library.models.source import on_hub
+from gateway.library.models.source import HubSource, on_hub
 
 LAYOUT = "v1"  # docs/models.md describes it; a layout that older releases would misread takes a new name
 

@@ -15,8 +15,6 @@ from gateway.config.settings import ModelSettings, Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Card, Engine, EngineChoice, Kind, OnProgress, Progress
 from gateway.core.names import Names
-from gateway.placement import planning
-from gateway.node.abilities import given_template
 from gateway.fleet.base import (
     Allowed,
     Model,
@@ -26,23 +24,19 @@ from gateway.fleet.base import (
     only_of_kind,
     removed,
 )
-from gateway.node.changes import Change
-from gateway.node.changes import check_flags
-from gateway.node.changes import named_files
-from gateway.node.entry import WITHOUT_RESTART
-from gateway.node.entry import Entry as Entry
-from gateway.library.models.files import fetch_files
-from gateway.library.models.files import own_projector
-from gateway.placement.hardware import Hardware
-from gateway.placement.planning import Planner
-from gateway.placement.planning import Recipe
-from gateway.node.scheduling.entities import Plan
-from gateway.placement.place import Shares
-from gateway.placement.place import on_gpus
+from gateway.library.models.files import fetch_files, own_projector
 from gateway.library.models.header import identify
 from gateway.library.store import Store
-from gateway.placement.command import CONTEXT_STEP
-from gateway.placement.command import Launch
+from gateway.node.abilities import given_template
+from gateway.node.changes import Change, check_flags, named_files
+from gateway.node.entry import WITHOUT_RESTART
+from gateway.node.entry import Entry as Entry
+from gateway.placement import planning
+from gateway.placement.command import CONTEXT_STEP, Launch
+from gateway.placement.hardware import Hardware
+from gateway.placement.place import Shares, on_gpus
+from gateway.placement.plan import Plan
+from gateway.placement.planning import Planner, Recipe
 
 log = structlog.get_logger()
 _HUB_NAME = re.compile(r"(?:hf\.co|huggingface\.co)/([\w.-]+/[\w.-]+(?::[\w.-]+)?)", re.IGNORECASE)

@@ -12,18 +12,18 @@ from pathlib import Path
 
 import orjson
 
+from gateway.backend.backend import do_least_work
+from gateway.backend.errors import from_response
+from gateway.backend.http import Endpoint
+from gateway.backend.log import telling_lines
+from gateway.backend.process import output_of
 from gateway.config import flags
 from gateway.config.settings import ModelSettings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Kind
-from gateway.node.entry import Entry
 from gateway.library.models.header import identify
+from gateway.node.entry import Entry
 from gateway.placement.command import Launch
-from gateway.backend.log import telling_lines
-from gateway.backend.process import output_of
-from gateway.backend.backend import do_least_work
-from gateway.backend.errors import from_response
-from gateway.backend.http import Endpoint
 
 RETRY_SECONDS = 60
 _WORD = "xyzzy"

@@ -8,11 +8,11 @@ from gateway.config.settings import ModelSettings
 from gateway.core.errors import GatewayError
 from gateway.core.model import Card, Engine, EngineChoice, OnProgress, Progress
 from gateway.fleet.base import Model
-from gateway.node.scheduling.entities import Plan
-from gateway.placement.place import Shares
-from gateway.node.speeds import Speedometer
 from gateway.library.models.header import identify
+from gateway.node.speeds import Speedometer
 from gateway.placement.command import Launch
+from gateway.placement.place import Shares
+from gateway.placement.plan import Plan
 
 # These change how requests are treated, and not what runs.
 WITHOUT_RESTART = {"aliases", "overflow", "checked", "keep_alive", "preload", "pinned"}

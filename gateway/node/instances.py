@@ -11,47 +11,29 @@ from typing import Any
 
 import structlog
 
+from gateway.backend import log
+from gateway.backend.backend import Backend, answers, do_least_work, measure_pace, shows_slots, wait_until_up
+from gateway.backend.http import Endpoint, Stalled, TransportError, Unreachable
+from gateway.backend.meter import ProcessMeter
+from gateway.backend.pace import CORE_PRODUCTS, DEFAULT_BATCH, IMAGE_PRODUCTS, SAMPLE_TOKENS, Pace
+from gateway.backend.probe import Memo, read_capabilities
+from gateway.backend.process import LOG_LINES, Process, child_environment
 from gateway.config import flags
 from gateway.config.settings import ModelSettings
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError
 from gateway.core.model import Kind
-from gateway.placement.hardware import Hardware
-from gateway.fleet.blame import Cause
-from gateway.fleet.blame import cause_of_exit
-from gateway.placement.place import HOST
-from gateway.placement.place import Shares
-from gateway.placement.place import on_gpus
-from gateway.promptcache.cache import PromptCache, Setup
-from gateway.promptcache.terms import SAVE_PATH
+from gateway.fleet.blame import Cause, cause_of_exit
 from gateway.library.answers import Answers
 from gateway.library.models.architecture import refusal
 from gateway.library.models.rerankers import loadable
-from gateway.backend import log
 from gateway.placement import tuning
 from gateway.placement.command import Launch
 from gateway.placement.devices import host_cores
-from gateway.backend.meter import ProcessMeter
-from gateway.backend.process import LOG_LINES
-from gateway.backend.process import Process
-from gateway.backend.process import child_environment
-from gateway.backend.backend import Backend
-from gateway.backend.backend import answers
-from gateway.backend.backend import do_least_work
-from gateway.backend.backend import measure_pace
-from gateway.backend.backend import shows_slots
-from gateway.backend.backend import wait_until_up
-from gateway.backend.http import Endpoint
-from gateway.backend.http import Stalled
-from gateway.backend.http import TransportError
-from gateway.backend.http import Unreachable
-from gateway.backend.pace import CORE_PRODUCTS
-from gateway.backend.pace import DEFAULT_BATCH
-from gateway.backend.pace import IMAGE_PRODUCTS
-from gateway.backend.pace import SAMPLE_TOKENS
-from gateway.backend.pace import Pace
-from gateway.backend.probe import Memo
-from gateway.backend.probe import read_capabilities
+from gateway.placement.hardware import Hardware
+from gateway.placement.place import HOST, Shares, on_gpus
+from gateway.promptcache.cache import PromptCache, Setup
+from gateway.promptcache.terms import SAVE_PATH
 
 EXIT_GRACE = 0.5  # a dying process closes its sockets a little before its status can be read
 KNOCK_SECONDS = 3  # for a remote server that is being restarted

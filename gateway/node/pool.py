@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import structlog
 
+from gateway.backend.http import TransportError
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Kind, OnProgress
@@ -17,38 +18,34 @@ from gateway.core.names import Names
 from gateway.core.status import BackendLog, FleetStatus, State
 from gateway.core.usage import Usage
 from gateway.fleet.base import Allowed, Lease, Model, removed
+from gateway.fleet.blame import Cause, Fault
+from gateway.fleet.demand import Demand
+from gateway.library.store import Store
 from gateway.node.catalog import Catalog
 from gateway.node.changes import check_answer
 from gateway.node.entry import Entry
-from gateway.node.instances import FileReplaced
-from gateway.node.instances import Instance
-from gateway.node.instances import LoadFailed
-from gateway.node.instances import LocalInstance
-from gateway.node.instances import OutOfMemory
-from gateway.node.instances import RemoteInstance
-from gateway.placement.planning import with_lifetime
+from gateway.node.instances import (
+    FileReplaced,
+    Instance,
+    LoadFailed,
+    LocalInstance,
+    OutOfMemory,
+    RemoteInstance,
+)
 from gateway.node.report import report
-from gateway.placement.allot import MAX_CLAIMS
-from gateway.fleet.blame import Cause
-from gateway.fleet.blame import Fault
-from gateway.node.scheduling.entities import Capacity
-from gateway.node.scheduling.entities import Demand
-from gateway.node.scheduling.entities import Deployment
-from gateway.node.scheduling.entities import Replica
-from gateway.node.scheduling.entities import Ticket
+from gateway.node.scheduling.entities import Capacity, Deployment, Replica, Ticket
 from gateway.node.scheduling.evict import free_beside
+from gateway.node.scheduling.scheduler import Rules, Scheduler
+from gateway.placement.allot import MAX_CLAIMS
+from gateway.placement.devices import host_cores
 from gateway.placement.place import HOST
-from gateway.node.scheduling.scheduler import Rules
-from gateway.node.scheduling.scheduler import Scheduler
+from gateway.placement.planning import with_lifetime
+from gateway.placement.tuning import drafted
 from gateway.promptcache.cache import PromptCache
 from gateway.promptcache.manager import READ_ANEW, Turn
 from gateway.promptcache.slots import Prompt
-from gateway.library.store import Store
-from gateway.placement.devices import host_cores
-from gateway.placement.tuning import drafted
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
-from gateway.backend.http import TransportError
 
 log = structlog.get_logger()
 BUSY_TICK, IDLE_TICK, TICK_PER_MODEL = 0.05, 0.5, 0.002
@@ -90,6 +87,9 @@ class PoolLease(Lease):
             self._pool.pausable[self._ticket] = self, task
         else:
             self._pool.pausable.pop(self._ticket, None)
+
+    def settle(self, prompt: int) -> None:
+        self._pool.scheduler.settle(self._ticket, prompt)
 
     def grow(self, generated: int) -> float:
         return self._pool.scheduler.grow(self._ticket, generated)

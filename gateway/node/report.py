@@ -7,19 +7,17 @@ from dataclasses import replace
 
 from gateway.config import flags
 from gateway.core.status import DeviceStatus, FleetStatus, LoadProgress, ModelStatus, ReplicaStatus, State
-from gateway.node.abilities import Abilities
-from gateway.node.abilities import abilities
+from gateway.node.abilities import Abilities, abilities
 from gateway.node.catalog import Catalog
 from gateway.node.changes import Change
 from gateway.node.entry import Entry
 from gateway.node.instances import Instance
-from gateway.node.scheduling.entities import Replica
-from gateway.node.scheduling.entities import reserved
-from gateway.placement.place import HOST
+from gateway.node.scheduling.entities import Replica, reserved
 from gateway.node.scheduling.scheduler import Scheduler
-from gateway.promptcache.cache import PromptCache
 from gateway.placement.command import Launch
+from gateway.placement.place import HOST
 from gateway.placement.tuning import speculation
+from gateway.promptcache.cache import PromptCache
 
 
 def report(

@@ -7,8 +7,8 @@ from gateway.core.model import Kind, OnProgress
 from gateway.core.names import Names
 from gateway.core.status import BackendLog, FleetStatus, ModelStatus
 from gateway.fleet.base import Allowed, Model, forbidden
-from gateway.node.pool import Pool
 from gateway.library.store import Store
+from gateway.node.pool import Pool
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
 

@@ -15,12 +15,12 @@ from typing import Self
 
 import psutil
 
+from gateway.backend.process import output_of
 from gateway.config import flags
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Engine
-from gateway.placement.place import HOST
 from gateway.placement.ini import hidden_settings
-from gateway.backend.process import output_of
+from gateway.placement.place import HOST
 
 _DEVICE = re.compile(r"^\s*(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
 _CGROUP = Path("/sys/fs/cgroup")

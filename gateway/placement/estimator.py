@@ -11,13 +11,12 @@ from weakref import WeakValueDictionary
 import structlog
 from cachetools import TTLCache
 
+from gateway.backend.process import output_of
 from gateway.config import flags
 from gateway.core.errors import GatewayError
-from gateway.placement.place import HOST
-from gateway.placement import footprint
-from gateway.placement import tuning
+from gateway.placement import footprint, tuning
 from gateway.placement.command import Launch
-from gateway.backend.process import output_of
+from gateway.placement.place import HOST
 
 log = structlog.get_logger()
 _ROW = re.compile(r"^(\w+) (\d+) (\d+) (\d+) *$", re.MULTILINE)  # device, weights, cache, compute

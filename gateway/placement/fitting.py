@@ -5,16 +5,10 @@ from dataclasses import dataclass, replace
 
 from gateway.config import flags
 from gateway.core.model import Kind
-from gateway.placement.context import SMALLEST
-from gateway.placement.context import USEFUL
-from gateway.placement.context import promised_need
-from gateway.placement.place import HOST
-from gateway.placement.place import Shares
-from gateway.placement.place import charged
-from gateway.placement.place import on_gpus
 from gateway.placement import footprint
-from gateway.placement.command import CONTEXT_STEP
-from gateway.placement.command import Launch
+from gateway.placement.command import CONTEXT_STEP, Launch
+from gateway.placement.context import SMALLEST, USEFUL, promised_need
+from gateway.placement.place import HOST, Shares, charged, on_gpus
 
 ENOUGH = 0.9  # of the longest context. For less than the rest, a model does not take one more GPU
 _GUESSES = 6

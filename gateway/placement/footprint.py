@@ -7,9 +7,8 @@ from itertools import accumulate
 
 from gateway.config import flags
 from gateway.core.model import Layer
+from gateway.placement.command import CONTEXT_STEP, Launch
 from gateway.placement.place import HOST
-from gateway.placement.command import CONTEXT_STEP
-from gateway.placement.command import Launch
 
 _CHAT_BATCH = 512
 _BITS = {"f32": 32, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5, "iq4_nl": 4.5}

@@ -11,16 +11,10 @@ import structlog
 from gateway.core.errors import GatewayError
 from gateway.core.model import Engine, EngineChoice, OnProgress
 from gateway.core.status import EngineStatus
-from gateway.placement.place import HOST
-from gateway.placement.place import Shares
 from gateway.library.engines.advice import assess
 from gateway.library.store import Store
-from gateway.placement.devices import Build
-from gateway.placement.devices import Device
-from gateway.placement.devices import Env
-from gateway.placement.devices import host_memory
-from gateway.placement.devices import is_scalar
-from gateway.placement.devices import list_devices
+from gateway.placement.devices import Build, Device, Env, host_memory, is_scalar, list_devices
+from gateway.placement.place import HOST, Shares
 
 log = structlog.get_logger()
 OVERHEAD = 512 << 20  # what a driver may take for each process, which no log shows

@@ -15,32 +15,18 @@ from gateway.config.settings import ModelSettings, Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Card, Engine, Kind, ModelFile
 from gateway.library.models.files import own_projector
-from gateway.placement.fitting import Fit
-from gateway.placement.fitting import Fitter
-from gateway.placement.fitting import Wish
-from gateway.placement.fitting import advice
-from gateway.placement.hardware import OVERHEAD
-from gateway.placement.hardware import Hardware
-from gateway.placement.allot import MAX_CLAIMS
-from gateway.placement.allot import Claim
-from gateway.placement.allot import Portion
-from gateway.placement.allot import allot
-from gateway.placement.context import largest_default
-from gateway.placement.context import promised_default
-from gateway.node.scheduling.entities import Plan
-from gateway.placement.place import HOST
-from gateway.placement.place import Shares
-from gateway.placement.place import charged
-from gateway.placement.place import fits
-from gateway.placement.place import on_gpus
-from gateway.library.models.header import identify
-from gateway.library.models.header import read_model
+from gateway.library.models.header import identify, read_model
 from gateway.library.store import Store
-from gateway.placement import footprint
-from gateway.placement import tuning
+from gateway.placement import footprint, tuning
+from gateway.placement.allot import MAX_CLAIMS, Claim, Portion, allot
 from gateway.placement.command import Launch
+from gateway.placement.context import largest_default, promised_default
 from gateway.placement.devices import Build
 from gateway.placement.estimator import Estimator
+from gateway.placement.fitting import Fit, Fitter, Wish, advice
+from gateway.placement.hardware import OVERHEAD, Hardware
+from gateway.placement.place import HOST, Shares, charged, fits, on_gpus
+from gateway.placement.plan import Plan
 
 DEFAULT_SLOTS = 4
 

@@ -8,11 +8,14 @@ from typing import NamedTuple
 
 import structlog
 
+from gateway.backend.backend import Backend
 from gateway.config import flags
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Kind, name_key
 from gateway.core.sender import ANONYMOUS
+from gateway.library.store import default_root
+from gateway.placement.command import Launch
 from gateway.promptcache import terms
 from gateway.promptcache.disk import describe
 from gateway.promptcache.folder import Label, StateFolder
@@ -21,10 +24,7 @@ from gateway.promptcache.memory import MemoryTier
 from gateway.promptcache.slot_api import SlotApi
 from gateway.promptcache.terms import Terms
 from gateway.promptcache.tiers import Tiers
-from gateway.library.store import default_root
-from gateway.placement.command import Launch
 from gateway.telemetry.metrics import Metrics
-from gateway.backend.backend import Backend
 
 log = structlog.get_logger()
 TIDY_SECONDS = 60

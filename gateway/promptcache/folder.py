@@ -23,8 +23,8 @@ from pathlib import Path
 import structlog
 from pydantic import TypeAdapter
 
-from gateway.promptcache.trail import Content
 from gateway.library.lock import try_lock
+from gateway.promptcache.trail import Content
 
 log = structlog.get_logger()
 VERSION = "v1"

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from gateway.backend.backend import Backend
+from gateway.backend.http import AlreadyHung, Stalled, TransportError, Unreachable
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.core.usage import Usage
@@ -20,11 +22,6 @@ from gateway.promptcache.slots import Prompt, Slot, choose, in_the_way, must_cle
 from gateway.promptcache.terms import Terms
 from gateway.promptcache.tiers import Saved, Tier, Tiers
 from gateway.promptcache.trail import BYTES_PER_TOKEN, Content
-from gateway.backend.backend import Backend
-from gateway.backend.http import AlreadyHung
-from gateway.backend.http import Stalled
-from gateway.backend.http import TransportError
-from gateway.backend.http import Unreachable
 
 TIMED_TOKENS = 16  # reading fewer says little about its speed
 REWIND_SECONDS = 600  # for which a failure to go back in a state is remembered

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from gateway.core.types import Json
 from gateway.backend.backend import Backend
 from gateway.backend.errors import from_response
 from gateway.backend.http import TransportError
 from gateway.backend.watchdog import Watchdog
+from gateway.core.types import Json
 
 _DRAFT_SECTION = b"SDFT"  # what the part of a file begins with that holds a draft's state
 

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gateway.config import flags
-from gateway.promptcache import memory
 from gateway.library.models.header import identify
 from gateway.placement.command import Launch
-from gateway.placement.tuning import NGRAMS
-from gateway.placement.tuning import SINCE_V1
+from gateway.placement.tuning import NGRAMS, SINCE_V1
+from gateway.promptcache import memory
 
 SAVE_PATH = "--slot-save-path"
 CACHE_RAM = ("-cram", "--cache-ram")

@@ -1,104 +1,88 @@
-"""The phases that find a request's model, read it, and decide whether it may be served."""
+"""Makes a `Request` an `Admitted` one: finds its model, reads it, and decides whether it may be served."""
 
 from dataclasses import replace
 from functools import partial
 
+from gateway.checks.checker import Checker
+from gateway.checks.contract import Contract
+from gateway.checks.grammars import Target
 from gateway.checks.parameters import check_parameters, refuse_extra_params
+from gateway.config import flags
 from gateway.core.errors import Code, GatewayError, invalid
-from gateway.core.types import Json
 from gateway.dialects.base import Generative, Reading
 from gateway.dialects.fields import optional
-from gateway.fleet.base import Fleet
+from gateway.fleet.base import Fleet, Model
+from gateway.fleet.prefix import marks
+from gateway.promptcache.terms import SAVE_PATH
 from gateway.request import presets
 from gateway.request.leasing.failover import Failover
-from gateway.request.job import Job
-from gateway.request.edits import Given
-from gateway.request.edits import adaptations
-from gateway.request.edits import prepare
-from gateway.fleet.prefix import marks
-from gateway.checks.checker import Checker
-from gateway.checks.grammars import Target
+from gateway.request.stages import Admitted, Request
 from gateway.wire.headers import header_list
 
 _TRIGGERS = frozenset({"grammar_triggers", "grammar_lazy", "preserved_tokens"})
 
 
-async def resolve(fleet: Fleet, failover: Failover, job: Job) -> None:
-    request = job.request
-    job.offer = await fleet.resolve(optional(request.body, "model", str), request.dialect.kind, job.allowed)
-    job.model = job.offer.base or job.offer
-    job.observation.resolved(job.offer.name)
-    failover.admit(job)
+async def resolve(fleet: Fleet, failover: Failover, request: Request) -> Admitted:
+    """Its constraints are not checked yet."""
+    offer = await fleet.resolve(optional(request.asked, "model", str), request.dialect.kind, request.allowed)
+    request.observation.resolved(offer.name)
+    reading = _read(request, offer)
+    admitted = Admitted(
+        **request.carried(),
+        offer=offer,
+        model=offer.base or offer,
+        reading=reading,
+        prefix=marks(reading.parts, request.owner),
+        contract=None,
+        unfit=frozenset(),
+    )
+    failover.admit(admitted)
+    return admitted
 
 
-def read(job: Job) -> None:
-    dialect, body = job.request.dialect, job.request.body | {"model": job.model.name}
-    own, base = job.offer.settings, job.model.settings
+def refuse_closed(request: Admitted) -> None:
+    """Refuses what the config has not opened."""
+    reading, opened, model = request.reading, request.settings.open, request.model.settings
+    if "media_urls" not in opened and not all(url.startswith("data:") for url in reading.media):
+        raise invalid("media must be sent inline as a `data:` URL; the gateway fetches nothing", "messages")
+    if reading.body.get("lora") and "lora" not in opened:
+        raise GatewayError(Code.FORBIDDEN, "`lora` is closed; add it to `open` in the config", param="lora")
+    refuse_extra_params(reading.body)
+    # Without a folder of the model's own, it would reach into the prompt cache's.
+    moves_slot = request.dialect.api == "slots" and request.dialect.method == "POST"
+    if moves_slot and not (model.urls or flags.has(model.args, [SAVE_PATH])):
+        raise GatewayError(Code.UNSUPPORTED_BY_BACKEND, f"this needs {SAVE_PATH} in the model's `args`")
+
+
+async def check_constraints(failover: Failover, checker: Checker, request: Admitted) -> Admitted:
+    model, reading, found = request.model, request.reading, request.reading.constraints
+    triggered = not _TRIGGERS.isdisjoint(reading.body)
+    if not (model.settings.checked and (found.tools or found or triggered)):
+        return request
+    if not model.identity and (found.grammar or triggered):
+        await failover.wait_for_replica(request)  # a remote server's build is known only once it has answered
+    target = Target(model.identity, model.library, model.n_vocab, partial(failover.ask, request))
+    return replace(request, contract=await contract_for(checker, request, reading, target))
+
+
+async def contract_for(checker: Checker, request: Request, reading: Reading, target: Target) -> Contract:
+    target, limit = replace(target, owner=request.owner), request.settings.limits.constraint
+    contract = await checker.admit(reading.body, reading.constraints, target, limit)
+    if isinstance(request.dialect, Generative):
+        contract = await checker.ban_hidden_tokens(contract, reading.body)
+    if relaxed := contract.relaxed:
+        request.reply.headers["X-Gateway-Relaxed"] = header_list(relaxed)
+    return contract
+
+
+def _read(request: Request, offer: Model) -> Reading:
+    model, dialect = offer.base or offer, request.dialect
+    body, own, base = request.asked | {"model": model.name}, offer.settings, model.settings
     if isinstance(dialect, Generative) or dialect.templated:
         if defaults := base.defaults | own.defaults:
             body = presets.with_defaults(body, defaults, dialect.templated)
         if overrides := base.overrides | own.overrides:
             body = presets.with_overrides(body, overrides, dialect.templated)
     if isinstance(dialect, Generative):
-        body = check_parameters(body, all_of_them=job.model.settings.checked)
-    job.reading = dialect.read(body)
-    job.prefix = marks(job.reading.parts, job.owner)
-
-
-def refuse_closed(job: Job) -> None:
-    reading, opened = job.reading, job.settings.open
-    if (
-        reading.media
-        and "media_urls" not in opened
-        and not all(url.startswith("data:") for url in reading.media)
-    ):
-        raise invalid("media must be sent inline as a `data:` URL; the gateway fetches nothing", "messages")
-    if reading.body.get("lora") and "lora" not in opened:
-        raise GatewayError(Code.FORBIDDEN, "`lora` is closed; add it to `open` in the config", param="lora")
-    refuse_extra_params(reading.body)
-
-
-def is_constrained(job: Job) -> bool:
-    found = job.reading.constraints
-    return job.model.settings.checked and bool(
-        found.tools or found or not _TRIGGERS.isdisjoint(job.reading.body)
-    )
-
-
-async def check_constraints(failover: Failover, checker: Checker, job: Job) -> None:
-    model, body, found = job.model, job.reading.body, job.reading.constraints
-    if not model.identity and (found.grammar or not _TRIGGERS.isdisjoint(body)):
-        await failover.wait_for_replica(job)  # a remote server's build is known only once it has answered
-    target = Target(model.identity, model.library, model.n_vocab, partial(failover.ask, job))
-    await admit_constraints(checker, job, target)
-
-
-async def admit_constraints(checker: Checker, job: Job, target: Target) -> None:
-    body, target = job.reading.body, replace(target, owner=job.owner)
-    contract = await checker.admit(body, job.reading.constraints, target, job.settings.limits.constraint)
-    if isinstance(job.request.dialect, Generative):
-        contract = await checker.ban_hidden_tokens(contract, body)
-    if relaxed := contract.relaxed:
-        job.headers["X-Gateway-Relaxed"] = header_list(relaxed)
-    job.contract = contract
-
-
-def prepare_body(job: Job) -> None:
-    given = _given(job, job.reading)
-    job.body = prepare(given)
-    edited = job.body.get("messages") is not job.reading.body.get("messages")
-    if edited and (changes := adaptations(given)):
-        job.headers["X-Gateway-Adapted"] = header_list(changes)
-
-
-def prepared(job: Job, reading: Reading) -> Json:
-    return prepare(_given(job, reading))
-
-
-def _given(job: Job, reading: Reading) -> Given:
-    return Given(job.request, reading, job.model.settings, job.capabilities, job.contract)
-
-
-def keep_body(job: Job) -> None:
-    """For a backend that prepares requests itself."""
-    job.body = job.reading.body
+        body = check_parameters(body, all_of_them=base.checked)
+    return dialect.read(body)

@@ -12,8 +12,8 @@ from gateway.core.errors import Code, GatewayError
 from gateway.core.share import Share
 from gateway.core.types import Json
 from gateway.dialects.conversation import MANY_MESSAGES
-from gateway.request.job import Job
 from gateway.request.rendering import loops
+from gateway.request.stages import Admitted
 
 T = TypeVar("T")
 LONG_TEXT = 256 * 1024
@@ -23,11 +23,11 @@ class Chores:
     def __init__(self) -> None:
         self._share = Share((os.cpu_count() or 1) // 2 + 1)
 
-    async def run(self, job: Job, body: Json, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def run(self, request: Admitted, body: Json, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """`work` sends `body` to a backend. If that is costly, it takes its turn and keeps it to the end."""
-        if not _is_costly(job, body):
+        if not _is_costly(request, body):
             return await work()
-        key, settings = job.request.sender.key, job.settings
+        key, settings = request.sender.key, request.settings
         if not await self._share.take_within(key, 1, settings.limits.queue, settings.timeouts.queue):
             raise GatewayError(Code.QUEUE_FULL, "too many long prompts wait to be counted", retry_after=1)
         task = asyncio.create_task(work())
@@ -38,9 +38,9 @@ class Chores:
             await asyncio.gather(task, return_exceptions=True)
 
 
-def _is_costly(job: Job, body: Json) -> bool:
+def _is_costly(request: Admitted, body: Json) -> bool:
     """Raises `request_too_large` for what would take so long that its backend would seem to hang."""
-    if job.request.dialect.templated and "messages" in body:
+    if request.dialect.templated and "messages" in body:
         (rounds := loops(body)).check()
         return max(rounds) > MANY_MESSAGES
     return isinstance(text := body.get("content"), list | str) and len(text) > LONG_TEXT

@@ -1,20 +1,23 @@
 """From a request to the body that its backend gets. Pure: each edit takes a body and gives a body."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 import orjson
 
+from gateway.checks.contract import Contract
 from gateway.checks.parameters import with_banned
 from gateway.config import flags
 from gateway.config.settings import ModelSettings
 from gateway.core.capabilities import Capabilities
 from gateway.core.edits import replaced, without
+from gateway.core.sender import Sender
 from gateway.core.types import Json
 from gateway.dialects import repairs, thinking, tool_schemas
-from gateway.dialects.base import Generative, Reading, limit_left
-from gateway.request.request import Request
-from gateway.checks.contract import Contract
+from gateway.dialects.base import Dialect, Generative, Reading, limit_left
+from gateway.request.stages import Admitted
+from gateway.wire.headers import header_list
 
 _ANY_SEED = (-1, 2**32 - 1)
 _WINDOWS = ("repeat_last_n", "dry_penalty_last_n")  # where -1 means the whole context
@@ -23,7 +26,8 @@ _WINDOWS = ("repeat_last_n", "dry_penalty_last_n")  # where -1 means the whole c
 class Given(NamedTuple):
     """All that an edit may look at."""
 
-    request: Request
+    dialect: Dialect
+    sender: Sender
     reading: Reading
     settings: ModelSettings
     capabilities: Capabilities
@@ -32,7 +36,7 @@ class Given(NamedTuple):
 
 def limit(body: Json, given: Given) -> Json:
     """States the limit that will hold, where a resume can see it and under a name that every build reads."""
-    dialect = given.request.dialect
+    dialect = given.dialect
     if not isinstance(dialect, Generative):
         return body
     if (most := dialect.max_tokens(body)) is None:
@@ -45,7 +49,7 @@ def limit(body: Json, given: Given) -> Json:
 
 def ranges(body: Json, given: Given) -> Json:
     """Spells out values that clients have long sent, and that newer builds refuse as out of range."""
-    if not isinstance(dialect := given.request.dialect, Generative):
+    if not isinstance(dialect := given.dialect, Generative):
         return body
     whole = {key: given.capabilities.n_ctx for key in _WINDOWS if body.get(key) == -1}
     endless = {key: -1 for key in dialect.limit_keys if body.get(key) == -2}  # until the context is full
@@ -56,7 +60,7 @@ def ranges(body: Json, given: Given) -> Json:
 
 def seed(body: Json, given: Given) -> Json:
     """A replay can repeat an answer only if it has the same seed, so every answer gets one."""
-    if not isinstance(given.request.dialect, Generative):
+    if not isinstance(given.dialect, Generative):
         return body
     chosen = given.capabilities.seed if body.get("seed") is None else body["seed"]
     if chosen is not None and chosen not in _ANY_SEED:
@@ -64,12 +68,12 @@ def seed(body: Json, given: Given) -> Json:
     prompts = given.reading.prompts
     if len(prompts) > 1 and len({orjson.dumps(each.value) for each in prompts}) < len(prompts):
         return body  # one seed would give each copy of a prompt the same answer
-    return body | {"seed": given.request.sender.seed}
+    return body | {"seed": given.sender.seed}
 
 
 def history(body: Json, given: Given) -> Json:
     """Changes what the template would refuse or lose."""
-    if not given.request.dialect.templated:
+    if not given.dialect.templated:
         return body
     messages, changes = repairs.repaired(body["messages"], _repairs(given))
     return body | {"messages": messages} if changes else body
@@ -77,7 +81,7 @@ def history(body: Json, given: Given) -> Json:
 
 def reasoning(body: Json, given: Given) -> Json:
     """Under a grammar the model does not reason, or the grammar would hold for the thought instead."""
-    if not given.request.dialect.templated:
+    if not given.dialect.templated:
         return body
     habits, found = given.capabilities.habits, given.reading.constraints
     body = thinking.with_arguments(body, habits)
@@ -126,16 +130,18 @@ EDITS: tuple[Callable[[Json, Given], Json], ...] = (
 )
 
 
-def prepare(given: Given) -> Json:
-    body = given.reading.body
-    for edit in EDITS:
-        body = edit(body, given)
+def prepared_body(request: Admitted, reading: Reading, capabilities: Capabilities) -> Json:
+    """The body for a reading of this request. The reply's headers name what its history needed."""
+    given = Given(
+        request.dialect, request.sender, reading, request.model.settings, capabilities, request.contract
+    )
+    body = reduce(lambda body, edit: edit(body, given), EDITS, reading.body)
+    request.reply.headers.pop("X-Gateway-Adapted", None)
+    if body.get("messages") is not reading.body.get("messages") and (
+        changes := repairs.repaired(reading.body["messages"], _repairs(given))[1]
+    ):
+        request.reply.headers["X-Gateway-Adapted"] = header_list(changes)
     return body
-
-
-def adaptations(given: Given) -> list[str]:
-    """The names of the repairs that `history` makes."""
-    return repairs.repaired(given.reading.body["messages"], _repairs(given))[1]
 
 
 def _repairs(given: Given) -> frozenset[str]:

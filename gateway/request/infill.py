@@ -11,12 +11,13 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from gateway.config import flags
+from gateway.core.capabilities import Capabilities
 from gateway.core.edits import without
 from gateway.core.errors import Code, GatewayError
-from gateway.dialects.base import AskBackend
+from gateway.dialects.base import AskBackend, Reading
 from gateway.dialects.completions import Infill, Native
 from gateway.request.leasing.failover import Failover
-from gateway.request.job import Job
+from gateway.request.stages import Admitted
 
 DEFAULT_BATCH = 2048
 _CHUNK = {"filename": "~F~", "text": "~T~"}
@@ -42,13 +43,17 @@ class InfillPrompts:
         self._failover = failover
         self._frames: LRUCache[object, Frame] = LRUCache(256)
 
-    def is_needed(self, job: Job) -> bool:
-        is_infill = isinstance(job.request.dialect, Infill) and "input_prefix" in job.reading.body
-        return is_infill and job.capabilities.lowered_batch
+    def is_needed(self, request: Admitted, replica: Capabilities) -> bool:
+        is_infill = isinstance(request.dialect, Infill) and "input_prefix" in request.reading.body
+        return is_infill and replica.lowered_batch
 
-    async def build(self, job: Job) -> None:
-        ask, body, args = partial(self._failover.ask, job), job.reading.body, job.model.settings.args
-        if (frame := self._frames.get(key := (job.model.identity, *args))) is None:
+    async def read(self, request: Admitted, replica: Capabilities) -> Reading:
+        ask, body, args = (
+            partial(self._failover.ask, request),
+            request.reading.body,
+            request.model.settings.args,
+        )
+        if (frame := self._frames.get(key := (request.model.identity, *args))) is None:
             frame = self._frames[key] = await _learn_frame(ask)
         files: list[int | str] = [*frame.before_files]
         for chunk in body.get("input_extra") or ():
@@ -60,11 +65,11 @@ class InfillPrompts:
 
         prefix = prefix[-3 * DEFAULT_BATCH // 4 :] + typed
         suffix = suffix[: max(DEFAULT_BATCH // 4 - 2 - len(typed), 0)]
-        room = job.capabilities.n_ctx - DEFAULT_BATCH - 2 * (flags.number(args, flags.MAX_TOKENS) or -1)
+        room = replica.n_ctx - DEFAULT_BATCH - 2 * (flags.number(args, flags.MAX_TOKENS) or -1)
         first, second = (suffix, prefix) if frame.suffix_first else (prefix, suffix)
         prompt = (extra[-room:] if room > 0 else []) + frame.opening + first + frame.between + second
         rest = without(body, "input_prefix", "input_suffix", "input_extra")
-        job.reading = Native().read(rest | {"prompt": prompt + frame.closing})
+        return Native().read(rest | {"prompt": prompt + frame.closing})
 
 
 async def _learn_frame(ask: AskBackend) -> Frame:

@@ -13,163 +13,164 @@ from gateway.core.types import Json
 from gateway.dialects.base import Dialect, Generative, Prompt
 from gateway.dialects.chat import Chat
 from gateway.dialects.conversation import MAX_MESSAGES, media_of
-from gateway.request.admission import prepare_body
-from gateway.request.admission import prepared
-from gateway.request.chores import Chores
-from gateway.request.leasing.failover import Failover
-from gateway.request.images import ImageCounts
-from gateway.request.job import Job
-from gateway.pipeline.pipeline import Phase
 from gateway.fleet.prefix import marks
-from gateway.request.counting import Measure
-from gateway.request.counting import PromptCounts
-from gateway.request.rendering import LEAST_BYTES
-from gateway.request.rendering import loops
+from gateway.request.chores import Chores
+from gateway.request.counting import Measure, PromptCounts
+from gateway.request.edits import prepared_body
+from gateway.request.images import ImageCounts
+from gateway.request.leasing.failover import Failover
+from gateway.request.rendering import LEAST_BYTES, loops
+from gateway.request.stages import Prepared
 
 
 class Length:
+    """Holds prompts against the context, and remembers the counts of those that were served."""
+
     def __init__(self, failover: Failover, chores: Chores) -> None:
         self._failover, self._chores = failover, chores
         self._counts, self._images = PromptCounts(), ImageCounts()
 
-    def count(self, job: Job) -> Awaitable[None] | None:
-        """Finds the replicas that the request fits. Raises `context_length_exceeded` if there is none."""
-        bounds = [self._bound(job, prompt) for prompt in job.reading.prompts]
-        if None in bounds:
-            return self._count(job)
-        job.tokens = sum(filter(None, bounds))
-        return None
+    async def fit(self, request: Prepared) -> tuple[Prepared, int, set[str]]:
+        """The request, shortened if it may be; the most tokens of its prompts; and the replicas too small.
 
-    async def _count(self, job: Job) -> None:
-        reading, reserve = job.reading, _reserve(job)
-        if reading.media and _has_media(job) and not (_must_count_media(job) or _too_many_messages(job)):
-            sizes = [job.capabilities.n_ctx - reserve]  # the backend will refuse it if need be
+        Raises `context_length_exceeded` if all are.
+        """
+        bounds, reserve = (
+            [self._bound(request, prompt) for prompt in request.reading.prompts],
+            _reserve(request),
+        )
+        if None not in bounds:
+            return request, sum(filter(None, bounds)), set()
+        media = request.reading.media and _has_media(request)
+        if media and not (_must_count_media(request) or _too_many_messages(request)):
+            sizes = [request.capabilities.n_ctx - reserve]  # the backend will refuse it if need be
         else:
-            sizes = await self._sizes(job)
+            request, sizes = await self._sizes(request)
         needed = max(sizes, default=0) + reserve
-        if small := [address for address, each in job.replicas.items() if each.n_ctx < needed]:
-            job.unfit = job.unfit.union(small)
-        job.tokens = sum(sizes)
+        return (
+            request,
+            sum(sizes),
+            {address for address, each in request.replicas.items() if each.n_ctx < needed},
+        )
 
-    async def report(self, job: Job) -> None:
+    async def report(self, request: Prepared) -> bytes:
         """Answers a request for a count, which may exceed the context."""
-        tokens, _ = await self._measure(job, Chat(), sys.maxsize).count(job.body, Prompt("messages", 0))
-        job.response = orjson.dumps({"input_tokens": tokens})
+        tokens, _ = await self._measure(request, Chat(), sys.maxsize).count(
+            request.body, Prompt("messages", 0)
+        )
+        return orjson.dumps({"input_tokens": tokens})
 
-    def learning(self, answer: Phase) -> Phase:
+    async def learning(self, request: Prepared, answering: Awaitable[bytes]) -> bytes:
         """Learns from an answer what its prompt really took, or from a refusal a limit that was hidden."""
+        try:
+            response = await answering
+        except GatewayError as error:
+            raise _reworded(request, error) if error.details.get("untranslated") else error from None
+        usage, reading = request.observation.record.usage, request.reading
+        if usage and reading.prompts and reading.prompts[0].templated and not reading.media:
+            self._counts.note(request.model.identity, request.prefix, usage.prompt)
+        return response
 
-        async def run(job: Job) -> None:
-            try:
-                if waiting := answer(job):
-                    await waiting
-            except GatewayError as error:
-                raise _reworded(job, error) if error.details.get("untranslated") else error from None
-            usage, reading = job.observation.record.usage, job.reading
-            if usage and reading.prompts and reading.prompts[0].templated and not reading.media:
-                self._counts.note(job.model.identity, job.prefix, usage.prompt)
-
-        return run
-
-    def _measure(self, job: Job, dialect: Dialect, most: int) -> Measure:
-        ask, overflows_at = partial(self._ask, job), job.capabilities.overflows_at
-        if not (job.reading.media and dialect.templated):
+    def _measure(self, request: Prepared, dialect: Dialect, most: int) -> Measure:
+        ask, overflows_at = partial(self._ask, request), request.capabilities.overflows_at
+        if not (request.reading.media and dialect.templated):
             return Measure(dialect, most, ask)
-        settings = job.model.settings
-        identity = repr((job.model.identity, settings.mmproj, settings.args, job.owner))
+        settings = request.model.settings
+        identity = repr((request.model.identity, settings.mmproj, settings.args, request.owner))
         count = partial(self._images.count, identity=identity, overflows_at=overflows_at, ask=ask)
         return Measure(dialect, most, ask, count)
 
-    async def _ask(self, job: Job, path: str, body: Json) -> Json:
-        return await self._chores.run(job, body, partial(self._failover.ask, job, path, body))
+    async def _ask(self, request: Prepared, path: str, body: Json) -> Json:
+        return await self._chores.run(request, body, partial(self._failover.ask, request, path, body))
 
-    async def _sizes(self, job: Job) -> list[int]:
-        """An upper bound of each prompt's tokens."""
-        most = job.capabilities.n_ctx - _reserve(job)
-        measure = self._measure(job, job.request.dialect, most)
+    async def _sizes(self, request: Prepared) -> tuple[Prepared, list[int]]:
+        """The request as it fits, and an upper bound of each prompt's tokens."""
+        most = request.capabilities.n_ctx - _reserve(request)
+        measure = self._measure(request, request.dialect, most)
         try:
-            return [await self._size(job, measure, prompt) for prompt in job.reading.prompts]
+            return request, [await self._size(request, measure, each) for each in request.reading.prompts]
         except GatewayError as error:
-            truncates = job.model.settings.overflow == "truncate"
-            if not (
-                error.code in (Code.CONTEXT_LENGTH_EXCEEDED, Code.REQUEST_TOO_LARGE)
-                and truncates
-                and await _truncate(job, measure, most)
-            ):
+            too_long = error.code in (Code.CONTEXT_LENGTH_EXCEEDED, Code.REQUEST_TOO_LARGE)
+            truncates = too_long and request.model.settings.overflow == "truncate"
+            if not (truncates and (shorter := await _truncated(request, measure, most))):
                 raise
-        return [await self._size(job, measure, job.reading.prompts[0])]
+        return shorter, [await self._size(shorter, measure, shorter.reading.prompts[0])]
 
-    def _bound(self, job: Job, prompt: Prompt) -> int | None:
+    def _bound(self, request: Prepared, prompt: Prompt) -> int | None:
         """The most tokens that it can have, if that is as good as a count on every replica."""
-        if job.reading.media or _too_many_messages(job):
+        if request.reading.media or _too_many_messages(request):
             return None
-        known, bound = self._counts.bound(job.model.identity, job.prefix)
+        known, bound = self._counts.bound(request.model.identity, request.prefix)
         bound = min(prompt.size, bound or prompt.size)
-        if prompt.templated and bound - known > LEAST_BYTES and loops(job.body).are_too_many:
+        if prompt.templated and bound - known > LEAST_BYTES and loops(request.body).are_too_many:
             return None
-        most = bound + (job.capabilities.template_bytes if prompt.templated else 0) + _reserve(job)
-        for each in job.replicas.values():
-            # Where slots share a cache, a loose bound keeps others waiting.
-            if most > each.n_ctx or (each.shared_kv and bound - known > each.n_ctx // (2 * each.slots)):
+        most = bound + (request.capabilities.template_bytes if prompt.templated else 0) + _reserve(request)
+        for each in request.replicas.values():
+            # Where slots share a cache, a loose bound keeps others waiting until the backend has counted.
+            if most > each.n_ctx or (each.shared_kv and bound - known > each.n_ctx // each.slots):
                 return None
         return bound
 
-    async def _size(self, job: Job, measure: Measure, prompt: Prompt) -> int:
-        if (bound := self._bound(job, prompt)) is not None:
+    async def _size(self, request: Prepared, measure: Measure, prompt: Prompt) -> int:
+        if (bound := self._bound(request, prompt)) is not None:
             return bound
-        widest, reserve = job.capabilities, _reserve(job)
-        tokens, estimated = await measure.count(job.body, prompt)
+        widest, reserve = request.capabilities, _reserve(request)
+        tokens, estimated = await measure.count(request.body, prompt)
         if tokens + reserve > widest.n_ctx:
-            raise overflow(job.model.name, prompt.param, tokens, widest, widest.n_ctx - reserve, estimated)
+            raise overflow(
+                request.model.name, prompt.param, tokens, widest, widest.n_ctx - reserve, estimated
+            )
         return tokens
 
 
-def _reserve(job: Job) -> int:
+def _reserve(request: Prepared) -> int:
     """A prompt for generation must leave room for one token."""
-    return isinstance(job.request.dialect, Generative)
+    return isinstance(request.dialect, Generative)
 
 
-def _too_many_messages(job: Job) -> bool:
-    return job.request.dialect.templated and len(job.body["messages"]) > MAX_MESSAGES
+def _too_many_messages(request: Prepared) -> bool:
+    return request.dialect.templated and len(request.body["messages"]) > MAX_MESSAGES
 
 
-def _has_media(job: Job) -> bool:
+def _has_media(request: Prepared) -> bool:
     """After the history was repaired."""
-    return not job.request.dialect.templated or any(map(media_of, job.body["messages"]))
+    return not request.dialect.templated or any(map(media_of, request.body["messages"]))
 
 
-def _must_count_media(job: Job) -> bool:
+def _must_count_media(request: Prepared) -> bool:
     """That takes a slot for a moment, so it is done only where more than a refusal depends on it."""
-    widest = job.capabilities
-    if not (job.request.dialect.templated and widest.vision):
+    widest = request.capabilities
+    if not (request.dialect.templated and widest.vision):
         return False
-    unequal = any(each.n_ctx < widest.n_ctx for each in job.replicas.values())
-    return unequal or widest.shared_kv or job.model.settings.overflow == "truncate"
+    unequal = any(each.n_ctx < widest.n_ctx for each in request.replicas.values())
+    return unequal or widest.shared_kv or request.model.settings.overflow == "truncate"
 
 
-async def _truncate(job: Job, measure: Measure, most: int) -> bool:
-    """Drops the oldest turns, if there are any to drop."""
-    dialect = job.request.dialect
+async def _truncated(request: Prepared, measure: Measure, most: int) -> Prepared | None:
+    """Without its oldest turns, if there are any to drop."""
+    dialect, prepare = request.dialect, partial(prepared_body, request, capabilities=request.capabilities)
     if not isinstance(dialect, Generative):
-        return False
-    room = min(dialect.max_tokens(job.body) or most, most // 4)
-    turns = await measure.turns_to_drop(job.reading.body, partial(prepared, job), room)
-    if not turns or (shorter := dialect.shortened(job.reading.body, turns)) is None:
-        return False
-    job.reading = dialect.read(shorter)
-    job.prefix = marks(job.reading.parts, job.owner)
-    job.headers["X-Gateway-Truncated-Turns"] = str(turns)
-    prepare_body(job)
-    return True
+        return None
+    room = min(dialect.max_tokens(request.body) or most, most // 4)
+    turns = await measure.turns_to_drop(request.reading.body, prepare, room)
+    if not turns or (shorter := dialect.shortened(request.reading.body, turns)) is None:
+        return None
+    reading = dialect.read(shorter)
+    request.reply.headers["X-Gateway-Truncated-Turns"] = str(turns)
+    return replace(
+        request, reading=reading, prefix=marks(reading.parts, request.owner), body=prepare(reading)
+    )
 
 
-def _reworded(job: Job, error: GatewayError) -> GatewayError:
+def _reworded(request: Prepared, error: GatewayError) -> GatewayError:
     """The backend's own refusal in our words. For media, or a hidden limit, it is all there is."""
-    limits, n_ctx, model = job.capabilities, error.details["n_ctx"], job.model
+    limits, n_ctx, model = request.capabilities, error.details["n_ctx"], request.model
     if n_ctx and n_ctx < limits.n_ctx:
         limits = replace(limits, n_ctx=n_ctx)
-        if not _reserve(job) and len(model.settings.urls) == 1:
+        if not _reserve(request) and len(model.settings.urls) == 1:
             model.learn(model.settings.urls[0], limits)  # its physical batch, which no route reports
-    longest = max(job.reading.prompts, key=lambda prompt: prompt.size, default=None)
+    longest = max(request.reading.prompts, key=lambda prompt: prompt.size, default=None)
     param = longest.param if longest else "prompt"
-    return overflow(model.name, param, error.details["n_prompt_tokens"], limits, limits.n_ctx - _reserve(job))
+    return overflow(
+        model.name, param, error.details["n_prompt_tokens"], limits, limits.n_ctx - _reserve(request)
+    )

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.config.load import Sources
-from gateway.config.units import Budget, Period
 from gateway.accounts import report
 from gateway.accounts.book import Row
 from gateway.accounts.ledger import Ledger
 from gateway.accounts.windows import window_at
+from gateway.config.load import Sources
+from gateway.config.units import Budget, Period
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.observer import Record
 from tests.support.answers import chat

@@ -9,11 +9,11 @@ import sqlite3
 
 import pytest
 
+from gateway.accounts import sharing
+from gateway.accounts.book import COUNTS
 from gateway.cli import usage as usage_command
 from gateway.cli.main import main
 from gateway.config.settings import Settings
-from gateway.accounts import sharing
-from gateway.accounts.book import COUNTS
 from tests.support.answers import chat
 from tests.support.cluster import SECRET, front_config
 from tests.support.models.puppet import puppet_model

@@ -5,9 +5,8 @@ import json
 import pytest
 from aiohttp import web
 
+from gateway.answer.splice import CallSplice, Diverged
 from gateway.dialects.chat import Chat
-from gateway.answer.splice import CallSplice
-from gateway.answer.splice import Diverged
 from tests.support.answers import TOOLS, Answer, chat
 from tests.support.scripted import chunk, text
 from tests.support.served import Served

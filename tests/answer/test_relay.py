@@ -3,13 +3,12 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.core.usage import Usage
-from gateway.dialects.chat import Chat
 from gateway.answer.holding import Holding
 from gateway.answer.progress import Progress
-from gateway.answer.relay import Gatherer
-from gateway.answer.relay import Relay
+from gateway.answer.relay import Gatherer, Relay
 from gateway.answer.splice import Splice
+from gateway.core.usage import Usage
+from gateway.dialects.chat import Chat
 from gateway.wire import sse
 from gateway.wire.spool import Spool
 from tests.support.scripted import chunk, text, whole

@@ -5,8 +5,7 @@ import contextlib
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.answer.stopper import Stopped
-from gateway.answer.stopper import Stopper
+from gateway.answer.stopper import Stopped, Stopper
 
 TEXTS = st.lists(st.text("ab", min_size=1, max_size=3), min_size=1, max_size=6)
 

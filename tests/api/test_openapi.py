@@ -4,8 +4,7 @@ import jsonschema
 import pytest
 from openapi_spec_validator import OpenAPIV31SpecValidator
 
-from gateway.api.routes.openapi_bodies import BODIES
-from gateway.api.routes.openapi_bodies import QUERIES
+from gateway.api.routes.openapi_bodies import BODIES, QUERIES
 from tests.support.served import Served
 
 NEEDS_A_CODE_MODEL = "/infill"

@@ -12,8 +12,8 @@ from gateway.app import Gateway
 from gateway.config.load import Sources
 from gateway.config.settings import Settings
 from tests.support.answers import chat
-from tests.support.node import node, until
 from tests.support.models.puppet import puppet_model
+from tests.support.node import node, until
 from tests.support.scripted import Scripted, metric, text, whole
 
 PATH = "/v1/chat/completions"

@@ -6,8 +6,7 @@ import itertools
 import pytest
 
 from gateway.backend.backend import rule_out_a_hang
-from gateway.backend.http import AlreadyHung
-from gateway.backend.http import Endpoint
+from gateway.backend.http import AlreadyHung, Endpoint
 from tests.support.answers import chat
 from tests.support.scripted import HANG, Scripted, eventually, text, whole
 

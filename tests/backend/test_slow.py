@@ -14,9 +14,8 @@ import pytest
 from tests.support.answers import chat, read
 from tests.support.bare_server import bare_server
 from tests.support.models.puppet import puppet_model
+from tests.support.models.vision import png_url, vision_model
 from tests.support.served import CHAT, EMBED, ONE_THREAD, Served, until
-from tests.support.models.vision import png_url
-from tests.support.models.vision import vision_model
 
 PATH, STALL = "/v1/chat/completions", 2
 LONG = chat("word " * 300, max_tokens=1)

@@ -8,17 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from gateway.core.capabilities import Capabilities
-from gateway.backend.meter import ProcessMeter
 from gateway.backend.backend import Backend
-from gateway.backend.http import Endpoint
-from gateway.backend.http import Stalled
-from gateway.backend.pace import MARGIN
-from gateway.backend.pace import Pace
-from gateway.backend.pace import Work
+from gateway.backend.http import Endpoint, Stalled
+from gateway.backend.meter import ProcessMeter
+from gateway.backend.pace import MARGIN, Pace, Work
 from gateway.backend.silence import Silence
 from gateway.backend.slots import read_slots
 from gateway.backend.watchdog import Watchdog
+from gateway.core.capabilities import Capabilities
 from tests.support.answers import chat
 from tests.support.scripted import CUT, Scripted, eventually, text, whole
 

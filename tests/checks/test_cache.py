@@ -3,9 +3,9 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from gateway.core.errors import Code, GatewayError, invalid
 from gateway.checks.cache import VerdictCache
 from gateway.checks.sandbox.sandbox import SandboxExceeded
+from gateway.core.errors import Code, GatewayError, invalid
 
 
 def caused_by(cause: Exception) -> GatewayError:

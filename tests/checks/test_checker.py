@@ -2,13 +2,12 @@
 
 import pytest
 
-from gateway.dialects.answer import Choice
 from gateway.checks.cache import VerdictCache
 from gateway.checks.checker import Checker
 from gateway.checks.contract import Contract
 from gateway.checks.grammars import Target
-from gateway.checks.sandbox.sandbox import Caps
-from gateway.checks.sandbox.sandbox import Sandbox
+from gateway.checks.sandbox.sandbox import Caps, Sandbox
+from gateway.dialects.answer import Choice
 
 
 async def is_cut(contract, text, stops, caps=None):

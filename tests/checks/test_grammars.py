@@ -13,16 +13,15 @@ import aiohttp
 import pytest
 import pytest_asyncio
 
+from gateway.checks.cache import VerdictCache
 from gateway.checks.gbnf import lexer, matches
 from gateway.checks.gbnf.hazards import check_structure
 from gateway.checks.gbnf.outline import Outline
 from gateway.checks.gbnf.parser import parse
-from gateway.core.errors import Code, GatewayError, invalid
-from gateway.checks.cache import VerdictCache
-from gateway.checks.grammars import Grammars
-from gateway.checks.grammars import Target
+from gateway.checks.grammars import Grammars, Target
 from gateway.checks.sandbox.libllama import accepts
 from gateway.checks.sandbox.sandbox import Sandbox
+from gateway.core.errors import Code, GatewayError, invalid
 from gateway.library.store import Store
 from tests.support.grammars import damaged, hazardous, ladder
 

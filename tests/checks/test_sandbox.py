@@ -7,11 +7,8 @@ from contextlib import asynccontextmanager
 import psutil
 import pytest
 
+from gateway.checks.sandbox.sandbox import ASKER, Caps, Sandbox, SandboxExceeded
 from gateway.core.errors import GatewayError
-from gateway.checks.sandbox.sandbox import ASKER
-from gateway.checks.sandbox.sandbox import Caps
-from gateway.checks.sandbox.sandbox import Sandbox
-from gateway.checks.sandbox.sandbox import SandboxExceeded
 from tests.support import sandboxed
 
 

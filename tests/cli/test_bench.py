@@ -9,9 +9,8 @@ from types import SimpleNamespace
 import orjson
 import pytest
 
-from gateway.cli import bench
+from gateway.cli import bench, status
 from gateway.cli.serving import serve
-from gateway.cli import status
 from gateway.config.load import Sources
 from gateway.core.model import Card, Kind
 from gateway.core.status import EngineStatus, FleetStatus, ModelStatus, ReplicaStatus, Speeds, State

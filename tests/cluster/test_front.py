@@ -7,11 +7,11 @@ import pytest
 from aiohttp import web
 
 from gateway.app import Gateway
+from gateway.cluster import polling
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.status import State
-from gateway.cluster import polling
-from gateway.node.scheduling.entities import Demand
+from gateway.fleet.demand import Demand
 from tests.support.cluster import SECRET, front_config
 
 pytestmark = pytest.mark.timeout(60)

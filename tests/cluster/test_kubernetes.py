@@ -11,16 +11,13 @@ from pathlib import Path
 import pytest
 import yaml
 
+from gateway.cluster import kubernetes
 from gateway.config.settings import Kubernetes
 from gateway.core.status import State
-from gateway.cluster import kubernetes
 from tests.support.answers import chat, stream
 from tests.support.cluster import node, served_by, states
-from tests.support.services.kube import READY
-from tests.support.services.kube import TERMINATING
-from tests.support.services.kube import UNREADY
-from tests.support.services.kube import ControlPlane
 from tests.support.served import Served, until
+from tests.support.services.kube import READY, TERMINATING, UNREADY, ControlPlane
 
 CHART = Path(__file__).parents[2] / "deploy" / "helm" / "llama-gateway"
 NAMESPACE, ACCOUNT = "inference", "llama-gateway-front"

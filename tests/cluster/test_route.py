@@ -4,10 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.cluster.route import LOAD_BOUND
-from gateway.cluster.route import Candidates
-from gateway.cluster.route import route
-from gateway.cluster.route import seed
+from gateway.cluster.route import LOAD_BOUND, Candidates, route, seed
 
 KEYS = [seed(b"conversation %d" % number) for number in range(4000)]
 MODEL = seed(b"chat")

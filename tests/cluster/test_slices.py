@@ -1,7 +1,7 @@
 import pytest
 
-from gateway.core.status import State
 from gateway.cluster.slices import nodes_in
+from gateway.core.status import State
 
 PORTS = [{"name": "metrics", "port": 9090}, {"name": "http", "port": 8080}]
 

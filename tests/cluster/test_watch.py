@@ -6,8 +6,8 @@ import json
 import pytest
 from aiohttp import web
 
-from gateway.config.settings import Kubernetes
 from gateway.cluster import kubernetes
+from gateway.config.settings import Kubernetes
 from tests.support.services.kube import write_kubeconfig
 
 pytestmark = pytest.mark.timeout(60)

@@ -5,12 +5,10 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.console.browsing import ODD_NAME, opened, use_key, view
 from tests.support.models.hollow import hollow_model
-from tests.support.services.hub import Hub
+from tests.support.models.puppet import SMALL_TALK, puppet, puppet_model
 from tests.support.pretend import Gpus
-from tests.support.models.puppet import SMALL_TALK
-from tests.support.models.puppet import puppet
-from tests.support.models.puppet import puppet_model
 from tests.support.served import Served, chat_model
+from tests.support.services.hub import Hub
 from tests.support.templates import OWN, model_with
 
 QUIET = [

@@ -12,10 +12,10 @@ import pytest
 import yaml
 
 from gateway.accounts.access import Access
+from gateway.accounts.book import default_folder
 from gateway.cli.main import build_parser, main
 from gateway.config.load import ENV_PREFIX, Sources
 from gateway.config.settings import Timeouts
-from gateway.accounts.book import default_folder
 from gateway.library.store import default_root
 from tests.chaos.neighbour import MEMORY_BOUND
 from tests.support.served import Served

@@ -13,8 +13,8 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from tests.support.services.npm import installed
 from tests.support.served import Served
+from tests.support.services.npm import installed
 from tests.support.templates import OWN, REAL, SHOW_PROMPTS, model_with
 
 KEY = "agents-key"

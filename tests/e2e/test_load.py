@@ -4,10 +4,9 @@ import httpx
 import pytest
 
 from tests.support.cluster import SECRET, front_config
-from tests.support.services.hub import Hub
-from tests.support.models.puppet import SMALL_TALK
-from tests.support.models.puppet import puppet
+from tests.support.models.puppet import SMALL_TALK, puppet
 from tests.support.served import Served, chat_model, until
+from tests.support.services.hub import Hub
 
 KEYS = [{"name": "ops", "key": "ops-key", "admin": True}, {"name": "app", "key": "app-key"}]
 

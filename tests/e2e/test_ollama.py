@@ -10,9 +10,9 @@ import pytest
 from pydantic import BaseModel, Field
 
 from tests.support.answers import RECITAL
-from tests.support.services.hub import Hub
 from tests.support.models.puppet import puppet_model
 from tests.support.served import EMBED, ONE_THREAD, Served, chat_model, until
+from tests.support.services.hub import Hub
 
 GREEDY = {"temperature": 0, "num_predict": 8}
 HELLO = [{"role": "user", "content": "Say hello."}]

@@ -11,9 +11,7 @@ import pytest
 
 from tests.support.answers import TOOLS, chat, read
 from tests.support.apis import ask
-from tests.support.models.puppet import SMALL_TALK
-from tests.support.models.puppet import puppet
-from tests.support.models.puppet import puppet_model
+from tests.support.models.puppet import SMALL_TALK, puppet, puppet_model
 from tests.support.served import Served, chat_model, until
 
 CHAT = "/v1/chat/completions"

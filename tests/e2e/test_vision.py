@@ -3,12 +3,8 @@
 import pytest
 
 from tests.support.answers import read
+from tests.support.models.vision import QUESTION, VISION, png_base64, png_url, vision_model
 from tests.support.served import Served, until
-from tests.support.models.vision import QUESTION
-from tests.support.models.vision import VISION
-from tests.support.models.vision import png_base64
-from tests.support.models.vision import png_url
-from tests.support.models.vision import vision_model
 
 CHAT = "/v1/chat/completions"
 GREEDY = {"model": "eyes", "temperature": 0}

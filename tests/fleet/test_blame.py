@@ -2,11 +2,8 @@ import signal
 
 import pytest
 
-from gateway.fleet.blame import Cause
-from gateway.fleet.blame import Fault
-from gateway.fleet.blame import Suspects
-from gateway.fleet.blame import cause_of_exit
 from gateway.core.bucket import Bucket
+from gateway.fleet.blame import Cause, Fault, Suspects, cause_of_exit
 
 
 def test_sharing_a_failed_backend_leads_to_isolation_but_never_to_quarantine():

@@ -8,12 +8,10 @@ import pytest
 
 from gateway.cli.main import main
 from gateway.core.errors import GatewayError
-from gateway.library.engines import inventory
-from gateway.library.engines import source
+from gateway.library.engines import inventory, source
 from gateway.library.engines.build import build
 from gateway.library.store import Store
-from tests.library.release_site import ReleaseSite
-from tests.library.release_site import tar
+from tests.library.release_site import ReleaseSite, tar
 
 PROJECT = {
     "CMakeLists.txt": """

@@ -8,12 +8,9 @@ from gateway.core.errors import GatewayError
 from gateway.library.models import download
 from gateway.library.models.container import read_container
 from gateway.library.models.convert.recipe import Unconvertible
-from gateway.library.models.convert.write import choose_recipe
-from gateway.library.models.convert.write import write_gguf
+from gateway.library.models.convert.write import choose_recipe, write_gguf
 from gateway.library.models.hub import Revision
-from tests.library.samples import bert_checkpoint
-from tests.library.samples import idefics_checkpoint
-from tests.library.samples import llama_checkpoint
+from tests.library.samples import bert_checkpoint, idefics_checkpoint, llama_checkpoint
 
 CLASSIFIER = {"architectures": ["BertForSequenceClassification"]}
 

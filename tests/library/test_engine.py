@@ -6,9 +6,7 @@ import pytest
 from gateway.core.errors import GatewayError
 from gateway.core.status import EngineStatus
 from gateway.library.engines import advice
-from gateway.library.engines.gpu import Gpu
-from gateway.library.engines.gpu import detect_gpus
-from gateway.library.engines.gpu import variants_for
+from gateway.library.engines.gpu import Gpu, detect_gpus, variants_for
 
 
 def write(path, text=""):

@@ -11,15 +11,13 @@ import pytest
 from gateway.config.settings import ModelSettings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Progress
-from gateway.library.models.files import fetch_files
+from gateway.library.lock import locked
 from gateway.library.models.download import download
+from gateway.library.models.files import fetch_files
 from gateway.library.models.header import read_card
 from gateway.library.models.hub import Revision
-from gateway.library.lock import locked
-from gateway.library.store import HeaderStore
-from gateway.library.store import Store
-from tests.library.samples import llama_checkpoint
-from tests.library.samples import write_model
+from gateway.library.store import HeaderStore, Store
+from tests.library.samples import llama_checkpoint, write_model
 from tests.support.models.puppet import puppet_model
 from tests.support.served import Served
 

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from gateway.core.errors import GatewayError
 from gateway.core.model import Card, Kind
 from gateway.library.models import ggml
-from gateway.library.models.header import read_card
-from gateway.library.models.header import read_model
+from gateway.library.models.header import read_card, read_model
 from tests.library.samples import write_model
 
 SHAPE = {

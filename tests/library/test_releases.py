@@ -15,14 +15,10 @@ from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
 from gateway.library.engines import install
 from gateway.library.engines.advice import assess
-from gateway.library.engines.assets import Machine
-from gateway.library.engines.assets import candidates
+from gateway.library.engines.assets import Machine, candidates
 from gateway.library.engines.gpu import Gpu
 from gateway.library.store import Store
-from tests.library.release_site import GPU
-from tests.library.release_site import ReleaseSite
-from tests.library.release_site import server
-from tests.library.release_site import tar
+from tests.library.release_site import GPU, ReleaseSite, server, tar
 
 ARCH = {"x86_64": "x64"}.get(platform.machine(), "arm64")
 PLAIN = f"{'macos' if platform.system() == 'Darwin' else 'ubuntu'}-{ARCH}"

@@ -1,9 +1,7 @@
 import pytest
 
 from gateway.core.errors import GatewayError
-from gateway.library.models.source import HubSource
-from gateway.library.models.source import pick_files
-from gateway.library.models.source import projector_for
+from gateway.library.models.source import HubSource, pick_files, projector_for
 
 SPLIT = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
 FILES = [

@@ -3,8 +3,7 @@
 import pytest
 
 from gateway.config.settings import ModelSettings
-from gateway.node.abilities import abilities
-from gateway.node.abilities import given_template
+from gateway.node.abilities import abilities, given_template
 from tests.support.models.puppet import puppet_model
 from tests.support.served import ONE_THREAD, Served
 

@@ -6,9 +6,9 @@ import pytest
 
 from gateway.app import Gateway
 from gateway.config.settings import Settings
-from gateway.placement import planning
-from gateway.node.catalog import Catalog
 from gateway.library.store import Store
+from gateway.node.catalog import Catalog
+from gateway.placement import planning
 
 
 @pytest.fixture

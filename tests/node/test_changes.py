@@ -9,13 +9,11 @@ import psutil
 import pytest
 from aiohttp import web
 
+from gateway.backend.http import Endpoint
 from gateway.core.model import Kind
 from gateway.node.changes import check_answer
-from gateway.backend.http import Endpoint
 from tests.support.answers import chat, stream
-from tests.support.models.puppet import SMALL_TALK
-from tests.support.models.puppet import puppet
-from tests.support.models.puppet import puppet_model
+from tests.support.models.puppet import SMALL_TALK, puppet, puppet_model
 from tests.support.served import Served, until
 
 CHAT = "/v1/chat/completions"

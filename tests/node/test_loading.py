@@ -8,12 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from gateway.library.answers import Answers
 from gateway.backend.log import buffers
+from gateway.library.answers import Answers
+from tests.support.models.puppet import SMALL_TALK, puppet, puppet_model
 from tests.support.node import command_of, node, until
-from tests.support.models.puppet import SMALL_TALK
-from tests.support.models.puppet import puppet
-from tests.support.models.puppet import puppet_model
 
 
 @pytest.mark.parametrize("in_place", [False, True])

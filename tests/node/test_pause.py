@@ -5,14 +5,12 @@ import random
 import pytest
 
 from gateway.core.sender import Priority
-from gateway.node.scheduling.entities import Capacity
-from gateway.node.scheduling.entities import Demand
-from gateway.node.scheduling.entities import Plan
-from gateway.node.scheduling.entities import Ticket
+from gateway.fleet.demand import Demand
+from gateway.node.scheduling.entities import Capacity, Ticket
 from gateway.node.scheduling.pause import MAX_PAUSES
 from gateway.node.scheduling.queue import STARVED_SECONDS
-from gateway.node.scheduling.scheduler import Rules
-from gateway.node.scheduling.scheduler import Scheduler
+from gateway.node.scheduling.scheduler import Rules, Scheduler
+from gateway.placement.plan import Plan
 
 LOW, NORMAL, HIGH = Priority
 

@@ -7,14 +7,11 @@ import pytest
 
 from gateway.core.errors import Code, GatewayError
 from gateway.core.status import State
-from gateway.node.scheduling.entities import Capacity
-from gateway.node.scheduling.entities import Demand
-from gateway.node.scheduling.entities import Plan
-from gateway.node.scheduling.entities import Ticket
-from gateway.node.scheduling.entities import reserved
+from gateway.fleet.demand import Demand
 from gateway.fleet.prefix import marks
-from gateway.node.scheduling.scheduler import Rules
-from gateway.node.scheduling.scheduler import Scheduler
+from gateway.node.scheduling.entities import Capacity, Ticket, reserved
+from gateway.node.scheduling.scheduler import Rules, Scheduler
+from gateway.placement.plan import Plan
 
 NAMES = "abcd"
 DEVICES = {"gpu0": 10, "gpu1": 8}

@@ -10,8 +10,7 @@ from gateway.library.store import Store
 from tests.support.answers import chat
 from tests.support.apis import APIS, ask
 from tests.support.cluster import SECRET, front_config
-from tests.support.models.puppet import SMALL_TALK
-from tests.support.models.puppet import puppet_model
+from tests.support.models.puppet import SMALL_TALK, puppet_model
 from tests.support.served import CHAT, Served, chat_model, until
 
 SPARE_TALK = "The spare model is the one that speaks here."

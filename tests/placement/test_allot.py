@@ -1,8 +1,7 @@
 import random
 from itertools import combinations
 
-from gateway.placement.allot import Claim
-from gateway.placement.allot import allot
+from gateway.placement.allot import Claim, allot
 
 
 def test_models_that_fit_together_at_their_smallest_still_do_at_their_portions():

@@ -4,9 +4,9 @@ import pytest
 
 from gateway.placement.ini import keys_for_all_models
 from tests.support.models.hybrid import hybrid
+from tests.support.models.puppet import puppet_model
 from tests.support.node import command_of, node
 from tests.support.pretend import Gpus
-from tests.support.models.puppet import puppet_model
 from tests.support.served import EMBED, ONE_THREAD
 
 NGRAMS = "--spec-type ngram-simple "

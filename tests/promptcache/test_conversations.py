@@ -15,12 +15,9 @@ from tests.support.cluster import SECRET, front_config
 from tests.support.conversations import Conversation, filler, kill, reuse_of, saves, unload
 from tests.support.models.hollow import hollow_model
 from tests.support.models.hybrid import hybrid
-from tests.support.models.puppet import SMALL_TALK
-from tests.support.models.puppet import puppet
-from tests.support.models.puppet import puppet_model
+from tests.support.models.puppet import SMALL_TALK, puppet, puppet_model
+from tests.support.models.vision import png_url, vision_model
 from tests.support.served import ONE_THREAD, TOOLS_TEMPLATE, Served, chat_model, until
-from tests.support.models.vision import png_url
-from tests.support.models.vision import vision_model
 
 KEYS = [{"name": "ann", "key": "ann", "admin": True}, {"name": "bob", "key": "bob"}]
 CHAT = "/v1/chat/completions"

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.cluster.holders import Holders
-from gateway.cluster.route import Candidates
-from gateway.cluster.route import to_holder
+from gateway.cluster.route import Candidates, to_holder
 from gateway.promptcache import misses
 from gateway.promptcache.costs import BUDGET_SHARE, FIRST_BUDGET, Costs, guess_copying
 from gateway.promptcache.folder import Label

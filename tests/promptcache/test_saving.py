@@ -5,8 +5,8 @@ import pytest
 from gateway.promptcache.costs import Costs
 from gateway.promptcache.folder import StateFolder
 from tests.support.conversations import filler
-from tests.support.node import node, until
 from tests.support.models.puppet import puppet_model
+from tests.support.node import node, until
 
 
 @pytest.mark.parametrize("shared_kv", [True, False])

@@ -14,7 +14,6 @@ from gateway.core.sender import Sender
 from gateway.dialects.chat import Chat
 from gateway.dialects.completions import Completions
 from gateway.request import edits
-from gateway.request.request import Request
 from tests.e2e.test_cases import expand
 from tests.support.answers import TOOLS, chat
 from tests.support.scripted import CUT, Scripted, text, whole
@@ -46,9 +45,10 @@ EDITED = [
 
 
 def edited(edit, body, dialect=Chat, args=(), **capabilities):
-    request = Request(dialect(), body, Sender("", DRAWN))
     settings = ModelSettings(source="a.gguf", args=args)
-    given = edits.Given(request, request.dialect.read(body), settings, Capabilities(99, 1, **capabilities))
+    given = edits.Given(
+        dialect(), Sender("", DRAWN), dialect().read(body), settings, Capabilities(99, 1, **capabilities)
+    )
     return {key: value for key, value in edit(body, given).items() if body.get(key) != value}
 
 

@@ -4,8 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from gateway.config.settings import Settings
-from gateway.request.presets import with_defaults
-from gateway.request.presets import with_overrides
+from gateway.request.presets import with_defaults, with_overrides
 
 USER, OURS, THEIRS = (
     {"role": role, "content": text}

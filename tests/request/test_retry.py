@@ -1,10 +1,6 @@
 import pytest
 
-from gateway.request.leasing.retry import FRONT
-from gateway.request.leasing.retry import NODE
-from gateway.request.leasing.retry import Action
-from gateway.request.leasing.retry import Failure
-from gateway.request.leasing.retry import decide
+from gateway.request.leasing.retry import FRONT, NODE, Action, Failure, decide
 
 BROKEN, BAD, DECLINED, THERE = Failure.BROKEN, Failure.BAD_OUTPUT, Failure.DECLINED, Failure.FAILED_THERE
 

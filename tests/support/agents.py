@@ -6,8 +6,7 @@ import tempfile
 
 import httpx
 
-from tests.support.models.puppet import HOLLOW_CALL
-from tests.support.models.puppet import puppet_model
+from tests.support.models.puppet import HOLLOW_CALL, puppet_model
 from tests.support.served import CHAT, Served, chat_model, until
 
 CITY = {

@@ -10,8 +10,7 @@ import subprocess
 import sys
 from functools import cache
 
-from gateway.library.store import Store
-from gateway.library.store import default_root
+from gateway.library.store import Store, default_root
 from tests.support.served import CHAT, EMBED, RERANK
 
 FOLDER = "llama-gateway-tests"

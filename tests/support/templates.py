@@ -6,8 +6,7 @@ Set LLAMA_TEMPLATES to llama.cpp's folder models/templates, and the tests take t
 import os
 from pathlib import Path
 
-from tests.support.models.puppet import SMALL_TALK
-from tests.support.models.puppet import puppet
+from tests.support.models.puppet import SMALL_TALK, puppet
 from tests.support.served import ONE_THREAD
 
 OWN = Path(__file__).parents[1] / "cases" / "templates"

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gateway.backend.errors import translate
 from gateway.checks.schema import verify
 from gateway.core.errors import GatewayError, invalid
 from gateway.telemetry import recent
 from gateway.telemetry.observer import Observer
 from gateway.telemetry.summary import message_of
-from gateway.backend.errors import translate
 from tests.support.answers import chat
 from tests.support.cluster import SECRET, front_config
 from tests.support.models.puppet import puppet_model

@@ -3,38 +3,32 @@
 If it calls none, and its text does not happen to obey the schema, it writes that text again under the schema.
 """
 
-from collections.abc import Awaitable
+from dataclasses import replace
 
+from gateway.answer.commands import Check
+from gateway.answer.holding import Holding, holding_for
+from gateway.answer.machine import Answer
 from gateway.core.errors import Code, GatewayError
-from gateway.request.admission import prepare_body
-from gateway.answer.generation import Generation
-from gateway.answer.holding import Holding
-from gateway.answer.holding import holding_for
-from gateway.checks.checker import Checker
+from gateway.request.edits import prepared_body
+from gateway.request.stages import Prepared
 
 
-def answer_in_schema(checker: Checker, generation: Generation) -> Awaitable[None] | None:
-    job = generation.job
-    return (
-        _answer(checker, generation) if holding_for(job.reading, job.body) is Holding.TEXT_AND_CALLS else None
-    )
-
-
-async def _answer(checker: Checker, generation: Generation) -> None:
-    job, ending, said = generation.job, generation.ending, generation.said()[0]
-    assert ending is not None
-    cut = ending.finishes[0]
+async def answer_in_schema(answer: Answer) -> Prepared | None:
+    request = answer.request
+    if holding_for(request.reading, request.body) is not Holding.TEXT_AND_CALLS:
+        return None
+    said, cut = answer.said()[0], answer.ending.finishes[0]
     if said.calls or (cut and not said.text):
-        return
-    if job.contract and not cut:
+        return None
+    if (contract := request.contract) and not cut:
         try:
-            await checker.verify(job.contract, said, cut, prefill="", stops=False)
-            return
+            await Check(lambda checker: checker.verify(contract, said, cut, prefill="", stops=False))
+            return None
         except GatewayError as error:
             if error.code is not Code.OUTPUT_VIOLATES_SCHEMA:
                 raise
-    job.reading = generation.dialect.read(job.reading.body | {"tool_choice": "none"})
-    prepare_body(job)
-    if said.thoughts and job.capabilities.habits.continues_reasoning:
-        job.body = job.body | {"continue_final_message": "content"}  # the thought is over
-    await generation.run(ahead=True)
+    reading = answer.dialect.read(request.reading.body | {"tool_choice": "none"})
+    body = prepared_body(request, reading, request.capabilities)
+    if said.thoughts and request.capabilities.habits.continues_reasoning:
+        body = body | {"continue_final_message": "content"}  # the thought is over
+    return replace(request, reading=reading, body=body)

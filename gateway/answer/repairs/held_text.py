@@ -4,50 +4,51 @@ A replay without the stop strings says what it was.
 """
 
 import contextlib
-from collections.abc import Awaitable
+from dataclasses import replace
 
+from gateway.answer.attempt import Attempt
+from gateway.answer.commands import OnBackend
+from gateway.answer.machine import Answer
+from gateway.answer.splice import Diverged, Splice
+from gateway.answer.transcript import Transcript, choices
 from gateway.core.edits import without
 from gateway.core.types import Json
 from gateway.dialects.base import Generative
 from gateway.fleet.base import Lease
-from gateway.answer.attempt import Attempt
-from gateway.answer.attempt import Ending
-from gateway.answer.generation import Generation
-from gateway.answer.splice import Diverged
-from gateway.answer.splice import Splice
-from gateway.answer.transcript import Transcript
-from gateway.answer.transcript import choices
-from gateway.request.leasing.retry import Action
+from gateway.request.leasing.retry import Setback, Tries
+from gateway.request.stages import Reply
 from gateway.wire import sse
 
 
-def recover_held_text(generation: Generation) -> Awaitable[None] | None:
-    ending = generation.ending
-    if ending and ending.unflushed and not ending.held and not generation.job.reading.constraints.must_call:
-        return _recover(generation, ending)
-    return None
-
-
-async def _recover(generation: Generation, ending: Ending) -> None:
-    job, dialect, sent = generation.job, generation.dialect, generation.transcript.events()
+async def recover_held_text(answer: Answer) -> None:
+    request, dialect, ending = answer.request, answer.dialect, answer.ending
+    if not ending.unflushed or ending.held or request.reading.constraints.must_call:
+        return
+    sent = answer.transcript.events()
     said, counts = choices(dialect, sent), dialect.generated(ending.closing)
     generated = {index: counts.get(index, 0) + ending.carried.generated for index in ending.unflushed}
     doubtful = [at for at in generated if said[at].is_plain and generated[at] > len(said[at].fragments)]
 
-    async def replay(lease: Lease, action: Action) -> list[bytes]:
-        attempt = Attempt(job, dialect, lease.backend, Transcript.apart(job), lease.fields)
+    async def replay(lease: Lease) -> bytes:
+        aside = Transcript(replace(request, reply=Reply(), observation=request.observation.aside()))
+        aside.hand_to(lease)
+        attempt = Attempt(request, dialect, lease, aside)
         if not (short := [at for at in doubtful if generated[at] > await attempt.count(said[at].text)]):
-            return []
+            return b""
         limit = max(generated[index] for index in short)
-        unstopped = without(job.body, "stop") | dict.fromkeys(dialect.limit_keys, limit)
-        job.observation.count_anew()
-        job.observation.count((await attempt.stream(unstopped)).usage)
-        events = attempt.transcript.events()
-        return [_missing(dialect, index, sent, events, job.body["stop"]) for index in short]
+        unstopped = without(request.body, "stop") | dict.fromkeys(dialect.limit_keys, limit)
+        request.observation.count_anew()
+        request.observation.count((await attempt.stream(unstopped)).usage)
+        return b"".join(_missing(dialect, at, sent, aside.events(), request.body["stop"]) for at in short)
 
-    run = generation.failover.run
-    if doubtful and (events := b"".join(await run(job, job.demand, replay, ahead=True, metered=False))):
-        generation.transcript.deliver(events)
+    tries = Tries(request.demand, ahead=True)
+    while doubtful:
+        try:
+            if events := await OnBackend(request, tries, replay, metered=False):
+                answer.transcript.deliver(events)
+            return
+        except Setback as setback:
+            tries.after(setback, answer.policy, request.reply.began)
 
 
 def _missing(

@@ -9,16 +9,14 @@ import orjson
 from aiohttp import web
 
 from gateway.accounts.access import Caller
-from gateway.api.door.bodies import Bodies
-from gateway.api.door.bodies import Upload
+from gateway.api.door.bodies import Bodies, Upload
 from gateway.api.door.stream import EventStream
 from gateway.config.settings import Settings
 from gateway.core.sender import Sender
 from gateway.core.types import Json
-from gateway.dialects.base import Dialect
+from gateway.dialects.base import Dialect, Send
 from gateway.dialects.framing import OPENAI, Framing
-from gateway.request.job import Job
-from gateway.request.request import Request
+from gateway.request.stages import Reply, Request
 from gateway.telemetry.observer import Observation
 from gateway.wire.json import SMALL, decode_body
 
@@ -74,9 +72,12 @@ class Call:
         async with self.upload.turn(raw):
             return await decode_body(raw)
 
-    def job(self, dialect: Dialect, body: Json, payload: bytes | None = None) -> Job:
-        request = Request(dialect, body, self.sender, payload)
-        return Job(request, self.settings, self.caller.may_use, self.observation, self.headers)
+    def request_for(
+        self, dialect: Dialect, body: Json, send: Send | None = None, payload: bytes | None = None
+    ) -> Request:
+        """`send` takes its events, if the client streams."""
+        reply, allowed = Reply(self.headers, send), self.caller.may_use
+        return Request(dialect, body, self.sender, self.settings, allowed, self.observation, reply, payload)
 
     def open_stream(self) -> EventStream:
         """From here on, an error after the first event becomes the stream's last event."""

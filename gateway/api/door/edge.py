@@ -12,24 +12,18 @@ from typing import Any
 import structlog
 from aiohttp import web
 
+from gateway.accounts.access import Access, Caller
+from gateway.accounts.ledger import Ledger
 from gateway.api.door import limits
-from gateway.accounts.access import Access
-from gateway.accounts.access import Caller
-from gateway.api.door.bodies import READ_BUFFER
-from gateway.api.door.bodies import Bodies
-from gateway.api.door.bodies import discard_rest
-from gateway.api.door.call import Call
-from gateway.api.door.call import Gate
-from gateway.api.door.call import Route
-from gateway.api.door.delivery import PIECE
-from gateway.api.door.delivery import Deliveries
+from gateway.api.door.bodies import READ_BUFFER, Bodies, discard_rest
+from gateway.api.door.call import Call, Gate, Route
+from gateway.api.door.delivery import PIECE, Deliveries
+from gateway.checks.sandbox.sandbox import ASKER
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.names import Names
 from gateway.core.sender import Priority, Sender
 from gateway.dialects.framing import ANTHROPIC, LLAMA, OLLAMA, OPENAI, Framing
-from gateway.accounts.ledger import Ledger
-from gateway.checks.sandbox.sandbox import ASKER
 from gateway.telemetry.observer import CLIENT_CLOSED, OK, Observer
 
 log = structlog.get_logger()

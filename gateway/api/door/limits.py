@@ -3,13 +3,11 @@
 import asyncio
 import math
 
-from gateway.accounts.access import Caller
-from gateway.accounts.access import too_many_in_flight
+from gateway.accounts.access import Caller, too_many_in_flight
+from gateway.accounts.budgets import CLAIM, Claim
+from gateway.accounts.ledger import Ledger
 from gateway.config.units import Budget, Rate
 from gateway.core.errors import Code, GatewayError
-from gateway.accounts.budgets import CLAIM
-from gateway.accounts.budgets import Claim
-from gateway.accounts.ledger import Ledger
 
 HEADERS = [
     f"X-RateLimit-{part}-{unit}"

@@ -4,15 +4,13 @@ from functools import partial
 
 from aiohttp import web
 
-from gateway.api.door.call import Call
-from gateway.api.door.call import Gate
-from gateway.api.door.call import Route
+from gateway.api.door.call import Call, Gate, Route
 from gateway.api.ollama import embeddings, generation
 from gateway.api.ollama.models import Models
 from gateway.core.errors import Code, GatewayError
 from gateway.dialects.framing import OLLAMA
 from gateway.fleet.base import Fleet
-from gateway.pipeline.pipeline import Pipeline
+from gateway.pipeline import Pipeline
 
 # The release of Ollama whose API this is. Clients turn features on by it.
 VERSION = "0.24.0"

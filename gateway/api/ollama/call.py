@@ -1,8 +1,8 @@
-"""One request in Ollama's API, and the jobs that it takes."""
+"""One request in Ollama's API, and the requests that it becomes."""
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import orjson
@@ -14,14 +14,12 @@ from gateway.core.errors import GatewayError, invalid
 from gateway.core.model import Kind
 from gateway.core.status import ModelStatus
 from gateway.core.types import Json
-from gateway.dialects.base import Dialect
+from gateway.dialects.base import Dialect, Send
 from gateway.dialects.fields import optional
 from gateway.dialects.lookups import Tokenize
 from gateway.dialects.ollama import replies, requests
 from gateway.fleet.base import Fleet, Model
-from gateway.request.job import Job
-from gateway.answer.naming import ANSWERED_BY
-from gateway.pipeline.pipeline import Pipeline
+from gateway.pipeline import ANSWERED_BY, Pipeline
 from gateway.telemetry.observer import Record
 
 
@@ -66,24 +64,23 @@ class OllamaCall:
         asked = optional(self.request, "model", str)
         return asked if asked and ANSWERED_BY not in self.call.headers else self.record.model
 
-    def job(self, dialect: Dialect, body: Json) -> Job:
+    async def run(
+        self, dialect: Dialect, body: Json, names: Mapping[str, str], send: Send | None = None
+    ) -> bytes:
+        """`names` has Ollama's word for each field that an error may name."""
         # The translation stands for the request, so that a quarantine holds whichever API it came by.
-        job = self.call.job(dialect, body | {"model": self.request.get("model")})
-        if self.call.caller.admin:  # how long a model stays concerns everyone who uses it
-            job.request = job.request._replace(sender=self.call.sender._replace(keep_alive=self.keep_alive))
-        return job
-
-    async def run(self, job: Job, names: Mapping[str, str]) -> bytes:
+        request = self.call.request_for(dialect, body | {"model": self.request.get("model")}, send)
+        if self.call.caller.admin and self.keep_alive is not None:  # it concerns everyone who uses the model
+            request = replace(request, sender=request.sender._replace(keep_alive=self.keep_alive))
         try:
-            return await self.pipeline.run(job)
+            return await self.pipeline.run(request)
         except GatewayError as error:
             raise requests.renamed(error, names) from None
 
     async def tokenize(self, text: str, special: bool = False) -> list[int]:
-        job = self.call.job(Tokenize(), {"model": self.record.model, "content": text, "add_special": special})
-        job.observation = job.observation.aside()
-        tokens: list[int] = orjson.loads(await self.run(job, {}))["tokens"]
-        return tokens
+        body = {"model": self.record.model, "content": text, "add_special": special}
+        request = replace(self.call.request_for(Tokenize(), body), observation=self.call.observation.aside())
+        return list(orjson.loads(await self.pipeline.run(request))["tokens"])
 
     async def load_or_unload(self) -> str:
         """What a request without input does. Returns the reason that its answer gives."""
@@ -93,7 +90,7 @@ class OllamaCall:
             await self.fleet.unload(self.record.model)
             return "unload"
         # A question that takes no slot, and not a bare lease: on a front it has to reach the node.
-        await self.run(self.job(Tokenize(), {"content": ""}), {})
+        await self.run(Tokenize(), {"content": ""}, {})
         return "load"
 
     def durations(self) -> Json:

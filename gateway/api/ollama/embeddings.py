@@ -13,7 +13,7 @@ from gateway.dialects.fields import optional
 from gateway.dialects.ollama import vectors
 from gateway.dialects.vectors import Embeddings
 from gateway.fleet.base import Fleet
-from gateway.pipeline.pipeline import Pipeline
+from gateway.pipeline import Pipeline
 
 CHARACTERS_PER_TOKEN = 8  # a first guess at how much of a text fills the context
 MAX_CHARACTERS = 2**20  # of a text that is to be cut, no more is read
@@ -50,9 +50,8 @@ async def _vectors(
     inputs: list[str | list[int]] = list(texts)
     most = None
     while True:
-        job = ollama.job(Embeddings(), {"input": inputs} | extra)
         try:
-            return vectors.read(await ollama.run(job, names))
+            return vectors.read(await ollama.run(Embeddings(), {"input": inputs} | extra, names))
         except GatewayError as error:
             # A remote server may reveal a lower limit, its physical batch, only on the second try.
             limit = error.details.get("n_ctx") if error.code is Code.CONTEXT_LENGTH_EXCEEDED else None

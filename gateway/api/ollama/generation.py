@@ -11,7 +11,7 @@ from gateway.dialects.fields import objects, optional
 from gateway.dialects.ollama import requests
 from gateway.dialects.ollama.replies import OllamaReply, line
 from gateway.fleet.base import Fleet
-from gateway.pipeline.pipeline import Pipeline
+from gateway.pipeline import Pipeline
 
 
 async def chat(pipeline: Pipeline, fleet: Fleet, call: Call) -> web.StreamResponse:
@@ -37,17 +37,17 @@ async def _load_or_unload(ollama: OllamaCall, chat: bool) -> web.Response:
 
 async def _answer(ollama: OllamaCall, translation: requests.Restated, chat: bool) -> web.StreamResponse:
     call, body = ollama.call, translation.body
-    job = ollama.job(translation.dialect, body)
 
     @cache  # which model answers is known only once it does
     def reply() -> OllamaReply:
         return OllamaReply(ollama.answered_by, chat, translation.top_logprobs, "grammar" in body)
 
     if not body["stream"]:
-        response = await ollama.run(job, translation.names)
+        response = await ollama.run(translation.dialect, body, translation.names)
         return call.json(line(reply().whole(response, ollama.record.usage or Usage(), ollama.durations())))
     stream = call.open_stream()
-    job.send = lambda events: reply().relay(stream.send, events)
-    await ollama.run(job, translation.names)
+    await ollama.run(
+        translation.dialect, body, translation.names, lambda said: reply().relay(stream.send, said)
+    )
     stream.send(reply().ending(ollama.record.usage or Usage(), ollama.durations()))
     return await stream.finish()

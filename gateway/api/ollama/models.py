@@ -6,8 +6,7 @@ from datetime import UTC, datetime
 from aiohttp import web
 
 from gateway.api.door.call import Call
-from gateway.api.routes.listing import look_up
-from gateway.api.routes.listing import offered
+from gateway.api.routes.listing import look_up, offered
 from gateway.core.errors import invalid
 from gateway.core.types import Json
 from gateway.dialects.fields import optional

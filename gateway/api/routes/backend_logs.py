@@ -6,12 +6,10 @@ from functools import partial
 
 from aiohttp import web
 
-from gateway.api.routes import listing
-from gateway.api.door.call import Call
-from gateway.api.door.call import Gate
-from gateway.api.door.call import Route
-from gateway.api.routes.nodes import ask_node
+from gateway.api.door.call import Call, Gate, Route
 from gateway.api.door.query import whole_number
+from gateway.api.routes import listing
+from gateway.api.routes.nodes import ask_node
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.fleet.base import Fleet
 

@@ -4,9 +4,7 @@ from functools import partial
 
 from aiohttp import web
 
-from gateway.api.door.call import Call
-from gateway.api.door.call import Gate
-from gateway.api.door.call import Route
+from gateway.api.door.call import Call, Gate, Route
 from gateway.api.door.query import whole_number
 from gateway.core.errors import Code, GatewayError
 from gateway.telemetry.history import SPAN, History

@@ -4,9 +4,7 @@ from functools import partial
 
 from aiohttp import web
 
-from gateway.api.door.call import Call
-from gateway.api.door.call import Gate
-from gateway.api.door.call import Route
+from gateway.api.door.call import Call, Gate, Route
 from gateway.core.errors import Code, GatewayError
 from gateway.dialects.base import Dialect, Generative
 from gateway.dialects.chat import Chat
@@ -21,7 +19,7 @@ from gateway.dialects.lookups import (
     Tokenize,
 )
 from gateway.dialects.vectors import Embeddings, NativeEmbeddings, Rerank
-from gateway.pipeline.pipeline import Pipeline
+from gateway.pipeline import Pipeline
 
 DIALECTS: dict[Dialect, str] = {
     Chat(): "OpenAI chat completions",
@@ -69,13 +67,11 @@ def routes(pipeline: Pipeline) -> list[Route]:
 
 async def _forward(pipeline: Pipeline, dialect: Dialect, call: Call) -> web.StreamResponse:
     body = await call.read_json()
-    job = call.job(dialect, body)
     if isinstance(dialect, Generative) and body.get("stream") is True:
         stream = call.open_stream()
-        job.send = stream.send
-        await pipeline.run(job)
+        await pipeline.run(call.request_for(dialect, body, stream.send))
         return await stream.finish()
-    return call.json(await pipeline.run(job))
+    return call.json(await pipeline.run(call.request_for(dialect, body)))
 
 
 async def _pass(pipeline: Pipeline, opening: str | None, call: Call) -> web.StreamResponse:
@@ -84,5 +80,5 @@ async def _pass(pipeline: Pipeline, opening: str | None, call: Call) -> web.Stre
         raise GatewayError(Code.FORBIDDEN, f"this route is closed; add `{opening}` to `open` in the config")
     query = {"action": request.query["action"]} if "action" in request.query else {}
     dialect = Passthrough(call.observation.record.api, request.method, request.path, query)
-    job = call.job(dialect, {"model": request.query.get("model")}, await call.read())
-    return call.json(await pipeline.run(job))
+    passed = call.request_for(dialect, {"model": request.query.get("model")}, payload=await call.read())
+    return call.json(await pipeline.run(passed))

@@ -1,17 +1,16 @@
 """`/admin/load`: fetches and loads a model before anyone asks it anything."""
 
 import asyncio
+from dataclasses import replace
 
 from aiohttp import web
 
+from gateway.api.door.call import Call, Gate, Route
 from gateway.api.routes import listing
-from gateway.api.door.call import Call
-from gateway.api.door.call import Gate
-from gateway.api.door.call import Route
 from gateway.dialects.fields import required
 from gateway.dialects.lookups import Tokenize
 from gateway.fleet.base import Fleet
-from gateway.pipeline.pipeline import Pipeline
+from gateway.pipeline import Pipeline
 
 
 class Loading:
@@ -27,10 +26,11 @@ class Loading:
         model = await listing.look_up(self._fleet, call, required(await call.read_json(), "model", str))
         call.observation.resolved(model.name)
         # A question that takes no slot, and not a bare lease: on a front it has to reach a node.
-        job = call.job(Tokenize(), {"model": model.name, "content": ""})
-        job.observation = job.observation.aside()
+        question = call.request_for(Tokenize(), {"model": model.name, "content": ""})
         # In a task of its own, since a download can outlast the caller, or a proxy's patience.
-        load = asyncio.create_task(self._pipeline.run(job))
+        load = asyncio.create_task(
+            self._pipeline.run(replace(question, observation=call.observation.aside()))
+        )
         self._loads.add(load)
         load.add_done_callback(self._forget)
         await asyncio.wait([load])

@@ -5,10 +5,9 @@ from urllib.parse import urlencode
 
 import orjson
 
+from gateway.backend.http import Endpoint, TransportError
 from gateway.config.settings import Settings
 from gateway.core.types import Json
-from gateway.backend.http import Endpoint
-from gateway.backend.http import TransportError
 
 SECONDS = 3
 

@@ -7,11 +7,8 @@ from importlib.metadata import version
 import orjson
 from aiohttp import web
 
-from gateway.api.door.call import Call
-from gateway.api.door.call import Gate
-from gateway.api.door.call import Route
-from gateway.api.routes.openapi_bodies import BODIES
-from gateway.api.routes.openapi_bodies import QUERIES
+from gateway.api.door.call import Call, Gate, Route
+from gateway.api.routes.openapi_bodies import BODIES, QUERIES
 from gateway.core.errors import Code
 from gateway.core.types import Json
 from gateway.dialects.framing import ANTHROPIC, LLAMA, OLLAMA

@@ -9,16 +9,11 @@ from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
-from gateway.api.routes import listing
-from gateway.api.door.call import Call
-from gateway.api.door.call import Gate
-from gateway.api.door.call import Route
+from gateway.api.door.call import Call, Gate, Route
 from gateway.api.door.edge import Edge
+from gateway.api.door.visibility import FOR_ADMINS, visible_events, visible_metrics, visible_status
+from gateway.api.routes import listing
 from gateway.api.routes.history import sees_traffic
-from gateway.api.door.visibility import FOR_ADMINS
-from gateway.api.door.visibility import visible_events
-from gateway.api.door.visibility import visible_metrics
-from gateway.api.door.visibility import visible_status
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.status import ModelStatus
 from gateway.core.types import Json

@@ -4,9 +4,7 @@ from functools import partial
 
 from aiohttp import web
 
-from gateway.api.door.call import Call
-from gateway.api.door.call import Gate
-from gateway.api.door.call import Route
+from gateway.api.door.call import Call, Gate, Route
 from gateway.core.errors import invalid
 from gateway.core.sender import ANONYMOUS
 from gateway.fleet.base import Fleet

@@ -6,11 +6,9 @@ from itertools import islice
 
 from aiohttp import web
 
-from gateway.api.door.call import Call
-from gateway.api.door.call import Gate
-from gateway.api.door.call import Route
-from gateway.api.routes.nodes import ask_node
+from gateway.api.door.call import Call, Gate, Route
 from gateway.api.door.query import whole_number
+from gateway.api.routes.nodes import ask_node
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import name_key
 from gateway.core.types import Json

@@ -5,8 +5,7 @@ from functools import partial
 
 from aiohttp import web
 
-from gateway.api.door.call import Call
-from gateway.api.door.call import Route
+from gateway.api.door.call import Call, Route
 from gateway.core.errors import GatewayError
 from gateway.core.types import Json
 from gateway.dialects.anthropic import request as anthropic
@@ -16,7 +15,7 @@ from gateway.dialects.framing import ANTHROPIC, RESPONSES
 from gateway.dialects.lookups import InputTokens
 from gateway.dialects.responses import request as responses
 from gateway.dialects.translation import Translation, renamed
-from gateway.pipeline.pipeline import Pipeline
+from gateway.pipeline import Pipeline
 from gateway.wire.headers import header_list
 
 
@@ -57,9 +56,7 @@ async def _run(
 ) -> bytes:
     if translation.dropped:
         call.headers["X-Gateway-Dropped-Tools"] = header_list(translation.dropped)
-    job = call.job(dialect, translation.body)
-    job.send = send
     try:
-        return await pipeline.run(job)
+        return await pipeline.run(call.request_for(dialect, translation.body, send))
     except GatewayError as error:
         raise renamed(error, translation.names) from None

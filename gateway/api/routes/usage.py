@@ -6,15 +6,13 @@ from functools import partial
 
 from aiohttp import web
 
-from gateway.accounts.access import Access
-from gateway.api.door.call import Call
-from gateway.api.door.call import Gate
-from gateway.api.door.call import Route
-from gateway.core.errors import Code, GatewayError, invalid
-from gateway.core.model import name_key
 from gateway.accounts import report
+from gateway.accounts.access import Access
 from gateway.accounts.book import Unavailable
 from gateway.accounts.ledger import Ledger
+from gateway.api.door.call import Call, Gate, Route
+from gateway.core.errors import Code, GatewayError, invalid
+from gateway.core.model import name_key
 from gateway.request.leasing import metering
 from gateway.telemetry.observer import RUNNING
 

@@ -6,9 +6,7 @@ from pathlib import Path
 from aiohttp import web
 
 from gateway.accounts.access import Access
-from gateway.api.door.call import Call
-from gateway.api.door.call import Gate
-from gateway.api.door.call import Route
+from gateway.api.door.call import Call, Gate, Route
 from gateway.core.errors import Code, GatewayError
 
 _FOLDERS = [Path(__file__).with_name(name) for name in ("static", "uplot")]  # ours, and the chart library

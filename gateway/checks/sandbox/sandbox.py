@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 from weakref import WeakSet
 
+from gateway.backend.process import child_environment
+from gateway.checks.sandbox import worker
 from gateway.core.errors import Code, GatewayError
 from gateway.core.sender import ANONYMOUS
 from gateway.core.share import Share
-from gateway.checks.sandbox import worker
-from gateway.backend.process import child_environment
 
 T = TypeVar("T")
 NICER = 10

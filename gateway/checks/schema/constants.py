@@ -6,12 +6,12 @@ from contextlib import suppress
 from itertools import groupby, takewhile
 from typing import Any
 
-from gateway.checks.schema.text import expressions as ex
 from gateway.checks.schema.branches import ASSERTIONS, Branch, Expander, identity
 from gateway.checks.schema.drafts import compile_validator
-from gateway.checks.schema.text.expressions import Node
 from gateway.checks.schema.references import REFERENCES
 from gateway.checks.schema.shapes import Conflict, Schema, Values
+from gateway.checks.schema.text import expressions as ex
+from gateway.checks.schema.text.expressions import Node
 from gateway.checks.schema.text.spelling import spell
 
 MAX_ENUM = 500  # The backend holds a parse stack for each value, and compares every pair of stacks.

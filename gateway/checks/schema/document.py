@@ -10,10 +10,10 @@ from typing import Any
 import jsonschema_rs
 
 from gateway.checks.schema import drafts
-from gateway.checks.schema.text import regex
-from gateway.checks.schema.text.expressions import TooComplex
 from gateway.checks.schema.limits import MAX_JSON_DEPTH, excerpt, invalid, unsupported
 from gateway.checks.schema.references import BASE_URI, Place, Resolver, pointer_to
+from gateway.checks.schema.text import regex
+from gateway.checks.schema.text.expressions import TooComplex
 
 _PROPERTY = re.compile(r"\\[pP](?:[A-Z]|\{[\w^=:&! -]+\})")
 _SURROGATE = re.compile("[\ud800-\udfff]|\\\\u[dD]")

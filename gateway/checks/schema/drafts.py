@@ -8,9 +8,9 @@ from typing import Any
 
 import jsonschema_rs
 
-from gateway.checks.schema.text.formats import UUIDS
 from gateway.checks.schema.limits import excerpt, invalid
 from gateway.checks.schema.references import BASE_URI, Place, Resolver
+from gateway.checks.schema.text.formats import UUIDS
 
 _DRAFTS: dict[int, tuple[str, type[jsonschema_rs.Validator]]] = {
     2020: ("https://json-schema.org/draft/2020-12/schema", jsonschema_rs.Draft202012Validator),

@@ -5,7 +5,6 @@ from functools import lru_cache
 from itertools import chain
 from math import inf
 
-from gateway.checks.schema.text import formats
 from gateway.checks.schema.branches import ANNOTATIONS, ANYTHING, KEYWORDS, TYPES, Branch, Branches, Expander
 from gateway.checks.schema.constants import listed_names, values_form
 from gateway.checks.schema.drafts import compile_validator
@@ -13,6 +12,7 @@ from gateway.checks.schema.limits import MAX_OPTIONAL, MAX_REPEAT, excerpt
 from gateway.checks.schema.numbers import number_form
 from gateway.checks.schema.references import Place
 from gateway.checks.schema.shapes import Anything, Array, Conflict, Form, Object, Scalar, Schema, Shape, Tuple
+from gateway.checks.schema.text import formats
 from gateway.checks.schema.text.strings import string_form
 
 MAX_TUPLE_LENGTHS = 12

@@ -13,8 +13,7 @@ from aiohttp import web
 from prometheus_client import disable_created_metrics
 
 from gateway.app import Gateway
-from gateway.cli.serving import descriptors
-from gateway.cli.serving import memory
+from gateway.cli.serving import descriptors, memory
 from gateway.cli.serving.listener import Listener
 from gateway.cli.tables import printable
 from gateway.config.load import ConfigError, Sources
@@ -22,8 +21,8 @@ from gateway.config.settings import Settings
 from gateway.core.model import Kind, OnProgress
 from gateway.core.status import ModelStatus
 from gateway.core.types import Json
-from gateway.placement.advice import slow_engine
 from gateway.library.bars import progress_bars
+from gateway.placement.advice import slow_engine
 from gateway.telemetry.logs import configure_logs
 from gateway.telemetry.outlet import Outlet
 

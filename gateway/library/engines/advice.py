@@ -9,9 +9,7 @@ from gateway.core.model import Engine, EngineChoice
 from gateway.core.status import EngineStatus
 from gateway.library.engines import probe
 from gateway.library.engines.cpu import vector_instructions
-from gateway.library.engines.gpu import Gpu
-from gateway.library.engines.gpu import cuda_compiler
-from gateway.library.engines.gpu import detect_gpus
+from gateway.library.engines.gpu import Gpu, cuda_compiler, detect_gpus
 
 _NOT_INSTRUCTIONS = {"LLAMAFILE", "OPENMP", "REPACK", "ACCELERATE", "KLEIDIAI", "CPU_HBM"}
 _WORTH_A_BUILD = ("AVX2", "AVX512", "DOTPROD")

@@ -18,14 +18,9 @@ from gateway.library import conda
 from gateway.library.disk import discard
 from gateway.library.engines import probe
 from gateway.library.engines.cpu import vector_instructions
-from gateway.library.engines.gpu import Gpu
-from gateway.library.engines.gpu import cuda_compiler
-from gateway.library.engines.gpu import detect_gpus
-from gateway.library.engines.inventory import PINNED
-from gateway.library.engines.inventory import Inventory
-from gateway.library.engines.inventory import Receipt
-from gateway.library.failure import unavailable
-from gateway.library.failure import writing_to
+from gateway.library.engines.gpu import Gpu, cuda_compiler, detect_gpus
+from gateway.library.engines.inventory import PINNED, Inventory, Receipt
+from gateway.library.failure import unavailable, writing_to
 from gateway.library.job import run_job
 from gateway.library.lock import locked
 

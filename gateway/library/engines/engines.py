@@ -12,17 +12,11 @@ from gateway.core.model import Engine, EngineChoice, OnProgress
 from gateway.library import conda
 from gateway.library.disk import discard
 from gateway.library.engines import probe
-from gateway.library.engines.gpu import detect_gpus
-from gateway.library.engines.gpu import variants_for
-from gateway.library.engines.inventory import CONDA
-from gateway.library.engines.inventory import PINNED
-from gateway.library.engines.inventory import Inventory
-from gateway.library.engines.inventory import Receipt
+from gateway.library.engines.gpu import detect_gpus, variants_for
+from gateway.library.engines.inventory import CONDA, PINNED, Inventory, Receipt
 from gateway.library.engines.locate import locate
-from gateway.library.failure import unavailable
-from gateway.library.failure import writing_to
-from gateway.library.job import ask
-from gateway.library.job import run_job
+from gateway.library.failure import unavailable, writing_to
+from gateway.library.job import ask, run_job
 from gateway.library.lock import locked
 
 CONDA_BUILD = 9222

@@ -9,21 +9,11 @@ from pathlib import Path
 from gateway.core.errors import GatewayError
 from gateway.core.model import OnProgress
 from gateway.library.disk import discard
-from gateway.library.engines import probe
-from gateway.library.engines import releases
-from gateway.library.engines.archive import digest
-from gateway.library.engines.archive import download
-from gateway.library.engines.archive import obtain
-from gateway.library.engines.archive import unpack
-from gateway.library.engines.archive import web
-from gateway.library.engines.assets import Candidate
-from gateway.library.engines.assets import Machine
-from gateway.library.engines.assets import candidates
-from gateway.library.engines.gpu import Gpu
-from gateway.library.engines.gpu import ask_cuda
-from gateway.library.engines.gpu import detect_gpus
-from gateway.library.engines.inventory import Inventory
-from gateway.library.engines.inventory import Receipt
+from gateway.library.engines import probe, releases
+from gateway.library.engines.archive import digest, download, obtain, unpack, web
+from gateway.library.engines.assets import Candidate, Machine, candidates
+from gateway.library.engines.gpu import Gpu, ask_cuda, detect_gpus
+from gateway.library.engines.inventory import Inventory, Receipt
 from gateway.library.failure import unavailable
 
 

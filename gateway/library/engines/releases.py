@@ -8,8 +8,7 @@ from urllib.parse import quote
 import httpx2
 
 from gateway.core.model import OnProgress
-from gateway.library.engines.archive import reaching
-from gateway.library.engines.archive import web
+from gateway.library.engines.archive import reaching, web
 from gateway.library.failure import unavailable
 
 MIRROR = "LLAMA_GATEWAY_RELEASES_URL"

@@ -12,11 +12,7 @@ from gateway.core.errors import GatewayError
 from gateway.core.model import OnProgress
 from gateway.library.disk import publish
 from gateway.library.engines import releases
-from gateway.library.engines.archive import download
-from gateway.library.engines.archive import obtain
-from gateway.library.engines.archive import reaching
-from gateway.library.engines.archive import unpack
-from gateway.library.engines.archive import web
+from gateway.library.engines.archive import download, obtain, reaching, unpack, web
 from gateway.library.engines.inventory import PINNED
 from gateway.library.failure import unavailable
 

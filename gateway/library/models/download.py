@@ -6,20 +6,15 @@ from pathlib import Path
 
 from gateway.core.errors import GatewayError
 from gateway.core.model import OnProgress
-from gateway.library.models.architecture import check_architecture
-from gateway.library.models.container import Container
-from gateway.library.models.container import read_container
-from gateway.library.disk import check_space
-from gateway.library.disk import publish
+from gateway.library.disk import check_space, publish
 from gateway.library.failure import unavailable
+from gateway.library.models.architecture import check_architecture
+from gateway.library.models.container import Container, read_container
 from gateway.library.models.header import read_card
 from gateway.library.models.hollow import HollowRevision
 from gateway.library.models.hub import Revision
 from gateway.library.models.shelf import Shelf
-from gateway.library.models.source import HubSource
-from gateway.library.models.source import is_gguf
-from gateway.library.models.source import pick_files
-from gateway.library.models.source import projector_for
+from gateway.library.models.source import HubSource, is_gguf, pick_files, projector_for
 
 
 def download(

@@ -5,11 +5,8 @@ from collections import Counter
 from pathlib import Path
 
 from gateway.core.model import Card, Kind, Layer, ModelFile, Shape
-from gateway.library.models.container import Container
-from gateway.library.models.container import Strings
-from gateway.library.models.container import Value
-from gateway.library.models.container import read_container
 from gateway.library.failure import unavailable
+from gateway.library.models.container import Container, Strings, Value, read_container
 from gateway.library.models.ggml import FILE_TYPES
 from gateway.library.models.source import shards_of
 

@@ -9,10 +9,8 @@ from huggingface_hub import get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from gateway.core.model import OnProgress
-from gateway.library.models.container import MAX_HEADER_BYTES
-from gateway.library.models.container import read_past_header
-from gateway.library.models.hub import Revision
-from gateway.library.models.hub import explained
+from gateway.library.models.container import MAX_HEADER_BYTES, read_past_header
+from gateway.library.models.hub import Revision, explained
 from gateway.library.models.source import is_gguf
 
 _SECONDS = 30

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from gateway.core.errors import GatewayError
 from gateway.core.model import Kind, ModelFile
-from gateway.library.models.container import read_container
 from gateway.library.failure import unavailable
 from gateway.library.job import run_job
 from gateway.library.lock import locked
+from gateway.library.models.container import read_container
 
 FORMAT = 1  # docs/models.md describes it
 

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from gateway.core.types import Json
 from gateway.library.disk import publish
-from gateway.library.models.source import HubSource
-from gateway.library.models.source import shards_of
+from gateway.library.models.source import HubSource, shards_of
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,9 +1,7 @@
 """Which waiting request is served next, and where."""
 
-from gateway.node.scheduling.entities import Replica
-from gateway.node.scheduling.entities import Ticket
-from gateway.node.scheduling.pick import Candidate
-from gateway.node.scheduling.pick import pick
+from gateway.node.scheduling.entities import Replica, Ticket
+from gateway.node.scheduling.pick import Candidate, pick
 from gateway.node.scheduling.queue import FairQueue
 
 

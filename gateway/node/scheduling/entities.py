@@ -2,16 +2,15 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from cachetools import LRUCache
 
 from gateway.core.errors import GatewayError
-from gateway.core.sender import Priority
 from gateway.core.status import State
-from gateway.placement.place import Shares
-from gateway.placement.place import charged
+from gateway.fleet.demand import Demand
 from gateway.fleet.prefix import Mark
+from gateway.placement.place import Shares, charged
+from gateway.placement.plan import Plan
 
 # A replica holds a process, and so memory, from STARTING until the pool reports it gone. That is why
 # STOPPING and FAILED are states of their own: nothing may be loaded into that memory yet.
@@ -29,23 +28,6 @@ MAX_RESERVE = 1024  # tokens
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
-    """How a model is to be run."""
-
-    name: str
-    replicas: int = 1
-    keep_alive: float = 300
-    preload: bool = False
-    # The ways to place one replica. A server that someone else runs has none.
-    layouts: tuple[Shares, ...] = ()
-    pinned: bool = False
-    home: tuple[str, ...] = ()  # the devices on which it is least in the way of others
-    unified: frozenset[str] = frozenset()  # the GPUs whose memory is the host's
-    headroom: Shares = field(default_factory=dict)  # for the driver, on a GPU where a model could make room
-    advice: str = ""  # in case it does not fit
-
-
-@dataclass(frozen=True, slots=True)
 class Capacity:
     slots: int
     shared_tokens: int | None = None  # the size of the KV cache, if the slots share one
@@ -55,26 +37,6 @@ class Capacity:
     def reserve(self) -> int:
         """The room in a shared cache that is kept ahead of an answer which can be paused."""
         return min((self.shared_tokens or 0) // (2 * self.slots) + 2, MAX_RESERVE)
-
-
-class Demand(NamedTuple):
-    """What a request needs from a backend."""
-
-    arrived: float
-    key: str = ""
-    slots: int = 1  # 0 keeps the backend up without using a slot, as tokenizing does
-    tokens: float = 0  # the most that it may put in the KV cache, apart from `growth`
-    marks: tuple[Mark, ...] = ()
-    alone: bool = False
-    keep_alive: float | None = None
-    avoid: frozenset[str] = frozenset()  # nodes that have failed it; used only if there is no other
-    unfit: frozenset[str] = frozenset()  # servers that lack the context or a feature that it needs
-    priority: Priority = Priority.NORMAL
-    # For an answer that can be paused, and only for such a one: the most tokens that it may have.
-    growth: float = 0
-    generated: int = 0  # of those
-    pauses: int = 0
-    seeded: bool = False  # its client or its model chose a seed, and a pause would change what that gives
 
 
 @dataclass(eq=False, slots=True)

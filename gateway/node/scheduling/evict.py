@@ -5,14 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from gateway.config.units import format_size
 from gateway.core.status import State
-from gateway.node.scheduling.entities import Deployment
-from gateway.node.scheduling.entities import Replica
-from gateway.node.scheduling.entities import reserved
-from gateway.placement.place import Shares
-from gateway.placement.place import charged
-from gateway.placement.place import choose
-from gateway.placement.place import fits
-from gateway.placement.place import on_gpus
+from gateway.node.scheduling.entities import Deployment, Replica, reserved
+from gateway.placement.place import Shares, charged, choose, fits, on_gpus
 
 
 def find_room(

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from gateway.core.sender import Priority
 from gateway.core.status import State
-from gateway.node.scheduling.entities import Demand
-from gateway.node.scheduling.entities import Replica
-from gateway.node.scheduling.entities import Ticket
+from gateway.fleet.demand import Demand
+from gateway.node.scheduling.entities import Replica, Ticket
 
 MAX_PAUSES = 16  # after so many, an answer keeps its slot, or it might never end
 

@@ -14,21 +14,12 @@ from gateway.core.errors import Code, GatewayError
 from gateway.core.sender import Priority
 from gateway.core.status import State
 from gateway.node.scheduling import pause
-from gateway.node.scheduling.dispatch import assign
-from gateway.node.scheduling.dispatch import next_grant
-from gateway.node.scheduling.entities import Capacity
-from gateway.node.scheduling.entities import Deployment
-from gateway.node.scheduling.entities import Plan
-from gateway.node.scheduling.entities import Replica
-from gateway.node.scheduling.entities import Ticket
-from gateway.node.scheduling.evict import choose_victims
-from gateway.node.scheduling.evict import find_room
-from gateway.node.scheduling.evict import free_beside
-from gateway.node.scheduling.evict import why_no_room
-from gateway.placement.place import Shares
-from gateway.placement.place import on_gpus
-from gateway.node.scheduling.queue import STARVED_SECONDS
-from gateway.node.scheduling.queue import FairQueue
+from gateway.node.scheduling.dispatch import assign, next_grant
+from gateway.node.scheduling.entities import Capacity, Deployment, Replica, Ticket
+from gateway.node.scheduling.evict import choose_victims, find_room, free_beside, why_no_room
+from gateway.node.scheduling.queue import STARVED_SECONDS, FairQueue
+from gateway.placement.place import Shares, on_gpus
+from gateway.placement.plan import Plan
 
 PATIENCE = 1.0  # seconds that a load waits for a busy model to fall idle before draining it
 STABLE_AFTER = 10.0  # a replica that lived this long restarts without delay
@@ -145,6 +136,13 @@ class Scheduler:
                 deployment.seconds_per_request += (now - ticket.since - deployment.seconds_per_request) / 8
             self._stop_if_drained(replica)
         self._dispatch(ticket.model)
+
+    def settle(self, ticket: Ticket, prompt: int) -> None:
+        """Its prompt has been counted, so it gives back what it had claimed beyond that."""
+        if ticket.replica and ticket.demand.growth and prompt < ticket.demand.tokens:
+            ticket.demand = ticket.demand._replace(tokens=prompt)
+            ticket.replica.grow(ticket, ticket.demand.generated)
+            self._dispatch(ticket.model)
 
     def grow(self, ticket: Ticket, generated: int) -> float:
         """An answer has this many tokens now. Returns at how many it is to report again."""

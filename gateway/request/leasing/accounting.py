@@ -1,15 +1,13 @@
 """What a request holds while it is answered: a part of its key's budget, and memory for a plain answer."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
+from gateway.accounts.budgets import CLAIM, Claim
 from gateway.core.errors import Code, GatewayError
 from gateway.core.share import Share
 from gateway.dialects.base import Generative
-from gateway.accounts.budgets import CLAIM
-from gateway.accounts.budgets import Claim
 from gateway.request.leasing import metering
-from gateway.request.job import Job
-from gateway.pipeline.pipeline import Phase
+from gateway.request.stages import Prepared
 
 UNKNOWN_CONTEXT = 2**17  # of a model that this front has not had an answer from
 
@@ -19,57 +17,60 @@ class NoRoom(GatewayError):
 
 
 class Accounting:
+    """Claims those two around all of a request's attempts, and gives them back however it ends."""
+
     def __init__(self) -> None:
         self._answers = Share(0)
         self.contexts: dict[str, int] = {}  # on a front, by model
 
-    def around(self, answer: Phase) -> Phase:
-        async def run(job: Job) -> None:
-            sender, claim, held = job.request.sender, CLAIM.get(), 0
+    async def around(self, request: Prepared, answer: Callable[[Prepared], Awaitable[bytes]]) -> bytes:
+        if not request.reading.slots:
+            return await answer(request)
+        sender, claim, held = request.sender, CLAIM.get(), 0
 
-            def hold(size: int) -> None:
-                nonlocal held
-                self._answers.size = job.settings.limits.bodies
-                if not self._answers.try_take(sender.key, size, held):
-                    message = "too many large answers are in flight (`limits.bodies`); send the request again"
-                    raise NoRoom(Code.QUEUE_FULL, message, retry_after=1)
-                held = size
+        def hold(size: int) -> None:
+            nonlocal held
+            self._answers.size = request.settings.limits.bodies
+            if not self._answers.try_take(sender.key, size, held):
+                message = "too many large answers are in flight (`limits.bodies`); send the request again"
+                raise NoRoom(Code.QUEUE_FULL, message, retry_after=1)
+            held = size
 
-            job.hold = hold
-            if sender.relayed:
-                job.observation.keep_for_front(sender)
-            try:
-                if claim:
-                    await self._reserve(job, claim)
-                if waiting := answer(job):
-                    await waiting
-            finally:
-                job.hold = None
-                if claim:
-                    claim.release()
-                if held:
-                    self._answers.give_back(sender.key, held)
-                if sender.relayed:
-                    job.observation.keep_for_front(sender)
-                    metering.tell_front(job)
-
-        def phase(job: Job) -> Awaitable[None] | None:
-            return run(job) if job.reading.slots else answer(job)
-
-        return phase
-
-    async def _reserve(self, job: Job, claim: Claim) -> None:
-        job.observation.waiting()
+        request.reply.hold = hold
+        if sender.relayed:
+            request.observation.keep_for_front(sender)
         try:
-            await claim.reserve(self._most_tokens(job), job.settings.timeouts.queue)
+            if claim:
+                await self._reserve(request, claim)
+            return await answer(request)
         finally:
-            job.observation.waited(0)
+            request.reply.hold = None
+            if claim:
+                claim.release()
+            if held:
+                self._answers.give_back(sender.key, held)
+            if sender.relayed:
+                request.observation.keep_for_front(sender)
+                metering.tell_front(request)
 
-    def _most_tokens(self, job: Job) -> int:
-        reading, dialect = job.reading, job.request.dialect
-        known = self.contexts.get(job.model.name) if job.settings.is_front else job.capabilities.n_ctx
+    async def _reserve(self, request: Prepared, claim: Claim) -> None:
+        request.observation.waiting()
+        try:
+            await claim.reserve(self._most_tokens(request), request.settings.timeouts.queue)
+        finally:
+            request.observation.waited(0)
+
+    def _most_tokens(self, request: Prepared) -> int:
+        reading, dialect = request.reading, request.dialect
+        known = (
+            self.contexts.get(request.model.name) if request.settings.is_front else request.capabilities.n_ctx
+        )
         context, choices = known or UNKNOWN_CONTEXT, reading.slots // len(reading.prompts)
-        most = min(dialect.max_tokens(job.body) or context, context) if isinstance(dialect, Generative) else 0
-        unknown = reading.media or "input_prefix" in job.body
+        most = (
+            min(dialect.max_tokens(request.body) or context, context)
+            if isinstance(dialect, Generative)
+            else 0
+        )
+        unknown = reading.media or "input_prefix" in request.body
         sizes = (context if unknown else each.size for each in reading.prompts)
         return sum(min(size + most * choices, context * choices) for size in sizes)

@@ -5,46 +5,44 @@ event, or, if the front has hung up, when it is asked.
 """
 
 import contextlib
-from copy import copy
-from functools import partial
 
 import orjson
 
-from gateway.core.errors import GatewayError
-from gateway.core.usage import Usage
-from gateway.request.leasing.channel import ask
-from gateway.request.leasing.channel import decode_answer
-from gateway.request.leasing.channel import exchange
-from gateway.request.job import Job
 from gateway.backend.backend import Backend
 from gateway.backend.http import TransportError
+from gateway.core.errors import GatewayError
+from gateway.core.usage import Usage
+from gateway.request.leasing.channel import Channel, decode_answer
+from gateway.request.stages import Prepared
 
 HEADER, FIELD = "x-gateway-usage", "tokens_used"
 
 
-def tell_front(job: Job) -> None:
+def tell_front(request: Prepared) -> None:
     """What the answer reports, and all that was counted. They differ if it was generated twice."""
-    record = job.observation.record
-    if not (job.send and (job.output_began or job.response is not None)):
-        job.headers[HEADER] = orjson.dumps([record.usage and record.usage[:3], record.total[:3]]).decode()
+    record = request.observation.record
+    if not request.reply.began:
+        request.reply.headers[HEADER] = orjson.dumps(
+            [record.usage and record.usage[:3], record.total[:3]]
+        ).decode()
 
 
-def hear_node(job: Job) -> bool:
+def hear_node(request: Prepared) -> bool:
     """Whether a response's header has said what it used."""
-    if said := job.headers.pop(HEADER, None):
+    if said := request.reply.headers.pop(HEADER, None):
         reported, total = orjson.loads(said)
         if reported:
-            job.observation.used(Usage(*reported))
-        job.observation.count(Usage(*total))
+            request.observation.used(Usage(*reported))
+        request.observation.count(Usage(*total))
     return bool(said)
 
 
-async def count_unreported(job: Job, backend: Backend) -> None:
-    observation, job = job.observation, copy(job)  # a paused job has its next exchange by now
+async def count_unreported(request: Prepared, backend: Backend) -> None:
+    observation, channel = request.observation, Channel(request, backend)
     with contextlib.suppress(GatewayError, TransportError):
-        if job.settings.is_front:
-            answer = await exchange(job, backend, "GET", "/usage?relayed", b"")
-            observation.count(Usage(*decode_answer(answer.body).get(FIELD, ())))
+        if request.settings.is_front:
+            answer = await channel.send("GET", "/usage?relayed", b"")
+            observation.count(Usage(*decode_answer(answer).get(FIELD, ())))
         elif not observation.counted.prompt:
-            dialect, prompts = job.request.dialect, job.reading.prompts
-            observation.count(Usage(await dialect.count_all(job.body, prompts, partial(ask, job, backend))))
+            dialect, prompts = request.dialect, request.reading.prompts
+            observation.count(Usage(await dialect.count_all(request.body, prompts, channel.ask)))

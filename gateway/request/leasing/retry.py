@@ -1,13 +1,18 @@
 """What follows a failure: its cause and the request's progress go in, and an action comes out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from gateway.core.errors import Code
+from gateway.core.errors import Code, GatewayError
+from gateway.fleet.demand import Demand
 
 
 class Failure(Enum):
+    """Why an attempt did not finish."""
+
+    PAUSED = auto()  # the fleet took its slot back, which counts against nothing
     UNREACHED = auto()  # the request was not sent
     BROKEN = auto()  # the connection was cut, or stalled
     DECLINED = auto()  # the answer was that it cannot be served there now
@@ -18,6 +23,8 @@ class Failure(Enum):
 
 
 class Action(Enum):
+    """How the next attempt begins."""
+
     START = auto()  # the first attempt
     RETRY = auto()  # from the beginning
     RESUME = auto()  # from what the client has had
@@ -66,3 +73,55 @@ def decide(table: Table, failures: Sequence[Failure], output_began: bool) -> Act
         if failures[-1] in row.failures and sum(each in row.failures for each in failures) < row.tries:
             return row.after_output if output_began else row.before_output
     return Action.GIVE_UP
+
+
+class Policy(NamedTuple):
+    """A table, and the budget that all retries share."""
+
+    table: Table
+    spend: Callable[[], bool]  # takes one retry from the budget, if there is one
+
+    def decide(self, failures: Sequence[Failure], output_began: bool) -> Action:
+        action = decide(self.table, failures, output_began)
+        return action if action is not Action.GIVE_UP and self.spend() else Action.GIVE_UP
+
+
+class Setback(Exception):
+    """An attempt did not finish. `error` is what the client gets if no other follows."""
+
+    def __init__(self, failure: Failure, address: str, error: GatewayError | None = None) -> None:
+        self.failure, self.address, self.error = failure, address, error
+
+
+@dataclass(slots=True)
+class Tries:
+    """The attempts that some work has had, and what the next one needs."""
+
+    demand: Demand
+    ahead: bool = False  # it has had its turn in the queue
+    action: Action = Action.START
+    failures: list[Failure] = field(default_factory=list)
+    refusals: dict[str, GatewayError] = field(default_factory=dict)  # by the backend that answered with it
+
+    def after(self, setback: Setback, policy: Policy, output_began: bool, generated: int = 0) -> Action:
+        """Raises the setback's error if there is to be no further attempt."""
+        failure, demand = setback.failure, self.demand
+        if (
+            failure is Failure.CROWDED
+        ):  # some tokens went unseen, so this time it reserves all that it may need
+            demand = demand._replace(tokens=demand.tokens + demand.growth, growth=0)
+        pauses = demand.pauses + (failure in (Failure.PAUSED, Failure.CROWDED))
+        self.demand = demand._replace(
+            avoid=demand.avoid | {setback.address}, generated=generated, pauses=pauses
+        )
+        if failure in (Failure.PAUSED, Failure.CROWDED, Failure.UNREACHED, Failure.BROKEN):
+            self.ahead = True
+        elif setback.error:
+            self.refusals[setback.address] = setback.error
+        self.action = Action.CONTINUE
+        if setback.error:
+            self.failures.append(failure)
+            self.action = policy.decide(self.failures, output_began)
+            if self.action is Action.GIVE_UP:
+                raise setback.error from None
+        return self.action

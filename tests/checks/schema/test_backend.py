@@ -10,15 +10,13 @@ from gateway.checks.gbnf import hazards, matches
 from gateway.checks.gbnf.ambiguity import find_explosion
 from gateway.checks.gbnf.outline import Outline
 from gateway.checks.gbnf.parser import parse
+from gateway.checks.schema import prepare, verify
 from gateway.checks.schema.text import formats
-from gateway.checks.schema import prepare
-from gateway.checks.schema import verify
 from gateway.core.errors import GatewayError
 from tests.checks.schema.sentences import Sentences
 from tests.support import schemas
 from tests.support.bare_server import BUILDS, bare_server
-from tests.support.models.puppet import HOLLOW_CALL
-from tests.support.models.puppet import puppet
+from tests.support.models.puppet import HOLLOW_CALL, puppet
 
 TEMPLATE = Path(__file__).parents[2] / "cases/tools.jinja"
 

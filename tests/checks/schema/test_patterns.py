@@ -8,9 +8,9 @@ from math import inf
 
 import pytest
 
-from gateway.checks.schema.text import formats
 from gateway.checks.schema.document import load
 from gateway.checks.schema.shapes import Conflict
+from gateway.checks.schema.text import formats
 from gateway.checks.schema.text.strings import translate
 from tests.support.schemas import random_pattern
 

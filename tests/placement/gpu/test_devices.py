@@ -8,12 +8,11 @@ from structlog.testing import capture_logs
 from gateway.cli.main import main
 from gateway.cli.plan import make_plan
 from gateway.node import pool
-from gateway.placement.place import on_gpus
 from gateway.placement.estimator import Estimator
-from tests.support.models.hollow import hollow
-from tests.support.models.hollow import hollow_model
-from tests.support.node import command_of, node, settings_of, until
+from gateway.placement.place import on_gpus
+from tests.support.models.hollow import hollow, hollow_model
 from tests.support.models.puppet import puppet_model
+from tests.support.node import command_of, node, settings_of, until
 
 
 def small(**changes):

@@ -8,11 +8,10 @@ import pytest
 from gateway.cli.main import main
 from gateway.cli.plan import make_plan, render
 from gateway.placement.place import on_gpus
-from tests.support.models.hollow import hollow
-from tests.support.models.hollow import hollow_model
-from tests.support.services.hub import Hub
+from tests.support.models.hollow import hollow, hollow_model
 from tests.support.node import command_of, node, settings_of
 from tests.support.pretend import MIB, server
+from tests.support.services.hub import Hub
 
 GIB = 2**30
 

@@ -12,8 +12,7 @@ from pathlib import Path
 
 import gguf
 
-from tests.support.models.puppet import SPELLING
-from tests.support.models.puppet import cached_file
+from tests.support.models.puppet import SPELLING, cached_file
 
 Q, F = gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.F32
 _TYPES = {int: 4, gguf.TokenType: 5, float: 6, str: 8, list: 9}  # as GGUF numbers them

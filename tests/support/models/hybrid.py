@@ -8,8 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from tests.support.models.puppet import _tokenizer
-from tests.support.models.puppet import cached_file
+from tests.support.models.puppet import _tokenizer, cached_file
 
 WIDTH, INNER, HEADS = 128, 512, 2
 

@@ -17,8 +17,7 @@ import gguf
 import numpy as np
 from filelock import FileLock
 
-from gateway.library.store import Store
-from gateway.library.store import default_root
+from gateway.library.store import Store, default_root
 from tests.support.served import CHAT, chat_model
 
 SMALL_TALK = (  # over 16 tokens, the lowest limit that some clients will ask for

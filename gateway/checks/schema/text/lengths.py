@@ -4,11 +4,7 @@ from dataclasses import dataclass
 from math import inf
 
 from gateway.checks.schema.text import expressions as ex
-from gateway.checks.schema.text.expressions import Alternation
-from gateway.checks.schema.text.expressions import Node
-from gateway.checks.schema.text.expressions import Repeat
-from gateway.checks.schema.text.expressions import Sequence
-from gateway.checks.schema.text.expressions import TooComplex
+from gateway.checks.schema.text.expressions import Alternation, Node, Repeat, Sequence, TooComplex
 
 MAX_CASES = 200
 

@@ -4,17 +4,19 @@ from dataclasses import dataclass
 from itertools import pairwise
 from math import inf
 
+from gateway.checks.schema.limits import MAX_REPEAT
 from gateway.checks.schema.text import charsets
 from gateway.checks.schema.text import expressions as ex
 from gateway.checks.schema.text.charsets import Charset
-from gateway.checks.schema.text.expressions import Alternation
-from gateway.checks.schema.text.expressions import Anchor
-from gateway.checks.schema.text.expressions import CharClass
-from gateway.checks.schema.text.expressions import Node
-from gateway.checks.schema.text.expressions import Repeat
-from gateway.checks.schema.text.expressions import Sequence
-from gateway.checks.schema.text.expressions import TooComplex
-from gateway.checks.schema.limits import MAX_REPEAT
+from gateway.checks.schema.text.expressions import (
+    Alternation,
+    Anchor,
+    CharClass,
+    Node,
+    Repeat,
+    Sequence,
+    TooComplex,
+)
 
 MAX_SIZE = 20_000
 MAX_STACKS = 400  # The backend walks the vocabulary once for each way of reading the text so far.

@@ -10,8 +10,7 @@ import regress
 from gateway.checks.schema.text import charsets
 from gateway.checks.schema.text import expressions as ex
 from gateway.checks.schema.text.charsets import Charset
-from gateway.checks.schema.text.expressions import Node
-from gateway.checks.schema.text.expressions import TooComplex
+from gateway.checks.schema.text.expressions import Node, TooComplex
 
 MAX_LENGTH = 20_000
 MAX_NESTING = 50

@@ -11,11 +11,7 @@ from math import inf
 
 from gateway.checks.schema.text import charsets
 from gateway.checks.schema.text.charsets import Charset
-from gateway.checks.schema.text.expressions import Alternation
-from gateway.checks.schema.text.expressions import CharClass
-from gateway.checks.schema.text.expressions import Node
-from gateway.checks.schema.text.expressions import Repeat
-from gateway.checks.schema.text.expressions import Sequence
+from gateway.checks.schema.text.expressions import Alternation, CharClass, Node, Repeat, Sequence
 
 # Small vocabularies lack the lead bytes of the unassigned planes, and a state that no token continues kills.
 _UNASSIGNED: Charset = ((0x40000, 0xDFFFF),)

@@ -4,15 +4,10 @@ import re
 from pathlib import Path
 
 from gateway.core.model import OnProgress, Progress
-from gateway.library.models.convert.recipe import SETTINGS_FILES
-from gateway.library.models.convert.recipe import Recipe
-from gateway.library.models.convert.recipe import Unconvertible
-from gateway.library.models.convert.recipe import require
-from gateway.library.models.convert.write import choose_recipe
-from gateway.library.models.convert.write import write_gguf
-from gateway.library.disk import check_space
-from gateway.library.disk import publish
+from gateway.library.disk import check_space, publish
 from gateway.library.failure import unavailable
+from gateway.library.models.convert.recipe import SETTINGS_FILES, Recipe, Unconvertible, require
+from gateway.library.models.convert.write import choose_recipe, write_gguf
 from gateway.library.models.hub import Revision
 from gateway.library.models.shelf import Shelf
 

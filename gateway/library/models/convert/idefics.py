@@ -5,11 +5,7 @@ from dataclasses import replace
 import gguf
 
 from gateway.library.models.convert import llama
-from gateway.library.models.convert.recipe import Recipe
-from gateway.library.models.convert.recipe import Sidecars
-from gateway.library.models.convert.recipe import require
-from gateway.library.models.convert.recipe import require_layers
-from gateway.library.models.convert.recipe import standard_name
+from gateway.library.models.convert.recipe import Recipe, Sidecars, require, require_layers, standard_name
 
 _TEXT = "model.text_model."
 _SIGHT = ("model.vision_model.", "model.connector.")

@@ -3,13 +3,15 @@
 import gguf
 
 from gateway.core.types import Json
-from gateway.library.models.convert.recipe import Floats
-from gateway.library.models.convert.recipe import Recipe
-from gateway.library.models.convert.recipe import Sidecars
-from gateway.library.models.convert.recipe import Unconvertible
-from gateway.library.models.convert.recipe import require
-from gateway.library.models.convert.recipe import require_layers
-from gateway.library.models.convert.recipe import standard_name
+from gateway.library.models.convert.recipe import (
+    Floats,
+    Recipe,
+    Sidecars,
+    Unconvertible,
+    require,
+    require_layers,
+    standard_name,
+)
 
 
 def recipe(settings: Sidecars) -> Recipe:

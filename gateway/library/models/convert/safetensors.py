@@ -7,8 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gateway.library.models.convert.recipe import Floats
-from gateway.library.models.convert.recipe import require
+from gateway.library.models.convert.recipe import Floats, require
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 

@@ -9,13 +9,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from gateway.library.models.convert import bert
-from gateway.library.models.convert import idefics
-from gateway.library.models.convert import llama
-from gateway.library.models.convert.recipe import Recipe
-from gateway.library.models.convert.recipe import Sidecars
-from gateway.library.models.convert.recipe import Unconvertible
-from gateway.library.models.convert.recipe import require
+from gateway.library.models.convert import bert, idefics, llama
+from gateway.library.models.convert.recipe import Recipe, Sidecars, Unconvertible, require
 from gateway.library.models.convert.safetensors import tensors_in
 
 _FAMILIES = {"llama": llama.recipe, "idefics3": idefics.recipe, "bert": bert.recipe}
