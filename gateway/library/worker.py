@@ -27,6 +27,7 @@ _JOBS = {  # by name, so that a job pays only for its own imports
     "look-up": "gateway.library.engines.releases:own_tag",
     "release": "gateway.library.engines.install:install_release",
     "archive": "gateway.library.engines.install:install_archive",
+    "trial": "gateway.library.engines.trial:try_out",
     "source": "gateway.library.engines.source:fetch_source",
 }
 

@@ -140,7 +140,12 @@ class Catalog:
         while entry := self.entries.get(name):
             if entry.serving or not self.outdated(entry):
                 return entry
-            await self.renew(entry)
+            if (change := self.changes.get(name)) and not change.on_trial and entry.lost_engine:
+                self.accept(change)  # which was refused, but there is nothing left to return to
+                if change.new.plan:
+                    self._on_planned(change.new)
+            else:
+                await self.renew(entry)
         raise removed(name)
 
     async def renew(self, entry: Entry) -> None:
@@ -235,7 +240,7 @@ class Catalog:
     def outdated(self, entry: Entry) -> bool:
         """A model keeps its size while it has processes."""
         stale = bool(entry.launches) and not entry.processes and entry.basis != self._basis
-        return entry.plan is None or stale or entry.replaced
+        return entry.plan is None or stale or entry.replaced or entry.lost_engine
 
     async def _prepare(self, entry: Entry) -> None:
         model, settings = entry.model, entry.model.settings

@@ -72,7 +72,8 @@ async def check_flags(launch: Launch, folder: Path) -> None:
     """Has llama-server parse the command line, so that a typo interrupts nothing. Raises GatewayError."""
     printed = await output_of([*launch.command(), "--help"], launch.build.env, folder, errors=True)
     if "--ctx-size" not in flags.in_help(printed):
-        raise GatewayError(Code.MODEL_UNAVAILABLE, " ".join(telling_lines(printed.splitlines(), 2)))
+        reason = " ".join(telling_lines(printed.splitlines(), 2))
+        raise GatewayError(Code.MODEL_UNAVAILABLE, reason or "llama-server ends in silence on these flags")
 
 
 async def check_answer(endpoint: Endpoint, kind: Kind, patience: float) -> None:

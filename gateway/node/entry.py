@@ -49,6 +49,11 @@ class Entry:
     def replaced(self) -> bool:
         return any(identify(path) != identity for path, identity in self.files.items())
 
+    @property
+    def lost_engine(self) -> bool:
+        """Whether its engine was removed while it was not loaded."""
+        return self.engine is not None and not self.processes and not self.engine.server.exists()
+
     def launch_on(self, shares: Shares) -> Launch:
         assert self.plan is not None
         return self.launches[[list(layout) for layout in self.plan.layouts].index(list(shares))]

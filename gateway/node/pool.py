@@ -488,7 +488,13 @@ class Pool:
             raise LoadFailed(f"it was not up within {limit:g} s (`timeouts.load`)")
         if unfinished:
             return False
-        loading.result()
+        try:
+            loading.result()
+        except LoadFailed:
+            raise
+        except Exception as error:  # or the load would be started again and again, while its requests wait
+            log.exception("a load failed in an unforeseen way", replica=replica.id)
+            raise LoadFailed(str(error) or type(error).__name__) from error
         capabilities = instance.backend.capabilities
         shared_tokens = capabilities.kv_tokens or capabilities.n_ctx if capabilities.shared_kv else None
         if shared_tokens and instance.launch:  # drafted tokens take room too, until they are rejected

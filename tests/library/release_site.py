@@ -12,7 +12,8 @@ GPU = "  CUDA0: card (8192 MiB, 8000 MiB free)"
 
 
 def server(devices="", help_text=HELP):
-    cases = f'--help) echo "{help_text}";; --wait) echo; read _;; *) echo "{devices}";;'
+    cases = '--model) exec "$REAL_SERVER" "$@";; '
+    cases += f'--help) echo "{help_text}";; --wait) echo; read _;; *) echo "{devices}";;'
     return f"#!/bin/sh\ncase $1 in {cases} esac\n"
 
 

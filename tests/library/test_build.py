@@ -28,14 +28,23 @@ foreach(program llama-server llama-fit-params llama-quantize)
 endforeach()
 """,
     "help.c": 'const char *help(void) { return "--ctx-size --fit"; }',
-    "main.c": "int puts(const char *); const char *help(void); int main(void) { puts(help()); }",
+    "main.c": """#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+const char *help(void);
+int main(int count, char **words) {
+  if (count > 2) execv(words[0] = getenv("REAL_SERVER"), words);
+  puts(help());
+}
+""",
     "ggml/include/ggml.h": "",
 }
 
 
 @pytest.fixture
-def site(monkeypatch, tmp_path):
+def site(monkeypatch, tmp_path, fetched):
     with ReleaseSite() as site:
+        monkeypatch.setenv("REAL_SERVER", str(fetched[None].server))  # which runs the trial's model
         monkeypatch.setenv("LLAMA_GATEWAY_RELEASES_URL", site.url)
         monkeypatch.setenv("PIP_INDEX_URL", f"{site.url}/simple")
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

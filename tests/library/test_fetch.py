@@ -23,7 +23,8 @@ from tests.support.served import Served
 
 FETCH = """
 import asyncio, pathlib, sys
-from gateway.store import bars, header, store
+from gateway.library import bars, store
+from gateway.library.models import header
 path = asyncio.run(store.Store(pathlib.Path(sys.argv[1])).fetch("hf:o/r"))
 header.read_card(path)
 print(path, *{"numpy", "gguf", "huggingface_hub", "rattler"} & set(sys.modules))

@@ -34,8 +34,9 @@ def asset(kind=PLAIN, nightly="b11500"):
 
 
 @pytest.fixture
-def site(monkeypatch, tmp_path):
+def site(monkeypatch, tmp_path, fetched):
     with ReleaseSite() as site:
+        monkeypatch.setenv("REAL_SERVER", str(fetched[None].server))  # which runs the trial's model
         monkeypatch.setenv("LLAMA_GATEWAY_RELEASES_URL", site.url)
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         yield site
@@ -193,6 +194,25 @@ async def test_a_build_that_is_too_old_is_refused(engines):
     assert engines.find(None) is None
 
 
+async def test_a_build_that_was_installed_only_to_be_refused_is_removed(engines, monkeypatch):
+    async def from_conda(*_, **__):
+        cache_conda(engines, 5649, server(help_text="-c, --ctx-size N"))
+
+    monkeypatch.setattr("gateway.library.conda.install", from_conda)
+    with pytest.raises(GatewayError, match="too old"):
+        await engines.install(5649)
+    assert not list(engines.inventory)
+
+
+async def test_an_engine_is_chosen_by_its_number_and_only_if_it_answers(engines):
+    cache_conda(engines)
+    cache_conda(engines, 9300, server().replace("exec", "kill -SEGV $$;"))
+    assert (await engines.use("9222")).name == "9222-cpu"
+    with pytest.raises(GatewayError, match="signal 11"):
+        await engines.use("9300")
+    assert engines.find(None).name == "9222-cpu"
+
+
 def link(name, target):
     member = tarfile.TarInfo(name)
     member.type, member.linkname = tarfile.SYMTYPE, target
@@ -208,8 +228,9 @@ def link(name, target):
         (b"<html>", "not a tar archive"),
         (tar({"CMakeLists.txt": ""}), "holds no llama-server"),
         (tar({"llama-server": "\x7fELF"}), "does not run on this machine"),
+        (tar({"llama-server": server().replace("exec", "kill -SEGV $$;")}), "tiny model.*signal 11"),
     ],
-    ids=["path", "link", "cut", "html", "source", "foreign"],
+    ids=["path", "link", "cut", "html", "source", "foreign", "crashes"],
 )
 def test_a_bad_archive_leaves_nothing(engines, tmp_path, content, said):
     (file := tmp_path / "bad.tar.gz").write_bytes(content)
@@ -229,6 +250,8 @@ def test_install_use_list_and_remove(site, engines, tmp_path, capsys):
     assert main(["engine", "install", f"{site.url}/{asset()}"]) == 0
     second = engines.find(None)
     assert first.name == name != second.name  # the first is not overwritten
+    assert main(["engine", "use", "b11500"]) == 1
+    assert "may be any of" in capsys.readouterr().err
     assert main(["engine", "use", name]) == 0
     assert engines.find(None) == engines.find("b11500") == first
     capsys.readouterr()

@@ -143,3 +143,27 @@ def test_an_engine_that_is_rebuilt_where_it_lies_is_taken_up(fetched, tmp_path):
         (tmp_path / "next").mkdir()
         shutil.move(wrapper(tmp_path / "next", fetched[9222].server, ":"), server)
         until(lambda: program(served) == fetched[9222].server.resolve())
+
+
+def test_a_refused_change_is_taken_up_once_the_old_engine_is_gone(fetched, tmp_path):
+    (tmp_path / "old").mkdir()
+    old = wrapper(tmp_path / "old", fetched[None].server, ":")
+    with Served({"models": {"chat": puppet_model()}, "llama_server": old}) as served:
+        served.post(CHAT, chat()).raise_for_status()
+        crashing = wrapper(tmp_path, fetched[None].server, "kill -SEGV $$")
+        served.reconfigure(served.config | {"llama_server": crashing})
+        assert "signal 11" in refusal(served)
+        served.post("/admin/unload", {"model": "chat"})
+        Path(old).unlink()
+        answer = served.post(CHAT, chat())
+        assert answer.status_code == 503 and "signal 11" in answer.text
+        assert served.model("chat")["change_error"] is None
+
+
+def test_an_engine_that_dies_in_silence_on_its_flags_is_refused_with_a_reason(fetched, tmp_path):
+    silent = Path(wrapper(tmp_path, fetched[None].server, "kill -SEGV $$"))
+    silent.write_text(silent.read_text().replace("*--host*", "*.gguf*"))
+    with Served({"models": {"chat": puppet_model(preload=True)}}) as served:
+        until(lambda: served.model("chat")["loaded"])
+        served.write_config(served.config | {"llama_server": str(silent)})
+        assert "in silence" in served.http.post("/admin/reload").json()["refused"]["chat"]

@@ -98,3 +98,10 @@ async def test_closing_with_a_model_loaded_leaves_no_task():
     async with node({"m": puppet_model()}) as running:
         await running.load("m")
     await until(lambda: asyncio.all_tasks() <= before, 10)
+
+
+async def test_any_exception_in_a_load_fails_that_load(monkeypatch):
+    monkeypatch.setattr("gateway.promptcache.cache.PromptCache.set_up", lambda *_: 1 / 0)
+    async with node({"m": puppet_model()}) as running:
+        answer = await running.ask("m")
+        assert answer.status == 503 and "failed to load: division by zero" in await answer.text()

@@ -16,12 +16,11 @@ import psutil
 from gateway.core.model import OnProgress, Progress
 from gateway.library import conda
 from gateway.library.disk import discard
-from gateway.library.engines import probe
 from gateway.library.engines.cpu import vector_instructions
 from gateway.library.engines.gpu import Gpu, cuda_compiler, detect_gpus
 from gateway.library.engines.inventory import PINNED, Inventory, Receipt
 from gateway.library.failure import unavailable, writing_to
-from gateway.library.job import run_job
+from gateway.library.job import ask, run_job
 from gateway.library.lock import locked
 
 _TARGETS = ("llama-server", "llama-fit-params", "llama-quantize")
@@ -71,7 +70,7 @@ async def build(
             for command in _commands(source, objects, options, jobs):
                 await _run(command, objects, environment, lock, f"compiling {label}", on_progress)
             draft = _collect(source, objects, work / "engine")
-            await asyncio.to_thread(probe.help_text, draft / "bin/llama-server", f"The build of {label}")
+            await ask("trial", {"server": str(draft / "bin/llama-server"), "name": f"The build of {label}"})
             tags = (tag,) if tag else ()
             receipt = Receipt(f"{label}-local-{backend}", "source", key, tags, needs=vector_instructions())
             name = inventory.add(draft, receipt).name

@@ -74,12 +74,22 @@ class Engines:
         """Whether a build is published. Raises if that cannot be found out."""
         if isinstance(build, int):
             return bool(await ask("search", {"channel": CONDA, "spec": f"llama.cpp {build}.*"}))
-        return bool(await ask("look-up", {"tag": build}))
+        return bool(await self.look_up(build))
+
+    async def look_up(self, tag: str) -> str:
+        """The tag of the release that a tag or `latest` stands for. Empty if there is none."""
+        return await ask("look-up", {"tag": tag})
 
     async def install(self, what: int | str | Path, on_progress: OnProgress | None = None) -> str:
         """Installs conda-forge's build of a number, a tag's release, or an archive. Returns its name."""
         if isinstance(what, int):
-            return (await self._from_conda(what, on_progress)).name
+            is_new = self._resolve(what) is None
+            try:
+                return (await self._from_conda(what, on_progress)).name
+            except GatewayError:
+                if is_new and (refused := self._resolve(what)):
+                    self.remove(refused.name)
+                raise
         if isinstance(what, str) and "://" not in what:
             return (await self._from_release(what, on_progress, again=True)).name
         with writing_to(self._folder):
@@ -87,11 +97,11 @@ class Engines:
                 return await self._job("archive", "archive", lock, on_progress, location=str(what))
 
     async def use(self, name: str) -> Engine:
-        """Makes an installed engine the default, once it has run."""
+        """Makes an installed engine the default, once it has answered with a tiny model."""
         if not (receipt := self._named(name)).runs_here:
             raise unavailable(f"{name} was compiled for another CPU. Run `llama-gateway engine build`.")
         engine = self._locate(receipt)
-        await asyncio.to_thread(probe.help_text, engine.server, engine.name)
+        await ask("trial", {"server": str(engine.server), "name": engine.name})
         self.inventory.point("chosen", engine.name)
         return engine
 
@@ -122,10 +132,16 @@ class Engines:
         return next((each for each in known if choice in each.tags and each.runs_here), None)
 
     def _named(self, name: str) -> Receipt:
-        known = {each.name: each for each in self.inventory}
-        if (found := known.get(name.lower())) is None:
+        """By its name, or by a tag or a number such as 9222 that only one engine has."""
+        known, word = {each.name: each for each in self.inventory}, name.lower()
+        if word in known:
+            return known[word]
+        found = [each for each in known if word in (*known[each].tags, each.partition("-")[0])]
+        if len(found) > 1:
+            raise unavailable(f"{name} may be any of {', '.join(found)}. Give the whole name.")
+        if not found:
             raise unavailable(f"There is no engine {name}. Installed: {', '.join(known) or 'none'}.")
-        return found
+        return known[found[0]]
 
     def _locate(self, receipt: Receipt) -> Engine:
         try:

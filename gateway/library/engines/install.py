@@ -14,6 +14,7 @@ from gateway.library.engines.archive import digest, download, obtain, unpack, we
 from gateway.library.engines.assets import Candidate, Machine, candidates
 from gateway.library.engines.gpu import Gpu, ask_cuda, detect_gpus
 from gateway.library.engines.inventory import Inventory, Receipt
+from gateway.library.engines.trial import try_out
 from gateway.library.failure import unavailable
 
 
@@ -36,7 +37,7 @@ def install_release(scratch: Path, report: OnProgress, *, folder: str, tag: str)
             receipt = Receipt(name, "release", key, release.tags, gpus=tuple(sorted(machine.gpus)))
             if known is None:
                 return _install(inventory, files, receipt, candidate, scratch, report)
-            _try(inventory.folder / known.name / known.server, known.name, candidate)
+            _try(inventory.folder / known.name / known.server, known.name, candidate, scratch)
             inventory.amend(replace(known, tags=tuple({*known.tags, *receipt.tags}), gpus=receipt.gpus))
             return known.name
         except GatewayError as error:
@@ -75,12 +76,12 @@ def _install(
     for runtime in files[1:]:
         for library in unpack(runtime, unpacked / "runtime", report).iterdir():
             library.replace(server.parent / library.name)
-    _try(server, files[0].name, candidate)
+    _try(server, files[0].name, candidate, scratch)
     return inventory.add(draft, replace(receipt, server=str(server.relative_to(draft)))).name
 
 
-def _try(server: Path, name: str, candidate: Candidate | None) -> None:
-    probe.help_text(server, name)
+def _try(server: Path, name: str, candidate: Candidate | None, scratch: Path) -> None:
+    try_out(scratch, print, server=str(server), name=name)
     if not probe.lists_gpu(server, name) and candidate and candidate.for_gpu:
         raise unavailable(f"{name} finds no GPU.")
 

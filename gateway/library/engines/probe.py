@@ -9,7 +9,7 @@ from pathlib import Path
 from gateway.core.model import Engine
 from gateway.library.failure import unavailable
 
-_SECONDS = 120  # Metal compiles its shaders at the first start
+SECONDS = 120  # Metal compiles its shaders at the first start
 # A script for another process, since it loads the GPU drivers, and may meet an illegal instruction.
 _SYSTEM_INFO = """
 import ctypes, os, sys
@@ -53,7 +53,7 @@ def _output(name: str, *command: str | Path) -> str:
     environment = {key: value for key, value in os.environ.items() if not key.startswith(hidden)}
     try:
         done = subprocess.run(
-            command, input="", capture_output=True, errors="replace", env=environment, timeout=_SECONDS
+            command, input="", capture_output=True, errors="replace", env=environment, timeout=SECONDS
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise unavailable(f"{name} does not run on this machine ({error}).") from error
