@@ -88,7 +88,7 @@ async def measure(scale: Scale, model: Path | None = None) -> Result:
         writing = await rounds(5, three, lambda to, turn: _write(to, turn, scale(PROSE_TOKENS, 16)))
         reading = await rounds(3, to_ollama, lambda to, turn: _read(to, turn, scale(PROMPT_TOKENS, 64)))
         rewriting = await rounds(3, to_ollama, lambda to, _: _rewrite(to, scale(REWRITE_TOKENS, 32)))
-        four = await rounds(5, to_bare, lambda to, turn: _write_four(to, turn, scale(SHARED_TOKENS, 8)))
+        four = await rounds(11, to_bare, lambda to, turn: _write_four(to, turn, scale(SHARED_TOKENS, 8)))
         long = await rounds(2, to_bare, beside)
     gap = {name: gaps[clients[name]] for name in to_bare}
     figures = [
@@ -149,10 +149,10 @@ async def _write(client: Client, turn: int, tokens: int) -> float:
 
 
 async def _write_four(client: Client, turn: int, tokens: int) -> float:
-    """From the first token of any stream to the last."""
+    """From sending to the last token. From a first token on, streams that start sooner would seem slow."""
     answers = await asyncio.gather(*(_story(client, turn, tokens, topic) for topic in range(4)))
-    start = min(each.sent + each.first_token for each in answers)
-    written = sum(int(each.usage["completion_tokens"]) - 1 for each in answers)
+    start = min(each.sent for each in answers)
+    written = sum(int(each.usage["completion_tokens"]) for each in answers)
     return written / (max(each.arrivals[-1] for each in answers) - start)
 
 
