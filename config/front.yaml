@@ -2,7 +2,8 @@
 #
 #   LLAMA_GATEWAY_CLUSTER_SECRET=... llama-gateway serve --config config/front.yaml
 #
-# On Kubernetes, write `kubernetes: {service: NAME}` in place of `nodes`. See docs/scaling.md.
+# On Kubernetes, write `kubernetes: {service: NAME}` in place of `nodes`.
+# See docs/concepts/cluster.md.
 
 nodes:
   - http://node-1:8080

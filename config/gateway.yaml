@@ -2,7 +2,7 @@
 #
 #   llama-gateway serve --config config/gateway.yaml
 #
-# docs/configuration.md has every key. Saving this file applies the change.
+# docs/reference/configuration.md has every key. Saving this file applies the change.
 
 models:
   chat:

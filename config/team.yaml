@@ -22,8 +22,7 @@ open: [metrics]               # Prometheus needs no key
 max_loaded: 2                 # the least recently used model makes room
 
 timeouts:
-  stall: 2m                   # longer than one batch of prompt takes on the slowest model
-  drain: 5m
+  drain: 5m                   # how long answers may run on after SIGTERM
 
 models:
   coder:

@@ -1,4 +1,5 @@
-# One gateway with Prometheus and Grafana, on this machine's loopback. docs/deployment.md has the steps.
+# One gateway with Prometheus and Grafana, on this machine's loopback.
+# docs/guide/5-production.md has the steps.
 name: llama-gateway
 
 services:

@@ -1,4 +1,4 @@
-"""The alert rules. Each has an entry under its name in docs/monitoring.md."""
+"""The alert rules. Each has an entry under its name in docs/reference/alerts.md."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ class Alert:
             "expr": self.query,
             "for": self.lasting,
             "labels": {"severity": self.severity},
-            "annotations": {"summary": self.summary, "runbook": f"docs/monitoring.md#{name.lower()}"},
+            "annotations": {"summary": self.summary, "runbook": f"docs/reference/alerts.md#{name.lower()}"},
         }
 
 

@@ -1,4 +1,4 @@
-"""The `llama-gateway` command."""
+"""The `llama-gateway` command. Its help is also docs/reference/commands.md."""
 
 import argparse
 import io
@@ -31,8 +31,11 @@ def build_parser() -> argparse.ArgumentParser:
         )
         return sub
 
+    url = "where the gateway listens (default: from the config, or http://127.0.0.1:8080)"
     models = "a GGUF file, hf:owner/repo[:quant], or a name in the config"
-    sub = command("serve", "Serve models. With no config and no model, serve a small starter model.")
+    sub = command(
+        "serve", "Serve, and preload each MODEL. With no config and no MODEL, serve a starter model."
+    )
     sub.add_argument("--host", help="the address to listen on (default 127.0.0.1)")
     sub.add_argument("--port", help="the port to listen on (default 8080)")
     sub.add_argument(
@@ -40,11 +43,12 @@ def build_parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("models", nargs="*", metavar="MODEL", help=models)
 
-    sub = commands.add_parser("check-config", help="Check a configuration file.")
+    text = "Check a configuration, and name each fault with its fix."
+    sub = commands.add_parser("check-config", help=text, description=text)
     sub.add_argument("config", type=Path, metavar="FILE")
 
     sub = command("check", "Check a grammar or a JSON Schema. Exits with 1 if it, or a sample, is refused.")
-    sub.add_argument("file", type=Path, metavar="FILE")
+    sub.add_argument("file", type=Path, metavar="FILE", help="a schema if it ends in .json or starts with {")
     sub.add_argument("--model", help=f"whose build and vocabulary judge a grammar: {models}")
     sub.add_argument(
         "--sample", action="append", default=[], metavar="TEXT", help="a text to test; repeatable"
@@ -55,7 +59,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     sub = command("usage", "Show tokens by key, model and day. A key is found as for `status`.")
     sub.add_argument("--since", metavar="7d", help="a duration or a date (default: all that is kept)")
-    sub.add_argument("--url", help="where the gateway listens, as for `status`")
+    sub.add_argument("--url", help=url)
     forms = sub.add_mutually_exclusive_group()
     for form in ("json", "csv"):
         forms.add_argument(
@@ -65,10 +69,10 @@ def build_parser() -> argparse.ArgumentParser:
     sub = command("logs", "Show the log of a model's running and failed backends. Needs an admin's key.")
     sub.add_argument("name", metavar="MODEL")
     sub.add_argument("--lines", type=int, default=100, metavar="N", help="of each backend (default 100)")
-    sub.add_argument("--url", help="where the gateway listens, as for `status`")
+    sub.add_argument("--url", help=url)
 
     sub = command("plan", "Show where each model would go, and with what context. Loads nothing.")
-    sub.add_argument("--json", action="store_true", help="print it as JSON")
+    sub.add_argument("--json", action="store_true", help="print JSON")
     sub.add_argument("models", nargs="*", metavar="MODEL", help=models)
 
     sub = command(
@@ -77,17 +81,17 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("model", nargs="?", metavar="MODEL", help=f"by default the starter model: {models}")
 
     sub = command("bench", "Measure a model's speed as the gateway runs it, and say what would raise it.")
-    sub.add_argument("--json", action="store_true", help="print it as JSON")
+    sub.add_argument("--json", action="store_true", help="print JSON")
     sub.add_argument("model", nargs="?", metavar="MODEL", help=f"by default the first chat model: {models}")
 
     sub = command("status", f"Show a running gateway. A key is read from {ENV_PREFIX}KEY or the config.")
-    sub.add_argument("--url", help="where it listens (default: from the config, or http://127.0.0.1:8080)")
-    sub.add_argument("--json", action="store_true", help="print the answer of /status as it is")
+    sub.add_argument("--url", help=url)
+    sub.add_argument("--json", action="store_true", help="print JSON")
 
     sub = command("connect", "Print the settings that point a coding agent at the gateway. Changes no file.")
     sub.add_argument("agent", choices=AGENTS, type=str.lower)
     sub.add_argument("--model", dest="served", metavar="NAME", help="the model to use, if several take tools")
-    sub.add_argument("--url", help="where the gateway listens, as for `status`")
+    sub.add_argument("--url", help=url)
 
     engine.add_arguments(commands.add_parser("engine", help="Install, compile and choose llama.cpp."))
     return parser

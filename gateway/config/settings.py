@@ -1,4 +1,4 @@
-"""The configuration model. docs/configuration.md describes every key."""
+"""The configuration model. The comment on each key is its entry in docs/reference/configuration.md."""
 
 import graphlib
 import hashlib
@@ -40,34 +40,34 @@ _OF_A_PROCESS = {"mmproj", "replicas", "args", "speculate", "llama_server", "lla
 
 
 class Timeouts(Section):
-    stall: Duration = 60
-    headers: Duration = 30
-    queue: Duration = 120
-    load: Duration = 600
-    drain: Duration = 120
-    client: Duration = 300
-    quarantine: Duration = 600
+    stall: Duration = 60  # With no progress for this long, a backend is killed. A slow one gets longer.
+    headers: Duration = 30  # After this long, a waiting stream gets its headers, and then pings.
+    queue: Duration = 120  # The longest wait for a slot or for room. The time of a load does not count.
+    load: Duration = 600  # The longest that llama-server may take to load.
+    drain: Duration = 120  # After SIGTERM, how long requests may take to finish.
+    client: Duration = 300  # A client that stops sending or reading for this long is dropped.
+    quarantine: Duration = 600  # How long a request that took backends down is refused.
 
 
 class Limits(Section):
-    body: Size = 64 * MIB
-    bodies: Size = 128 * MIB
-    constraint: Size = MIB
-    answer: Size = 128 * MIB
-    queue: Annotated[int, Field(ge=0)] = 1024
-    verdict_cache: Size = 32 * MIB
+    body: Size = 64 * MIB  # A request's body, after decompression.
+    bodies: Size = 128 * MIB  # All bodies in flight. A larger one is served alone.
+    constraint: Size = MIB  # A grammar, a schema, or all tools' schemas together.
+    answer: Size = 128 * MIB  # The events of one answer, which are held at about a twentieth of that.
+    queue: Annotated[int, Field(ge=0)] = 1024  # Requests that may wait for one model.
+    verdict_cache: Size = 32 * MIB  # Remembered verdicts on constraints. Needs a restart.
 
 
 class KeyLimits(Section):
-    concurrent: Count | None = None
-    rate: RequestRate | None = None
-    tokens: TokenBudget | None = None
+    concurrent: Count | None = None  # Requests in flight, queued ones included.
+    rate: RequestRate | None = None  # Such as `10/s` or `120/m`. The whole number may come at once.
+    tokens: TokenBudget | None = None  # A budget, such as `2000000/day` or `50M/month`.
 
 
 class Grant(Section):
-    models: tuple[Name, ...] | None = None
-    limits: KeyLimits = KeyLimits()
-    priority: Annotated[Literal["low", "normal", "high"], AnyCase] = "normal"
+    models: tuple[Name, ...] | None = None  # What it may use and see, by name or pattern; by default all.
+    limits: KeyLimits = KeyLimits()  # See the limits of a key.
+    priority: Annotated[Literal["low", "normal", "high"], AnyCase] = "normal"  # `low`, `normal` or `high`.
 
     @model_validator(mode="before")
     @classmethod
@@ -84,12 +84,12 @@ class Anonymous(Grant):
 
 
 class ApiKey(Grant):
-    name: Name | None = None
-    key: Secret | None = None
-    key_file: Located | None = None
-    key_env: str | None = None
-    admin: bool = False
-    expires: Expiry | None = None
+    name: Name | None = None  # What logs, metrics and usage call it; by default `key-1`, `key-2` and so on.
+    key: Secret | None = None  # The secret.
+    key_file: Located | None = None  # In place of `key`: a file that holds it.
+    key_env: str | None = None  # In place of `key`: a variable that holds it.
+    admin: bool = False  # May use `/admin/*`, `/api/pull` and Ollama's `keep_alive`, and see everything.
+    expires: Expiry | None = None  # Its last day, like `2030-01-31`, or a time. UTC unless it has a zone.
 
     _fingerprint: str = ""  # of a key that was given no name, and is named by its position
     _unended: Path | None = None  # the file that it ends, if that may have been cut short
@@ -122,30 +122,32 @@ class ApiKey(Grant):
 
 
 class ModelSettings(Section):
-    source: Source | None = None
-    urls: tuple[Url, ...] = ()
-    api_key: Secret | None = None
-    api_key_env: str | None = None
-    mmproj: Source | None = None
-    kind: Annotated[Kind, AnyCase] | None = None
-    aliases: tuple[Name, ...] = ()
-    context: Count | None = None
-    slots: Annotated[int, Field(gt=0, le=4096)] | None = None
-    replicas: Annotated[int, Field(gt=0, le=64)] = 1
-    shared_kv: bool | None = None
-    preload: bool = False
-    pinned: bool = False
-    keep_alive: Lifetime | None = None
+    source: Source | None = None  # A GGUF path, or `hf:owner/repo[:quant]`.
+    urls: tuple[Url, ...] = ()  # In place of `source`: llama.cpp servers that you already run.
+    api_key: Secret | None = None  # The key that those servers demand.
+    api_key_env: str | None = None  # In place of `api_key`: a variable that holds it.
+    mmproj: Source | None = None  # A vision projector, written like `source`.
+    kind: Annotated[Kind, AnyCase] | None = None  # `chat`, `embedding` or `rerank`; by default the GGUF's.
+    aliases: tuple[Name, ...] = ()  # More names, or patterns such as `claude-*`.
+    context: Count | None = None  # Tokens that one request may use; by default, what fits.
+    slots: Annotated[int, Field(gt=0, le=4096)] | None = None  # Requests at once in a replica; by default 4.
+    replicas: Annotated[int, Field(gt=0, le=64)] = 1  # Processes. As many start as fit.
+    shared_kv: bool | None = None  # Whether the slots share one KV cache; by default, if no `context` is set.
+    preload: bool = False  # Load at start, and stay. `/ready` waits for it.
+    pinned: bool = False  # Load at start, and never evict.
+    keep_alive: Lifetime | None = None  # Idle time before it unloads: `5m`, or for ever (-1) with `urls`.
+    # `truncate` shortens a chat that is too long.
     overflow: Annotated[Literal["refuse", "truncate"], AnyCase] = "refuse"
-    checked: bool = Field(default=True, alias="validate")
-    args: tuple[str, ...] = ()
-    base: Name | None = None
-    defaults: Preset = Field(default_factory=dict)
-    overrides: Preset = Field(default_factory=dict)
-    fallback: tuple[Name, ...] = ()
-    speculate: bool | None = None
-    llama_server: Program | None = None
-    llama_build: BuildName | None = None
+    checked: bool = Field(default=True, alias="validate")  # `false` skips all checks: for trusted callers.
+    args: tuple[str, ...] = ()  # Flags for llama-server.
+    base: Name | None = None  # In place of `source`: the model whose processes this variant uses.
+    defaults: Preset = Field(default_factory=dict)  # Parameters for a request that does not set them.
+    overrides: Preset = Field(default_factory=dict)  # Parameters that hold whatever a request says.
+    fallback: tuple[Name, ...] = ()  # The models to try when this one cannot take a request.
+    speculate: bool | None = None  # Turns speculation off or on; by default it is on where it pays.
+    llama_server: Program | None = None  # As at the top level, for this model alone.
+    llama_build: BuildName | None = None  # Likewise.
+    # Variables for its processes: `CUDA_VISIBLE_DEVICES`, say.
     env: dict[str, str] = Field(default_factory=dict)
 
     @property
@@ -211,11 +213,11 @@ class ModelSettings(Section):
 
 
 class PromptCacheSettings(Section):
-    size: Size | None = None  # without it, nothing goes to a disk
-    dir: Located | None = None
-    max_age: Duration = 7 * 86400
-    max_wait: Duration = 5
-    share: bool = False
+    size: Size | None = None  # The most that the files take. Without it, nothing goes to a disk.
+    dir: Located | None = None  # By default `prompts` in the model cache. Use a local SSD.
+    max_age: Duration = 7 * 86400  # A state is removed this long after it was written, even if it is used.
+    max_wait: Duration = 5  # How long saving may delay a swap, a reload or a shutdown.
+    share: bool = False  # Lets keys reuse each other's prompts. Needs no `size`; set it on fronts too.
 
     @model_validator(mode="after")
     def _sized(self) -> Self:
@@ -225,43 +227,44 @@ class PromptCacheSettings(Section):
 
 
 class Kubernetes(Section):
-    service: str
-    namespace: str | None = None
-    port: str = "http"
+    service: str  # The Service whose EndpointSlices list the nodes.
+    namespace: str | None = None  # Where that Service is; by default the front's own.
+    port: str = "http"  # The name of its port, or the number that the pods listen on.
 
 
 Opening = Annotated[Literal["metrics", "media_urls", "lora", "slots", "props"], AnyCase]
 
 
 class Settings(Section):
-    host: str = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=65535)] = 8080
+    host: str = "127.0.0.1"  # Beyond loopback it needs keys, `anonymous`, `allow_keyless` or a node's secret.
+    port: Annotated[int, Field(ge=0, le=65535)] = 8080  # 0 picks a free one.
+    # `debug`, `info`, `warning` or `error`.
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
 
-    llama_server: Program | None = None
-    llama_build: BuildName | None = None
-    models: dict[Name, ModelSettings] = Field(default_factory=dict)
-    models_dir: Located | None = None
-    max_loaded: Count | None = None
-    memory: dict[str, Size] = Field(default_factory=dict)
-    allow_pull: tuple[str, ...] = ()
-    prompt_cache: PromptCacheSettings | None = None
+    llama_server: Program | None = None  # Your own llama-server: a path, or a name on PATH.
+    llama_build: BuildName | None = None  # A tag of llama.cpp, `latest`, or a conda-forge build's number.
+    models: dict[Name, ModelSettings] = Field(default_factory=dict)  # The models, by name.
+    models_dir: Located | None = None  # Offers each GGUF in this folder, with default settings.
+    max_loaded: Count | None = None  # Models that may be loaded at once; by default, what memory allows.
+    memory: dict[str, Size] = Field(default_factory=dict)  # Caps by device: `{CUDA0: 20GiB, CPU: 32GiB}`.
+    allow_pull: tuple[str, ...] = ()  # Repositories that `/api/pull` may add, such as `[bartowski/*]`.
+    prompt_cache: PromptCacheSettings | None = None  # Room on disk for conversations: a size, or an entry.
 
-    api_keys: tuple[ApiKey, ...] = ()
-    api_keys_file: Located | None = None
-    anonymous: Anonymous | None = None
-    allow_keyless: bool = False
-    allowed_hosts: tuple[Annotated[str, AnyCase], ...] = ()
-    cors_origins: tuple[Origin, ...] = ()
-    open: tuple[Opening, ...] = ()
-    state: State | None = None
+    api_keys: tuple[ApiKey, ...] = ()  # Keys: plain secrets, or entries.
+    api_keys_file: Located | None = None  # A file of more keys, one a line.
+    anonymous: Anonymous | None = None  # The `models`, `limits` and `priority` of a caller with no key.
+    allow_keyless: bool = False  # Listen beyond loopback with no keys, or open up once they are gone.
+    allowed_hosts: tuple[Annotated[str, AnyCase], ...] = ()  # More host names for callers with no key.
+    cors_origins: tuple[Origin, ...] = ()  # Web origins that may call the gateway, or `"*"`.
+    open: tuple[Opening, ...] = ()  # What to open of the things that are closed by default.
+    state: State | None = None  # Where usage is kept: a folder, a `redis://` URL or `off`.
 
-    timeouts: Timeouts = Timeouts()
-    limits: Limits = Limits()
+    timeouts: Timeouts = Timeouts()  # See the timeouts.
+    limits: Limits = Limits()  # See the limits.
 
-    nodes: tuple[Url, ...] = ()
-    kubernetes: Kubernetes | None = None
-    cluster_secret: Secret | None = None
+    nodes: tuple[Url, ...] = ()  # Makes this a front over these nodes' URLs.
+    kubernetes: Kubernetes | None = None  # Makes this a front over the nodes behind a Service.
+    cluster_secret: Secret | None = None  # What a front sends to its nodes, and what they then demand.
 
     # Where llama-server runs, so that relative paths in `args` start at the config file too.
     _folder: Path = Path()

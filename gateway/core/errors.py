@@ -5,7 +5,7 @@ from typing import Any, Self
 
 
 class Code(StrEnum):
-    """An error code, with the HTTP status that it is sent under."""
+    """An error code, with the HTTP status that it is sent under. Its comment is its entry in the manual."""
 
     status: int
 
@@ -15,33 +15,33 @@ class Code(StrEnum):
         code.status = status
         return code
 
-    INVALID_REQUEST = "invalid_request", 400
-    INVALID_GRAMMAR = "invalid_grammar", 400
-    INVALID_SCHEMA = "invalid_schema", 400
-    CONFLICTING_CONSTRAINTS = "conflicting_constraints", 400
-    CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded", 400
-    INVALID_API_KEY = "invalid_api_key", 401
-    FORBIDDEN = "forbidden", 403
-    MODEL_NOT_FOUND = "model_not_found", 404
-    ROUTE_NOT_FOUND = "route_not_found", 404
-    REQUEST_NOT_FOUND = "request_not_found", 404
-    METHOD_NOT_ALLOWED = "method_not_allowed", 405
-    REQUEST_TOO_LARGE = "request_too_large", 413
-    UNSAFE_GRAMMAR = "unsafe_grammar", 422
-    UNSATISFIABLE_SCHEMA = "unsatisfiable_schema", 422
-    UNSUPPORTED_SCHEMA = "unsupported_schema", 422
-    OUTPUT_VIOLATES_SCHEMA = "output_violates_schema", 422
-    GENERATION_FAILED = "generation_failed", 422
-    REQUEST_QUARANTINED = "request_quarantined", 422
-    RATE_LIMITED = "rate_limited", 429
-    BUDGET_EXCEEDED = "budget_exceeded", 429
-    QUEUE_FULL = "queue_full", 429
-    INTERNAL_ERROR = "internal_error", 500
-    UNSUPPORTED_BY_BACKEND = "unsupported_by_backend", 501
-    BACKEND_FAILED = "backend_failed", 502
-    MODEL_UNAVAILABLE = "model_unavailable", 503
-    USAGE_UNAVAILABLE = "usage_unavailable", 503
-    BACKEND_STALLED = "backend_stalled", 504
+    INVALID_REQUEST = "invalid_request", 400  # A malformed body or parameter, or a model of the wrong kind.
+    INVALID_GRAMMAR = "invalid_grammar", 400  # The grammar does not parse. Has `line` and `column`.
+    INVALID_SCHEMA = "invalid_schema", 400  # The schema breaks its draft, or a reference leads nowhere.
+    CONFLICTING_CONSTRAINTS = "conflicting_constraints", 400  # Two constraints cannot both hold.
+    CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded", 400  # Has `n_prompt_tokens` and `n_ctx`.
+    INVALID_API_KEY = "invalid_api_key", 401  # No key, a wrong one, or one that has expired.
+    FORBIDDEN = "forbidden", 403  # Not this key's model, an admin's action, a closed route or another site.
+    MODEL_NOT_FOUND = "model_not_found", 404  # The message names the nearest model.
+    ROUTE_NOT_FOUND = "route_not_found", 404  # An unknown path.
+    REQUEST_NOT_FOUND = "request_not_found", 404  # `/requests/{id}` has no such record, or no longer.
+    METHOD_NOT_ALLOWED = "method_not_allowed", 405  # A wrong HTTP method.
+    REQUEST_TOO_LARGE = "request_too_large", 413  # Past a configured or fixed limit.
+    UNSAFE_GRAMMAR = "unsafe_grammar", 422  # The grammar parses, but would hang or kill the backend.
+    UNSATISFIABLE_SCHEMA = "unsatisfiable_schema", 422  # No value fits the schema.
+    UNSUPPORTED_SCHEMA = "unsupported_schema", 422  # The schema is too large, or refers to another file.
+    OUTPUT_VIOLATES_SCHEMA = "output_violates_schema", 422  # The answer broke its constraint.
+    GENERATION_FAILED = "generation_failed", 422  # The backend could not finish, as after invalid UTF-8.
+    REQUEST_QUARANTINED = "request_quarantined", 422  # This request took backends down before.
+    RATE_LIMITED = "rate_limited", 429  # Past a key's limit, or the rest of its budget is reserved.
+    BUDGET_EXCEEDED = "budget_exceeded", 429  # The key has used its tokens.
+    QUEUE_FULL = "queue_full", 429  # Too many requests wait, or there is no room for a body or an answer.
+    INTERNAL_ERROR = "internal_error", 500  # A bug. The log has the cause under the request's id.
+    UNSUPPORTED_BY_BACKEND = "unsupported_by_backend", 501  # The engine or model lacks the feature.
+    BACKEND_FAILED = "backend_failed", 502  # Backends failed, and retries are spent. Try again.
+    MODEL_UNAVAILABLE = "model_unavailable", 503  # It does not load, no slot came in time, or a shutdown.
+    USAGE_UNAVAILABLE = "usage_unavailable", 503  # Only from `/usage`: the `state` is down or off.
+    BACKEND_STALLED = "backend_stalled", 504  # As `backend_failed`, after a stall.
 
 
 class GatewayError(Exception):

@@ -1,4 +1,4 @@
-"""Every metric family, declared from the start in both roles.
+"""Every metric family, declared from the start in both roles. Its help is its entry in the manual.
 
 Label values come from the config or from a fixed list, never from a request.
 """
@@ -38,34 +38,50 @@ class Metrics:
             registry.register(family := Spread(f"{PREFIX}_{name}", text, buckets))
             return family
 
-        self.requests = tally("requests", "Requests, by how they ended.", "model", "api", "code")
+        self.requests = tally(
+            "requests", "Finished: `ok`, `client_closed` or an error code.", "model", "api", "code"
+        )
         self.duration = histogram("request_duration_seconds", "From arrival to the last byte.")
-        self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first event.")
+        self.first_token = histogram("time_to_first_token_seconds", "From arrival, waits included.")
         self.queue_wait = histogram("queue_wait_seconds", "Waiting for a slot, a load included.")
         self.context_used = histogram("context_used_ratio", "Share of the slot's context used.", SHARES)
         self.prompt_tokens = tally("prompt_tokens", "Prompt tokens, cached ones included.", "model", "key")
         self.cached_tokens = tally("cached_tokens", "Prompt tokens read from the cache.", "model", "key")
         self.generated_tokens = tally("generated_tokens", "Generated tokens.", "model", "key")
-        self.loads = counter("backend_loads", "Backend starts.", "model", "outcome")
-        self.restarts = counter("backend_restarts", "Backends that failed once ready.", "model", "reason")
+        self.loads = counter("backend_loads", "Backend starts: `ok` or `error`.", "model", "outcome")
+        self.restarts = counter(
+            "backend_restarts",
+            "Backends that failed once ready: `crash`, `stall`, `outside` or `lost`.",
+            "model",
+            "reason",
+        )
         self.evictions = counter("evictions", "Models unloaded to make room.", "model")
-        self.retries = counter("retries", "Requests sent again from the start.", "model", "reason")
-        self.resumes = counter("resumes", "Streams continued on another backend.", "model", "method")
-        self.pauses = counter("pauses", "Answers that gave way, to be continued later.", "model", "reason")
+        self.retries = counter("retries", "Sent again, after a bad `backend` or `output`.", "model", "reason")
+        self.resumes = counter("resumes", "Streams continued by `prefill` or `replay`.", "model", "method")
+        self.pauses = counter(
+            "pauses", "Answers paused for a full `cache` or a `priority`.", "model", "reason"
+        )
         self.fallbacks = counter("fallbacks", "Requests that another model answered.", "model", "code")
         self.quarantines = counter("quarantines", "Requests put in quarantine.", "model")
         self.cache_misses = tally(
-            "prompt_cache_misses", "Prompts that were read anew, and why.", "model", "reason"
+            "prompt_cache_misses",
+            "Read anew: `new`, `evicted`, `system`, `tools`, `message`, `options`, `declined` or `unusable`.",
+            "model",
+            "reason",
         )
         self.cache_operations = counter(
-            "prompt_cache_operations", "Saves and restores.", "model", "operation", "outcome"
+            "prompt_cache_operations",
+            "Each `save`, `restore`, `save_memory` and `restore_memory`: `ok` or `error`.",
+            "model",
+            "operation",
+            "outcome",
         )
         self.cache_restored = counter("prompt_cache_restored_tokens", "Prompt tokens from disk.", "model")
         self.cache_spared = counter("prompt_cache_saved_seconds", "Reading that restores spared.", "model")
-        self.cache_bytes = gauge("prompt_cache_bytes", "Size of the saved states.")
+        self.cache_bytes = gauge("prompt_cache_bytes", "Size of the saved states on disk.")
         self.cache_memory_bytes = gauge("prompt_cache_memory_bytes", "Size of those in memory.")
-        self.verdicts = counter("verdict_cache_lookups", "Lookups of constraint verdicts.", "result")
-        self.reloads = counter("config_reloads", "Reloads of the configuration.", "outcome")
+        self.verdicts = counter("verdict_cache_lookups", "Lookups of verdicts: `hit` or `miss`.", "result")
+        self.reloads = counter("config_reloads", "Reloads of the config: `ok` or `error`.", "outcome")
         self.log_drops = counter("log_lines_dropped", "Lines that the log's reader or disk did not take.")
         self.config_valid = gauge("config_valid", "0 while the config on disk is ignored as faulty.")
         self.verdict_bytes = gauge("verdict_cache_bytes", "Size of the verdict cache.")
@@ -138,13 +154,13 @@ class _FleetCollector:
         }
         yield _family(
             "backends",
-            "Backends, by state.",
+            "`starting`, `ready`, `draining`, `stopping`, `stopped`, `failed` or `backing_off`.",
             ["model", "state"],
             (([name, state], tally[state]) for name, tally in states.items() for state in State),
         )
         yield _family(
             "device_memory_bytes",
-            "Memory of a device: total, usable by the gateway, and reserved for its backends.",
+            "Memory of a device: `total`, `usable` by the gateway, and `reserved` for its backends.",
             ["device", "kind"],
             (
                 ([device.name, kind], getattr(device, kind))

@@ -218,38 +218,3 @@ def test_units():
         2 * 10**6,
         2**20,
     ]
-
-
-def documented(page, heading):
-    section = re.split(r"^#+ ", (ROOT / "docs" / page).read_text(), flags=re.M)
-    return next(each for each in section if each.startswith(heading + "\n"))
-
-
-@pytest.mark.parametrize(
-    ("heading", "section"),
-    [
-        ("Top level", model.Settings),
-        ("Models", model.ModelSettings),
-        ("Keys", model.ApiKey),
-        ("Limits of a key", model.KeyLimits),
-        ("Timeouts", model.Timeouts),
-        ("Limits", model.Limits),
-        ("Kubernetes", model.Kubernetes),
-    ],
-)
-def test_the_manual_has_every_key_and_its_default(heading, section):
-    rows = dict(re.findall(r"^\| `(\w+)` \|([^|]*)\|", documented("configuration.md", heading), re.M))
-    fields = {field.alias or name: field for name, field in section.model_fields.items()}
-    assert rows.keys() == fields.keys()
-    for key, field in fields.items():
-        if isinstance(field.default, int | float | str):
-            given = {key: rows[key].strip(" `")} | {"source": "x", "service": "x"}
-            given = {name: value for name, value in given.items() if name in fields} | (
-                {"key": "x"} if "key" in fields else {}
-            )
-            assert section.model_validate(given).model_dump(by_alias=True)[key] == field.default
-
-
-def test_the_manual_has_every_error_code():
-    rows = re.findall(r"^\| (\d+) \| `(\w+)`", documented("errors.md", "Errors"), re.M)
-    assert rows == [(str(code.status), code.value) for code in Code]

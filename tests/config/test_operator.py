@@ -156,13 +156,6 @@ def test_check_config_names_the_cause(tmp_path, capsys, content, status, said):
     assert said in "".join(capsys.readouterr())
 
 
-def test_the_manuals_examples_load(load):
-    docs = Path(__file__).parents[2] / "docs"
-    [config] = re.findall(r"```yaml\n(.*?)```", (docs / "migrating.md").read_text(), re.S)
-    [keys] = re.findall(r"```\n(sk-.*?)```", (docs / "configuration.md").read_text(), re.S)
-    assert [key.name for key in load(config + "api_keys_file: keys", keys).api_keys] == ["ann", "intern"]
-
-
 def test_settings_find_a_model_by_its_name_or_an_alias(load):
     settings = load("models: {coder: {urls: ['http://127.0.0.1:1'], aliases: [gpt-4o]}}")
     assert [settings.model_named(each) for each in ("Coder", "gpt-4o", "other")] == ["coder", "coder", None]

@@ -12,7 +12,6 @@ from deploy.monitoring.alerts import ALERTS
 from gateway.core.status import FleetStatus
 from gateway.telemetry.metrics import PREFIX, Metrics
 
-MANUAL = Path(__file__).parents[2] / "docs/monitoring.md"
 FRONT, NODE = 'role="front",instance="f"', 'role="node",instance="n"'
 ALONE = 'instance="a"'
 CHAT = 'model="chat"'
@@ -103,15 +102,3 @@ def test_an_alert_fires_on_its_fault_and_not_on_a_near_miss(name, tmp_path):
 def test_the_committed_files_are_current():
     committed = {path: path.read_text() for path in FOLDER.rglob("*.*")}
     assert committed == generate(), "run `python -m deploy.monitoring`"
-
-
-def test_the_manual_has_every_alert_and_every_metric():
-    text, metrics = MANUAL.read_text(), Metrics()
-    assert re.findall(r"^### LlamaGateway(\w+)$", text, re.M) == [alert.name for alert in ALERTS]
-    metrics.watch(lambda: FleetStatus("node", True))
-    declared = {
-        family.name.removeprefix(f"{PREFIX}_") + ("_total" if family.type == "counter" else "")
-        for family in metrics.registry.collect()
-        if "_process_" not in family.name
-    }
-    assert set(re.findall(r"^\| `(\w+)` \| (?:counter|gauge|histogram) ", text, re.M)) == declared

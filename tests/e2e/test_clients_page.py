@@ -1,4 +1,4 @@
-"""Runs every snippet in docs/clients.md, against the configuration that the page gives."""
+"""Runs the guide's first request and its clients' snippets, against the configuration that it gives."""
 
 import asyncio
 import os
@@ -14,8 +14,11 @@ from gateway.library import conda
 from gateway.library.store import Store
 from tests.support.served import ONE_THREAD, Served
 
-PAGE = (Path(__file__).parents[2] / "docs" / "clients.md").read_text()
-(_, CONFIG), *SNIPPETS = re.findall(r"^```(\w+)\n(.*?)^```", PAGE, re.M | re.S)
+GUIDE = Path(__file__).parents[2] / "docs/guide"
+BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.M | re.S)
+# The last block starts the coding agents, which have tests of their own.
+(_, CONFIG), *SNIPPETS, _ = BLOCK.findall((GUIDE / "3-clients.md").read_text())
+SNIPPETS += [each for each in BLOCK.findall((GUIDE / "1-first-answer.md").read_text()) if "curl" in each[1]]
 ADDRESS = "http://127.0.0.1:8080"
 RUNNERS = {"python": [sys.executable, "-c"], "sh": ["sh", "-ec"]}
 OUTPUTS = {  # in the order of the page
@@ -26,6 +29,7 @@ OUTPUTS = {  # in the order of the page
     "ollama command": r"embed:latest.*architecture.*Paris.*chat:latest.*100% CPU",
     "ollama grammar": r'"response":"(yes|no)"',
     "llama.cpp": r'"content":" 4, 5,"',
+    "first answer": r'"content":"(yes|no)"',
 }
 
 

@@ -1,4 +1,4 @@
-# docs/deployment.md explains these values; docs/configuration.md explains `config`.
+# docs/reference/kubernetes.md has the steps, and docs/reference/configuration.md explains `config`.
 
 imagePullSecrets: []
 
@@ -32,7 +32,7 @@ front:
   config: {}  # gateway configuration, such as named api_keys, limits and cors_origins
   resources:
     requests: {cpu: 250m, memory: 256Mi}
-    limits: {memory: 2Gi}  # see Memory in docs/operations.md
+    limits: {memory: 2Gi}  # see Memory in docs/reference/limits.md
   autoscaling:
     enabled: false
     minReplicas: 2
