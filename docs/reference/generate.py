@@ -1,7 +1,7 @@
 """Writes the reference's config keys, commands, error codes and metrics from the code.
 
-Run `python docs/reference/generate.py`. It replaces what lies between each `<!-- begin NAME -->` and `<!-- end -->`
-in the pages beside it.
+Run `python docs/reference/generate.py`. In the pages beside it, it replaces what lies between each
+`<!-- begin NAME -->` and `<!-- end -->`.
 """
 
 import argparse

@@ -77,9 +77,9 @@ class Metrics:
             "outcome",
         )
         self.cache_restored = counter("prompt_cache_restored_tokens", "Prompt tokens from disk.", "model")
-        self.cache_spared = counter("prompt_cache_saved_seconds", "Reading that restores spared.", "model")
-        self.cache_bytes = gauge("prompt_cache_bytes", "Size of the saved states on disk.")
-        self.cache_memory_bytes = gauge("prompt_cache_memory_bytes", "Size of those in memory.")
+        self.cache_spared = counter("prompt_cache_saved_seconds", "Time that restores saved.", "model")
+        self.cache_bytes = gauge("prompt_cache_bytes", "Size of the states on disk.")
+        self.cache_memory_bytes = gauge("prompt_cache_memory_bytes", "Size of the states in memory.")
         self.verdicts = counter("verdict_cache_lookups", "Lookups of verdicts: `hit` or `miss`.", "result")
         self.reloads = counter("config_reloads", "Reloads of the config: `ok` or `error`.", "outcome")
         self.log_drops = counter("log_lines_dropped", "Lines that the log's reader or disk did not take.")

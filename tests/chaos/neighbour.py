@@ -24,7 +24,7 @@ from tests.support.answers import chat
 from tests.support.models.puppet import puppet_model
 from tests.support.served import Served
 
-MEMORY_BOUND = 1536 * 2**20  # as docs/operations.md states it, for the gateway with its checks
+MEMORY_BOUND = 1536 * 2**20  # as docs/reference/limits.md states it, for the gateway with its checks
 DELAY_BOUND = 0.25
 VISITS_A_SECOND = 10
 LINES = r'root ::= ([^\n]+ "\n"?)+ "\nEND"'

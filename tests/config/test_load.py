@@ -4,10 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from gateway.config import settings as model
 from gateway.config.load import STARTER, ConfigError, Sources, check_exposure
 from gateway.config.units import parse_duration, parse_size
-from gateway.core.errors import Code
 
 ROOT = Path(__file__).parents[2]
 CLEAN = "port: 9\nmodels:\n  chat:\n    source: m.gguf\n    overflow: truncate\n    args: [--threads, 2]\n"

@@ -1,6 +1,5 @@
 """Files of keys, folders of models, and what `check-config` makes of usual mistakes."""
 
-import re
 from datetime import UTC, datetime
 from pathlib import Path
 

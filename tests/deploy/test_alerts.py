@@ -1,16 +1,13 @@
 """promtool evaluates each alert over series that should fire it, and over a near miss that should not."""
 
-import re
 import subprocess
-from pathlib import Path
 
 import pytest
 import yaml
 
 from deploy.monitoring.__main__ import FOLDER, generate
 from deploy.monitoring.alerts import ALERTS
-from gateway.core.status import FleetStatus
-from gateway.telemetry.metrics import PREFIX, Metrics
+from gateway.telemetry.metrics import PREFIX
 
 FRONT, NODE = 'role="front",instance="f"', 'role="node",instance="n"'
 ALONE = 'instance="a"'

@@ -16,7 +16,9 @@ BLOCKS = [
     for language, code in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S)
 ]
 OF_PROMETHEUS = ("rule_files:", "rules:")
-CONFIGS = [(page, code) for page, kind, code in BLOCKS if kind == "yaml" and not code.startswith(OF_PROMETHEUS)]
+CONFIGS = [
+    (page, code) for page, kind, code in BLOCKS if kind == "yaml" and not code.startswith(OF_PROMETHEUS)
+]
 COMMANDS = [
     command
     for _, kind, code in BLOCKS

@@ -1,4 +1,4 @@
-"""Every link in the Markdown files leads somewhere, and so does every page of the manual that a file names."""
+"""Every link in the Markdown files resolves, and so does every page of the manual that a file names."""
 
 import re
 import subprocess
