@@ -33,7 +33,8 @@ def exists(start, target):
 def test_every_link_and_anchor_resolves():
     found = [(page, target) for page in FILES if page.suffix == ".md" for target in links(page)]
     assert len(found) > 50
-    assert [f"{page.relative_to(ROOT)}: {target}" for page, target in found if not exists(page, target)] == []
+    broken = [f"{page.relative_to(ROOT)}: {target}" for page, target in found if not exists(page, target)]
+    assert not broken, "\n".join(broken)
 
 
 def test_every_page_that_a_file_names_exists():
@@ -41,7 +42,8 @@ def test_every_page_that_a_file_names_exists():
     found = [(file, each) for file in FILES for each in name.findall(file.read_text(errors="ignore"))]
     assert len(found) > 50
     top = ROOT / "README.md"
-    assert [f"{file.relative_to(ROOT)}: {each}" for file, each in found if not exists(top, each)] == []
+    missing = [f"{file.relative_to(ROOT)}: {each}" for file, each in found if not exists(top, each)]
+    assert not missing, "\n".join(missing)
 
 
 def test_the_readme_leads_to_every_page():
