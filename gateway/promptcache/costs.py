@@ -71,6 +71,8 @@ class Costs:
         if tier == "disk":
             return affordable and self.worth_saving(tokens, at_stake)
         if not mostly_lost:
+            if went_on and self.reading(at_stake) > 2 * seconds:
+                return True
             return (affordable or went_on) and at_stake >= max(LEAST_TOKENS, NOTICED * tokens)
         return tokens >= MIN_TOKENS or (tokens >= LEAST_TOKENS and self.reading(at_stake) > 4 * ROUND_TRIPS)
 

@@ -190,6 +190,8 @@ class SlotManager:
         tier: Tier
         for tier in ("memory", "disk"):
             at_stake = self._at_stake(slot, carried_on, "memory" if tier == "memory" else None)
+            if tier == "memory" and at_stake > 0:  # an older turn is no excuse, or the later ones are lost
+                at_stake = tokens - carried_on
             if costs.pays_to_displace(tier, tokens, at_stake, slot.went_on) and await self._save(slot, tier):
                 costs.displaced(tier, tokens, at_stake)
                 return

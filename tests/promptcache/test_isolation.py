@@ -17,6 +17,7 @@ from tests.support.models.hybrid import hybrid
 from tests.support.models.puppet import puppet_model
 from tests.support.served import ONE_THREAD, Served, until
 
+KEYS = ("ann", "bob")
 ANN, BOB, CY = ({"name": name, "key": name, "admin": True} for name in ("ann", "bob", "cy"))
 
 
@@ -170,3 +171,18 @@ def test_saved_states_give_way_to_a_model_that_needs_the_memory(fetched):
         assert cpu["reserved"] == own + held > own
         served.reconfigure(config | {"memory": {"CPU": own + int(1.5 * held)}})
         until(lambda: 0 < served.metric("prompt_cache_memory_bytes") < held)
+
+
+def test_short_turns_of_two_keys_are_each_read_once():
+    config = {"models": {"chat": puppet_model(context=8192, shared_kv=True)}, "api_keys": [ANN, BOB]}
+    with Served(config, key="ann") as served:
+        histories = {key: [{"role": "system", "content": filler(2000, at)}] for at, key in enumerate(KEYS)}
+        before = dict.fromkeys(KEYS, 0)
+        for turn in range(5):
+            for key, messages in histories.items():
+                messages.append({"role": "user", "content": f"Go on to step {turn}."})
+                body, headers = {"messages": messages, "max_tokens": 4}, {"Authorization": f"Bearer {key}"}
+                answer = served.post("/v1/chat/completions", body, headers=headers).json()
+                messages.append(answer["choices"][0]["message"])
+                assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] >= before[key], (key, turn)
+                before[key] = answer["usage"]["prompt_tokens"]
