@@ -236,7 +236,7 @@ Opening = Annotated[Literal["metrics", "media_urls", "lora", "slots", "props"], 
 
 
 class Settings(Section):
-    host: str = "127.0.0.1"  # Beyond loopback it needs keys, `anonymous`, `allow_keyless` or a node's secret.
+    host: str = "127.0.0.1"  # Where to listen. Beyond loopback it needs keys, or `allow_keyless`.
     port: Annotated[int, Field(ge=0, le=65535)] = 8080  # 0 picks a free one.
     # `debug`, `info`, `warning` or `error`.
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
