@@ -25,7 +25,6 @@ from gateway.library.engines.gpu import detect_gpus
 from gateway.library.engines.inventory import PINNED
 from gateway.library.engines.locate import locate
 from gateway.library.failure import unavailable
-from gateway.library.job import ask
 from gateway.library.store import Store
 from gateway.placement.devices import host_cores, host_memory
 
@@ -108,7 +107,7 @@ async def _install(engines: Engines, what: int | str | Path, on_progress: OnProg
 
 async def _build(engines: Engines, what: int | str | Path, on_progress: OnProgress) -> str:
     source = f"b{what}" if isinstance(what, int) else what
-    if what == "latest" and not (source := await ask("look-up", {"tag": what})):
+    if what == "latest" and not (source := await engines.look_up("latest")):
         raise unavailable("The release site names no latest release. Name a tag.")
     # As for Ctrl-C: the compilers stop, and what they have finished is kept.
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, signal.raise_signal, signal.SIGINT)
