@@ -7,7 +7,7 @@ exactly one ending, and none that was not verified.
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from enum import Enum, auto
+from enum import StrEnum, auto
 
 import orjson
 
@@ -32,7 +32,7 @@ from gateway.telemetry.observer import Incident
 from gateway.wire import sse
 
 
-class State(Enum):
+class State(StrEnum):
     WRITING = auto()  # a backend writes the answer from its start
     RESUMING = auto()  # a backend goes on from what the transcript has
     REPAIRING = auto()
@@ -40,7 +40,7 @@ class State(Enum):
     ENDED = auto()
 
 
-class Event(Enum):
+class Event(StrEnum):
     FINISHED = auto()  # the backend has sent its ending
     LOST = auto()  # it failed, and the client has nothing yet
     INTERRUPTED = auto()  # it failed after the client had some, or the answer was paused
@@ -83,8 +83,7 @@ class Answer:
     async def run(self) -> bytes:
         """The response, or nothing once the stream has been sent to its end."""
         while self.state is not State.ENDED:
-            step = {State.REPAIRING: self._repair, State.VERIFYING: self._verify}.get(self.state, self._write)
-            self.state = TRANSITIONS[self.state, await step()]
+            self.state = TRANSITIONS[self.state, await _STEPS[self.state](self)]
         return self._end()
 
     def said(self) -> dict[int, Choice]:
@@ -175,6 +174,14 @@ class Answer:
         request.reply.send(b"".join(map(sse.encode, (*ending.held, *closing))) + dialect.terminator)
         request.reply.began = True
         return b""
+
+
+_STEPS = {
+    State.WRITING: Answer._write,
+    State.RESUMING: Answer._write,
+    State.REPAIRING: Answer._repair,
+    State.VERIFYING: Answer._verify,
+}
 
 
 def _varied(request: Prepared) -> Prepared:

@@ -27,8 +27,8 @@ async def resolve(fleet: Fleet, failover: Failover, request: Request) -> Admitte
     offer = await fleet.resolve(optional(request.asked, "model", str), request.dialect.kind, request.allowed)
     request.observation.resolved(offer.name)
     reading = _read(request, offer)
-    admitted = Admitted(
-        **request.carried(),
+    admitted = request.becoming(
+        Admitted,
         offer=offer,
         model=offer.base or offer,
         reading=reading,

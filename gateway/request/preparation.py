@@ -46,10 +46,10 @@ class Preparer:
         if self._infills.is_needed(request, widest):
             request = replace(request, reading=await self._infills.read(request, widest))
         body = prepared_body(request, request.reading, widest)
-        draft = Prepared(**request.carried(unfit=unfit), replicas=fitting, capabilities=widest, body=body)
+        draft = request.becoming(Prepared, unfit=unfit, replicas=fitting, capabilities=widest, body=body)
         fitted, tokens, small = await self._length.fit(draft)
         tokens, growth = _room(fitted, tokens)
-        return Prepared(**fitted.carried(unfit=unfit | small, tokens=tokens, growth=growth))
+        return fitted.becoming(Prepared, unfit=unfit | small, tokens=tokens, growth=growth)
 
 
 def for_node(request: Admitted) -> Prepared:
@@ -58,7 +58,7 @@ def for_node(request: Admitted) -> Prepared:
     if request.prefix:
         sender = sender._replace(conversation=conversation_of(request.prefix, request.model.name))
     body = request.reading.body
-    return Prepared(**request.carried(sender=sender), replicas={}, capabilities=_UNKNOWN, body=body)
+    return request.becoming(Prepared, sender=sender, replicas={}, capabilities=_UNKNOWN, body=body)
 
 
 def _room(request: Prepared, prompt: int) -> tuple[int, int]:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TypeVar
 
 import orjson
 
@@ -20,6 +20,7 @@ from gateway.fleet.demand import Demand
 from gateway.fleet.prefix import Mark
 from gateway.telemetry.observer import Observation
 
+S = TypeVar("S", bound="Request")
 # Fields that cannot be why a request takes a backend down.
 _INCIDENTAL = ("model", "stream", "stream_options", "seed", "user", "metadata", "keep_alive")
 
@@ -57,11 +58,11 @@ class Request:
         """A request can lower its key's priority, and never raise it."""
         return Priority.LOW if self.asked.get("service_tier") == "flex" else self.sender.priority
 
-    def carried(self, **changes: object) -> dict[str, Any]:
-        """Its fields, for the value that is made from it."""
-        fields = vars(self) | changes
-        fields.pop("fingerprint", None)
-        return fields
+    def becoming(self, stage: type[S], **fields: object) -> S:
+        """The next value, with these fields added. A frozen dataclass's __init__ is far slower."""
+        value = object.__new__(stage)
+        vars(value).update(vars(self), **fields)
+        return value
 
 
 @dataclass(frozen=True)
