@@ -51,10 +51,9 @@ class NodeLease(Lease):
 
 class Front:
     def __init__(self, settings: Settings, metrics: Metrics, journal: Journal) -> None:
-        self._settings = settings
+        self._settings, self._discovers = settings, bool(settings.kubernetes)
         self._poller = Poller(settings, metrics, journal, self._changed)
         self._roster = self._poller.roster
-        self._discovery: asyncio.Task[None] | None = None
         self._opened = asyncio.Event()
         self._seen = (0, False)
         self._queued: Counter[str] = Counter()
@@ -66,13 +65,13 @@ class Front:
             from gateway.cluster.kubernetes import SliceWatch
 
             watch = SliceWatch(self._settings.kubernetes, self._poller.enlist)
-            self._discovery = asyncio.create_task(watch.run())
+            self._poller.tasks.spawn(watch.run())
         self.configure(self._settings)
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
         self._poller.configure(settings)
-        if not self._discovery:
+        if not self._discovers:
             self._poller.enlist(dict.fromkeys(settings.nodes, State.READY))
 
     def names(self) -> Names:
@@ -120,12 +119,12 @@ class Front:
         """Tells every node that offers it, since a report may be too old to show where it is loaded."""
         offer, nodes = self._roster.find(model), self._roster.nodes.values()
         holders = [node for node in nodes if offer and node.report and offer.key in node.report.models]
-        await self._tell(holders, "/admin/unload", {"model": model}, lambda done, total: None)
+        await self._tell(holders, "/admin/unload", {"model": model})
 
     async def clear_cache(self, model: str | None, key: str | None) -> int:
         nodes, body = list(self._roster.nodes.values()), {"model": model, "key": key}
         given = {name: value for name, value in body.items() if value}
-        answers = await self._tell(nodes, "/admin/clear-cache", given, lambda done, total: None)
+        answers = await self._tell(nodes, "/admin/clear-cache", given)
         if missed := len(nodes) - len(answers):
             raise GatewayError(Code.BACKEND_FAILED, f"{missed} nodes take no requests, and were not cleared")
         return sum(each.get("conversations", 0) for each in answers)
@@ -160,10 +159,7 @@ class Front:
         return FleetStatus("front", self._been_up, models, nodes=tuple(self._roster.statuses.values()))
 
     async def close(self) -> None:
-        if self._discovery:
-            self._discovery.cancel()
-            await asyncio.gather(self._discovery, return_exceptions=True)
-        await self._poller.close()
+        await self._poller.tasks.cancel()
 
     def _is_placed(self, name: str) -> bool:
         """At the start, a node that has yet to report may have a better claim to a name than a pattern."""
@@ -203,7 +199,7 @@ class Front:
         return found
 
     async def _tell(
-        self, nodes: Sequence[Node], path: str, body: Json, on_step: Callable[[int, int], None]
+        self, nodes: Sequence[Node], path: str, body: Json, on_step: Callable[[int, int], None] | None = None
     ) -> list[Json]:
         """Posts to the nodes that take requests, and returns the answers of those that knew the model."""
         nodes = [node for node in nodes if node.state in (State.READY, State.STARTING) and node.report]
@@ -221,7 +217,8 @@ class Front:
                 else:
                     await self._poller.poll(node)  # so that the caller's next look shows the change
                     outcomes.append(answer)
-                on_step(len(outcomes), len(nodes))
+                if on_step:
+                    on_step(len(outcomes), len(nodes))
 
         await asyncio.gather(*map(tell, nodes))
         for error in outcomes:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 import structlog
 
 from gateway.backend.http import Endpoint, TransportError
+from gateway.backend.tasks import Tasks
 from gateway.cluster.node import Node, ReportReader
 from gateway.cluster.roster import Roster
 from gateway.config.settings import Settings
@@ -32,7 +33,7 @@ class Poller:
         self._settings, self._metrics, self._journal = settings, metrics, journal
         self._on_change = on_change
         self._reader = ReportReader()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self.tasks = Tasks()
         self._unasked: set[Node] = set()
 
     @property
@@ -52,10 +53,8 @@ class Poller:
         for url in listed.keys() - self.roster.nodes.keys():
             node = Node(url, self._settings.cluster_secret)
             self.roster.add(node)
-            task = asyncio.create_task(self._follow(node, len(self._unasked) / FIRST_POLLS_PER_SECOND))
+            self.tasks.spawn(self._follow(node, len(self._unasked) / FIRST_POLLS_PER_SECOND))
             self._unasked.add(node)
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
         for url, node in self.roster.nodes.items():
             if node.listed is not listed.get(url):
                 node.listed = listed.get(url)
@@ -87,11 +86,6 @@ class Poller:
                     log.info("node found", node=node.url, models=len(outcome.models))
         self._unasked.discard(node)
         self._on_change()
-
-    async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _follow(self, node: Node, delay: float) -> None:
         await asyncio.sleep(delay)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import orjson
 
-FORMAT = 1  # docs/models.md describes it. An answer in another format is asked for again
+FORMAT = 1  # see docs/reference/storage.md. An answer in another format is asked for again
 MAX_ANSWERS = 8192
 
 

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from gateway.core.model import OnProgress
 from gateway.library.failure import unavailable, writing_to
-from gateway.library.job import run_job
-from gateway.library.lock import locked
+from gateway.library.job import worker_in
 
 RECEIPT = "llama-gateway.json"
 
@@ -31,7 +30,8 @@ async def install(
     if _installed(prefix) in choices:
         return
     with writing_to(prefix.parent):
-        async with locked(prefix.with_name(f".{prefix.name}.lock")) as lock:
+        lock, scratch = (prefix.with_name(f".{prefix.name}.{each}") for each in ("lock", "partial"))
+        async with worker_in(lock, scratch, on_progress) as worker:
             installed = _installed(prefix)
             if installed in choices:
                 return
@@ -39,13 +39,7 @@ async def install(
                 raise unavailable(
                     f"{prefix} holds files that the gateway did not install. Remove the folder."
                 )
-            await run_job(
-                "install",
-                {"channel": channel, "choices": choices, "prefix": str(prefix), "label": label},
-                scratch=prefix.with_name(f".{prefix.name}.partial"),
-                lock=lock,
-                on_progress=on_progress,
-            )
+            await worker.run("packages:install", channel=channel, choices=choices, prefix=prefix, label=label)
 
 
 def _installed(prefix: Path) -> list[str] | None:

@@ -4,37 +4,52 @@ import asyncio
 import json
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from subprocess import PIPE
+from typing import NamedTuple
 
 from gateway.core.model import OnProgress, Progress
 from gateway.core.types import Json
 from gateway.library.disk import discard
 from gateway.library.failure import unavailable
+from gateway.library.lock import locked
 
 
-async def run_job(
-    name: str, arguments: Json, *, scratch: Path, lock: int, on_progress: OnProgress | None
-) -> str:
-    """Run one of the worker's jobs in an empty `scratch` folder, which `lock` must guard, for its result."""
-    await asyncio.to_thread(discard, scratch)
-    scratch.mkdir(parents=True)
-    try:
-        return await _run_worker([name, str(scratch), json.dumps(arguments)], scratch, lock, on_progress)
-    finally:
-        await _to_the_end(asyncio.create_task(asyncio.to_thread(discard, scratch)))
+class Worker(NamedTuple):
+    """Runs jobs in an empty `scratch` folder, which `lock` guards."""
+
+    lock: int
+    scratch: Path
+    on_progress: OnProgress | None
+
+    async def run(self, job: str, /, **arguments: object) -> str:
+        """`job` is `module:function` within this package. Paths reach it as text. Returns its result."""
+        await asyncio.to_thread(discard, self.scratch)
+        self.scratch.mkdir(parents=True)
+        try:
+            return await _run(job, arguments, *self)
+        finally:
+            await _to_the_end(asyncio.create_task(asyncio.to_thread(discard, self.scratch)))
 
 
-async def ask(name: str, arguments: Json) -> str:
-    """Run a job that leaves nothing behind, and so needs no cache that can be written."""
+@asynccontextmanager
+async def worker_in(lock: Path, scratch: Path, on_progress: OnProgress | None) -> AsyncIterator[Worker]:
+    async with locked(lock) as descriptor:
+        yield Worker(descriptor, scratch, on_progress)
+
+
+async def ask(job: str, /, **arguments: object) -> str:
+    """Runs a job that leaves nothing behind, and so needs no cache that can be written."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as lock:
-        return await _run_worker([name, scratch, json.dumps(arguments)], Path(scratch), lock.fileno(), None)
+        return await _run(job, arguments, lock.fileno(), Path(scratch), None)
 
 
-async def _run_worker(arguments: list[str], scratch: Path, lock: int, on_progress: OnProgress | None) -> str:
+async def _run(job: str, arguments: Json, lock: int, scratch: Path, on_progress: OnProgress | None) -> str:
     # -P: a stray numpy.py in the working directory must not be imported.
-    command = [sys.executable, "-P", "-m", "gateway.library.worker", *arguments]
+    command = [sys.executable, "-P", "-m", "gateway.library.worker", job, str(scratch)]
+    command.append(json.dumps(arguments, default=str))
     result = ""
     with tempfile.TemporaryFile(dir=scratch) as log:
         # The worker leaves when its stdin closes, which even SIGKILL brings about. It shares the lock,
@@ -62,7 +77,7 @@ async def _run_worker(arguments: list[str], scratch: Path, lock: int, on_progres
             log.seek(0)
             last_words = log.read().decode(errors="replace").strip().rpartition("\n")[2][-500:]
             raise unavailable(
-                f"The {arguments[0]} worker ended with status {worker.returncode} "
+                f"The {job.partition(':')[2]} worker ended with status {worker.returncode} "
                 f"({last_words or 'no message'}). Check free memory and disk space, and try again."
             )
     return result

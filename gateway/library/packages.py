@@ -15,7 +15,7 @@ from gateway.library.disk import publish
 from gateway.library.failure import unavailable
 
 
-def install_packages(
+def install(
     scratch: Path, report: OnProgress, *, channel: str, choices: list[list[str]], prefix: str, label: str
 ) -> None:
     draft, target = scratch / "prefix", Path(prefix)
@@ -37,7 +37,7 @@ def install_packages(
     publish(draft, target)
 
 
-def search_packages(scratch: Path, report: OnProgress, *, channel: str, spec: str) -> str:
+def search(scratch: Path, report: OnProgress, *, channel: str, spec: str) -> str:
     """The file name of a package that matches, or nothing."""
     gateway, platforms = rattler.Gateway(scratch), [rattler.Platform.current()]
     try:

@@ -2,20 +2,36 @@
 
 import os
 import sys
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
+from typing import Protocol
 
 from gateway.core.errors import GatewayError
 from gateway.core.model import Engine, EngineChoice, OnProgress
 from gateway.library.answers import Answers
 from gateway.library.engines.engines import Engines
 from gateway.library.failure import unavailable, writing_to
-from gateway.library.job import run_job
-from gateway.library.lock import locked
-from gateway.library.models.shelf import Shelf
-from gateway.library.models.source import HubSource, on_hub
+from gateway.library.models.huggingface import Shelf
 
-LAYOUT = "v1"  # docs/models.md describes it; a layout that older releases would misread takes a new name
+LAYOUT = "v1"  # see docs/reference/storage.md. A layout that older releases would misread takes a new name
+
+
+class Source(Protocol):
+    """A model or a projector that is named `SCHEME:...`. Its methods raise only GatewayError or OSError."""
+
+    def find(self) -> Path | None:
+        """Its GGUF, if that is on this machine and whole."""
+
+    def own_projector(self) -> Path | None:
+        """The projector that came with it."""
+
+    async def fetch(self, report: OnProgress | None, with_projector: bool, engine: Engine | None) -> Path: ...
+
+
+# By scheme. Each takes the source, the cache's folder, whether a projector is meant, and `Store._scratch`.
+SOURCES: dict[str, Callable[[str, Path, bool, Path | None], Source]] = {
+    "hf": Shelf.open,
+}
 
 
 def default_root() -> Path:
@@ -26,9 +42,9 @@ def default_root() -> Path:
 
 
 class Store:
-    """Safe to share between tasks and processes. What is cached needs no network and no write access."""
+    """The cache of engines and models. Processes may share it, and what it holds needs no write access."""
 
-    _hollow = False
+    _scratch: Path | None = None  # if set, a source may put only a model's header there, and fetch no more
 
     def __init__(self, root: Path | None = None) -> None:
         self.root = (root or default_root()).absolute()
@@ -53,65 +69,37 @@ class Store:
         `projector` picks a projector in place of a model, and `with_projector` brings a model's own along.
         A model whose architecture `engine` lacks is refused before its weights are downloaded.
         """
-
-        def here() -> Path | None:
-            # A hollow projector must never join a real model.
-            completes = with_projector and on_hub(source) and not self._hollow
-            partly = completes and self._shelf(source, False).lacks_projector()
-            return None if partly else self.cached(source, projector=projector)
-
-        if found := here():
+        if remote := self._source(source, projector):
+            with writing_to(self.root):
+                return await remote.fetch(on_progress, with_projector, engine)
+        if found := self.cached(source):
             return found
-        if not on_hub(source):
-            raise unavailable(f"{source} is not a file. Name a GGUF file, or a repository as hf:owner/repo.")
-        shelf = self._shelf(source, projector)
-        with writing_to(self.root):
-            async with locked(shelf.folder / ".lock") as lock:
-                if here() is None:
-                    await run_job(
-                        "download",
-                        {
-                            "models": str(shelf.models),
-                            "source": source,
-                            "projector": projector,
-                            "hollow": self._hollow,
-                            "with_projector": with_projector,
-                            "server": str(engine.server) if engine else None,
-                        },
-                        scratch=shelf.folder / ".partial",
-                        lock=lock,
-                        on_progress=on_progress,
-                    )
-                if found := shelf.find():
-                    return found
-        raise unavailable(f"{source} was removed from {self.root} while it was being fetched. Try again.")
+        raise unavailable(f"{source} is not a file. Name a GGUF file, or a repository as hf:owner/repo.")
 
     def cached(self, source: str, *, projector: bool = False) -> Path | None:
         """What `fetch` would return at once, if anything. Never raises: `fetch` says what is wrong."""
         try:
-            if on_hub(source):
-                return self._shelf(source, projector).find()
+            if remote := self._source(source, projector):
+                return remote.find()
             return Path(source).absolute() if Path(source).is_file() else None
         except (GatewayError, OSError):
             return None
 
     def own_projector(self, source: str) -> Path | None:
         """The projector that came with a fetched model."""
-        return self._shelf(source, False).own_projector() if on_hub(source) else None
+        remote = self._source(source, False)
+        return remote.own_projector() if remote else None
 
-    def _shelf(self, source: str, projector: bool) -> Shelf:
-        return Shelf(self._home / "models", HubSource.parse(source), projector)
+    def _source(self, source: str, projector: bool) -> Source | None:
+        """None for a path."""
+        scheme, colon, _ = source.strip().lower().partition(":")
+        opened = SOURCES.get(scheme) if colon else None
+        return opened(source, self._home, projector, self._scratch) if opened else None
 
 
 class HeaderStore(Store):
-    """For planning. In place of a model that is not cached, it puts a hollow copy into `scratch`."""
-
-    _hollow = True
+    """A store for planning, which fetches only the headers of models that are not cached, into `scratch`."""
 
     def __init__(self, scratch: Path) -> None:
         super().__init__()
         self._scratch = scratch
-
-    def _shelf(self, source: str, projector: bool) -> Shelf:
-        shelf = super()._shelf(source, projector)
-        return shelf if shelf.find() else replace(shelf, models=self._scratch)

@@ -1,5 +1,6 @@
 """The worker process: `python -m gateway.library.worker JOB SCRATCH ARGUMENTS`.
 
+A job is named as `module:function`, so that it pays only for its own imports.
 Each line on stdout is a JSON object: a `Progress`, `{"result": text}` or `{"error": message}`.
 """
 
@@ -19,17 +20,6 @@ from gateway.core.types import Json
 from gateway.library.failure import writing_to
 
 _SECONDS_BETWEEN_REPORTS = 0.1
-_JOBS = {  # by name, so that a job pays only for its own imports
-    "download": "gateway.library.models.download:download",
-    "token-types": "gateway.library.models.convert.token_types:write_typed",
-    "install": "gateway.library.packages:install_packages",
-    "search": "gateway.library.packages:search_packages",
-    "look-up": "gateway.library.engines.releases:own_tag",
-    "release": "gateway.library.engines.install:install_release",
-    "archive": "gateway.library.engines.install:install_archive",
-    "trial": "gateway.library.engines.trial:try_out",
-    "source": "gateway.library.engines.source:fetch_source",
-}
 
 
 class _Events:
@@ -59,7 +49,7 @@ def main(job: str, scratch: Path, arguments: Json) -> int:
     os.dup2(2, 1)  # what a library prints is no event
     try:
         with writing_to(scratch.parent):
-            result = pkgutil.resolve_name(_JOBS[job])(scratch, events.progress, **arguments)
+            result = pkgutil.resolve_name(f"gateway.library.{job}")(scratch, events.progress, **arguments)
             events.send({"result": result or ""})
     except GatewayError as error:
         events.send({"error": error.message[:4000]})

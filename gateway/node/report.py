@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Mapping, Set
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 
 from gateway.config import flags
@@ -14,26 +15,21 @@ from gateway.node.entry import Entry
 from gateway.node.instances import Instance
 from gateway.node.scheduling.entities import Replica, reserved
 from gateway.node.scheduling.scheduler import Scheduler
+from gateway.node.supervisor import Supervisor
 from gateway.placement.command import Launch
 from gateway.placement.place import HOST
 from gateway.placement.tuning import speculation
 from gateway.promptcache.cache import PromptCache
 
 
-def report(
-    catalog: Catalog,
-    scheduler: Scheduler,
-    instances: Mapping[Replica, Instance],
-    been_up: Set[str],
-    cache: PromptCache,
-) -> FleetStatus:
+def report(catalog: Catalog, scheduler: Scheduler, supervisor: Supervisor, cache: PromptCache) -> FleetStatus:
     models = tuple(
-        _model(entry, catalog.changes.get(name), scheduler, instances, cache)
+        _model(entry, catalog.changes.get(name), scheduler, supervisor.instances, cache)
         for name, entry in catalog.entries.items()
     )
     # A preloaded model that was evicted, or is restarting, is one load away and does not cost readiness.
     ready = all(
-        model.loaded or (model.name in been_up and not model.error)
+        model.loaded or (model.name in supervisor.been_up and not model.error)
         for model in models
         if catalog.entries[model.name].model.settings.loads_at_start
     )
@@ -59,10 +55,7 @@ def _model(
 ) -> ModelStatus:
     model, deployment = entry.model, scheduler.deployments.get(entry.model.name)
     leaving = [each for old in scheduler.retired if old.plan.name == model.name for each in old.replicas]
-    replicas = [
-        *(deployment.replicas if deployment else ()),
-        *(each for each in leaving if each in instances),
-    ]
+    replicas = [*(deployment.replicas if deployment else ()), *filter(instances.__contains__, leaving)]
     serving = [replica for replica in replicas if replica.state is State.READY]
     error = entry.error or (deployment.error if deployment else None)
     widest, expires_in = model.widest, None
@@ -104,11 +97,9 @@ def _progress(entry: Entry) -> LoadProgress | None:
         return LoadProgress("load", "", round(time.monotonic() - model.load_began, 1), model.load_seconds)
     if entry.preparing is None or entry.preparing.done():
         return None
-    return (
-        LoadProgress("download", step.label, step.done, step.total)
-        if step
-        else LoadProgress("load", "", 0, 0)
-    )
+    if step is None:
+        return LoadProgress("load", "", 0, 0)
+    return LoadProgress("download", step.label, step.done, step.total)
 
 
 def _abilities(entry: Entry) -> Abilities:
@@ -121,10 +112,9 @@ def _abilities(entry: Entry) -> Abilities:
 
 def _replica(replica: Replica, instance: Instance | None) -> ReplicaStatus:
     slots = replica.capacity.slots if replica.state in (State.READY, State.DRAINING) else 0
-    holders: dict[str, int] = {}
+    holders = Counter[str]()
     for ticket in replica.tickets:
-        if ticket.slots:
-            holders[ticket.demand.key] = holders.get(ticket.demand.key, 0) + ticket.slots
+        holders[ticket.demand.key] += ticket.slots
     pid, launch = (instance.pid, instance.launch) if instance else (None, None)
     spilled = launch.spilled if launch else None
     return ReplicaStatus(
@@ -135,7 +125,7 @@ def _replica(replica: Replica, instance: Instance | None) -> ReplicaStatus:
         pid,
         replica.shares,
         replica.restarts,
-        holders,
+        dict(+holders),
         spilled,
         bool(launch and not launch.computes_on_host),
         instance.threads if instance else None,

@@ -1,16 +1,15 @@
 """Gives each request of one backend a slot with the best state that its owner has, and nobody else's."""
 
 import asyncio
-import contextlib
 import math
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from gateway.backend.backend import Backend
 from gateway.backend.http import AlreadyHung, Stalled, TransportError, Unreachable
+from gateway.backend.tasks import Tasks
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.core.usage import Usage
@@ -61,7 +60,7 @@ class SlotManager:
         self._costs = Costs(terms.bytes_per_token, tiers.copying)
         self._turns: set[Turn] = set()
         self._moving = asyncio.Lock()  # held from a look at the slots until the moves have ended
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks(TransportError)  # the pool sees to a backend that fails
         self._lull: asyncio.TimerHandle | None = None
         self._clocked = 0.0
         self._no_rewind = (math.inf, 0.0)  # by how many tokens, and until when
@@ -72,7 +71,7 @@ class SlotManager:
             self._lull.cancel()
         try:
             # A move that is cancelled halfway would leave a slot's owner unknown.
-            await asyncio.shield(self._spawn(self._begin(turn)))
+            await asyncio.shield(self._tasks.spawn(self._begin(turn)))
         except TransportError as failure:  # the request has not been sent, so it is not to blame
             raise (AlreadyHung if isinstance(failure, Stalled) else Unreachable)(str(failure)) from None
 
@@ -95,12 +94,15 @@ class SlotManager:
                 self._learn(turn, usage)
         if self._tiers.disk and not self._turns and not self.obstacle:
             wait = self._costs.lull(max(each.content.tokens for each in self.slots))
-            self._lull = asyncio.get_running_loop().call_later(wait, lambda: self._spawn(self._back_up(None)))
+            loop = asyncio.get_running_loop()
+            self._lull = loop.call_later(wait, lambda: self._tasks.spawn(self._back_up(None)))
 
     async def finish(self, seconds: float) -> None:
         """Before the backend stops: puts on disk what can be saved in this time, the longest first."""
         if self._tiers.disk and not self.obstacle:
-            await asyncio.wait([self._spawn(self._back_up(time.monotonic() + seconds))], timeout=seconds)
+            await asyncio.wait(
+                [self._tasks.spawn(self._back_up(time.monotonic() + seconds))], timeout=seconds
+            )
         self.close()
 
     def close(self) -> None:
@@ -171,7 +173,7 @@ class SlotManager:
                 and not best.busy
                 and peer._costs.worth_saving(best.content.tokens, gain // 2)
             ):
-                await asyncio.wait([peer._spawn(peer._hand_over(best))], timeout=HAND_OVER_SECONDS)
+                await asyncio.wait([peer._tasks.spawn(peer._hand_over(best))], timeout=HAND_OVER_SECONDS)
         if self._tiers.disk and found < 0.8 * tokens:
             await self._tiers.disk.refresh(
                 lambda label: label.shelf == shelf and label.content.reusable(prompt.trail) > found
@@ -323,13 +325,3 @@ class SlotManager:
         before, self._clocked = self._clocked, time.monotonic()
         if self._turns:
             self._costs.worked(self._clocked - before)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        def reap(task: asyncio.Task[None]) -> None:
-            self._tasks.remove(task)
-            with contextlib.suppress(TransportError, asyncio.CancelledError):  # the pool sees to the backend
-                task.result()
-
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(reap)
-        return task

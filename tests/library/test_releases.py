@@ -136,7 +136,7 @@ async def test_a_cache_that_cannot_be_written_still_serves(site, engines, monkey
 
     cache_conda(engines)
     publish(site)
-    monkeypatch.setattr("gateway.library.engines.engines.locked", refuse)
+    monkeypatch.setattr("gateway.library.job.locked", refuse)
     await engines.refresh(None)
     assert (await engines.get(None)).name == "9222-cpu"
 

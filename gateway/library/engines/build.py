@@ -20,8 +20,7 @@ from gateway.library.engines.cpu import vector_instructions
 from gateway.library.engines.gpu import Gpu, cuda_compiler, detect_gpus
 from gateway.library.engines.inventory import PINNED, Inventory, Receipt
 from gateway.library.failure import unavailable, writing_to
-from gateway.library.job import ask, run_job
-from gateway.library.lock import locked
+from gateway.library.job import ask, worker_in
 
 _TARGETS = ("llama-server", "llama-fit-params", "llama-quantize")
 _ON = (
@@ -55,22 +54,22 @@ async def build(
     work = inventory.folder / ".builds" / (_digest(recipe) if in_place else key)[:16]
     source, label = Path(what) if in_place else work / "source", tag or Path(what).name.partition(".tar")[0]
     with writing_to(inventory.folder):
-        async with locked(work.with_suffix(".lock")) as lock:
+        async with worker_in(work.with_suffix(".lock"), work / "partial", on_progress) as worker:
             if known := inventory.made_from(key):
                 return known.name
             if not source.exists():
-                arguments = {"target": str(source)} | ({"tag": tag} if tag else {"location": str(what)})
-                await run_job(
-                    "source", arguments, scratch=work / "partial", lock=lock, on_progress=on_progress
-                )
+                origin = {"tag": tag} if tag else {"location": what}
+                await worker.run("engines.source:fetch_source", target=source, **origin)
             environment = await _toolchain(inventory.folder / ".tools", on_progress)
             jobs = max(1, min(cores, memory // _BYTES_PER_COMPILER))
             objects = work / "objects"
             objects.mkdir(parents=True, exist_ok=True)
             for command in _commands(source, objects, options, jobs):
-                await _run(command, objects, environment, lock, f"compiling {label}", on_progress)
+                await _run(command, objects, environment, worker.lock, f"compiling {label}", on_progress)
             draft = _collect(source, objects, work / "engine")
-            await ask("trial", {"server": str(draft / "bin/llama-server"), "name": f"The build of {label}"})
+            await ask(
+                "engines.trial:try_out", server=draft / "bin/llama-server", name=f"The build of {label}"
+            )
             tags = (tag,) if tag else ()
             receipt = Receipt(f"{label}-local-{backend}", "source", key, tags, needs=vector_instructions())
             name = inventory.add(draft, receipt).name
@@ -183,10 +182,7 @@ def _collect(source: Path, objects: Path, draft: Path) -> Path:
     discard(draft)
     shutil.copytree(objects / "bin", draft / "bin", symlinks=True)
     (draft / "include").mkdir()
-    for header in (
-        *source.glob("ggml/include/*.h"),
-        *source.glob("ggml/src/*.h"),
-        *source.glob("include/*.h"),
-    ):
-        shutil.copyfile(header, draft / "include" / header.name)
+    for folder in ("ggml/include", "ggml/src", "include"):
+        for header in source.glob(f"{folder}/*.h"):
+            shutil.copyfile(header, draft / "include" / header.name)
     return draft

@@ -1,7 +1,8 @@
 """Which engine a config's choice stands for, and getting it into the cache."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -16,8 +17,7 @@ from gateway.library.engines.gpu import detect_gpus, variants_for
 from gateway.library.engines.inventory import CONDA, PINNED, Inventory, Receipt
 from gateway.library.engines.locate import locate
 from gateway.library.failure import unavailable, writing_to
-from gateway.library.job import ask, run_job
-from gateway.library.lock import locked
+from gateway.library.job import Worker, ask, worker_in
 
 CONDA_BUILD = 9222
 log = structlog.get_logger()
@@ -73,12 +73,12 @@ class Engines:
     async def exists(self, build: int | str) -> bool:
         """Whether a build is published. Raises if that cannot be found out."""
         if isinstance(build, int):
-            return bool(await ask("search", {"channel": CONDA, "spec": f"llama.cpp {build}.*"}))
+            return bool(await ask("packages:search", channel=CONDA, spec=f"llama.cpp {build}.*"))
         return bool(await self.look_up(build))
 
     async def look_up(self, tag: str) -> str:
         """The tag of the release that a tag or `latest` stands for. Empty if there is none."""
-        return await ask("look-up", {"tag": tag})
+        return await ask("engines.releases:own_tag", tag=tag)
 
     async def install(self, what: int | str | Path, on_progress: OnProgress | None = None) -> str:
         """Installs conda-forge's build of a number, a tag's release, or an archive. Returns its name."""
@@ -92,16 +92,15 @@ class Engines:
                 raise
         if isinstance(what, str) and "://" not in what:
             return (await self._from_release(what, on_progress, again=True)).name
-        with writing_to(self._folder):
-            async with locked(self._folder / ".archive.lock") as lock:
-                return await self._job("archive", "archive", lock, on_progress, location=str(what))
+        async with self._worker("archive", on_progress) as worker:
+            return await worker.run("engines.install:install_archive", folder=self._folder, location=what)
 
     async def use(self, name: str) -> Engine:
         """Makes an installed engine the default, once it has answered with a tiny model."""
         if not (receipt := self._named(name)).runs_here:
             raise unavailable(f"{name} was compiled for another CPU. Run `llama-gateway engine build`.")
         engine = self._locate(receipt)
-        await ask("trial", {"server": str(engine.server), "name": engine.name})
+        await ask("engines.trial:try_out", server=engine.server, name=engine.name)
         self.inventory.point("chosen", engine.name)
         return engine
 
@@ -152,18 +151,19 @@ class Engines:
             ) from None
 
     async def _from_release(self, tag: str, on_progress: OnProgress | None, *, again: bool) -> Receipt:
-        with writing_to(self._folder):
-            async with locked(self._folder / f".{tag}.lock") as lock:
-                if not again and (found := self._resolve(tag)):  # another process was quicker
-                    return found
-                name = await self._job("release", tag, lock, on_progress, tag=tag)
-                if tag == "latest":
-                    self.inventory.point("latest", name)
+        async with self._worker(tag, on_progress) as worker:
+            if not again and (found := self._resolve(tag)):  # another process was quicker
+                return found
+            name = await worker.run("engines.install:install_release", folder=self._folder, tag=tag)
+            if tag == "latest":
+                self.inventory.point("latest", name)
         return self._named(name)
 
-    async def _job(self, job: str, of: str, lock: int, on_progress: OnProgress | None, **more: str) -> str:
-        arguments, scratch = {"folder": str(self._folder)} | more, self._folder / f".{of}.partial"
-        return await run_job(job, arguments, scratch=scratch, lock=lock, on_progress=on_progress)
+    @asynccontextmanager
+    async def _worker(self, of: str, on_progress: OnProgress | None) -> AsyncIterator[Worker]:
+        with writing_to(folder := self._folder):
+            async with worker_in(folder / f".{of}.lock", folder / f".{of}.partial", on_progress) as worker:
+                yield worker
 
     async def _from_conda(self, build: int, on_progress: OnProgress | None) -> Receipt:
         receipt, label = Receipt(_conda_name(build), CONDA), f"llama.cpp {build}"

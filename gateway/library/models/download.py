@@ -13,7 +13,7 @@ from gateway.library.models.container import Container, read_container
 from gateway.library.models.header import read_card
 from gateway.library.models.hollow import HollowRevision
 from gateway.library.models.hub import Revision
-from gateway.library.models.shelf import Shelf
+from gateway.library.models.huggingface import Shelf
 from gateway.library.models.source import HubSource, is_gguf, pick_files, projector_for
 
 

@@ -11,11 +11,10 @@ from pathlib import Path
 from gateway.core.errors import GatewayError
 from gateway.core.model import Kind, ModelFile
 from gateway.library.failure import unavailable
-from gateway.library.job import run_job
-from gateway.library.lock import locked
+from gateway.library.job import worker_in
 from gateway.library.models.container import read_container
 
-FORMAT = 1  # docs/models.md describes it
+FORMAT = 1  # docs/reference/storage.md describes it
 
 
 @asynccontextmanager
@@ -49,12 +48,11 @@ def _has_token_types(model: ModelFile) -> bool:
 async def _copy(model: ModelFile, copies: Path) -> Path:
     folder = copies / _digest(str(model.path))
     if not (target := folder / f"{FORMAT}-{_digest(model.identity)}.gguf").exists():
-        async with locked(folder / ".lock") as lock:
+        async with worker_in(folder / ".lock", folder / ".partial", None) as worker:
             if not target.exists():
                 for outdated in folder.glob("*.gguf"):
                     outdated.unlink()
-                paths = {"source": str(model.path), "target": str(target)}
-                await run_job("token-types", paths, scratch=folder / ".partial", lock=lock, on_progress=None)
+                await worker.run("models.convert.token_types:write_typed", source=model.path, target=target)
     return target
 
 

@@ -7,7 +7,7 @@ from structlog.testing import capture_logs
 
 from gateway.cli.main import main
 from gateway.cli.plan import make_plan
-from gateway.node import pool
+from gateway.node import supervisor
 from gateway.placement.estimator import Estimator
 from gateway.placement.place import on_gpus
 from tests.support.models.hollow import hollow, hollow_model
@@ -57,7 +57,7 @@ async def test_unified_memory_is_one_budget_with_the_hosts(gpus, card):
 
 
 async def test_a_load_that_runs_out_is_tried_again_after_an_eviction(gpus, monkeypatch):
-    monkeypatch.setattr(pool.Pool, "_watch_devices", lambda self: until(lambda: True))  # it comes too late
+    monkeypatch.setattr(supervisor.Supervisor, "watch_devices", lambda _: until(lambda: True))  # too late
     cards = gpus("CUDA0:12000")
     with capture_logs() as logs:
         async with node({"a": small(), "b": small()}) as running:
@@ -115,7 +115,7 @@ async def test_200_loads_and_evictions_never_run_a_card_out_of_memory(gpus):
 
 
 async def test_backends_on_the_cpu_share_the_cores(monkeypatch):
-    monkeypatch.setattr(pool, "host_cores", lambda: 8)
+    monkeypatch.setattr(supervisor, "host_cores", lambda: 8)
     models = {"a": puppet_model(args=[]), "b": puppet_model(args=[], replicas=3), "c": puppet_model()}
     async with node(models) as running:
         assert "--threads" not in command_of(await running.load("a"))

@@ -9,7 +9,7 @@ from gateway.library.failure import unavailable
 from gateway.library.models.convert.recipe import SETTINGS_FILES, Recipe, Unconvertible, require
 from gateway.library.models.convert.write import choose_recipe, write_gguf
 from gateway.library.models.hub import Revision
-from gateway.library.models.shelf import Shelf
+from gateway.library.models.huggingface import Shelf
 
 MAX_CHECKPOINT_BYTES = 4 << 30
 MAX_SETTINGS_BYTES = 64 << 20
