@@ -18,7 +18,7 @@ from gateway.backend.http import (
     Unreachable,
 )
 from gateway.backend.pace import SAMPLE_TOKENS, pace_of
-from gateway.backend.silence import Silence
+from gateway.backend.silence import SilenceBudget
 from gateway.backend.slots import Slots, read_slots
 from gateway.core.capabilities import Capabilities
 from gateway.core.model import Kind
@@ -33,6 +33,8 @@ _CLOCK_TICK = 0.01  # in which CPU time is counted
 
 
 class Backend:
+    """A llama-server that is up: its address, its capabilities, and when it last made progress."""
+
     def __init__(self, endpoint: Endpoint, capabilities: Capabilities, kind: Kind | None = None) -> None:
         self.endpoint = endpoint
         self.capabilities = capabilities
@@ -41,7 +43,7 @@ class Backend:
         self._slots: Slots | None = None  # at the latest look
         self.answered_at = 0.0  # when its main loop last turned, at work or not
         self._probe: asyncio.Task[TransportError | None] | None = None
-        self.silence = Silence()
+        self.silence = SilenceBudget()
         self._excused_from = self._alive_at = 0.0
         self._excusing: asyncio.Task[None] | None = None
         self._knocking: asyncio.Task[None] | None = None

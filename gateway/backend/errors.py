@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from gateway.backend.http import TransportError
+from gateway.backend.http import Exchange, TransportError
 from gateway.core.errors import Code, Crowded, GatewayError, Unexplained
 
 _OURS = {code.value for code in Code}
@@ -16,6 +16,13 @@ _WHILE_GENERATING = re.compile(
 )
 _CROWDED = re.compile(r"Context size has been exceeded|is not inside the current sub-batch")  # with drafts
 _NOT_THE_REQUEST = re.compile(r"Compute error|bad_alloc|out of memory")
+
+
+def checked(response: Exchange) -> bytes:
+    """The body of a 200. Raises what any other status stands for."""
+    if response.status != 200:
+        raise from_response(response.status, response.body)
+    return response.body
 
 
 def from_response(status: int, body: bytes) -> Exception:

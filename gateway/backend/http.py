@@ -30,7 +30,7 @@ class TransportError(Exception):
 
 
 class Unreachable(TransportError):
-    """The request was not sent, so it had no part in this."""
+    """The connection failed before the request was sent, so the request is not to blame."""
 
 
 class Stalled(TransportError):
@@ -38,11 +38,11 @@ class Stalled(TransportError):
 
 
 class AlreadyHung(Stalled, Unreachable):
-    """It stalled before the request was sent."""
+    """The backend had stalled before the request was sent."""
 
 
 class Exchange(asyncio.Protocol):
-    """Feeds a 200 event stream to `on_events`, and gathers any other response in `body`."""
+    """One request's response. A 200 event stream goes to `on_events`, and anything else to `body`."""
 
     def __init__(
         self,

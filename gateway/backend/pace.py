@@ -29,7 +29,7 @@ class Work(NamedTuple):
 
 @dataclass(slots=True)
 class Pace:
-    """The defaults are for a backend that has shown nothing, and so gets no more than `timeouts.stall`."""
+    """How fast a backend reads prompts. Until it has shown that, it gets no more than `timeouts.stall`."""
 
     seconds: float = 0  # for a token
     thread_seconds: float = 0  # of those, on the CPU in its busiest thread

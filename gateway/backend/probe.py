@@ -1,13 +1,12 @@
 """Learns what a llama-server can do, by asking it. Its version is no guide: many builds say b1."""
 
 import hashlib
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Protocol
 
 import orjson
 
 from gateway.backend.backend import ANSWER_SECONDS
-from gateway.backend.errors import from_response
+from gateway.backend.errors import checked
 from gateway.backend.habits import learn_habits
 from gateway.backend.http import Endpoint
 from gateway.core.capabilities import Capabilities
@@ -21,21 +20,19 @@ _TOO_OLD = (
 )
 
 
-class Memo(NamedTuple):
-    """Keeps texts for one build and its flags, also over a restart."""
+class RenderCache(Protocol):
+    """Keeps the prompts that a chat template rendered, for one build and its flags, also over a restart."""
 
-    get: Callable[[str], str | None]
-    put: Callable[[str, str], None]
+    def get(self, question: str) -> str | None: ...
+    def put(self, question: str, answer: str) -> None: ...
 
 
 async def read_capabilities(
-    endpoint: Endpoint, before: Capabilities | None = None, memo: Memo | None = None
+    endpoint: Endpoint, before: Capabilities | None = None, memo: RenderCache | None = None
 ) -> Capabilities:
     """Raises ValueError if the answers are not llama-server's, or those of one that is too old."""
     response = await endpoint.fetch("GET", "/props", seconds=ANSWER_SECONDS)
-    if response.status != 200:
-        raise from_response(response.status, response.body)
-    props, meta = orjson.loads(response.body), await _read_meta(endpoint)
+    props, meta = orjson.loads(checked(response)), await _read_meta(endpoint)
     try:
         defaults = props["default_generation_settings"]
         seed = (defaults.get("params") or {}).get("seed")
@@ -68,7 +65,7 @@ async def _read_meta(endpoint: Endpoint) -> Json:
 
 
 async def _habits(
-    endpoint: Endpoint, props: Json, identity: str, known: Habits | None, memo: Memo | None
+    endpoint: Endpoint, props: Json, identity: str, known: Habits | None, memo: RenderCache | None
 ) -> Habits:
     """The probes take up to a few seconds, so a template that was probed before is not probed again."""
     if not props.get("chat_template"):
@@ -93,8 +90,4 @@ async def _habits(
 
 async def _render(endpoint: Endpoint, body: Json) -> str:
     response = await endpoint.fetch("POST", "/apply-template", orjson.dumps(body), ANSWER_SECONDS)
-    if response.status in (400, 500):
-        return ""
-    if response.status != 200:
-        raise from_response(response.status, response.body)
-    return str(orjson.loads(response.body)["prompt"])
+    return "" if response.status in (400, 500) else str(orjson.loads(checked(response))["prompt"])

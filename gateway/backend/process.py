@@ -111,6 +111,28 @@ class Process:
                 self.log.append(line.decode(errors="replace").rstrip())
 
 
+class ProcessMeter:
+    """Samples a process's busiest thread's CPU seconds, and its bytes read and written, since the last call.
+
+    Children count, in case it is a wrapper script. What the system does not tell counts as nothing.
+    """
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._moved = pid, 0
+        self._threads: dict[tuple[int, int], float] = {}
+
+    def __call__(self) -> tuple[float, int]:
+        threads, moved = {}, 0
+        with contextlib.suppress(psutil.Error, AttributeError):  # macOS has no `io_counters`
+            parent = psutil.Process(self._pid)
+            family = parent, *parent.children(True)
+            threads = {(one.pid, t.id): t.user_time + t.system_time for one in family for t in one.threads()}
+            moved = sum(io.read_chars + io.write_chars for io in (one.io_counters() for one in family))
+        ran = max((seconds - self._threads.get(key, 0) for key, seconds in threads.items()), default=0)
+        self._threads, self._moved, before = threads, moved, self._moved
+        return ran, moved - before
+
+
 async def output_of(
     command: Sequence[object],
     env: Iterable[tuple[str, str]],

@@ -13,8 +13,8 @@ LEAST_CPU_SHARE = 0.005  # answering our questions takes less
 LEAST_COPIED = 2**20
 
 
-class Silence:
-    """The work that a backend has in hand, and until when that explains its silence."""
+class SilenceBudget:
+    """Works out how long a backend may be silent, from the requests that it has in hand."""
 
     def __init__(self) -> None:
         self.pace = Pace()
@@ -56,10 +56,7 @@ class Silence:
         self._since, self._sampled_at, self._spent = since, now, 0 if first else self._spent + ran
         if work.copies and copied >= LEAST_COPIED:
             return max(excused, now)
-        if (
-            share > LEAST_CPU_SHARE
-            and not first
-            and self._spent < self.pace.allowed(work, context, on_cpu=True)
-        ):
+        runs = share > LEAST_CPU_SHARE and not first
+        if runs and self._spent < self.pace.allowed(work, context, on_cpu=True):
             return max(excused, now - stall * min(share, 0.5))  # the less it runs, the rarer such samples are
         return excused

@@ -34,12 +34,12 @@ class NodeLease(Lease):
     def __init__(self, poller: Poller, offer: Offer, node: Node, slots: int) -> None:
         self._poller, self._offer, self._node = poller, offer, node
         self.name = node.url
-        self._slots: int | None = poller.roster.claim(offer, node, slots)
-        self.backend: Backend = NodeBackend(node, poller.roster.capabilities(offer, node))
+        self._slots: int | None = poller.table.claim(offer, node, slots)
+        self.backend: Backend = NodeBackend(node, poller.table.capabilities(offer, node))
 
     def release(self, usage: Usage | None = None) -> None:
         if self._slots is not None:
-            self._poller.roster.release(self._offer, self._node, self._slots)
+            self._poller.table.release(self._offer, self._node, self._slots)
             self._slots = None
 
     async def fault(self, stalled: bool, reached: bool) -> Fault:
@@ -50,10 +50,12 @@ class NodeLease(Lease):
 
 
 class Front:
+    """The `Fleet` of a front, which leases a node for each request."""
+
     def __init__(self, settings: Settings, metrics: Metrics, journal: Journal) -> None:
         self._settings, self._discovers = settings, bool(settings.kubernetes)
         self._poller = Poller(settings, metrics, journal, self._changed)
-        self._roster = self._poller.roster
+        self._table = self._poller.table
         self._opened = asyncio.Event()
         self._seen = (0, False)
         self._queued: Counter[str] = Counter()
@@ -75,15 +77,15 @@ class Front:
             self._poller.enlist(dict.fromkeys(settings.nodes, State.READY))
 
     def names(self) -> Names:
-        return self._roster.names
+        return self._table.names
 
     def fallback_of(self, model: str) -> tuple[str, ...]:
-        offer = self._roster.find(model)
+        offer = self._table.find(model)
         return offer.described.fallback if offer else ()
 
     async def resolve(self, name: str | None, kind: Kind | None, allowed: Allowed) -> Model:
         self._forget_orphans()
-        offers = self._roster.offers
+        offers = self._table.offers
         if name:
             await self._wait(_UNRESOLVED, lambda: self._is_placed(name) or self._poller.settled)
             label = name
@@ -91,7 +93,7 @@ class Front:
             await self._wait(_UNRESOLVED, lambda: self._poller.settled or (self._been_up and offers))
             models = (offer.model for offer in offers.values())
             label = only_of_kind({model.name: model.kind for model in models if allowed(model.name)}, kind)
-        offer = self._roster.find(label)
+        offer = self._table.find(label)
         if offer is None:
             raise not_found(label, filter(allowed, (each.model.name for each in offers.values())))
         if not allowed(offer.model.name):
@@ -101,12 +103,12 @@ class Front:
 
     async def lease(self, model: str, demand: Demand, ahead: bool = False) -> NodeLease:
         for url in demand.avoid:
-            if declined := self._roster.nodes.get(url):
+            if declined := self._table.nodes.get(url):
                 declined.poll_due.set()  # it may have begun to drain
 
         def place() -> tuple[Offer, Node] | None:
-            offer = self._roster.find(model)
-            node = offer and self._roster.pick(offer, demand)
+            offer = self._table.find(model)
+            node = offer and self._table.pick(offer, demand)
             return (offer, node) if offer and node else None
 
         offer, node = await self._wait(model, place, ahead)
@@ -117,12 +119,12 @@ class Front:
 
     async def unload(self, model: str) -> None:
         """Tells every node that offers it, since a report may be too old to show where it is loaded."""
-        offer, nodes = self._roster.find(model), self._roster.nodes.values()
+        offer, nodes = self._table.find(model), self._table.nodes.values()
         holders = [node for node in nodes if offer and node.report and offer.key in node.report.models]
         await self._tell(holders, "/admin/unload", {"model": model})
 
     async def clear_cache(self, model: str | None, key: str | None) -> int:
-        nodes, body = list(self._roster.nodes.values()), {"model": model, "key": key}
+        nodes, body = list(self._table.nodes.values()), {"model": model, "key": key}
         given = {name: value for name, value in body.items() if value}
         answers = await self._tell(nodes, "/admin/clear-cache", given)
         if missed := len(nodes) - len(answers):
@@ -133,12 +135,12 @@ class Front:
         """Every node fetches the files. Progress counts nodes."""
         await self._wait(_UNRESOLVED, lambda: self._poller.settled)
         if not await self._tell(
-            list(self._roster.nodes.values()),
+            list(self._table.nodes.values()),
             "/api/pull",
             {"model": name, "stream": False},
             lambda done, total: on_progress(Progress(f"{name} on nodes", done, total)),
         ):
-            raise not_found(name, (offer.model.name for offer in self._roster.offers.values()))
+            raise not_found(name, (offer.model.name for offer in self._table.offers.values()))
 
     def logs(self, model: str) -> list[BackendLog]:
         return []
@@ -153,32 +155,32 @@ class Front:
         self._forget_orphans()
         models = tuple(
             replace(model, queued=model.queued + here) if (here := self._queued[model.name]) else model
-            for model in self._roster.summaries()
+            for model in self._table.summaries()
         )
         # It stays ready when its nodes go: requests wait here, where an unready front would refuse them.
-        return FleetStatus("front", self._been_up, models, nodes=tuple(self._roster.statuses.values()))
+        return FleetStatus("front", self._been_up, models, nodes=tuple(self._table.statuses.values()))
 
     async def close(self) -> None:
         await self._poller.tasks.cancel()
 
     def _is_placed(self, name: str) -> bool:
         """At the start, a node that has yet to report may have a better claim to a name than a pattern."""
-        names = self._roster.names
+        names = self._table.names
         return bool(names.find(name) if self._been_up else names.exact(name))
 
     def _forget_orphans(self) -> None:
-        self._roster.forget_orphans(time.monotonic() - self._settings.timeouts.queue)
+        self._table.forget_orphans(time.monotonic() - self._settings.timeouts.queue)
 
     def _changed(self) -> None:
         """Most reports change nothing for the requests that wait, and must not wake them all."""
         self._been_up = self._been_up or self._poller.settled
-        if (seen := (self._roster.openings, self._poller.settled)) != self._seen:
+        if (seen := (self._table.openings, self._poller.settled)) != self._seen:
             self._seen = seen
             self._opened.set()
             self._opened.clear()
 
     async def _wait(self, queue: str, find: Callable[[], T | None], ahead: bool = False) -> T:
-        """The first thing that `find` finds, looking again whenever the roster changes."""
+        """The first thing that `find` finds, looking again whenever the table changes."""
         if found := find():
             return found
         limit, seconds = self._settings.limits.queue, self._settings.timeouts.queue

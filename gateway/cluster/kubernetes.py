@@ -32,7 +32,7 @@ class ApiError(Exception):
 
 
 class SliceWatch:
-    """List, then watch from there. `on_nodes` is given the whole list after each change."""
+    """Lists a Service's EndpointSlices and then watches them. `on_nodes` gets all nodes after each change."""
 
     def __init__(self, settings: Kubernetes, on_nodes: Callable[[dict[str, State]], None]) -> None:
         self._settings, self._on_nodes = settings, on_nodes

@@ -12,7 +12,7 @@ import orjson
 from pydantic import BaseModel, SecretStr, TypeAdapter
 
 from gateway.backend.backend import Backend
-from gateway.backend.errors import from_response
+from gateway.backend.errors import checked
 from gateway.backend.http import Endpoint, HeaderReader, TransportError
 from gateway.backend.watchdog import Watchdog
 from gateway.core.capabilities import Capabilities
@@ -44,7 +44,7 @@ class _Envelope(BaseModel):
 
 
 class ReportReader:
-    """Nodes list mostly the same idle models. Each is checked once, and all reports share the result."""
+    """Parses nodes' reports. They list mostly the same idle models, so each of those is parsed once."""
 
     def __init__(self) -> None:
         self._adapter = TypeAdapter(ModelStatus)
@@ -53,13 +53,12 @@ class ReportReader:
     def read(self, body: bytes) -> Report:
         """Raises ValueError if it is not a node's status."""
         envelope = _Envelope.model_validate(orjson.loads(body))
-        models = (
-            (self._model if isinstance(each, dict) and each.get("loaded") else self._shared)(
-                orjson.dumps(each)
-            )
-            for each in envelope.models
-        )
-        return Report(envelope.ready, envelope.draining, dict(models), envelope.saved)
+        models = dict(map(self._parse, envelope.models))
+        return Report(envelope.ready, envelope.draining, models, envelope.saved)
+
+    def _parse(self, model: Any) -> tuple[str, ModelStatus]:
+        loaded = isinstance(model, dict) and model.get("loaded")
+        return (self._model if loaded else self._shared)(orjson.dumps(model))
 
     def _model(self, encoded: bytes) -> tuple[str, ModelStatus]:
         model = self._adapter.validate_json(encoded)
@@ -103,20 +102,19 @@ class Node:
         try:
             return reader.read(answer.body)
         except ValueError:
-            raise TransportError(
-                f"its /status ({answer.status}) is not that of a llama-gateway node"
-            ) from None
+            reason = f"its /status ({answer.status}) is not that of a llama-gateway node"
+            raise TransportError(reason) from None
 
     async def post(self, path: str, body: Json, stall: float) -> Json:
         """Waits for as long as the node lives. Raises TransportError or GatewayError."""
         exchange = await self.endpoint.send("POST", path, orjson.dumps(body))
         await Watchdog(exchange, NodeBackend(self, Capabilities(0, 0)), stall, float).wait()
-        if exchange.status != 200:
-            raise from_response(exchange.status, exchange.body)
-        return dict(orjson.loads(exchange.body))
+        return dict(orjson.loads(checked(exchange)))
 
 
 class NodeBackend(Backend):
+    """A node in the role of a backend."""
+
     def __init__(self, node: Node, capabilities: Capabilities) -> None:
         super().__init__(node.endpoint, capabilities)
         self._node = node

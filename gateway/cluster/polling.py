@@ -1,4 +1,4 @@
-"""Keeps a front's roster current: who is listed, and what each node says."""
+"""Keeps a front's routing table current: who is listed, and what each node says."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ class Poller:
     def __init__(
         self, settings: Settings, metrics: Metrics, journal: Journal, on_change: Callable[[], None]
     ) -> None:
-        self.roster = Roster()
+        self.table = Roster()
         self._settings, self._metrics, self._journal = settings, metrics, journal
         self._on_change = on_change
         self._reader = ReportReader()
@@ -39,33 +39,33 @@ class Poller:
     @property
     def settled(self) -> bool:
         """Whether some node serves and all have been asked, so that an unknown model is truly unknown."""
-        return not self._unasked and self.roster.any_ready
+        return not self._unasked and self.table.any_ready
 
     def configure(self, settings: Settings) -> None:
         if settings.cluster_secret != self._settings.cluster_secret:
-            for node in self.roster.nodes.values():
+            for node in self.table.nodes.values():
                 node.endpoint = Endpoint.with_key(node.url, settings.cluster_secret)
                 node.poll_due.set()
         self._settings = settings
 
     def enlist(self, listed: Mapping[str, State]) -> None:
         """Takes the whole list of nodes. One that has left it is followed until its streams end."""
-        for url in listed.keys() - self.roster.nodes.keys():
+        for url in listed.keys() - self.table.nodes.keys():
             node = Node(url, self._settings.cluster_secret)
-            self.roster.add(node)
+            self.table.add(node)
             self.tasks.spawn(self._follow(node, len(self._unasked) / FIRST_POLLS_PER_SECOND))
             self._unasked.add(node)
-        for url, node in self.roster.nodes.items():
+        for url, node in self.table.nodes.items():
             if node.listed is not listed.get(url):
                 node.listed = listed.get(url)
-                self.roster.restate(node)
+                self.table.restate(node)
                 node.poll_due.set()
         self._on_change()
 
     def doubt(self, node: Node) -> None:
         """Holds requests back from a node until it answers again."""
         node.suspect = True
-        self.roster.restate(node)
+        self.table.restate(node)
         node.poll_due.set()
 
     async def poll(self, node: Node) -> None:
@@ -80,7 +80,7 @@ class Poller:
                 was_answering = node.report and not node.failure
                 node.answered_at = time.monotonic()
                 # The report was made at some time in between, and counts the requests of that time.
-                for offer in self.roster.record(node, outcome, held | node.held):
+                for offer in self.table.record(node, outcome, held | node.held):
                     self._metrics.declare(offer.model.name)
                 if not was_answering:
                     log.info("node found", node=node.url, models=len(outcome.models))
@@ -97,29 +97,29 @@ class Poller:
                 log.exception("a poll failed", node=node.url)
                 self._unasked.discard(node)
             await asyncio.sleep(LEAST_GAP)
-            interval = max(POLL_SECONDS, len(self.roster.nodes) / POLLS_PER_SECOND)
+            interval = max(POLL_SECONDS, len(self.table.nodes) / POLLS_PER_SECOND)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(interval * random.uniform(0.5, 1.5)):
                     await node.poll_due.wait()
-        self.roster.remove(node, time.monotonic())
+        self.table.remove(node, time.monotonic())
         self._unasked.discard(node)
         self._on_change()
         log.info("node removed", node=node.url)
 
     def _is_current(self, node: Node, asked: float) -> bool:
         """A poll after an unload may overtake the regular one, or outlive the node."""
-        if self.roster.nodes.get(node.url) is not node or asked < node.asked_at:
+        if self.table.nodes.get(node.url) is not node or asked < node.asked_at:
             return False
         node.asked_at = asked
         return True
 
     def _failed(self, node: Node, reason: str) -> None:
         first, node.failure = node.failure is None, reason
-        self.roster.restate(node)
+        self.table.restate(node)
         if not first or node.state is not State.FAILED:
             return  # known already, or an orderly start or exit
         log.warning("node lost", node=node.url, reason=reason)
         self._journal.note("crash", "", Cause.LOST, f"node {node.url}: {reason}")
         for key, model in node.report.models.items() if node.report else ():
             if model.loaded:
-                self._metrics.restarts.labels(self.roster.offers[key].model.name, Cause.LOST).inc()
+                self._metrics.restarts.labels(self.table.offers[key].model.name, Cause.LOST).inc()

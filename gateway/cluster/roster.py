@@ -1,4 +1,4 @@
-"""Which node has which model, and how busy it is. It does no I/O, so a simulation can drive it.
+"""The routing table: which node has which model, and how busy it is. No I/O, so a simulation can drive it.
 
 A node is a row, and a model is a few columns. A report changes single cells, and a pick reads whole columns.
 """
@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gateway.cluster.holders import Holders
+from gateway.cluster.cache_index import CacheIndex
 from gateway.cluster.node import Node, Report
 from gateway.cluster.route import Candidates, route, seed, to_holder
 from gateway.config.settings import ModelSettings
@@ -29,7 +29,7 @@ _CHECKED_BY_NODE = ModelSettings.model_construct(checked=False)
 
 
 class Offer:
-    """One model, over all the nodes that offer it."""
+    """One model's columns of the routing table: which nodes offer it, and how busy it is on each."""
 
     def __init__(self, first: ModelStatus, rows: int) -> None:
         self.key = name_key(first.name)
@@ -53,16 +53,11 @@ class Offer:
         old = self.described
         self.model.kind = status.kind or old.kind
         if status.loaded or not old.loaded or status.aliases != old.aliases:
-            self.described = replace(
-                status,
-                kind=self.model.kind,
-                card=status.card or old.card,
-                context=status.context or old.context,
-            )
+            card, context = status.card or old.card, status.context or old.context
+            new = replace(status, kind=self.model.kind, card=card, context=context)
             if old.card and not status.card:
-                self.described = replace(
-                    self.described, tools=old.tools, thinking=old.thinking, vision=old.vision
-                )
+                new = replace(new, tools=old.tools, thinking=old.thinking, vision=old.vision)
+            self.described = new
 
     def summarize(self) -> ModelStatus:
         alive = {node: each for node, each in self.active.items() if not node.failure}
@@ -97,7 +92,7 @@ class Roster:
         self._seeds = np.zeros(FIRST_ROWS, np.uint64)
         self._ready = np.zeros(FIRST_ROWS, np.bool_)
         self._names: Names | None = None
-        self._holders = Holders()
+        self._cache_index = CacheIndex()
         self._orphaned: dict[str, float] = {}  # when the last node that offered a model left
 
     @property
@@ -126,7 +121,7 @@ class Roster:
         row = self._rows.pop(node.url)
         del self.nodes[node.url], self._by_row[row], self.statuses[node.url]
         self._ready[row] = False
-        self._holders.record(row, "")
+        self._cache_index.record(row, "")
         self._free.append(row)
 
     def forget_orphans(self, before: float) -> None:
@@ -138,7 +133,7 @@ class Roster:
         """Takes in a report, in which `held` is this front's own load. Returns the offers that are new."""
         before, new = node.report.models if node.report else {}, []
         node.report, node.failure, node.suspect = report, None, False
-        self._holders.record(self._rows[node.url], report.saved)
+        self._cache_index.record(self._rows[node.url], report.saved)
         for key in before.keys() - report.models.keys():
             if not self._withdraw(self.offers[key], node):
                 self._forget(self.offers[key])
@@ -177,7 +172,7 @@ class Roster:
         for url in filter(self._rows.__contains__, demand.avoid):
             untried[self._rows[url]] = False
         load = offer.ours + offer.theirs
-        if demand.marks and (held := self._holders.of(conversation_of(demand.marks, offer.key))):
+        if demand.marks and (held := self._cache_index.of(conversation_of(demand.marks, offer.key))):
             nodes = Candidates(self._seeds, untried & ~offer.broken, offer.slots, load)
             if (row := to_holder(conversation, offer.seed, nodes, held)) is not None:
                 return self._by_row[row]

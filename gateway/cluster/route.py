@@ -23,6 +23,8 @@ NEARLY = 0.9  # of the longest state, which is as good where the model is loaded
 
 @dataclass(frozen=True, slots=True)
 class Candidates:
+    """The nodes to choose from for one model, a row for each."""
+
     seeds: Seeds
     usable: Mask
     slots: Counts  # 0 where the model is not loaded

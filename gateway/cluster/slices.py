@@ -27,11 +27,8 @@ def _endpoints(slice_: Json, port: str) -> Iterator[tuple[str, str, State]]:
     for endpoint in (slice_.get("endpoints") or ()) if number else ():
         address = endpoint["addresses"][0]  # the API gives the others no meaning
         url = f"http://[{address}]:{number}" if ":" in address else f"http://{address}:{number}"
-        yield (
-            (endpoint.get("targetRef") or {}).get("uid") or url,
-            url,
-            _state(endpoint.get("conditions") or {}),
-        )
+        pod = (endpoint.get("targetRef") or {}).get("uid") or url
+        yield pod, url, _state(endpoint.get("conditions") or {})
 
 
 def _state(conditions: Json) -> State:

@@ -91,6 +91,8 @@ class Lease(Protocol):
 
 
 class Fleet(Protocol):
+    """Whatever serves models: a node's pool of backends, or a front's nodes."""
+
     async def start(self, on_progress: OnProgress | None = None) -> None:
         """Returns at once; preloading goes on in the background."""
 

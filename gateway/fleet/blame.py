@@ -36,7 +36,7 @@ def cause_of_exit(status: int) -> Cause:
 
 
 class Suspects:
-    """Strikes and quarantine by request fingerprint, so that a client's own retries count too."""
+    """Counts the crashes that a request was present at, by its fingerprint, and quarantines a culprit."""
 
     def __init__(self, seconds: Callable[[], float], clock: Callable[[], float]) -> None:
         def expiry(request: bytes, value: object, now: float) -> float:
@@ -80,7 +80,7 @@ class Suspects:
 
 
 class NoSuspects(Suspects):
-    """For a gateway whose backends quarantine requests themselves."""
+    """A quarantine that admits nobody, for a front: its nodes keep their own."""
 
     def __init__(self) -> None:
         super().__init__(float, float)

@@ -13,6 +13,8 @@ HASHED_BYTES = 8 * 2**20  # a longer part is known by an even sample, or hashing
 
 
 class Mark(NamedTuple):
+    """The digest and the length of a prompt up to the end of one of its messages."""
+
     digest: bytes  # of everything up to here; the same in every process
     size: int  # bytes up to here
 

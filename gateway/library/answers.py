@@ -1,4 +1,4 @@
-"""What llama.cpp's estimator and templates have answered, kept on disk because asking takes seconds."""
+"""What llama.cpp's estimator and templates have said, kept on disk because asking takes seconds."""
 
 import hashlib
 import os
@@ -11,12 +11,11 @@ FORMAT = 1  # see docs/reference/storage.md. An answer in another format is aske
 MAX_ANSWERS = 8192
 
 
-class Answers:
-    """Safe to share between processes. A folder that cannot be written only costs the asking."""
+class ProbeCache:
+    """Texts on disk, by question. Processes may share it, and if it is read-only that only costs time."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self.home = folder.parent  # of the cache
+    def __init__(self, folder: Path, about: str = "") -> None:
+        self.folder, self._about = folder, about  # with which each question begins
 
     def get(self, question: str) -> str | None:
         with suppress(OSError, ValueError, LookupError, TypeError):
@@ -29,12 +28,12 @@ class Answers:
         file = self._file(question)
         draft = file.with_suffix(f".{os.getpid()}")
         with suppress(OSError):
-            self._folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(parents=True, exist_ok=True)
             draft.write_bytes(orjson.dumps({"format": FORMAT, "answer": answer}))
             draft.replace(file)
-            if len(files := list(self._folder.iterdir())) > MAX_ANSWERS:
+            if len(files := list(self.folder.iterdir())) > MAX_ANSWERS:
                 for old in sorted(files, key=os.path.getmtime)[: MAX_ANSWERS // 4]:
                     old.unlink()
 
     def _file(self, question: str) -> Path:
-        return self._folder / f"{hashlib.sha256(os.fsencode(question)).hexdigest()[:32]}.json"
+        return self.folder / f"{hashlib.sha256(os.fsencode(self._about + question)).hexdigest()[:32]}.json"

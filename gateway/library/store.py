@@ -8,10 +8,10 @@ from typing import Protocol
 
 from gateway.core.errors import GatewayError
 from gateway.core.model import Engine, EngineChoice, OnProgress
-from gateway.library.answers import Answers
+from gateway.library.answers import ProbeCache
 from gateway.library.engines.engines import Engines
 from gateway.library.failure import unavailable, writing_to
-from gateway.library.models.huggingface import Shelf
+from gateway.library.models.huggingface import HubModel
 
 LAYOUT = "v1"  # see docs/reference/storage.md. A layout that older releases would misread takes a new name
 
@@ -29,9 +29,7 @@ class Source(Protocol):
 
 
 # By scheme. Each takes the source, the cache's folder, whether a projector is meant, and `Store._scratch`.
-SOURCES: dict[str, Callable[[str, Path, bool, Path | None], Source]] = {
-    "hf": Shelf.open,
-}
+SOURCES: dict[str, Callable[[str, Path, bool, Path | None], Source]] = {"hf": HubModel.open}
 
 
 def default_root() -> Path:
@@ -49,7 +47,7 @@ class Store:
     def __init__(self, root: Path | None = None) -> None:
         self.root = (root or default_root()).absolute()
         self._home = self.root / LAYOUT
-        self.answers = Answers(self._home / "answers")
+        self.answers = ProbeCache(self._home / "answers")
         self.engines = Engines(self._home / "engines")
 
     async def engine(self, choice: EngineChoice = None, on_progress: OnProgress | None = None) -> Engine:

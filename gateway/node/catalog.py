@@ -15,28 +15,20 @@ from gateway.config.settings import ModelSettings, Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Card, Engine, EngineChoice, Kind, OnProgress, Progress
 from gateway.core.names import Names
-from gateway.fleet.base import (
-    Allowed,
-    Model,
-    check_kind,
-    forbidden,
-    not_found,
-    only_of_kind,
-    removed,
-)
+from gateway.fleet.base import Allowed, Model, check_kind, forbidden, not_found, only_of_kind, removed
 from gateway.library.models.files import fetch_files, own_projector
 from gateway.library.models.header import identify
 from gateway.library.store import Store
-from gateway.node.abilities import given_template
 from gateway.node.changes import Change, check_flags, named_files
 from gateway.node.entry import WITHOUT_RESTART
 from gateway.node.entry import Entry as Entry
+from gateway.node.features import given_template
 from gateway.placement import planning
 from gateway.placement.command import CONTEXT_STEP, Launch
 from gateway.placement.hardware import Hardware
 from gateway.placement.place import Shares, on_gpus
 from gateway.placement.plan import Plan
-from gateway.placement.planning import Planner, Recipe
+from gateway.placement.planning import Planned, Planner, Recipe
 
 log = structlog.get_logger()
 _HUB_NAME = re.compile(r"(?:hf\.co|huggingface\.co)/([\w.-]+/[\w.-]+(?::[\w.-]+)?)", re.IGNORECASE)
@@ -44,7 +36,7 @@ _SHRINK = 0.9
 
 
 class Catalog:
-    """`on_planned` is told of an entry that has a new plan, or that is back after a change was refused."""
+    """A node's models by name. `on_planned` hears of one with a new plan, or back after a refused change."""
 
     def __init__(
         self, store: Store, settings: Settings, on_planned: Callable[[Entry], None], exact: bool = False
@@ -268,10 +260,8 @@ class Catalog:
                 entry.plan = planning.plan_remote(model.name, settings)
                 self._on_planned(entry)
         except (GatewayError, OSError) as error:
-            entry.error = GatewayError(
-                Code.MODEL_UNAVAILABLE,
-                f"model '{model.name}' {'failed to load' if model.replicas else 'is unavailable'}: {error}",
-            )
+            what = "failed to load" if model.replicas else "is unavailable"
+            entry.error = GatewayError(Code.MODEL_UNAVAILABLE, f"model '{model.name}' {what}: {error}")
             if change := self.change_to(entry):
                 self.refuse(change, str(error))
             else:
@@ -279,9 +269,7 @@ class Catalog:
         else:
             entry.error = None
 
-    async def _plan(
-        self, entry: Entry, cap: Shares, context_only: bool = False
-    ) -> tuple[Plan, tuple[Launch, ...]]:
+    async def _plan(self, entry: Entry, cap: Shares, context_only: bool = False) -> Planned:
         local = {name: each for name, each in self.entries.items() if each.model.settings.source}
         recipes = {name: self._recipe(each) for name, each in (local | {entry.model.name: entry}).items()}
         models = {name: recipe for name, recipe in recipes.items() if recipe}
@@ -343,10 +331,8 @@ class Catalog:
 
     def _update(self, entry: Entry, model: ModelSettings) -> Entry:
         entry.model.settings, entry.model.pinned = model, model.pinned
-        entry.choice, entry.template = (
-            self._settings.engine_of(model),
-            given_template(model, self._settings.folder),
-        )
+        entry.choice = self._settings.engine_of(model)
+        entry.template = given_template(model, self._settings.folder)
         return entry
 
     def _is_wanted(self, entry: Entry) -> bool:

@@ -13,7 +13,7 @@ from pathlib import Path
 import orjson
 
 from gateway.backend.backend import do_least_work
-from gateway.backend.errors import from_response
+from gateway.backend.errors import checked
 from gateway.backend.http import Endpoint
 from gateway.backend.log import telling_lines
 from gateway.backend.process import output_of
@@ -33,6 +33,8 @@ _UNDER_A_GRAMMAR |= {"ignore_eos": False, "cache_prompt": False}
 
 @dataclass(eq=False, slots=True)
 class Change:
+    """A model's entry that has worked, and the new entry that is to replace it."""
+
     old: Entry
     new: Entry
     files: list[str]  # the identities of the files that `new` names, when it was made
@@ -83,8 +85,7 @@ async def check_answer(endpoint: Endpoint, kind: Kind, patience: float) -> None:
             raise ValueError(f"it refuses a request for {kind}")
         return
     response = await endpoint.fetch("POST", "/completion", orjson.dumps(_UNDER_A_GRAMMAR), patience)
-    if response.status != 200:
-        raise from_response(response.status, response.body)
     # Flags in `args` may cut the answer short, or show the token that ends it.
-    if not (said := orjson.loads(response.body).get("content")) or not _WORD.startswith(said[: len(_WORD)]):
+    said = orjson.loads(checked(response)).get("content")
+    if not said or not _WORD.startswith(said[: len(_WORD)]):
         raise ValueError("its answer does not obey a grammar")

@@ -14,17 +14,16 @@ import structlog
 from gateway.backend import log
 from gateway.backend.backend import Backend, answers, do_least_work, measure_pace, shows_slots, wait_until_up
 from gateway.backend.http import Endpoint, Stalled, TransportError, Unreachable
-from gateway.backend.meter import ProcessMeter
 from gateway.backend.pace import CORE_PRODUCTS, DEFAULT_BATCH, IMAGE_PRODUCTS, SAMPLE_TOKENS, Pace
-from gateway.backend.probe import Memo, read_capabilities
-from gateway.backend.process import LOG_LINES, Process, child_environment
+from gateway.backend.probe import read_capabilities
+from gateway.backend.process import LOG_LINES, Process, ProcessMeter, child_environment
 from gateway.config import flags
 from gateway.config.settings import ModelSettings
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError
 from gateway.core.model import Kind
 from gateway.fleet.blame import Cause, cause_of_exit
-from gateway.library.answers import Answers
+from gateway.library.answers import ProbeCache
 from gateway.library.models.architecture import refusal
 from gateway.library.models.rerankers import loadable
 from gateway.placement import tuning
@@ -32,7 +31,7 @@ from gateway.placement.command import Launch
 from gateway.placement.devices import host_cores
 from gateway.placement.hardware import Hardware
 from gateway.placement.place import HOST, Shares, on_gpus
-from gateway.promptcache.cache import PromptCache, Setup
+from gateway.promptcache.cache import CacheSetup, PromptCache
 from gateway.promptcache.terms import SAVE_PATH
 
 EXIT_GRACE = 0.5  # a dying process closes its sockets a little before its status can be read
@@ -42,13 +41,15 @@ AUTO_SLOTS = 4  # what llama-server picks without --parallel, and then the slots
 
 
 class LoadFailed(Exception):
+    """A replica did not come up. `by_chance` means that this says nothing about its model."""
+
     def __init__(self, reason: str, by_chance: bool = False) -> None:
         super().__init__(reason)
         self.by_chance = by_chance
 
 
 class OutOfMemory(LoadFailed):
-    """On a GPU."""
+    """A load ran out of GPU memory."""
 
 
 class FileReplaced(LoadFailed):
@@ -61,7 +62,7 @@ class Instance(ABC):
     pid: int | None = None
     address = ""  # of a server that someone else runs
     launch: Launch | None = None  # of a process of ours
-    setup = Setup(())
+    setup = CacheSetup(())
     threads: int | None = None  # None where llama.cpp chooses
 
     def __init__(self) -> None:
@@ -94,7 +95,10 @@ class Instance(ABC):
 
 
 class LocalInstance(Instance):
+    """A llama-server process of our own."""
+
     launch: Launch
+    _process: Process  # once `pid` is set
 
     def __init__(
         self,
@@ -102,19 +106,18 @@ class LocalInstance(Instance):
         hardware: Hardware,
         folder: Path,
         threads: int | None,
-        answers: Answers,
+        answers: ProbeCache,
         cache: PromptCache,
     ) -> None:
         super().__init__()
         self._answers = answers
         self.launch, self._hardware, self._folder, self._threads = launch, hardware, folder, threads
         self.threads = flags.number(launch.args, flags.THREADS) or threads
-        self._process: Process | None = None
         self._cache = cache
 
     async def load(self, before: Capabilities | None) -> None:
         try:
-            async with loadable(self.launch.model, self._answers.home / "rerankers") as file:
+            async with loadable(self.launch.model, self._answers.folder.parent / "rerankers") as file:
                 await self._load(file, before)
         except GatewayError as error:
             raise LoadFailed(error.message) from None
@@ -122,7 +125,7 @@ class LocalInstance(Instance):
     async def _load(self, file: Path, before: Capabilities | None) -> None:
         launch, cache = self.launch, self._cache
         setup = self.setup = await cache.set_up(launch, self._folder)
-        saves = setup.terms is not None and not flags.has(launch.args, [SAVE_PATH])
+        saves = setup.spec is not None and not flags.has(launch.args, [SAVE_PATH])
         cores = self.threads or host_cores()
         started = replace(launch, args=setup.args, model=replace(launch.model, path=file))
         command = started.command(self._threads, tuning.tuning_flags(launch, cores))
@@ -146,25 +149,24 @@ class LocalInstance(Instance):
             if not process.exited.done():
                 raise LoadFailed(f"llama-server did not come up: {error}", process.frozen) from None
             status = process.exited.result()
-            reason = "\n".join(
-                [f"llama-server {log.describe_exit(status)}:", *log.telling_lines(process.log)]
-            )
-            reason = refusal("\n".join(process.log)) or reason
+            lines = f"llama-server {log.describe_exit(status)}:", *log.telling_lines(process.log)
+            reason = refusal("\n".join(process.log)) or "\n".join(lines)
             if launch.gpus and log.ran_out_of_memory(process.log):
                 raise OutOfMemory(reason) from None
             raise LoadFailed(reason, status != 0 and cause_of_exit(status) is Cause.OUTSIDE) from None
         n_ctx = min(capabilities.n_ctx, launch.batch or capabilities.n_ctx)
-        kv_tokens = max(launch.cache, n_ctx) if launch.shared_kv else None
-        capabilities = replace(capabilities, n_ctx=n_ctx, shared_kv=launch.shared_kv, kv_tokens=kv_tokens)
-        capabilities = replace(capabilities, token_types=file != launch.model.path)
-        speculation, lowered = ",".join(tuning.speculation(launch)), bool(tuning.batch(launch, cores))
-        self.backend = Backend(
-            endpoint, replace(capabilities, speculation=speculation, lowered_batch=lowered)
+        capabilities = replace(
+            capabilities,
+            n_ctx=n_ctx,
+            shared_kv=launch.shared_kv,
+            kv_tokens=max(launch.cache, n_ctx) if launch.shared_kv else None,
+            token_types=file != launch.model.path,
+            speculation=",".join(tuning.speculation(launch)),
+            lowered_batch=bool(tuning.batch(launch, cores)),
         )
-        self.backend.silence.pace, self.backend.silence.meter = (
-            _pace(launch, cores),
-            ProcessMeter(process.pid),
-        )
+        self.backend = Backend(endpoint, capabilities)
+        self.backend.silence.pace = _pace(launch, cores)
+        self.backend.silence.meter = ProcessMeter(process.pid)
         try:
             if "--no-warmup" not in launch.args:
                 await measure_pace(self.backend, launch.model.card.kind, math.inf)
@@ -175,7 +177,6 @@ class LocalInstance(Instance):
             raise LoadFailed(f"llama-server failed at its first token: {error}") from None
 
     async def serve(self) -> None:
-        assert self._process is not None
         stop: asyncio.Future[Any] = asyncio.ensure_future(self.stopping.wait())
         try:
             await asyncio.wait([stop, self._process.exited], return_when=asyncio.FIRST_COMPLETED)
@@ -189,16 +190,15 @@ class LocalInstance(Instance):
     async def end(self) -> None:
         if hasattr(self, "backend"):
             self._cache.detach(self.backend)
-        if self._process:
+        if self.pid:
             self._process.kill()
             await asyncio.wait([self._process.exited])
         await super().end()
 
     def log_lines(self) -> list[str]:
-        return list(self._process.log) if self._process else []
+        return list(self._process.log) if self.pid else []
 
     def taken(self, planned: Shares) -> Shares:
-        assert self._process is not None
         launch, lines = self.launch, list(self._process.log)
         if not on_gpus(planned):
             return {HOST: max(self._process.resident_bytes, launch.model.card.file_bytes)}
@@ -211,7 +211,6 @@ class LocalInstance(Instance):
         return planned | on_gpus(self._hardware.shares(launch.build, logged))
 
     async def diagnose(self, stalled: bool) -> tuple[Cause, str] | None:
-        assert self._process is not None
         if not stalled:
             await asyncio.wait([self._process.exited], timeout=EXIT_GRACE)
         if self._process.exited.done():
@@ -229,39 +228,41 @@ class LocalInstance(Instance):
             return Cause.STALL if stalled else Cause.CRASH, "llama-server stopped answering"
         return (Cause.STALL, "llama-server made no progress") if stalled else None
 
-    def _memo(self) -> Memo:
+    def _memo(self) -> ProbeCache:
         """Where the template's file lies plays no part, since its text is in each question."""
-        launch, answers = self.launch, self._answers
+        launch = self.launch
         file = flags.value(launch.args, flags.TEMPLATE_FILE)
         about = f"{launch.build.engine.identity} {[each for each in launch.args if each != file]} "
-        return Memo(lambda key: answers.get(about + key), lambda key, text: answers.put(about + key, text))
+        return ProbeCache(self._answers.folder, about)
 
     def _exit(self) -> tuple[Cause, str]:
-        assert self._process is not None
         status = self._process.exited.result()
         return cause_of_exit(status), f"llama-server {log.describe_exit(status, was_up=True)}"
 
 
 class RemoteInstance(Instance):
+    """A server under `urls`, which someone else runs."""
+
     def __init__(self, url: str, settings: ModelSettings, stall: float) -> None:
         super().__init__()
         self.address, self._settings, self._stall = url, settings, stall
         self._endpoint = Endpoint.with_key(url, settings.api_key)
 
     async def load(self, before: Capabilities | None) -> None:
-        give_up = time.monotonic() + KNOCK_SECONDS
         try:
-            await wait_until_up(self._endpoint, lambda: time.monotonic() < give_up)
-            capabilities = self._found = await read_capabilities(self._endpoint, before)
-            kind = self._settings.kind
-            if not (has_slots := await shows_slots(self._endpoint, self._stall)):
-                structlog.get_logger().warning(
-                    "without /slots a hang is found late; start the server with --slots",
-                    url=self._endpoint.address,
-                )
-                await do_least_work(self._endpoint, kind, self._stall)
+            await self._connect(before)
         except (TransportError, GatewayError, ValueError) as error:
-            raise LoadFailed(f"{self._endpoint.address}: {error}") from None
+            raise LoadFailed(f"{self.address}: {error}") from None
+
+    async def _connect(self, before: Capabilities | None) -> None:
+        give_up = time.monotonic() + KNOCK_SECONDS
+        await wait_until_up(self._endpoint, lambda: time.monotonic() < give_up)
+        capabilities = self._found = await read_capabilities(self._endpoint, before)
+        kind = self._settings.kind
+        if not (has_slots := await shows_slots(self._endpoint, self._stall)):
+            message = "without /slots a hang is found late; start the server with --slots"
+            structlog.get_logger().warning(message, url=self.address)
+            await do_least_work(self._endpoint, kind, self._stall)
         given = self._settings
         automatic = capabilities.slots == AUTO_SLOTS
         capabilities = replace(
@@ -276,8 +277,6 @@ class RemoteInstance(Instance):
             await measure_pace(self.backend, kind, self._stall)
         except Stalled:  # it is that slow, or busy with someone else
             pace.learn(SAMPLE_TOKENS, self._stall)
-        except TransportError as error:
-            raise LoadFailed(f"{self._endpoint.address}: {error}") from None
         if not has_slots:
             pace.batch = math.inf
         elif kind is not Kind.CHAT:  # an input to embed or rerank is read in one piece

@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Any
 from gateway.core.usage import Usage
 from gateway.fleet.base import Lease
 from gateway.fleet.blame import Cause, Fault
-from gateway.node.instances import (
-    Instance,
-)
+from gateway.node.instances import Instance
 from gateway.node.scheduling.entities import Replica, Ticket
 from gateway.promptcache.manager import READ_ANEW, Turn
 from gateway.promptcache.slots import Prompt

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from gateway.config import flags
 from gateway.core.status import DeviceStatus, FleetStatus, LoadProgress, ModelStatus, ReplicaStatus, State
-from gateway.node.abilities import Abilities, abilities
 from gateway.node.catalog import Catalog
 from gateway.node.changes import Change
 from gateway.node.entry import Entry
+from gateway.node.features import Features, features
 from gateway.node.instances import Instance
 from gateway.node.scheduling.entities import Replica, reserved
 from gateway.node.scheduling.scheduler import Scheduler
@@ -76,7 +76,7 @@ def _model(
         error=error.message if error else None,
         progress=_progress(entry),
         card=replace(entry.card, chat_template="") if entry.card else None,
-        **_abilities(entry)._asdict(),
+        **_features(entry)._asdict(),
         pinned=model.settings.pinned,
         engine=entry.engine.name if entry.engine else None,
         speculation=_speculation(entry.launches[0]) if entry.launches else None,
@@ -102,12 +102,12 @@ def _progress(entry: Entry) -> LoadProgress | None:
     return LoadProgress("download", step.label, step.done, step.total)
 
 
-def _abilities(entry: Entry) -> Abilities:
+def _features(entry: Entry) -> Features:
     settings = entry.model.settings
     template = entry.card.chat_template if entry.card and entry.template is None else entry.template
     projector = entry.launches[0].projector if entry.launches else settings.mmproj or entry.own_projector
     sees = bool(projector) or flags.has(settings.args, flags.PROJECTOR)
-    return abilities(template, sees, entry.model.replicas.values())
+    return features(template, sees, entry.model.replicas.values())
 
 
 def _replica(replica: Replica, instance: Instance | None) -> ReplicaStatus:

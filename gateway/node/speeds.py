@@ -10,7 +10,7 @@ LEAST_TOKENS = 16  # fewer say more about a request's overhead than about the mo
 
 
 class Speedometer:
-    """Tokens over seconds of the last requests, as the backend timed them."""
+    """A model's tokens per second over its last requests, as the backend timed them."""
 
     def __init__(self) -> None:
         self._read: deque[tuple[int, float]] = deque(maxlen=REQUESTS)

@@ -10,7 +10,7 @@ import structlog
 from gateway.backend.http import TransportError
 from gateway.core.errors import Code, GatewayError
 from gateway.core.status import BackendLog, State
-from gateway.library.answers import Answers
+from gateway.library.answers import ProbeCache
 from gateway.node.changes import check_answer
 from gateway.node.entry import Entry
 from gateway.node.instances import (
@@ -36,7 +36,7 @@ SHRINKS = 5  # in a row, of a model whose loads run out of memory
 
 
 class Supervisor:
-    def __init__(self, pool: "Pool", answers: Answers) -> None:
+    def __init__(self, pool: "Pool", answers: ProbeCache) -> None:
         self._pool, self._answers = pool, answers
         self._catalog, self._scheduler, self._cache = pool.catalog, pool.scheduler, pool.prompt_cache
         self.instances: dict[Replica, Instance] = {}

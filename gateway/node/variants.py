@@ -5,7 +5,7 @@ from dataclasses import replace
 from gateway.config.settings import Settings
 from gateway.core.model import Kind, OnProgress
 from gateway.core.names import Names
-from gateway.core.status import BackendLog, FleetStatus, ModelStatus
+from gateway.core.status import BackendLog, FleetStatus
 from gateway.fleet.base import Allowed, Model, forbidden
 from gateway.library.store import Store
 from gateway.node.pool import Pool
@@ -34,10 +34,8 @@ class PoolWithVariants(Pool):
         own = super().names()
         if self._bases and self._names[0] is not own:
             aliases = {name: entry.model.settings.aliases for name, entry in self.catalog.entries.items()}
-            self._names = (
-                own,
-                Names(aliases | {name: self._whole.models[name].aliases for name in self._bases}),
-            )
+            aliases |= {name: self._whole.models[name].aliases for name in self._bases}
+            self._names = own, Names(aliases)
         return self._names[1] if self._bases else own
 
     def fallback_of(self, model: str) -> tuple[str, ...]:
@@ -67,18 +65,13 @@ class PoolWithVariants(Pool):
         if not (self._bases or self._fallbacks):
             return status
         models = {each.name: each for each in status.models}
-        models |= {
-            name: self._variant(name, models[base]) for name, base in self._bases.items() if base in models
-        }
-        models |= {
-            name: replace(models[name], fallback=each)
-            for name, each in self._fallbacks.items()
-            if name in models
-        }
+        for name, base in self._bases.items():
+            if base in models:
+                aliases = self._whole.models[name].aliases
+                models[name] = replace(models[base], name=name, aliases=aliases, base=base, replicas=())
+        for name in self._fallbacks.keys() & models.keys():
+            models[name] = replace(models[name], fallback=self._fallbacks[name])
         return replace(status, models=tuple(models.values()))
-
-    def _variant(self, name: str, base: ModelStatus) -> ModelStatus:
-        return replace(base, name=name, aliases=self._whole.models[name].aliases, base=base.name, replicas=())
 
     def _note(self, settings: Settings) -> None:
         exact, models = settings.names.exact, settings.models.items()

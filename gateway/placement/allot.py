@@ -10,6 +10,8 @@ MAX_CLAIMS = 10  # every subset is tried
 
 @dataclass(frozen=True, slots=True)
 class Claim:
+    """The memory that a model needs at its shortest context, and could use at its longest."""
+
     name: str
     least: int  # bytes of one replica
     most: int
@@ -20,6 +22,8 @@ class Claim:
 
 @dataclass(frozen=True, slots=True)
 class Portion:
+    """The memory that a model is allotted."""
+
     size: int  # bytes for one replica
     home: tuple[str, ...]  # where its replicas lie in the largest company
 

@@ -14,7 +14,7 @@ CONTEXT_STEP = 256  # llama.cpp rounds a cache up to a multiple of this
 
 @dataclass(frozen=True, slots=True)
 class Launch:
-    """Everything that one process depends on."""
+    """All that one llama-server process is started with: engine, files, flags, context and devices."""
 
     name: str
     build: Build
@@ -87,16 +87,8 @@ class Launch:
         if self.draft is None:
             return None
         args = flags.of_draft(self.args)
-        draft = replace(
-            self,
-            model=self.draft,
-            draft=None,
-            projector=None,
-            projector_bytes=0,
-            args=args,
-            cpu_experts=0,
-            cpu_layers=0,
-        )
+        draft = replace(self, model=self.draft, args=args, draft=None, cpu_experts=0, cpu_layers=0)
+        draft = replace(draft, projector=None, projector_bytes=0)
         if (given := flags.value(args, flags.DEVICE)) is None:
             return draft
         return replace(draft, gpus=() if given == "none" else tuple(given.split(",")), split=())
@@ -112,9 +104,8 @@ class Launch:
         words += [kinds[self.model.card.kind], *self.batching()]
         if self.projector:
             words += ["--mmproj", self.projector, *(() if self.projector_gpu else flags.HOST_PROJECTOR)]
-        if flags.has(self.args, flags.DRAFT + flags.HUB_DRAFT) and not flags.has(
-            self.args, flags.DRAFT_DEVICE
-        ):
+        has_draft = flags.has(self.args, flags.DRAFT + flags.HUB_DRAFT)
+        if has_draft and not flags.has(self.args, flags.DRAFT_DEVICE):
             words += ["--device-draft", ",".join(self.gpus) or "none"]  # or it would spread over every GPU
         if threads and not flags.has(self.args, flags.THREADS):
             words += ["--threads", threads]

@@ -49,7 +49,7 @@ class Device:
 
 @dataclass(frozen=True, slots=True)
 class Build:
-    """A llama-server in one environment, which decides the devices that it sees and their names."""
+    """An engine's flags and devices under one environment, which decides what it sees."""
 
     engine: Engine
     env: Env
@@ -67,12 +67,9 @@ class Build:
         if problem := hidden_settings(text):
             raise GatewayError(Code.MODEL_UNAVAILABLE, problem)
         known = await _ask_ggml(engine, env) if devices else {}
-        devices = [
-            replace(each, bus=known[each.name][0], integrated=known[each.name][1])
-            if each.name in known
-            else each
-            for each in devices
-        ]
+        for at, each in enumerate(devices):
+            bus, integrated = known.get(each.name, ("", False))
+            devices[at] = replace(each, bus=bus, integrated=integrated)
         if "--ctx-size" in text and "--kv-unified" not in text:
             advice = "remove `llama_build` or `llama_server` from the config, or name a newer one"
             raise GatewayError(Code.MODEL_UNAVAILABLE, f"{engine.server} is too old; {advice}")
@@ -118,10 +115,8 @@ async def list_devices(engine: Engine, env: Env) -> list[Device]:
 
 def host_memory() -> Device:
     memory = psutil.virtual_memory()
-    limits = _cgroup_limits("memory.max") + _cgroup_limits("memory.high")
-    total = min(
-        [memory.total, *(each[0] for each in limits + _cgroup_limits("memory/memory.limit_in_bytes"))]
-    )
+    files = "memory.max", "memory.high", "memory/memory.limit_in_bytes"
+    total = min([memory.total, *(limit[0] for file in files for limit in _cgroup_limits(file))])
     return Device(HOST, "system memory", total, min(memory.available, total))
 
 

@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol
 from weakref import WeakValueDictionary
 
 import structlog
@@ -14,6 +13,7 @@ from cachetools import TTLCache
 from gateway.backend.process import output_of
 from gateway.config import flags
 from gateway.core.errors import GatewayError
+from gateway.library.answers import ProbeCache
 from gateway.placement import footprint, tuning
 from gateway.placement.command import Launch
 from gateway.placement.place import HOST
@@ -25,11 +25,6 @@ _BESIDE_THE_POINT = re.compile(r"log|verbos|thread|fit|rpc|token|help|list|^-(v|
 Rows = dict[str, tuple[int, ...]]
 
 
-class Answers(Protocol):
-    def get(self, question: str) -> str | None: ...
-    def put(self, question: str, answer: str) -> None: ...
-
-
 def _program(folder: Path) -> list[object]:
     """The container image has it only as a command of `llama`."""
     if (folder / "llama-fit-params").is_file():
@@ -38,7 +33,7 @@ def _program(folder: Path) -> list[object]:
 
 
 class Estimator:
-    def __init__(self, answers: Answers) -> None:
+    def __init__(self, answers: ProbeCache) -> None:
         self._answers = answers
         self._recent: TTLCache[str, str] = TTLCache(1024, 60)  # also the failures, which may pass
         self._asking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()

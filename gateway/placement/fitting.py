@@ -16,13 +16,15 @@ _GUESSES = 6
 
 @dataclass(frozen=True, slots=True)
 class Fit:
+    """A launch, and the memory that it takes on each device."""
+
     launch: Launch
     shares: Shares
 
 
 @dataclass(frozen=True, slots=True)
 class Wish:
-    """What a model's settings leave to be chosen."""
+    """The launch that a model would like, and how far its settings let that be cut down."""
 
     launch: Launch  # at its largest context, and on no GPU yet
     floor: int  # the context that it gets even at the cost of the margin

@@ -81,28 +81,16 @@ class Planner:
         if path is None:
             raise GatewayError(Code.MODEL_UNAVAILABLE, f"{model.source} is not on this machine")
         file = await self.header(path, model.kind)
-        projector = (
-            self._store.cached(model.mmproj, projector=True)
-            if model.mmproj
-            else own_projector(self._store, model)
-        )
+        projector = own_projector(self._store, model)
+        if model.mmproj:
+            projector = self._store.cached(model.mmproj, projector=True)
         given = flags.value(args, flags.DRAFT)
         draft = await self.header(self.settings.folder / given) if given else None
         gpus = {self._hardware.name(build, theirs): theirs for theirs in _gpus(name, args, build)}
         slots, card = model.slots or DEFAULT_SLOTS, file.card
         shared = _shares_cache(model, card)
-        launch = Launch(
-            name,
-            build,
-            file,
-            projector,
-            draft,
-            args,
-            slots,
-            shared,
-            projector.stat().st_size if projector else 0,
-            model.speculate,
-        )
+        size = projector.stat().st_size if projector else 0
+        launch = Launch(name, build, file, projector, draft, args, slots, shared, size, model.speculate)
         # With --kv-unified in `args`, the slots have always pooled a `context` each.
         pooled = slots if model.shared_kv is None and flags.has(args, flags.SHARED_KV) else 1
         if model.context:

@@ -16,13 +16,20 @@ from gateway.core.model import Kind, name_key
 from gateway.core.sender import ANONYMOUS
 from gateway.library.store import default_root
 from gateway.placement.command import Launch
-from gateway.promptcache import terms
 from gateway.promptcache.disk import describe
-from gateway.promptcache.folder import Label, StateFolder
+from gateway.promptcache.folder import StateFolder, StateLabel
 from gateway.promptcache.manager import SlotManager
 from gateway.promptcache.memory import MemoryTier
 from gateway.promptcache.slot_api import SlotApi
-from gateway.promptcache.terms import Terms
+from gateway.promptcache.terms import (
+    CACHE_RAM,
+    StateSpec,
+    forgetful,
+    has_draft,
+    loses_nothing,
+    reuses_inputs,
+    spec_of,
+)
 from gateway.promptcache.tiers import Tiers
 from gateway.telemetry.metrics import Metrics
 
@@ -33,11 +40,11 @@ MEMORY_PER_BACKEND = 8 << 30  # as llama-server would take
 REPORTED, REPORTED_TOKENS = 512, 1024
 
 
-class Setup(NamedTuple):
-    """How one process is started."""
+class CacheSetup(NamedTuple):
+    """The prompt cache's part in how a llama-server is started."""
 
     args: tuple[str, ...]  # in place of the model's
-    terms: Terms | None = None  # None if the server keeps its slots
+    spec: StateSpec | None = None  # None if the server keeps its slots
     ram: int = 0  # the bytes of the server's own cache
     shared: bool = False  # it would let one owner benefit from another's prompts
 
@@ -70,40 +77,40 @@ class PromptCache:
         self._owners |= {"a front's key", "another"} if settings.cluster_secret else set()
         # A backend goes on from a state that it computed with other adapters, and does not say so.
         for manager in self.managers.values() if "lora" in settings.open else ():
-            if manager.terms.adapters:
+            if manager.spec.adapters:
                 _obstruct(manager, "`lora` is open")
 
-    async def set_up(self, launch: Launch, cwd: Path) -> Setup:
+    async def set_up(self, launch: Launch, cwd: Path) -> CacheSetup:
         """With one owner and no disk, the server keeps its slots wherever its own cache might do better."""
-        args, off = launch.args, (terms.CACHE_RAM[1], "0")
+        args, off = launch.args, (CACHE_RAM[1], "0")
         if launch.model.card.kind is not Kind.CHAT:
-            if not (self.isolates and terms.reuses_inputs(launch)):
-                return Setup((*args, *off), shared=terms.reuses_inputs(launch))
+            if not (self.isolates and reuses_inputs(launch)):
+                return CacheSetup((*args, *off), shared=reuses_inputs(launch))
             # Such a request cannot be sent to a given slot, so there is only one.
             args = (*args, "--parallel", "1")
-        private = terms.forgetful(args)
-        if self.isolates or self._tiers.disk or terms.loses_nothing(launch):
+        private = forgetful(args)
+        if self.isolates or self._tiers.disk or loses_nothing(launch):
             args = private if self.isolates else args
-            return Setup(
-                (*args, *off), await asyncio.to_thread(terms.terms_of, launch, cwd), 0, args != private
+            return CacheSetup(
+                (*args, *off), await asyncio.to_thread(spec_of, launch, cwd), 0, args != private
             )
-        if (given := flags.number(args, terms.CACHE_RAM)) is not None:
-            return Setup(args, ram=given << 20, shared=True)
+        if (given := flags.number(args, CACHE_RAM)) is not None:
+            return CacheSetup(args, ram=given << 20, shared=True)
         mebibytes = min(MEMORY_PER_BACKEND, self._spare() // 4) >> 20
-        return Setup((terms.CACHE_RAM[1], str(mebibytes), *args), ram=mebibytes << 20, shared=True)
+        return CacheSetup((CACHE_RAM[1], str(mebibytes), *args), ram=mebibytes << 20, shared=True)
 
-    async def attach(self, launch: Launch, cwd: Path, setup: Setup, backend: Backend, folder: Path) -> None:
+    async def attach(
+        self, launch: Launch, cwd: Path, setup: CacheSetup, backend: Backend, folder: Path
+    ) -> None:
         """Once it has loaded. `folder` is its own, for links to states. Raises TransportError."""
-        if setup.terms is None:
+        if setup.spec is None:
             return
-        identity, api = setup.terms.identity, SlotApi(backend, folder, lambda: self._settings.timeouts.stall)
-        manager = SlotManager(
-            launch.name, backend, api, setup.terms, self._tiers, partial(self._alike, identity)
-        )
+        api = SlotApi(backend, folder, lambda: self._settings.timeouts.stall)
+        manager = SlotManager(launch.name, backend, api, setup.spec, self._tiers, self.managers.values())
         try:
-            if setup.terms != await asyncio.to_thread(terms.terms_of, launch, cwd):
+            if setup.spec != await asyncio.to_thread(spec_of, launch, cwd):
                 _obstruct(manager, "one of its files changed while it loaded")
-            elif terms.has_draft(launch) and not manager.obstacle and not await api.saves_drafts():
+            elif has_draft(launch) and not manager.obstacle and not await api.saves_drafts():
                 _obstruct(manager, "this engine does not save the state of a draft")
         except (OSError, GatewayError) as error:
             _obstruct(manager, describe(error))
@@ -119,7 +126,7 @@ class PromptCache:
             )
         manager = self.managers.get(backend)
         reason = manager.obstacle if manager else None
-        if manager and not (self._tiers.disk or min(manager.terms.memory, self.memory.limit())):
+        if manager and not (self._tiers.disk or min(manager.spec.memory, self.memory.limit())):
             reason = reason or "there is no memory for it, and no `prompt_cache` on disk"
         return reason and f"a conversation that loses its slot is read anew: {reason}"
 
@@ -137,22 +144,16 @@ class PromptCache:
 
     async def clear(self, model: str | None, key: str | None) -> int:
         """Returns how many conversations it found."""
-        names = (
-            key,
-            key and key.encode("unicode_escape").decode(),
-        )  # the second is in files that fronts caused
+        names = key, key and key.encode("unicode_escape").decode()  # as in files that fronts caused
 
-        def matches(label: Label) -> bool:
-            return (key is None or label.key in names) and name_key(model or label.model) == name_key(
-                label.model
-            )
+        def is_meant(name: str) -> bool:
+            return name_key(model or name) == name_key(name)
 
-        managers = [
-            each for each in self.managers.values() if name_key(model or each.model) == name_key(each.model)
-        ]
-        found = sum(await asyncio.gather(*(each.forget(key) for each in managers))) + self.memory.remove(
-            matches
-        )
+        def matches(label: StateLabel) -> bool:
+            return (key is None or label.key in names) and is_meant(label.model)
+
+        forgetting = (each.forget(key) for each in self.managers.values() if is_meant(each.model))
+        found = sum(await asyncio.gather(*forgetting)) + self.memory.remove(matches)
         if disk := self._tiers.disk:
             await disk.settle(None)
             try:
@@ -167,10 +168,8 @@ class PromptCache:
         if self._tiers.disk and self._reported[0] is not (labels := self._tiers.disk.folder.labels):
             long = [each for each in labels.values() if each.content.tokens >= REPORTED_TOKENS]
             latest = sorted(long, key=lambda each: each.written)[-REPORTED:]
-            self._reported = (
-                labels,
-                " ".join(f"{each.conversation:x}:{each.content.tokens}" for each in latest),
-            )
+            words = (f"{each.conversation:x}:{each.content.tokens}" for each in latest)
+            self._reported = labels, " ".join(words)
         return self._reported[1]
 
     async def tidy_forever(self) -> None:
@@ -185,9 +184,8 @@ class PromptCache:
                     await disk.run(disk.folder.tidy)
                 except OSError as error:
                     log.warning("prompt cache cannot be tidied", reason=describe(error))
-            await asyncio.sleep(
-                min(TIDY_SECONDS, max(self._given.max_age / 2, 1)) if self._given else TIDY_SECONDS
-            )
+            half_life = max(self._given.max_age / 2, 1) if self._given else TIDY_SECONDS
+            await asyncio.sleep(min(TIDY_SECONDS, half_life))
 
     async def close(self) -> None:
         """Before the backends are stopped."""
@@ -195,9 +193,6 @@ class PromptCache:
         if self._tiers.disk and self._given:
             await self._tiers.disk.settle(self._given.max_wait)
         self.memory.remove(lambda _: True)
-
-    def _alike(self, identity: str) -> list[SlotManager]:
-        return [each for each in self.managers.values() if each.terms.identity == identity]
 
 
 def _obstruct(manager: SlotManager, reason: str) -> None:

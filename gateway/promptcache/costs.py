@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gateway.promptcache.folder import Label
+from gateway.promptcache.folder import StateLabel
 
 MIN_TOKENS = 256  # of a state on disk, and of one that is kept in memory whatever that takes
 LEAST_TOKENS = 32  # of any state
@@ -37,7 +37,7 @@ def guess_copying() -> Rate:
     return Rate(0.02, 10_000_000)
 
 
-class Costs:
+class CostModel:
     def __init__(self, bytes_per_token: float, copying: Mapping[str, Rate]) -> None:
         """`copying` has the rate of each tier."""
         self.bytes_per_token = max(bytes_per_token, 1)
@@ -81,7 +81,7 @@ class Costs:
         if tier == "disk" or 2 * at_stake <= tokens:
             self.budget -= self.to_save(tokens, tier)
 
-    def pays_to_restore(self, tier: str, label: Label, tokens: int) -> bool:
+    def pays_to_restore(self, tier: str, label: StateLabel, tokens: int) -> bool:
         """If so many more tokens are then reused. A copy from memory is quick, whatever was guessed."""
         if tier == "memory" and tokens > NOTICED * label.content.tokens:
             return True

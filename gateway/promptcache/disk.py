@@ -12,7 +12,7 @@ from typing import TypeVar
 import structlog
 
 from gateway.promptcache.costs import MAX_SECONDS
-from gateway.promptcache.folder import Label, StateFolder, outdates
+from gateway.promptcache.folder import StateFolder, StateLabel, outdates
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -20,14 +20,14 @@ WAIT_SECONDS = 3  # that a request waits for a listing, or for room to be made
 
 
 class DiskTier:
-    def __init__(self, folder: StateFolder, on_saved: Callable[[Label, OSError | None], None]) -> None:
+    def __init__(self, folder: StateFolder, on_saved: Callable[[StateLabel, OSError | None], None]) -> None:
         self.folder, self._on_saved = folder, on_saved
-        self.arriving: dict[asyncio.Task[None], Label] = {}  # being copied or checksummed
+        self.arriving: dict[asyncio.Task[None], StateLabel] = {}  # being copied or checksummed
         # Threads of its own, so that a disk which hangs holds up nothing else.
         self._threads = ThreadPoolExecutor(4, "prompt-cache")
 
     @property
-    def labels(self) -> dict[str, Label]:
+    def labels(self) -> dict[str, StateLabel]:
         return {name: each for name, each in self.folder.labels.items() if self.folder.is_fresh(each)}
 
     async def run(self, work: Callable[[], T], seconds: float | None = None) -> T:
@@ -35,7 +35,7 @@ class DiskTier:
         async with asyncio.timeout(seconds):
             return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
-    async def refresh(self, wanted: Callable[[Label], bool]) -> None:
+    async def refresh(self, wanted: Callable[[StateLabel], bool]) -> None:
         """Takes in what other gateways have saved, and waits for the wanted states that are on their way."""
         if tasks := [task for task, label in self.arriving.items() if wanted(label)]:
             await asyncio.wait(tasks, timeout=MAX_SECONDS)
@@ -47,7 +47,7 @@ class DiskTier:
             self.folder.labels = {}
 
     @contextlib.asynccontextmanager
-    async def writing(self, label: Label) -> AsyncIterator[Path]:
+    async def writing(self, label: StateLabel) -> AsyncIterator[Path]:
         """An empty file with room for that state. It is removed unless it is kept. Raises OSError."""
         part = await self.run(
             partial(self.folder.reserve, label.size, partial(outdates, label)), WAIT_SECONDS
@@ -58,11 +58,11 @@ class DiskTier:
             self._threads.submit(part.unlink, True)
             raise
 
-    def keep(self, part: Path, label: Label) -> None:
+    def keep(self, part: Path, label: StateLabel) -> None:
         """In the background: the backend is free to go on, or to go."""
         self._arrive(label, contextlib.nullcontext(part), partial(self._commit, label))
 
-    def copy(self, source: contextlib.AbstractContextManager[Path], label: Label) -> None:
+    def copy(self, source: contextlib.AbstractContextManager[Path], label: StateLabel) -> None:
         """Keeps a state of the tier above, in the background too."""
 
         def write(file: Path) -> None:
@@ -77,11 +77,14 @@ class DiskTier:
         if self.arriving:
             await asyncio.wait(self.arriving, timeout=seconds)
 
-    def _commit(self, label: Label, part: Path) -> None:
+    def _commit(self, label: StateLabel, part: Path) -> None:
         self.folder.commit(part, label, partial(outdates, label))
 
     def _arrive(
-        self, label: Label, source: contextlib.AbstractContextManager[Path], write: Callable[[Path], None]
+        self,
+        label: StateLabel,
+        source: contextlib.AbstractContextManager[Path],
+        write: Callable[[Path], None],
     ) -> None:
         async def arrive() -> None:
             try:

@@ -24,7 +24,7 @@ import structlog
 from pydantic import TypeAdapter
 
 from gateway.library.lock import try_lock
-from gateway.promptcache.trail import Content
+from gateway.promptcache.trail import SlotContent
 
 log = structlog.get_logger()
 VERSION = "v1"
@@ -37,28 +37,28 @@ _OURS = re.compile(r"([0-9a-f]{32})(?:\.state|\.json|-(\d{1,18})\.part)")
 
 
 @dataclass(frozen=True, slots=True)
-class Label:
-    """What is known of a saved state without reading it."""
+class StateLabel:
+    """The metadata of a saved state. Its fields are a stored format."""
 
-    shelf: str  # a digest of its owner and its terms
+    shelf: str  # a digest of its owner and its spec
     model: str
     key: str
     conversation: int
-    content: Content
+    content: SlotContent
     token_seconds: float  # that reading took
     size: int
     written: float  # Unix time
     checksum: int = 0
 
 
-_LABEL = TypeAdapter(Label)
+_LABEL = TypeAdapter(StateLabel)
 
 
-def outdates(new: Label, old: Label) -> bool:
+def outdates(new: StateLabel, old: StateLabel) -> bool:
     """Whether it is a later turn of the same conversation."""
     return (
         new.shelf == old.shelf
-        and new.content.trail.extends(old.content.trail)
+        and new.content.hashes.extends(old.content.hashes)
         and new.content.tokens >= old.content.prompt
     )
 
@@ -66,12 +66,12 @@ def outdates(new: Label, old: Label) -> bool:
 class StateFolder:
     def __init__(self, root: Path, size: int, max_age: float) -> None:
         self.path, self._size, self._max_age = root.absolute() / VERSION, size, max_age
-        self.labels: dict[str, Label] = {}  # replaced and never changed, so any thread may read it
+        self.labels: dict[str, StateLabel] = {}  # replaced and never changed, so any thread may read it
         self._vouched: dict[str, tuple[int, int, int]] = {}  # files as they were when their checksums held
         self._listed_at = 0
         self._reading = threading.Lock()
 
-    def is_fresh(self, label: Label) -> bool:
+    def is_fresh(self, label: StateLabel) -> bool:
         return abs(time.time() - label.written) < self._max_age
 
     def prepare(self) -> None:
@@ -94,7 +94,7 @@ class StateFolder:
         with self._locked():
             self._make_room(0)
 
-    def reserve(self, size: int, outdated: Callable[[Label], bool]) -> Path:
+    def reserve(self, size: int, outdated: Callable[[StateLabel], bool]) -> Path:
         """An empty file, for a state of this size."""
         with self._locked():
             self._make_room(size, outdated)
@@ -102,7 +102,7 @@ class StateFolder:
             part.touch(0o600)
         return part
 
-    def commit(self, part: Path, label: Label, outdated: Callable[[Label], bool]) -> None:
+    def commit(self, part: Path, label: StateLabel, outdated: Callable[[StateLabel], bool]) -> None:
         name, state = part.name[:32], self.path / f"{part.name[:32]}.state"
         try:
             if part.stat().st_size != label.size:
@@ -124,7 +124,7 @@ class StateFolder:
             self.remove(name)
             raise
 
-    def check_out(self, name: str, label: Label) -> Path:
+    def check_out(self, name: str, label: StateLabel) -> Path:
         """The state's file, if it is as it was written. llama-server would take one with wrong numbers."""
         state = self.path / f"{name}.state"
         try:
@@ -145,7 +145,7 @@ class StateFolder:
         for suffix in ("json", "state"):
             (self.path / f"{name}.{suffix}").unlink(missing_ok=True)
 
-    def clear(self, matches: Callable[[Label], bool]) -> int:
+    def clear(self, matches: Callable[[StateLabel], bool]) -> int:
         with self._locked():
             self._list()
             names = [name for name, label in self.labels.items() if matches(label)]
@@ -184,14 +184,14 @@ class StateFolder:
             self._vouched = {name: stamp for name, stamp in self._vouched.copy().items() if name in labels}
         return files
 
-    def _read_label(self, name: str) -> Label:
+    def _read_label(self, name: str) -> StateLabel:
         label = _LABEL.validate_json((self.path / f"{name}.json").read_bytes())
-        if len(label.content.trail.sums) != len(label.content.trail.sizes) or label.content.tokens <= 0:
+        if len(label.content.hashes.sums) != len(label.content.hashes.sizes) or label.content.tokens <= 0:
             raise ValueError("it describes no state")
         return label
 
     def _make_room(
-        self, room: int, outdated: Callable[[Label], bool] = lambda _: False, ignored: str = ""
+        self, room: int, outdated: Callable[[StateLabel], bool] = lambda _: False, ignored: str = ""
     ) -> None:
         """Removes what is broken or too old, and then the least recently used until `room` bytes fit."""
         files, sizes, promised = self._list(), dict[str, int](), 0

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,14 +13,14 @@ from gateway.backend.tasks import Tasks
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.core.usage import Usage
-from gateway.promptcache.costs import MAX_SECONDS, Costs
-from gateway.promptcache.folder import Label
+from gateway.promptcache.costs import MAX_SECONDS, CostModel
+from gateway.promptcache.folder import StateLabel
 from gateway.promptcache.misses import NO_REWIND, UNUSABLE, Miss
 from gateway.promptcache.slot_api import SlotApi
 from gateway.promptcache.slots import Prompt, Slot, choose, in_the_way, must_clear
-from gateway.promptcache.terms import Terms
-from gateway.promptcache.tiers import Saved, Tier, Tiers
-from gateway.promptcache.trail import BYTES_PER_TOKEN, Content
+from gateway.promptcache.terms import StateSpec
+from gateway.promptcache.tiers import SavedState, Tier, Tiers
+from gateway.promptcache.trail import BYTES_PER_TOKEN, SlotContent
 
 TIMED_TOKENS = 16  # reading fewer says little about its speed
 REWIND_SECONDS = 600  # for which a failure to go back in a state is remembered
@@ -37,7 +37,7 @@ class Turn:
     fields: Json = field(default_factory=dict)  # that the backend must be sent with it
     slot: Slot | None = None  # None where the server picks
     in_slot: int = 0  # tokens of its prompt that were there already
-    restored: Saved | None = None
+    restored: SavedState | None = None
     waited: float = 0  # for that
     miss: Miss | None = None
     ended: bool = False
@@ -49,15 +49,15 @@ class SlotManager:
         model: str,
         backend: Backend,
         api: SlotApi,
-        terms: Terms,
+        spec: StateSpec,
         tiers: Tiers,
-        peers: Callable[[], Iterable["SlotManager"]],
+        peers: Iterable["SlotManager"],
     ) -> None:
-        """`peers` gives the backends that could use the same states, this one among them."""
-        self.model, self.terms, self.obstacle = model, terms, terms.obstacle
+        """`peers` is a live view of the node's managers, this one among them."""
+        self.model, self.spec, self.obstacle = model, spec, spec.obstacle
         self._limits, self._api, self._tiers, self._peers = backend.capabilities, api, tiers, peers
         self.slots = [Slot(index) for index in range(backend.capabilities.slots)]
-        self._costs = Costs(terms.bytes_per_token, tiers.copying)
+        self._costs = CostModel(spec.bytes_per_token, tiers.copying)
         self._turns: set[Turn] = set()
         self._moving = asyncio.Lock()  # held from a look at the slots until the moves have ended
         self._tasks = Tasks(TransportError)  # the pool sees to a backend that fails
@@ -90,7 +90,9 @@ class SlotManager:
             if usage and usage.prompt and turn.fields:  # it was read anew if there was another's
                 slot.owners = {turn.prompt.owner}
             if usage and usage.prompt and slot.prompt and turn.prompt.slots == 1:
-                slot.content = Content(turn.prompt.trail, usage.prompt, usage.prompt + usage.generated - 1)
+                slot.content = SlotContent(
+                    turn.prompt.hashes, usage.prompt, usage.prompt + usage.generated - 1
+                )
                 self._learn(turn, usage)
         if self._tiers.disk and not self._turns and not self.obstacle:
             wait = self._costs.lull(max(each.content.tokens for each in self.slots))
@@ -121,8 +123,8 @@ class SlotManager:
 
     async def _begin(self, turn: Turn) -> None:
         prompt, owner = turn.prompt, turn.prompt.owner
-        tokens = min(prompt.trail.size // BYTES_PER_TOKEN, self._limits.n_ctx)
-        restorable = bool(prompt.trail.size) and not self.obstacle
+        tokens = min(prompt.hashes.size // BYTES_PER_TOKEN, self._limits.n_ctx)
+        restorable = bool(prompt.hashes.size) and not self.obstacle
         if restorable:
             await self._gather(prompt, tokens)
         # A list that began while there was one owner may land in any slot, and would reuse what it finds.
@@ -151,10 +153,10 @@ class SlotManager:
                 await self._erase(slot)
             turn.fields = {"id_slot": slot.id} | (READ_ANEW if slot.is_foreign_to(owner) else {})
             before = turn.restored.label.content if turn.restored else slot.content
-            slot.went_on = prompt.trail.extends(before.trail)
+            slot.went_on = prompt.hashes.extends(before.hashes)
             slot.owners.add(owner)
-            slot.prompt = prompt if prompt.trail.size else None
-            slot.content = Content(prompt.trail, tokens, tokens)
+            slot.prompt = prompt if prompt.hashes.size else None
+            slot.content = SlotContent(prompt.hashes, tokens, tokens)
 
     async def _idle(self) -> list[Slot]:
         """The scheduler grants no more slots than there are, so there is one."""
@@ -164,19 +166,16 @@ class SlotManager:
 
     async def _gather(self, prompt: Prompt, tokens: int) -> None:
         """Brings into view the states that other replicas and other gateways have."""
-        shelf, found = self.terms.shelf(prompt.owner), max(slot.reusable(prompt) for slot in self.slots)
-        for peer in self._peers():
+        shelf, found = self.spec.shelf(prompt.owner), max(slot.reusable(prompt) for slot in self.slots)
+        for peer in [each for each in self._peers if each.spec.identity == self.spec.identity]:
             best = max(peer.slots, key=lambda slot: 0 if slot.busy else slot.reusable(prompt))
-            gain = best.reusable(prompt) - max(found, self._tiers.kept(shelf, prompt.trail))
-            if (
-                peer is not self
-                and not best.busy
-                and peer._costs.worth_saving(best.content.tokens, gain // 2)
-            ):
+            gain = best.reusable(prompt) - max(found, self._tiers.kept(shelf, prompt.hashes))
+            pays = peer._costs.worth_saving(best.content.tokens, gain // 2)
+            if pays and peer is not self and not best.busy:
                 await asyncio.wait([peer._tasks.spawn(peer._hand_over(best))], timeout=HAND_OVER_SECONDS)
         if self._tiers.disk and found < 0.8 * tokens:
             await self._tiers.disk.refresh(
-                lambda label: label.shelf == shelf and label.content.reusable(prompt.trail) > found
+                lambda label: label.shelf == shelf and label.content.reusable(prompt.hashes) > found
             )
 
     async def _hand_over(self, slot: Slot) -> None:
@@ -213,23 +212,22 @@ class SlotManager:
         """Its tokens that are neither carried on nor in that tier, or for None in any."""
         if not slot.prompt:
             return 0
-        kept = self._tiers.kept(self.terms.shelf(slot.prompt.owner), slot.content.trail, tier)
+        kept = self._tiers.kept(self.spec.shelf(slot.prompt.owner), slot.content.hashes, tier)
         return slot.content.tokens - max(carried_on, kept)
 
     async def _save(self, slot: Slot, tier: Tier) -> bool:
         prompt, content, costs = slot.prompt, slot.content, self._costs
         size = int(content.tokens * costs.bytes_per_token) + SLACK_BYTES
-        room = (
-            size <= min(self.terms.memory, self._tiers.memory.limit())
-            if tier == "memory"
-            else self._tiers.disk
-        )
+        memory = min(self.spec.memory, self._tiers.memory.limit())
+        room = size <= memory if tier == "memory" else self._tiers.disk
         if self.obstacle or not room or not prompt or slot.is_foreign_to(prompt.owner):
             return False
-        shelf, seconds = self.terms.shelf(prompt.owner), costs.reading(1)
-        label = Label(shelf, self.model, prompt.key, prompt.conversation, content, seconds, size, time.time())
+        shelf, seconds = self.spec.shelf(prompt.owner), costs.reading(1)
+        label = StateLabel(
+            shelf, self.model, prompt.key, prompt.conversation, content, seconds, size, time.time()
+        )
 
-        async def write(file: Path) -> Label:
+        async def write(file: Path) -> StateLabel:
             saved = await self._api.save(slot.id, file)
             if not saved.size:
                 raise OSError("the backend could not write it; is the disk full?")
@@ -238,7 +236,7 @@ class SlotManager:
             costs.copied(tier, saved.seconds, saved.size, saved.tokens)
             # The counts were guessed if the answer did not end.
             read = min(content.prompt, saved.tokens) if content.tokens > content.prompt else saved.tokens
-            slot.content = Content(content.trail, read, saved.tokens)
+            slot.content = SlotContent(content.hashes, read, saved.tokens)
             return replace(label, content=slot.content, size=saved.size)
 
         try:
@@ -264,12 +262,12 @@ class SlotManager:
         if isinstance(error, GatewayError) and error.code is Code.UNSUPPORTED_BY_BACKEND:
             self.obstacle = self.obstacle or "this engine cannot save it"
 
-    def _best(self, turn: Turn) -> Saved | None:
+    def _best(self, turn: Turn) -> SavedState | None:
         """The state with the most of its prompt, among those that pay."""
-        (rewind, until), found = self._no_rewind, dict[tuple[int, int], Saved]()
-        for saved in self._tiers.under(self.terms.shelf(turn.prompt.owner)):
+        (rewind, until), found = self._no_rewind, dict[tuple[int, int], SavedState]()
+        for saved in self._tiers.under(self.spec.shelf(turn.prompt.owner)):
             content = saved.label.content
-            tokens = content.reusable(turn.prompt.trail)
+            tokens = content.reusable(turn.prompt.hashes)
             pays = self._costs.pays_to_restore(saved.tier, saved.label, tokens - turn.in_slot)
             if not pays or content.tokens > self._limits.n_ctx:
                 continue
@@ -279,13 +277,13 @@ class SlotManager:
                 found.setdefault((tokens, -content.tokens), saved)
         return found[max(found)] if found else None
 
-    async def _restore(self, turn: Turn, slot: Slot, saved: Saved) -> None:
+    async def _restore(self, turn: Turn, slot: Slot, saved: SavedState) -> None:
         began, label = time.monotonic(), saved.label
         slot.owners.add(turn.prompt.owner)
         try:
             async with self._tiers.reading(saved) as file:
                 # A restore leaves the slot's old checkpoints on some builds, and no adapters on others.
-                if self.terms.has_checkpoints or self.terms.adapters:
+                if self.spec.has_checkpoints or self.spec.adapters:
                     await self._api.overwrite(slot.id)
                 copied = await self._api.restore(slot.id, file)
         except (OSError, GatewayError, TransportError) as error:
@@ -308,10 +306,10 @@ class SlotManager:
         if not turn.restored:
             return
         tier, _, label = turn.restored
-        expected = min(label.content.reusable(turn.prompt.trail), usage.prompt)
+        expected = min(label.content.reusable(turn.prompt.hashes), usage.prompt)
         if 2 * usage.cached < expected:
             turn.restored, turn.miss = None, NO_REWIND
-            if (rewind := label.content.tokens - expected) > 0 and self.terms.has_checkpoints:
+            if (rewind := label.content.tokens - expected) > 0 and self.spec.has_checkpoints:
                 self._no_rewind = rewind, time.monotonic() + REWIND_SECONDS
             return
         gained = max(usage.cached - turn.in_slot, 0)

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from gateway.promptcache.folder import Label
+from gateway.promptcache.folder import StateLabel
 
 AVAILABLE = hasattr(os, "memfd_create")
 MAX_STATES = 256  # each holds a file descriptor
@@ -22,7 +22,7 @@ class MemoryTier:
     def __init__(self, limit: Callable[[], int]) -> None:
         """`limit` gives the bytes that it may hold now, which is less while more models are loaded."""
         self.limit = limit
-        self.labels: dict[str, Label] = {}  # the least recently used first
+        self.labels: dict[str, StateLabel] = {}  # the least recently used first
         self._files: dict[str, int] = {}
         self._reserved = 0
 
@@ -43,7 +43,7 @@ class MemoryTier:
         finally:
             self._reserved -= size
 
-    def keep(self, path: Path, label: Label) -> None:
+    def keep(self, path: Path, label: StateLabel) -> None:
         name = secrets.token_hex(16)
         self._files[name], self.labels[name] = os.dup(int(path.name)), label
 
@@ -53,7 +53,7 @@ class MemoryTier:
             self.labels[name] = self.labels.pop(name)
         return _path_of(os.dup(self._files[name]))
 
-    def remove(self, matches: Callable[[Label], bool]) -> int:
+    def remove(self, matches: Callable[[StateLabel], bool]) -> int:
         names = [name for name, label in self.labels.items() if matches(label)]
         for name in names:
             del self.labels[name]

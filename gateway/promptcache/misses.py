@@ -1,16 +1,18 @@
-"""Why a prompt was read again. Each request leaves a sketch, which the next turn is held against."""
+"""Why a prompt was read again. Each request leaves an outline, which the next turn is compared with."""
 
 from array import array
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 LOOK_BACK = 16  # messages from the end, among which the previous turn ended
-GENERATION = 200_000  # checksums, after which the older of two generations of sketches is dropped
-SKETCH_WEIGHT = 100  # what a sketch takes beside its checksums
+GENERATION = 200_000  # checksums, after which the older of two generations of outlines is dropped
+OUTLINE_WEIGHT = 100  # what a outline takes beside its checksums
 REUSED = 0.9  # of the previous prompt; templates render its last lines anew
 
 
 class Miss(NamedTuple):
+    """Why a prompt was not served from the cache."""
+
     kind: str  # from a fixed list, so it may be a label
     reason: str
 
@@ -44,30 +46,32 @@ class Sketch(NamedTuple):
 
 
 class Sketches:
-    """Recent requests, by their first turn, by their last, and by the last and the opening together."""
+    """Explains a miss by comparing a request with the previous turn of its conversation."""
 
     def __init__(self) -> None:
         self._young: dict[Hashable, Sketch] = {}
         self._old: dict[Hashable, Sketch] = {}
         self._weight = 0
 
-    def explain(self, scope: Hashable, sketch: Sketch, cached: int) -> Miss | None:
-        """None if all that could be reused was. The sketch is kept for the next turn."""
-        turns = sketch.turns
+    def explain(self, scope: Hashable, outline: Sketch, cached: int) -> Miss | None:
+        """None if all that could be reused was. The outline is kept for the next turn."""
+        turns = outline.turns
         if not turns:
             return NEW
-        miss = None if cached >= REUSED * sketch.tokens else why(self._before(scope, sketch), sketch, cached)
-        young, opening = self._young, sketch.messages[0]
-        young[scope, turns[0]] = young[scope, turns[-1]] = young[scope, opening + turns[-1]] = sketch
-        self._weight += len(sketch.messages) + SKETCH_WEIGHT
+        miss = (
+            None if cached >= REUSED * outline.tokens else why(self._before(scope, outline), outline, cached)
+        )
+        young, opening = self._young, outline.messages[0]
+        young[scope, turns[0]] = young[scope, turns[-1]] = young[scope, opening + turns[-1]] = outline
+        self._weight += len(outline.messages) + OUTLINE_WEIGHT
         if self._weight > GENERATION:
             self._old, self._young, self._weight = self._young, {}, 0
         return miss
 
-    def _before(self, scope: Hashable, sketch: Sketch) -> Sketch | None:
+    def _before(self, scope: Hashable, outline: Sketch) -> Sketch | None:
         """The one with the most messages in common, if it shares at least half of its turns."""
-        turns, opening = sketch.turns, sketch.messages[0]
-        best, most, ours, latest = None, 0, set(sketch.messages), turns[-LOOK_BACK:]
+        turns, opening = outline.turns, outline.messages[0]
+        best, most, ours, latest = None, 0, set(outline.messages), turns[-LOOK_BACK:]
         for key in (turns[0], *latest, *(opening + each for each in latest)):
             if (found := self._young.get((scope, key)) or self._old.get((scope, key))) and found is not best:
                 common, theirs = len(ours.intersection(found.messages)), set(found.turns)

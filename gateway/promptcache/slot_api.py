@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from gateway.backend.backend import Backend
-from gateway.backend.errors import from_response
+from gateway.backend.errors import checked
 from gateway.backend.http import TransportError
 from gateway.backend.watchdog import Watchdog
 from gateway.core.types import Json
@@ -24,7 +24,7 @@ class Copied(NamedTuple):
 
 
 class SlotApi:
-    """Each call waits for the batch in hand and for a busy slot. It raises TransportError or GatewayError."""
+    """Calls a backend's /slots routes, which wait for its batch. Raises TransportError or GatewayError."""
 
     def __init__(self, backend: Backend, folder: Path, stall: Callable[[], float]) -> None:
         """`folder` is its `--slot-save-path`. That holds only links, so one serves both tiers."""
@@ -74,9 +74,7 @@ class SlotApi:
         method, payload = ("GET", b"") if body is None else ("POST", orjson.dumps(body))
         exchange = await self._backend.endpoint.send(method, path, payload, keep_idle=1)
         await Watchdog(exchange, self._backend, self._stall(), float).wait()
-        if exchange.status != 200:
-            raise from_response(exchange.status, exchange.body)
         try:
-            return orjson.loads(exchange.body.decode(errors="replace"))
+            return orjson.loads(checked(exchange).decode(errors="replace"))
         except orjson.JSONDecodeError:
             raise TransportError("the backend's answer is not JSON") from None

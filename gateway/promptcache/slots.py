@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gateway.promptcache.trail import Content, Trail
+from gateway.promptcache.trail import SlotContent, Trail
 
 SIMILAR = 0.1  # the share of a prompt that a slot must hold to be preferred to an empty one
 CROWDED = 0.75  # of a shared KV cache. Beyond it the server may soon empty idle slots, unsaved
@@ -18,7 +18,7 @@ class Prompt(NamedTuple):
     owner: str
     key: str = ""  # under which its states can be cleared
     conversation: int = 0  # as fronts know it
-    trail: Trail = Trail()  # empty if its state is of no later use
+    hashes: Trail = Trail()  # empty if its state is of no later use
     slots: int = 1
     spreads: bool = False  # a list of prompts, which the server is to deal out to any slots
     wanted_slot: int | None = None  # the client's own `id_slot`
@@ -26,10 +26,12 @@ class Prompt(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Slot:
+    """What the gateway knows of one slot of a llama-server."""
+
     id: int
     owners: set[str] = field(default_factory=set)  # whose tokens it may hold
     prompt: Prompt | None = None  # that it last read, if that is known
-    content: Content = field(default_factory=Content)
+    content: SlotContent = field(default_factory=SlotContent)
     went_on: bool = False  # its prompt extended an earlier one
     busy: bool = False
     used: float = 0
@@ -38,11 +40,11 @@ class Slot:
         return bool(self.owners) and self.owners != {owner}
 
     def reusable(self, prompt: Prompt) -> int:
-        return 0 if self.is_foreign_to(prompt.owner) else self.content.reusable(prompt.trail)
+        return 0 if self.is_foreign_to(prompt.owner) else self.content.reusable(prompt.hashes)
 
     def forget(self) -> None:
         """What it holds is no longer known, or is not to be saved. Whose it may be is not forgotten."""
-        self.prompt, self.content = None, Content()
+        self.prompt, self.content = None, SlotContent()
 
 
 def choose(idle: Sequence[Slot], prompt: Prompt, tokens: int, clearing: bool) -> Slot:
@@ -52,7 +54,7 @@ def choose(idle: Sequence[Slot], prompt: Prompt, tokens: int, clearing: bool) ->
             return slot
     best = max(idle, key=lambda slot: (slot.reusable(prompt), slot.owners == {prompt.owner}, slot.used))
     # Checksums miss a short common opening, which the server finds if it is given the owner's last slot.
-    if prompt.trail.size and (clearing or best.reusable(prompt) > SIMILAR * tokens):
+    if prompt.hashes.size and (clearing or best.reusable(prompt) > SIMILAR * tokens):
         return best
     return min(idle, key=lambda slot: (slot.content.tokens > 0, slot.is_foreign_to(prompt.owner), slot.used))
 

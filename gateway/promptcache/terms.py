@@ -19,7 +19,9 @@ _CELL_BYTES = 64  # beside a token's keys and values
 _REMEMBERING = re.compile(r"ngram-(?!simple)[\w-]+")  # kinds of speculation that learn from every request
 
 
-class Terms(NamedTuple):
+class StateSpec(NamedTuple):
+    """What a backend's saved states depend on, how large they are, and whether any can be kept."""
+
     identity: str  # a state is used only under the same
     bytes_per_token: int  # at most, until a state has been measured
     memory: float  # the bytes that `args` let one state take in memory
@@ -32,7 +34,7 @@ class Terms(NamedTuple):
         return hashlib.sha256(f"{self.identity}:{owner}".encode(errors="replace")).hexdigest()[:32]
 
 
-def terms_of(launch: Launch, folder: Path) -> Terms:
+def spec_of(launch: Launch, folder: Path) -> StateSpec:
     """Blocks. The context and the devices are left out, since they may differ from one load to the next."""
     args, build, shape = launch.args, launch.build, launch.model.shape
     named = [folder / name for arg in args for name in {arg, *re.split("[,:]", arg)} if name]
@@ -48,7 +50,7 @@ def terms_of(launch: Launch, folder: Path) -> Terms:
         *["mtp"] * launch.mtp,
     )
     mebibytes = flags.number(args, CACHE_RAM)
-    return Terms(
+    return StateSpec(
         hashlib.sha256(repr(facts).encode()).hexdigest(),
         launch.model.card.kv_bytes_per_token * (2 if "f32" in args else 1) + _CELL_BYTES,
         0 if not memory.AVAILABLE else math.inf if mebibytes is None else mebibytes << 20,

@@ -10,20 +10,20 @@ import structlog
 
 from gateway.promptcache.costs import MAX_SECONDS, guess_copying
 from gateway.promptcache.disk import DiskTier, describe
-from gateway.promptcache.folder import Label, StateFolder, outdates
+from gateway.promptcache.folder import StateFolder, StateLabel, outdates
 from gateway.promptcache.memory import MemoryTier
 from gateway.promptcache.trail import Trail
 from gateway.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
 Tier = Literal["memory", "disk"]
-Write = Callable[[Path], Awaitable[Label]]  # has a backend fill the file, and describes what it wrote
+Write = Callable[[Path], Awaitable[StateLabel]]  # has a backend fill the file, and describes what it wrote
 
 
-class Saved(NamedTuple):
+class SavedState(NamedTuple):
     tier: Tier
     name: str
-    label: Label
+    label: StateLabel
 
 
 class Tiers:
@@ -33,20 +33,24 @@ class Tiers:
         # These outlive a backend, since the next one decides on a restore before it has copied.
         self.copying = {"memory": guess_copying(), "disk": guess_copying()}
 
-    def under(self, shelf: str) -> Iterator[Saved]:
-        """The states of one owner under one set of terms, those in memory first."""
-        yield from (Saved("memory", *each) for each in self.memory.labels.items() if each[1].shelf == shelf)
+    def under(self, shelf: str) -> Iterator[SavedState]:
+        """The states of one owner under one set of spec, those in memory first."""
+        yield from (
+            SavedState("memory", *each) for each in self.memory.labels.items() if each[1].shelf == shelf
+        )
         if self.disk:
-            yield from (Saved("disk", *each) for each in self.disk.labels.items() if each[1].shelf == shelf)
+            yield from (
+                SavedState("disk", *each) for each in self.disk.labels.items() if each[1].shelf == shelf
+            )
 
-    def kept(self, shelf: str, trail: Trail, tier: Tier | None = None) -> int:
+    def kept(self, shelf: str, hashes: Trail, tier: Tier | None = None) -> int:
         """The most tokens of a prompt that a state has, counting those that are on their way."""
         labels = [each.label for each in self.under(shelf) if tier in (None, each.tier)]
         if self.disk and tier != "memory":
             labels += [each for each in self.disk.arriving.values() if each.shelf == shelf]
-        return max((each.content.reusable(trail) for each in labels), default=0)
+        return max((each.content.reusable(hashes) for each in labels), default=0)
 
-    async def save(self, tier: Tier, expected: Label, write: Write) -> None:
+    async def save(self, tier: Tier, expected: StateLabel, write: Write) -> None:
         """Raises OSError, and whatever `write` raises."""
         if tier == "disk":
             assert self.disk is not None
@@ -61,19 +65,19 @@ class Tiers:
         if self.disk and not self.disk.arriving and 2 * self.memory.used > self.memory.limit():
             self.write_back(lambda _: True, most=1)  # before memory runs out, and the oldest is lost
 
-    def write_back(self, matches: Callable[[Label], bool], most: int | None = None) -> None:
+    def write_back(self, matches: Callable[[StateLabel], bool], most: int | None = None) -> None:
         """Begins to copy to the disk what is only in memory, the oldest first."""
         due = [
             (name, label)
             for name, label in self.memory.labels.items()
-            if matches(label) and self.kept(label.shelf, label.content.trail, "disk") < label.content.tokens
+            if matches(label) and self.kept(label.shelf, label.content.hashes, "disk") < label.content.tokens
         ]
         for name, label in due[:most] if self.disk else ():
             assert self.disk is not None
             self.disk.copy(self.memory.reading(name, touch=False), label)
 
     @contextlib.asynccontextmanager
-    async def reading(self, saved: Saved) -> AsyncIterator[Path]:
+    async def reading(self, saved: SavedState) -> AsyncIterator[Path]:
         """Raises OSError if it is damaged."""
         if saved.tier == "memory":
             with self.memory.reading(saved.name) as file:
@@ -82,7 +86,7 @@ class Tiers:
             assert self.disk is not None
             yield await self.disk.run(partial(self.disk.folder.check_out, *saved[1:]), 4 * MAX_SECONDS)
 
-    async def discard(self, saved: Saved) -> None:
+    async def discard(self, saved: SavedState) -> None:
         self.memory.remove(lambda label: label is saved.label)
         if self.disk and saved.tier == "disk":
             with contextlib.suppress(OSError):
@@ -94,5 +98,5 @@ class Tiers:
         if error:
             log.warning(f"prompt cache {operation} failed", model=model, tier=tier, reason=describe(error))
 
-    def _note_arrival(self, label: Label, error: OSError | None) -> None:
+    def _note_arrival(self, label: StateLabel, error: OSError | None) -> None:
         self.count(label.model, "save", "disk", error)

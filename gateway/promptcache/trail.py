@@ -1,4 +1,4 @@
-"""How far two prompts agree, without their text or their tokens.
+"""Prefix hashes, which tell how far two prompts agree without their text or their tokens.
 
 This only chooses a state. llama-server compares the tokens, so a wrong guess costs time and never an answer.
 """
@@ -13,7 +13,7 @@ BYTES_PER_TOKEN = 4  # until a backend has counted
 
 
 class Trail(NamedTuple):
-    """A checksum and a size of everything so far, after each block and at the end of each part."""
+    """Running checksums of a prompt, with its size so far, after each block and at the end of each part."""
 
     sums: tuple[int, ...] = ()
     sizes: tuple[int, ...] = ()
@@ -39,15 +39,15 @@ class Trail(NamedTuple):
 
 
 class TextTrail(Trail):
-    """That of a raw prompt, with its bytes: one that it goes on from may end in the middle of a block."""
+    """A raw prompt's checksums with its bytes, since the prompt that it extends may end within a block."""
 
     text: bytes
 
     @classmethod
     def of(cls, text: bytes) -> "TextTrail":
-        trail = cls(*trail_of([text], TEXT_BLOCK_BYTES))
-        trail.text = text
-        return trail
+        hashes = cls(*trail_of([text], TEXT_BLOCK_BYTES))
+        hashes.text = text
+        return hashes
 
 
 def trail_of(parts: Iterable[bytes], step: int = BLOCK_BYTES) -> Trail:
@@ -61,16 +61,16 @@ def trail_of(parts: Iterable[bytes], step: int = BLOCK_BYTES) -> Trail:
     return Trail(tuple(sums), tuple(sizes))
 
 
-class Content(NamedTuple):
+class SlotContent(NamedTuple):
     """What a slot's state holds: a prompt and its answer."""
 
-    trail: Trail = Trail()
+    hashes: Trail = Trail()
     prompt: int = 0  # tokens
     tokens: int = 0  # with the answer's
 
-    def reusable(self, trail: Trail) -> int:
+    def reusable(self, hashes: Trail) -> int:
         """About how many of its tokens a prompt begins with. A next turn is taken to repeat the answer."""
-        shared = self.trail.shared(trail)
+        shared = self.hashes.shared(hashes)
         return (
-            self.tokens if 0 < shared == self.trail.size else self.prompt * shared // (self.trail.size or 1)
+            self.tokens if 0 < shared == self.hashes.size else self.prompt * shared // (self.hashes.size or 1)
         )

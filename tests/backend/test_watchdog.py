@@ -10,9 +10,9 @@ import pytest
 
 from gateway.backend.backend import Backend
 from gateway.backend.http import Endpoint, Stalled
-from gateway.backend.meter import ProcessMeter
 from gateway.backend.pace import MARGIN, Pace, Work
-from gateway.backend.silence import Silence
+from gateway.backend.process import ProcessMeter
+from gateway.backend.silence import SilenceBudget
 from gateway.backend.slots import read_slots
 from gateway.backend.watchdog import Watchdog
 from gateway.core.capabilities import Capabilities
@@ -165,7 +165,7 @@ async def test_work_excuses_a_silence_only_while_health_answers(blocked):
 
 def excuse(pace, work, slots=()):
     """The seconds beyond a stall of 60."""
-    silence = Silence()
+    silence = SilenceBudget()
     silence.pace, silence.in_hand = pace, {lambda: work: 0}
     silence.saw(read_slots(json.dumps(slots)))
     return silence.excused_from(0, 131072, 60)

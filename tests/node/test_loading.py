@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gateway.backend.log import buffers
-from gateway.library.answers import Answers
+from gateway.library.answers import ProbeCache
 from tests.support.models.puppet import SMALL_TALK, puppet, puppet_model
 from tests.support.node import command_of, node, until
 
@@ -84,7 +84,7 @@ def test_all_buffers_of_a_load_count_and_those_of_a_dry_run_do_not():
 
 
 def test_an_answer_in_another_format_is_asked_for_again(tmp_path):
-    answers = Answers(tmp_path)
+    answers = ProbeCache(tmp_path)
     answers.put("question", "answer")
     assert answers.get("question") == "answer"
     (file,) = tmp_path.iterdir()

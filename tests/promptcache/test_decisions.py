@@ -8,15 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.cluster.holders import Holders
+from gateway.cluster.cache_index import CacheIndex
 from gateway.cluster.route import Candidates, to_holder
 from gateway.promptcache import misses
-from gateway.promptcache.costs import BUDGET_SHARE, FIRST_BUDGET, Costs, guess_copying
-from gateway.promptcache.folder import Label
+from gateway.promptcache.costs import BUDGET_SHARE, FIRST_BUDGET, CostModel, guess_copying
+from gateway.promptcache.folder import StateLabel
 from gateway.promptcache.memory import MemoryTier
 from gateway.promptcache.misses import Sketch, Sketches
 from gateway.promptcache.slots import Prompt, Slot, choose, must_clear
-from gateway.promptcache.trail import BLOCK_BYTES, Content, TextTrail, Trail, trail_of
+from gateway.promptcache.trail import BLOCK_BYTES, SlotContent, TextTrail, Trail, trail_of
 
 PARTS = st.lists(st.builds(bytes.__mul__, st.sampled_from([b"a", b"b"]), st.integers(1, 3000)), max_size=4)
 
@@ -47,12 +47,12 @@ def slots_with(*texts):
     for slot, text in zip(slots, texts, strict=True):
         if text:
             slot.prompt, slot.owners = prompt(text), {text[0]}
-            slot.content = Content(slot.prompt.trail, *[1000 * len(text[1:])] * 2)
+            slot.content = SlotContent(slot.prompt.hashes, *[1000 * len(text[1:])] * 2)
     return slots
 
 
 def prompt(text, **more):
-    return Prompt(text[0], trail=trail_of(letter.encode() * 100 for letter in text[1:]), **more)
+    return Prompt(text[0], hashes=trail_of(letter.encode() * 100 for letter in text[1:]), **more)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_memory_stays_within_its_limit_and_a_flood_spares_a_modest_key(saves):
     memory = MemoryTier(lambda: 200)
     for key, size in [("modest", 20), *saves]:
         with memory.writing(size) as file:
-            memory.keep(file, Label("", "", key, 0, Content(), 0, size, 0))
+            memory.keep(file, StateLabel("", "", key, 0, SlotContent(), 0, size, 0))
         assert memory.used <= 200
     assert memory.remove(lambda label: label.key == "modest") == 1
     memory.remove(lambda _: True)
@@ -94,11 +94,11 @@ def rates():
 
 
 def pays_to_restore(costs, size, reading):
-    return costs.pays_to_restore("disk", Label("", "", "", 0, Content(), reading, size, 0), 1)
+    return costs.pays_to_restore("disk", StateLabel("", "", "", 0, SlotContent(), reading, size, 0), 1)
 
 
 def measured(token_seconds, byte_seconds):
-    costs = Costs(100_000, rates())
+    costs = CostModel(100_000, rates())
     costs.reading.note(token_seconds * 10**5, 10**5)
     costs.copied("disk", byte_seconds * 10**11, 10**11, 10**6)
     return costs
@@ -116,7 +116,7 @@ def test_a_state_is_copied_only_where_reading_is_slower():
 def test_a_gpu_that_outruns_the_guess_measures_the_disk_when_idle_for_the_next_load_too(bytes_a_second, pays):
     """An 8B Llama that reads 8,000 tokens a second."""
     copying, size = rates(), 130_000 * 30_000
-    first, second = Costs(130_000, copying), Costs(130_000, copying)
+    first, second = CostModel(130_000, copying), CostModel(130_000, copying)
     first.reading.note(3.75, 30_000)
     assert not first.worth_saving(30_000, 30_000) and first.worth_saving(30_000, 30_000, idle=True)
     first.copied("disk", size / bytes_a_second, size, 30_000)
@@ -181,7 +181,7 @@ def test_old_sketches_are_forgotten():
 
 
 def test_holders_follow_the_reports():
-    holders = Holders()
+    holders = CacheIndex()
     holders.record(0, "a:2000 b:3000 b:3000 nonsense")
     holders.record(1, "a:2500")
     assert holders.of(0xA) == {0: 2000, 1: 2500}

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gateway.promptcache.folder import ABANDONED_SECONDS, Label, StateFolder
-from gateway.promptcache.trail import Content, trail_of
+from gateway.promptcache.folder import ABANDONED_SECONDS, StateFolder, StateLabel
+from gateway.promptcache.trail import SlotContent, trail_of
 
 SIZE = 10_000
 
@@ -21,7 +21,9 @@ def none(label):
 def put(folder, key, size=SIZE, age=0, outdated=none):
     part = folder.reserve(size + 1000, outdated)
     part.write_bytes(key.encode() * size)
-    label = Label("shelf", "chat", key, 1, Content(trail_of([b"x"]), 1, 1), 0.01, size, time.time() - age)
+    label = StateLabel(
+        "shelf", "chat", key, 1, SlotContent(trail_of([b"x"]), 1, 1), 0.01, size, time.time() - age
+    )
     folder.commit(part, label, outdated)
     return part.name[:32]
 

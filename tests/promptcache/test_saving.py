@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.promptcache.costs import Costs
+from gateway.promptcache.costs import CostModel
 from gateway.promptcache.folder import StateFolder
 from tests.support.conversations import filler
 from tests.support.models.puppet import puppet_model
@@ -12,9 +12,9 @@ from tests.support.node import node, until
 @pytest.mark.parametrize("shared_kv", [True, False])
 async def test_an_emptied_slot_costs_no_other_its_state(tmp_path, monkeypatch, shared_kv):
     """A shared cache is cleared of idle slots, and the server may empty one unnoticed."""
-    monkeypatch.setattr(Costs, "pays_to_displace", lambda *_: False)
-    monkeypatch.setattr(Costs, "lull", lambda *_: 600)
-    monkeypatch.setattr(Costs, "worth_saving", lambda *_: True)
+    monkeypatch.setattr(CostModel, "pays_to_displace", lambda *_: False)
+    monkeypatch.setattr(CostModel, "lull", lambda *_: 600)
+    monkeypatch.setattr(CostModel, "worth_saving", lambda *_: True)
     reserved, reserve = [], StateFolder.reserve
     monkeypatch.setattr(StateFolder, "reserve", lambda *given: reserved.append(1) or reserve(*given))
     models = {"m": puppet_model(context=2048, slots=2, shared_kv=shared_kv)}

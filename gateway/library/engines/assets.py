@@ -17,6 +17,8 @@ _PRECOMPILED = {86, 89, 103, 120, 121}
 
 @dataclass(frozen=True, slots=True)
 class Machine:
+    """What decides which of a release's archives run on a machine."""
+
     system: str
     architecture: str
     glibc: tuple[int, ...] = ()
@@ -28,6 +30,8 @@ class Machine:
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
+    """A build of a release that is worth trying here."""
+
     archives: tuple[str, ...]  # the engine's, then its runtime's
     for_gpu: bool  # and so of no use unless it lists one
 

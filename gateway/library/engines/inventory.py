@@ -106,6 +106,5 @@ def _write(file: Path, fields: Json) -> None:
 
 
 def _fields(receipt: Receipt) -> Json:
-    return {key: value for key, value in asdict(receipt).items() if key != "name"} | {
-        "installed": time.time()
-    }
+    fields = asdict(replace(receipt, installed=time.time()))
+    return {key: value for key, value in fields.items() if key != "name"}

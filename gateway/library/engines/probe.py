@@ -1,11 +1,11 @@
 """Runs an engine briefly, to learn whether it works here and what it offers. These calls block."""
 
-import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+from gateway.backend.process import child_environment
 from gateway.core.model import Engine
 from gateway.library.failure import unavailable
 
@@ -49,11 +49,9 @@ def cpu_features(engine: Engine) -> tuple[str, ...]:
 
 
 def _output(name: str, *command: str | Path) -> str:
-    hidden = ("LLAMA_", "HF_TOKEN", "OTEL_")  # flags for the server, and our secrets
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(hidden)}
     try:
         done = subprocess.run(
-            command, input="", capture_output=True, errors="replace", env=environment, timeout=SECONDS
+            command, input="", capture_output=True, errors="replace", env=child_environment(), timeout=SECONDS
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise unavailable(f"{name} does not run on this machine ({error}).") from error

@@ -1,12 +1,12 @@
 """Asks a llama-server whether it knows an architecture, by giving it a GGUF that holds only that name."""
 
-import os
 import re
 import struct
 import subprocess
 import tempfile
 from pathlib import Path
 
+from gateway.backend.process import child_environment
 from gateway.library.failure import unavailable
 
 _SECONDS = 30
@@ -37,8 +37,7 @@ def check_architecture(server: Path, architecture: str) -> None:
         try:
             log = subprocess.run(
                 [server, "--model", "probe.gguf", "--device", "none"],
-                env={name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
-                | {"LLAMA_ARG_HOST": "probe.sock", "XDG_CONFIG_HOME": folder},  # no port, no config.ini
+                env=child_environment([("LLAMA_ARG_HOST", "probe.sock")]),  # so it takes no port
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,

@@ -40,6 +40,8 @@ Value = int | float | str | Strings | tuple[int | float, ...] | None
 
 @dataclass(frozen=True, slots=True)
 class Container:
+    """The metadata and the tensor table of a GGUF file."""
+
     keys: dict[str, Value]
     tensors: dict[str, int]  # name -> number of weights
     file_bytes: int

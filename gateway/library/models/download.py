@@ -1,6 +1,5 @@
 """The worker's job for a model: download its GGUF, or download its safetensors and convert them."""
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from gateway.library.models.container import Container, read_container
 from gateway.library.models.header import read_card
 from gateway.library.models.hollow import HollowRevision
 from gateway.library.models.hub import Revision
-from gateway.library.models.huggingface import Shelf
+from gateway.library.models.huggingface import HubModel
 from gateway.library.models.source import HubSource, is_gguf, pick_files, projector_for
 
 
@@ -29,15 +28,13 @@ def download(
     server: str | None = None,
 ) -> None:
     """`server` is the llama-server that must know the model's architecture."""
-    shelf = Shelf(Path(models), HubSource.parse(source), projector)
-    revision = (HollowRevision if hollow else Revision).latest(shelf.source.repository)
+    stored = HubModel(Path(models), HubSource.parse(source), projector)
+    revision = (HollowRevision if hollow else Revision).latest(stored.source.repository)
     if not any(map(is_gguf, revision.sizes)):
-        _convert(shelf, revision, scratch, report)
+        _convert(stored, revision, scratch, report)
         return
-    names, home = (
-        pick_files(shelf.source, revision.sizes, projector=projector),
-        shelf.folder / revision.commit,
-    )
+    names = pick_files(stored.source, revision.sizes, projector=projector)
+    home = stored.folder / revision.commit
     if server:
         start = HollowRevision(revision.repository, revision.commit, revision.sizes)
         header = _read(start.download(names[0], scratch / "header"), revision)
@@ -51,27 +48,28 @@ def download(
     if not projector:
         read_card(first)
     elif not _is_projector(first):
-        raise unavailable(f"{first.name} is not a projector. Write `mmproj: hf:{shelf.source.repository}`.")
+        raise unavailable(f"{first.name} is not a projector. Write `mmproj: hf:{stored.source.repository}`.")
     sees = home / own if own and _is_projector(home / own) else None
-    shelf.record(first, scratch, sees, skipped=offered != own)
+    stored.record(first, scratch, sees, skipped=offered != own)
 
 
-def _convert(shelf: Shelf, revision: Revision, scratch: Path, report: OnProgress) -> None:
+def _convert(stored: HubModel, revision: Revision, scratch: Path, report: OnProgress) -> None:
     """A model and its projector come from the same weights, so a fetch of either stores both."""
     from gateway.library.models.convert.checkpoint import convert  # only a conversion pays for numpy
 
-    model, projector = convert(shelf, revision, scratch, report)
+    model, projector = convert(stored, revision, scratch, report)
     read_card(model)
     if projector:
-        replace(shelf, projector=True).record(projector, scratch)
-    replace(shelf, projector=False).record(model, scratch, projector)
+        replace(stored, projector=True).record(projector, scratch)
+    replace(stored, projector=False).record(model, scratch, projector)
 
 
 def _download_ggufs(
     names: list[str], home: Path, revision: Revision, scratch: Path, report: OnProgress
 ) -> None:
     # An interrupted fetch, or another spelling of the source, may have brought some shards already.
-    wanted = [name for name in names if _size(home / name) != revision.sizes[name]]
+    sizes = {name: (home / name).stat().st_size for name in names if (home / name).exists()}
+    wanted = [name for name in names if sizes.get(name) != revision.sizes[name]]
     check_space(revision.repository, scratch, sum(map(revision.cost, wanted)))
     for name in wanted:
         file = revision.download(name, scratch, report)
@@ -90,9 +88,3 @@ def _read(file: Path, revision: Revision) -> Container:
 
 def _is_projector(file: Path) -> bool:
     return read_container(file).keys.get("general.architecture") == "clip"
-
-
-def _size(path: Path) -> int | None:
-    with suppress(FileNotFoundError):
-        return path.stat().st_size
-    return None

@@ -158,11 +158,7 @@ def _shape(
     rest = sum(sizes.values()) - embeddings - weights.total()
     # Without an output matrix of its own, a causal model gets a copy of the embeddings for one.
     tied = sizes.get("token_embd.weight", 0) if widths and "output.weight" not in sizes else 0
-    short = (
-        _number(shape.get("rope.scaling.original_context_length"))
-        if "rope_factors_long.weight" in sizes
-        else 0
-    )
+    short = shape.get("rope.scaling.original_context_length") if "rope_factors_long.weight" in sizes else 0
     # Conversions often keep the key and drop the head, whose layers are the last of the file.
     mtp = _number(shape.get("nextn_predict_layers"))
     has_head = mtp < len(layers) and f"blk.{len(layers) - mtp}.nextn.eh_proj.weight" in sizes
@@ -174,7 +170,7 @@ def _shape(
         window,
         mtp_layers=mtp if has_head else 0,
         recurrent=any(key.startswith(_STATE_KEYS) for key in shape),
-        short_context=short,
+        short_context=_number(short),
     )
 
 

@@ -16,7 +16,7 @@ from gateway.library.models.source import HubSource, shards_of
 
 
 @dataclass(frozen=True, slots=True)
-class Shelf:
+class HubModel:
     """A model or a projector of the Hugging Face hub, and its place in the cache."""
 
     models: Path

@@ -29,6 +29,8 @@ MAX_RESERVE = 1024  # tokens
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
+    """How much a loaded replica can take at once."""
+
     slots: int
     shared_tokens: int | None = None  # the size of the KV cache, if the slots share one
     address: str = ""  # of a server that someone else runs
@@ -41,6 +43,8 @@ class Capacity:
 
 @dataclass(eq=False, slots=True)
 class Ticket:
+    """A request's place in a queue, and then its claim on a replica's slots and KV cache."""
+
     model: str
     demand: Demand
     since: float = 0  # when it was queued, and then when it was granted
@@ -95,6 +99,8 @@ class Deployment:
 
 @dataclass(eq=False, slots=True)
 class Replica:
+    """One copy of a model, through all of its restarts."""
+
     deployment: Deployment
     index: int
     state: State = State.STOPPED

@@ -27,7 +27,7 @@ LOAD_TRIES = 3  # for a load that is killed from outside
 
 
 class Commands(Protocol):
-    """Each `launch` is answered by exactly one `Scheduler.gone`. No command calls back at once."""
+    """What the scheduler tells the pool to do. A `launch` leads to one `gone`; none calls back at once."""
 
     def launch(self, replica: Replica) -> None: ...
     def stop(self, replica: Replica) -> None: ...
@@ -39,6 +39,8 @@ class Commands(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Rules:
+    """The config's limits on loaded models and on queues."""
+
     max_loaded: int | None = None
     queue_size: int = 1024
     queue_seconds: float = 120
@@ -254,14 +256,11 @@ class Scheduler:
         # A load has its own deadline, and the answers that a change waits for will end.
         elif serving or not (deployment.in_state(State.STARTING) or self._is_handing_over(name)):
             cutoff = now - self.rules.queue_seconds
-            late = [
-                each
-                for each in queue
-                if max(each.since, deployment.ready_at, queue.overtaken_at[each.demand.priority]) < cutoff
-            ]
-            for ticket in (each for each in late if not each.demand.pauses):
-                message = f"model '{name}' had no free slot within {self.rules.queue_seconds:g} s"
-                self._refuse(ticket, GatewayError(Code.MODEL_UNAVAILABLE, message, retry_after=5))
+            for ticket in list(queue):
+                since = max(ticket.since, deployment.ready_at, queue.overtaken_at[ticket.demand.priority])
+                if since < cutoff and not ticket.demand.pauses:
+                    message = f"model '{name}' had no free slot within {self.rules.queue_seconds:g} s"
+                    self._refuse(ticket, GatewayError(Code.MODEL_UNAVAILABLE, message, retry_after=5))
             if deployment.error:
                 self._refuse_stranded(deployment, deployment.error)
 
@@ -278,9 +277,8 @@ class Scheduler:
     def _shed_surplus(self) -> None:
         """For a reload that lowers `max_loaded`."""
         up = [each for each in self.deployments.values() if each.layouts and each.in_state(State.READY)]
-        for surplus in sorted(up, key=lambda each: (not each.plan.pinned, each.idle, -each.used_at))[
-            self.rules.max_loaded or len(up) :
-        ]:
+        up.sort(key=lambda each: (not each.plan.pinned, each.idle, -each.used_at))
+        for surplus in up[self.rules.max_loaded or len(up) :]:
             self._evict(surplus)
 
     def _evict(self, deployment: Deployment) -> None:
@@ -309,9 +307,8 @@ class Scheduler:
             for each in self.deployments.values()
             if self._may_evict(each, since, urgency, now) and (overdue or self._urgency(each) <= urgency)
         ]
-        for victim in choose_victims(
-            deployment, self.replicas, evictable, self.usable, self.rules.max_loaded
-        ):
+        victims = choose_victims(deployment, self.replicas, evictable, self.usable, self.rules.max_loaded)
+        for victim in victims:
             self._evict(victim)
         if urgency is not Priority.LOW:
             for ticket in pause.for_memory(self.replicas):
@@ -337,11 +334,8 @@ class Scheduler:
         return find_room(deployment, self._pinned(deployment), self.usable, self.rules.max_loaded) is not None
 
     def _pinned(self, beside: Deployment) -> list[Replica]:
-        pinned = [
-            each
-            for each in self.deployments.values()
-            if each.plan.pinned and each.plan.name != beside.plan.name
-        ]
+        others = (each for name, each in self.deployments.items() if name != beside.plan.name)
+        pinned = [each for each in others if each.plan.pinned]
         return [replica for each in pinned for replica in each.in_state(State.STARTING, State.READY)]
 
     def _may_evict(self, deployment: Deployment, since: float, rival: Priority, now: float) -> bool:
@@ -356,9 +350,8 @@ class Scheduler:
         if self._urgency(deployment) < rival and not counting:
             return True
         turn = max(since, deployment.ready_at)
-        return now - since >= PATIENCE and all(
-            ticket.demand.arrived > turn for ticket in (*waiters, *counting)
-        )
+        came_later = all(ticket.demand.arrived > turn for ticket in (*waiters, *counting))
+        return came_later and now - since >= PATIENCE
 
     def _start_one(self, deployment: Deployment) -> bool:
         stopped = deployment.in_state(State.STOPPED)

@@ -3,8 +3,8 @@
 import gguf
 
 from gateway.library.models.convert.recipe import (
+    CheckpointSettings,
     Recipe,
-    Sidecars,
     Unconvertible,
     require,
     require_layers,
@@ -12,7 +12,7 @@ from gateway.library.models.convert.recipe import (
 )
 
 
-def recipe(settings: Sidecars) -> Recipe:
+def recipe(settings: CheckpointSettings) -> Recipe:
     config = settings.config
     settings.expect(hidden_act="gelu", position_embedding_type="absolute", is_decoder=False)
     pooling = _pooling(settings)
@@ -44,7 +44,7 @@ def recipe(settings: Sidecars) -> Recipe:
     return Recipe(writer, rename, required)
 
 
-def _pooling(settings: Sidecars) -> gguf.PoolingType:
+def _pooling(settings: CheckpointSettings) -> gguf.PoolingType:
     match settings.config.get("architectures"):
         case ["BertForSequenceClassification"]:
             labels = len(settings.config.get("id2label", ())) or settings.config.get("num_labels", 2)
@@ -56,7 +56,7 @@ def _pooling(settings: Sidecars) -> gguf.PoolingType:
             raise Unconvertible(f"its architecture {other} neither embeds nor reranks")
 
 
-def _embedding_pooling(settings: Sidecars) -> gguf.PoolingType:
+def _embedding_pooling(settings: CheckpointSettings) -> gguf.PoolingType:
     for module in settings.modules:
         step = module["type"].rpartition(".")[2]
         require(step in ("Transformer", "Pooling", "Normalize"), f"llama.cpp cannot run its {step} module")
@@ -76,7 +76,7 @@ def _embedding_pooling(settings: Sidecars) -> gguf.PoolingType:
     raise Unconvertible(f"it pools by {modes}, and the converter knows mean and CLS pooling")
 
 
-def _add_tokenizer(writer: gguf.GGUFWriter, settings: Sidecars) -> None:
+def _add_tokenizer(writer: gguf.GGUFWriter, settings: CheckpointSettings) -> None:
     match settings.tokenizer:
         case {
             "model": {"continuing_subword_prefix": "##", "max_input_chars_per_word": _},

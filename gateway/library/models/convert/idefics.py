@@ -5,7 +5,13 @@ from dataclasses import replace
 import gguf
 
 from gateway.library.models.convert import llama
-from gateway.library.models.convert.recipe import Recipe, Sidecars, require, require_layers, standard_name
+from gateway.library.models.convert.recipe import (
+    CheckpointSettings,
+    Recipe,
+    require,
+    require_layers,
+    standard_name,
+)
 
 _TEXT = "model.text_model."
 _SIGHT = ("model.vision_model.", "model.connector.")
@@ -13,7 +19,7 @@ _SIGHT = ("model.vision_model.", "model.connector.")
 _MARKERS = ("<fake_token_around_image>", "<global-img>", "<row_1_col_1>")
 
 
-def recipe(settings: Sidecars) -> Recipe:
+def recipe(settings: CheckpointSettings) -> Recipe:
     settings.expect(architectures=["Idefics3ForConditionalGeneration"])
     config = settings.config["text_config"]
     require(config.get("model_type") == "llama", f"its text model is {config.get('model_type')}, not llama")
@@ -32,7 +38,7 @@ def recipe(settings: Sidecars) -> Recipe:
     return replace(text, rename=rename, projector=_projector(settings))
 
 
-def _projector(settings: Sidecars) -> Recipe:
+def _projector(settings: CheckpointSettings) -> Recipe:
     config, images = settings.config["vision_config"], settings.preprocessor
     replace(settings, config=config).expect(hidden_act="gelu_pytorch_tanh", num_channels=3)
     require(images, "it has no preprocessor_config.json")

@@ -4,9 +4,9 @@ import gguf
 
 from gateway.core.types import Json
 from gateway.library.models.convert.recipe import (
+    CheckpointSettings,
     Floats,
     Recipe,
-    Sidecars,
     Unconvertible,
     require,
     require_layers,
@@ -14,7 +14,7 @@ from gateway.library.models.convert.recipe import (
 )
 
 
-def recipe(settings: Sidecars) -> Recipe:
+def recipe(settings: CheckpointSettings) -> Recipe:
     config = settings.config
     settings.expect(
         architectures=["LlamaForCausalLM"],
@@ -65,7 +65,7 @@ def recipe(settings: Sidecars) -> Recipe:
     return Recipe(writer, rename, required, rearrange)
 
 
-def _add_tokenizer(writer: gguf.GGUFWriter, settings: Sidecars) -> None:
+def _add_tokenizer(writer: gguf.GGUFWriter, settings: CheckpointSettings) -> None:
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(_pre_tokenizer(settings.tokenizer))
     tokens, types = settings.vocabulary()
@@ -103,7 +103,7 @@ def _pre_tokenizer(tokenizer: Json) -> str:
     raise Unconvertible("its tokenizer is not the byte-level BPE of SmolLM, the one that the converter knows")
 
 
-def _adds_bos(settings: Sidecars) -> bool:
+def _adds_bos(settings: CheckpointSettings) -> bool:
     after = settings.tokenizer.get("post_processor") or {}
     steps = [step for step in after.get("processors", [after]) if step and step["type"] != "ByteLevel"]
     match steps:

@@ -29,7 +29,7 @@ SETTINGS_FILES = (
 
 
 class Unconvertible(Exception):
-    """The converted model would not behave like the original. The message completes "because ..."."""
+    """A checkpoint that would not behave the same as a GGUF. The message completes "because ..."."""
 
 
 def require(condition: object, otherwise: str) -> None:
@@ -44,8 +44,8 @@ def require_layers(config: Json) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Sidecars:
-    """The small files of a checkpoint. One that is absent reads as empty."""
+class CheckpointSettings:
+    """The JSON files and the chat template beside a checkpoint's weights. An absent one reads as empty."""
 
     config: Json
     tokenizer: Json

@@ -10,7 +10,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from gateway.library.models.convert import bert, idefics, llama
-from gateway.library.models.convert.recipe import Recipe, Sidecars, Unconvertible, require
+from gateway.library.models.convert.recipe import CheckpointSettings, Recipe, Unconvertible, require
 from gateway.library.models.convert.safetensors import tensors_in
 
 _FAMILIES = {"llama": llama.recipe, "idefics3": idefics.recipe, "bert": bert.recipe}
@@ -21,7 +21,7 @@ _EXACT = ("position_embd.", "token_types.", "cls.", "v.position_embd.", "v.patch
 def choose_recipe(folder: Path) -> Recipe:
     """Decide from the settings alone, so that a refusal costs no download of weights."""
     with _malformed_is_unconvertible():
-        settings = Sidecars.read(folder)
+        settings = CheckpointSettings.read(folder)
         family = settings.config.get("model_type", "unknown")
         require(family in _FAMILIES, f"its architecture is {family}, not one of {', '.join(_FAMILIES)}")
         require("quantization_config" not in settings.config, "its weights are already quantized")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 _WORD = re.compile(r"\b([0-9a-f]{1,16}):([0-9]{1,9})\b")
 
 
-class Holders:
+class CacheIndex:
     def __init__(self) -> None:
         self._reports: dict[int, str] = {}  # by the node's row
         self._tokens: dict[int, dict[int, int]] = {}  # by conversation, then by row

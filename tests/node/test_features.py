@@ -3,7 +3,7 @@
 import pytest
 
 from gateway.config.settings import ModelSettings
-from gateway.node.abilities import abilities, given_template
+from gateway.node.features import features, given_template
 from tests.support.models.puppet import puppet_model
 from tests.support.served import ONE_THREAD, Served
 
@@ -29,7 +29,7 @@ PLAIN = "{% for message in messages %}{{ message.role }}: {{ message.content }}\
     ],
 )
 def test_a_template_is_judged_by_its_code_and_not_by_its_prose(template, tools, thinking):
-    assert abilities(template, False, ()) == (tools, thinking, False)
+    assert features(template, False, ()) == (tools, thinking, False)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ _STRING = re.compile(r"""(["'])(?:\\.|(?!\1).)*+(?:\1|\Z)""", re.DOTALL)
 _REASONING = re.compile(r"(?i:[<\[]/?think[>\]])|\w_thinking\b|\breasoning_(?:content|effort)\b|\.thinking\b")
 
 
-class Abilities(NamedTuple):
+class Features(NamedTuple):
     tools: bool
     thinking: bool
     vision: bool
@@ -37,13 +37,13 @@ def given_template(settings: ModelSettings, folder: Path) -> str | None:
         return None
 
 
-def abilities(template: str | None, projector: bool, replicas: Collection[Capabilities]) -> Abilities:
+def features(template: str | None, projector: bool, replicas: Collection[Capabilities]) -> Features:
     """While nothing is known of its template, a model is given the benefit of the doubt about tools."""
     tools, thinking = (True, False) if template is None else _mentions(template[:MAX_TEMPLATE])
     if probed := [each.habits for each in replicas if each.habits.template]:
         tools = any(each.takes_tools for each in probed)
         thinking = any(each.thought_end or each.switch for each in probed)
-    return Abilities(tools, thinking, any(each.vision for each in replicas) if replicas else projector)
+    return Features(tools, thinking, any(each.vision for each in replicas) if replicas else projector)
 
 
 @lru_cache(1024)
