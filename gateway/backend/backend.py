@@ -236,8 +236,7 @@ async def rule_out_a_hang(endpoint: Endpoint, kind: Kind | None, patience: float
 
 def _succeeded(response: Exchange) -> bool:
     """Raises TransportError if the answer is a proxy's, for a server that gave none."""
-    if response.status != 200 and isinstance(
-        error := from_response(response.status, response.body), TransportError
-    ):
+    error = None if response.status == 200 else from_response(response.status, response.body)
+    if isinstance(error, TransportError):
         raise error
     return response.status == 200

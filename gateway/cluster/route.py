@@ -62,9 +62,8 @@ def to_holder(conversation: int, model: int, nodes: Candidates, held: Mapping[in
     mean = int(nodes.load @ warm) / (int(nodes.slots @ warm) or 1)
     tokens = np.zeros_like(nodes.slots)
     tokens[list(held)] = list(held.values())
-    tokens *= nodes.usable & (
-        nodes.load < np.where(warm, nodes.slots * max(1.0, LOAD_BOUND * mean), COLD_QUEUE)
-    )
+    bound = np.where(warm, nodes.slots * max(1.0, LOAD_BOUND * mean), COLD_QUEUE)
+    tokens *= nodes.usable & (nodes.load < bound)
     best = (tokens > 0) & (tokens >= NEARLY * tokens.max())
     if not (best & warm).any():
         return _first(model, nodes.seeds, best)

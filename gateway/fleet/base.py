@@ -144,9 +144,8 @@ def not_found(name: str, known: Iterable[str]) -> GatewayError:
 
 def removed(name: str) -> GatewayError:
     """Worth a retry, since the name may live on as an alias."""
-    return GatewayError(
-        Code.MODEL_UNAVAILABLE, f"model '{name}' was removed or renamed while this request waited"
-    )
+    message = f"model '{name}' was removed or renamed while this request waited"
+    return GatewayError(Code.MODEL_UNAVAILABLE, message)
 
 
 def forbidden(name: str) -> GatewayError:

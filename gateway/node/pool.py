@@ -167,9 +167,8 @@ class Pool:
     def grant(self, ticket: Ticket) -> None:
         assert ticket.replica is not None
         if not (granted := self._waiting.pop(ticket)).cancelled():
-            granted.set_result(
-                PoolLease(self, ticket, ticket.replica, self.supervisor.instances[ticket.replica])
-            )
+            instance = self.supervisor.instances[ticket.replica]
+            granted.set_result(PoolLease(self, ticket, ticket.replica, instance))
 
     def refuse(self, ticket: Ticket, error: GatewayError) -> None:
         if not (granted := self._waiting.pop(ticket)).cancelled():
@@ -189,10 +188,8 @@ class Pool:
 
     def _isolate(self) -> None:
         """Replaces the processes that were started for one owner of prompts, once there are several."""
-        for replica, instance in (
-            list(self.supervisor.instances.items()) if self.prompt_cache.isolates else ()
-        ):
-            if instance.setup.shared and replica.state is State.READY:
+        for replica, instance in list(self.supervisor.instances.items()):
+            if self.prompt_cache.isolates and instance.setup.shared and replica.state is State.READY:
                 self.rollout.deploy(self.rollout.entries[replica.deployment])
 
     def _spare_memory(self) -> int:

@@ -56,7 +56,7 @@ class Rollout:
     def withdraw(self, entry: Entry) -> bool:
         """Stops its trial beside the old processes. False if it had none."""
         if staged := self._staged.pop(entry, None):
-            self._pool.scheduler.withdraw(staged)
+            self._pool.scheduler.wind_down(staged)
         return staged is not None
 
     async def settled(self) -> dict[str, str]:

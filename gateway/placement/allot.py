@@ -77,9 +77,8 @@ def _divide(seats: list[_Seat], free: Mapping[str, int]) -> dict[str, Portion]:
         wanted.update({name: int((claim.most - claim.least) * part) + 1 for name, part in parts.items()})
     portions: dict[str, Portion] = {}
     for claim, parts in seats:
-        size = claim.least + int(
-            min(free[name] / wanted[name] for name in parts) * (claim.most - claim.least)
-        )
+        fraction = min(free[name] / wanted[name] for name in parts)
+        size = claim.least + int(fraction * (claim.most - claim.least))
         before = portions.get(claim.name, Portion(size, ()))
         portions[claim.name] = Portion(min(size, before.size), tuple(dict.fromkeys([*before.home, *parts])))
     return portions

@@ -88,9 +88,8 @@ class Build:
         def same(other: Device) -> bool:
             if device.bus and other.bus:
                 return device.bus == other.bus
-            return other is device or (
-                other.driver != device.driver and other.description == device.description
-            )
+            listed_twice = other.driver != device.driver and other.description == device.description
+            return other is device or listed_twice
 
         return next(filter(same, self.devices))
 
@@ -134,9 +133,8 @@ def _cgroup_limits(name: str) -> list[list[int]]:
     own = re.search(r"^0::/([^.].*)$", _OWN_CGROUP.read_text() if _OWN_CGROUP.exists() else "", re.MULTILINE)
     folder = Path(own[1] if own else "")
     files = [file for each in (folder, *folder.parents) if (file := _CGROUP / each / name).exists()]
-    return list(
-        filter(None, ([int(word) for word in file.read_text().split() if word.isdigit()] for file in files))
-    )
+    limits = ([int(word) for word in file.read_text().split() if word.isdigit()] for file in files)
+    return list(filter(None, limits))
 
 
 async def _ask_ggml(engine: Engine, env: Env) -> dict[str, tuple[str, bool]]:

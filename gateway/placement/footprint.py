@@ -97,9 +97,8 @@ def _cache_bytes(launch: Launch, layer: Layer) -> int:
         batches = 1 if launch.shared_kv else launch.slots
         kept = launch.model.shape.window * launch.slots + _batch(launch) * batches
         tokens = min(tokens, -(-kept // CONTEXT_STEP) * CONTEXT_STEP)
-    key, value = (
-        _BITS.get(flags.value(args, names) or "", 16) for names in (flags.KEY_TYPE, flags.VALUE_TYPE)
-    )
+    key = _BITS.get(flags.value(args, flags.KEY_TYPE) or "", 16)
+    value = _BITS.get(flags.value(args, flags.VALUE_TYPE) or "", 16)
     return int(tokens * (layer.key_width * key + layer.value_width * value) / 8)
 
 

@@ -35,10 +35,8 @@ def plan_remote(name: str, settings: ModelSettings) -> Plan:
     return with_lifetime(Plan(name, len(settings.urls)), settings)
 
 
-def with_lifetime(plan: Plan, settings: ModelSettings) -> Plan:
-    return replace(
-        plan, keep_alive=settings.lifetime, preload=settings.loads_at_start, pinned=settings.pinned
-    )
+def with_lifetime(plan: Plan, model: ModelSettings) -> Plan:
+    return replace(plan, keep_alive=model.lifetime, preload=model.loads_at_start, pinned=model.pinned)
 
 
 class Recipe(NamedTuple):
@@ -99,9 +97,8 @@ class Planner:
             return Wish(replace(launch, context=context * pooled), context * pooled, True, gpus)
         room = self._hardware.room(self.settings.memory)
         by_host = not gpus or flags.has(args, flags.GPU_LAYERS + flags.CPU_TENSORS + flags.HOST_KV)
-        floor = pooled * promised_default(
-            card, slots, {each: room[each] for each in ([HOST] if by_host else gpus)}
-        )
+        usable = {each: room[each] for each in ([HOST] if by_host else gpus)}
+        floor = pooled * promised_default(card, slots, usable)
         largest = max(largest_default(card, slots, shared, modest or not gpus), floor)
         return Wish(replace(launch, context=largest), floor, False, gpus)
 
@@ -116,9 +113,8 @@ class Planner:
         """`models` are all that we run ourselves. `cap` lowers the room, after a load that ran out of it."""
         held: Counter[str] = Counter()
         # Pinned models choose first: those that run, and then the others in the config's order.
-        pinned = sorted(
-            (each for each in models if models[each].settings.pinned), key=lambda each: each not in running
-        )
+        pinned = [each for each in models if models[each].settings.pinned]
+        pinned.sort(key=lambda each: each not in running)
         for other in pinned[: pinned.index(name)] if name in pinned else pinned:
             with suppress(GatewayError, OSError):
                 plan = running.get(other) or (await self._beside(held, other, models, {}, False))[0]
@@ -216,9 +212,8 @@ def _with_snapshots(launch: Launch) -> Launch:
     """Under MTP a recurrent state is kept once more for each drafted token, as if there were more slots."""
     if not (launch.mtp and launch.model.shape.recurrent):
         return launch
-    return replace(
-        launch, slots=launch.slots * (1 + tuning.MTP_DRAFTED), shared_kv=True, context=launch.cache
-    )
+    slots = launch.slots * (1 + tuning.MTP_DRAFTED)
+    return replace(launch, slots=slots, shared_kv=True, context=launch.cache)
 
 
 def _gpus(name: str, args: tuple[str, ...], build: Build) -> list[str]:

@@ -91,9 +91,8 @@ class PromptCache:
         private = forgetful(args)
         if self.isolates or self._tiers.disk or loses_nothing(launch):
             args = private if self.isolates else args
-            return CacheSetup(
-                (*args, *off), await asyncio.to_thread(spec_of, launch, cwd), 0, args != private
-            )
+            spec = await asyncio.to_thread(spec_of, launch, cwd)
+            return CacheSetup((*args, *off), spec, shared=args != private)
         if (given := flags.number(args, CACHE_RAM)) is not None:
             return CacheSetup(args, ram=given << 20, shared=True)
         mebibytes = min(MEMORY_PER_BACKEND, self._spare() // 4) >> 20

@@ -49,9 +49,7 @@ class DiskTier:
     @contextlib.asynccontextmanager
     async def writing(self, label: StateLabel) -> AsyncIterator[Path]:
         """An empty file with room for that state. It is removed unless it is kept. Raises OSError."""
-        part = await self.run(
-            partial(self.folder.reserve, label.size, partial(outdates, label)), WAIT_SECONDS
-        )
+        part = await self.run(partial(self._reserve, label), WAIT_SECONDS)
         try:
             yield part
         except BaseException:
@@ -66,7 +64,7 @@ class DiskTier:
         """Keeps a state of the tier above, in the background too."""
 
         def write(file: Path) -> None:
-            part = self.folder.reserve(label.size, partial(outdates, label))
+            part = self._reserve(label)
             with contextlib.suppress(OSError):  # which the commit notices, and cleans up after
                 shutil.copyfile(file, part)
             self._commit(label, part)
@@ -76,6 +74,9 @@ class DiskTier:
     async def settle(self, seconds: float | None) -> None:
         if self.arriving:
             await asyncio.wait(self.arriving, timeout=seconds)
+
+    def _reserve(self, label: StateLabel) -> Path:
+        return self.folder.reserve(label.size, partial(outdates, label))
 
     def _commit(self, label: StateLabel, part: Path) -> None:
         self.folder.commit(part, label, partial(outdates, label))

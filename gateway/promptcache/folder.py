@@ -40,7 +40,7 @@ _OURS = re.compile(r"([0-9a-f]{32})(?:\.state|\.json|-(\d{1,18})\.part)")
 class StateLabel:
     """The metadata of a saved state. Its fields are a stored format."""
 
-    shelf: str  # a digest of its owner and its spec
+    shelf: str  # its namespace: a digest of its owner and its spec
     model: str
     key: str
     conversation: int

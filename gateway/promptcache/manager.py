@@ -90,9 +90,8 @@ class SlotManager:
             if usage and usage.prompt and turn.fields:  # it was read anew if there was another's
                 slot.owners = {turn.prompt.owner}
             if usage and usage.prompt and slot.prompt and turn.prompt.slots == 1:
-                slot.content = SlotContent(
-                    turn.prompt.hashes, usage.prompt, usage.prompt + usage.generated - 1
-                )
+                tokens = usage.prompt + usage.generated - 1
+                slot.content = SlotContent(turn.prompt.hashes, usage.prompt, tokens)
                 self._learn(turn, usage)
         if self._tiers.disk and not self._turns and not self.obstacle:
             wait = self._costs.lull(max(each.content.tokens for each in self.slots))
@@ -102,9 +101,8 @@ class SlotManager:
     async def finish(self, seconds: float) -> None:
         """Before the backend stops: puts on disk what can be saved in this time, the longest first."""
         if self._tiers.disk and not self.obstacle:
-            await asyncio.wait(
-                [self._tasks.spawn(self._back_up(time.monotonic() + seconds))], timeout=seconds
-            )
+            saving = self._tasks.spawn(self._back_up(time.monotonic() + seconds))
+            await asyncio.wait([saving], timeout=seconds)
         self.close()
 
     def close(self) -> None:
@@ -166,7 +164,7 @@ class SlotManager:
 
     async def _gather(self, prompt: Prompt, tokens: int) -> None:
         """Brings into view the states that other replicas and other gateways have."""
-        shelf, found = self.spec.shelf(prompt.owner), max(slot.reusable(prompt) for slot in self.slots)
+        shelf, found = self.spec.namespace(prompt.owner), max(slot.reusable(prompt) for slot in self.slots)
         for peer in [each for each in self._peers if each.spec.identity == self.spec.identity]:
             best = max(peer.slots, key=lambda slot: 0 if slot.busy else slot.reusable(prompt))
             gain = best.reusable(prompt) - max(found, self._tiers.kept(shelf, prompt.hashes))
@@ -212,7 +210,7 @@ class SlotManager:
         """Its tokens that are neither carried on nor in that tier, or for None in any."""
         if not slot.prompt:
             return 0
-        kept = self._tiers.kept(self.spec.shelf(slot.prompt.owner), slot.content.hashes, tier)
+        kept = self._tiers.kept(self.spec.namespace(slot.prompt.owner), slot.content.hashes, tier)
         return slot.content.tokens - max(carried_on, kept)
 
     async def _save(self, slot: Slot, tier: Tier) -> bool:
@@ -222,10 +220,8 @@ class SlotManager:
         room = size <= memory if tier == "memory" else self._tiers.disk
         if self.obstacle or not room or not prompt or slot.is_foreign_to(prompt.owner):
             return False
-        shelf, seconds = self.spec.shelf(prompt.owner), costs.reading(1)
-        label = StateLabel(
-            shelf, self.model, prompt.key, prompt.conversation, content, seconds, size, time.time()
-        )
+        shelf, seconds, now = self.spec.namespace(prompt.owner), costs.reading(1), time.time()
+        label = StateLabel(shelf, self.model, prompt.key, prompt.conversation, content, seconds, size, now)
 
         async def write(file: Path) -> StateLabel:
             saved = await self._api.save(slot.id, file)
@@ -265,7 +261,7 @@ class SlotManager:
     def _best(self, turn: Turn) -> SavedState | None:
         """The state with the most of its prompt, among those that pay."""
         (rewind, until), found = self._no_rewind, dict[tuple[int, int], SavedState]()
-        for saved in self._tiers.under(self.spec.shelf(turn.prompt.owner)):
+        for saved in self._tiers.under(self.spec.namespace(turn.prompt.owner)):
             content = saved.label.content
             tokens = content.reusable(turn.prompt.hashes)
             pays = self._costs.pays_to_restore(saved.tier, saved.label, tokens - turn.in_slot)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 LOOK_BACK = 16  # messages from the end, among which the previous turn ended
 GENERATION = 200_000  # checksums, after which the older of two generations of outlines is dropped
-OUTLINE_WEIGHT = 100  # what a outline takes beside its checksums
+OUTLINE_WEIGHT = 100  # what an outline takes beside its checksums
 REUSED = 0.9  # of the previous prompt; templates render its last lines anew
 
 
@@ -58,9 +58,8 @@ class Sketches:
         turns = outline.turns
         if not turns:
             return NEW
-        miss = (
-            None if cached >= REUSED * outline.tokens else why(self._before(scope, outline), outline, cached)
-        )
+        reused = cached >= REUSED * outline.tokens
+        miss = None if reused else why(self._before(scope, outline), outline, cached)
         young, opening = self._young, outline.messages[0]
         young[scope, turns[0]] = young[scope, turns[-1]] = young[scope, opening + turns[-1]] = outline
         self._weight += len(outline.messages) + OUTLINE_WEIGHT

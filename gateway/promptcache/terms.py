@@ -29,7 +29,7 @@ class StateSpec(NamedTuple):
     has_checkpoints: bool  # its state cannot be cut back freely, so the server keeps copies along the way
     obstacle: str | None  # why no state can be kept
 
-    def shelf(self, owner: str) -> str:
+    def namespace(self, owner: str) -> str:
         """What the states of this owner are filed under. Those on disk keep it, so it must never change."""
         return hashlib.sha256(f"{self.identity}:{owner}".encode(errors="replace")).hexdigest()[:32]
 

@@ -34,14 +34,12 @@ class Tiers:
         self.copying = {"memory": guess_copying(), "disk": guess_copying()}
 
     def under(self, shelf: str) -> Iterator[SavedState]:
-        """The states of one owner under one set of spec, those in memory first."""
-        yield from (
-            SavedState("memory", *each) for each in self.memory.labels.items() if each[1].shelf == shelf
-        )
-        if self.disk:
-            yield from (
-                SavedState("disk", *each) for each in self.disk.labels.items() if each[1].shelf == shelf
-            )
+        """The states of one owner under one spec, those in memory first."""
+        tiers: dict[Tier, MemoryTier | DiskTier | None] = {"memory": self.memory, "disk": self.disk}
+        for tier, held in tiers.items():
+            for name, label in held.labels.items() if held else ():
+                if label.shelf == shelf:
+                    yield SavedState(tier, name, label)
 
     def kept(self, shelf: str, hashes: Trail, tier: Tier | None = None) -> int:
         """The most tokens of a prompt that a state has, counting those that are on their way."""

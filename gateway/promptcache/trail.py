@@ -70,7 +70,5 @@ class SlotContent(NamedTuple):
 
     def reusable(self, hashes: Trail) -> int:
         """About how many of its tokens a prompt begins with. A next turn is taken to repeat the answer."""
-        shared = self.hashes.shared(hashes)
-        return (
-            self.tokens if 0 < shared == self.hashes.size else self.prompt * shared // (self.hashes.size or 1)
-        )
+        shared, size = self.hashes.shared(hashes), self.hashes.size
+        return self.tokens if 0 < shared == size else self.prompt * shared // (size or 1)

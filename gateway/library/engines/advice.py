@@ -29,9 +29,8 @@ async def assess(engine: Engine, lists_gpu: bool, choice: EngineChoice = None) -
     own = "/" in engine.name
     if advice and (own or choice):
         advice += f", and take `{'llama_server' if own else 'llama_build'}` out of the config"
-    return EngineStatus(
-        engine.name, tuple(each for each in features if each not in _NOT_INSTRUCTIONS), advice
-    )
+    kernels = tuple(each for each in features if each not in _NOT_INSTRUCTIONS)
+    return EngineStatus(engine.name, kernels, advice)
 
 
 def advise(unused: Collection[str], gpus: Collection[Gpu], lists_gpu: bool, *, toolkit: bool) -> str | None:

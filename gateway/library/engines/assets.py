@@ -45,9 +45,8 @@ def candidates(assets: Collection[str], machine: Machine) -> list[Candidate]:
         backend, version = match[2], (int(match[3] or 0), int(match[4] or 0))
         # What a program built on Ubuntu 24.04, or on 22.04, asks of glibc.
         glibc = (2, 38) if backend in ("cuda", "rocm") or architecture != "x64" else (2, 34)
-        loads = (match[1], match[5]) == (system, architecture) and (
-            system == "macos" or machine.glibc >= glibc
-        )
+        links = system == "macos" or machine.glibc >= glibc
+        loads = links and (match[1], match[5]) == (system, architecture)
         if loads and _suits(backend, version, machine):
             archives = tuple(name for name in (match[0], f"cudart-{match[0]}") if name in assets)
             rank = (None, "vulkan", "rocm", "cuda").index(backend), version <= machine.cuda, version
@@ -59,9 +58,8 @@ def _suits(backend: str | None, version: tuple[int, int], machine: Machine) -> b
     if backend == "cuda":
         if not machine.cards or (version >= (13, 0) and min(machine.cards) < _TURING):
             return False
-        return version <= machine.cuda or (
-            version[0] == machine.cuda[0] and set(machine.cards) <= _PRECOMPILED
-        )
+        precompiled = version[0] == machine.cuda[0] and set(machine.cards) <= _PRECOMPILED
+        return precompiled or version <= machine.cuda
     if backend == "rocm":
         return machine.rocm
     return backend is None or bool(machine.gpus)

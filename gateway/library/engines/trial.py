@@ -4,7 +4,6 @@ import asyncio
 from contextlib import closing
 from pathlib import Path
 
-import gguf
 import numpy as np
 
 from gateway.backend.backend import do_least_work, wait_until_up
@@ -15,6 +14,7 @@ from gateway.core.errors import GatewayError
 from gateway.core.model import Kind, OnProgress
 from gateway.library.engines import probe
 from gateway.library.failure import unavailable
+from gateway.library.models.convert.recipe import transformer
 
 _WIDTH = 64
 _TOKENS = ["<unk>", "<s>", "</s>", "\n", "▁", "a"]
@@ -51,17 +51,13 @@ def _write_model(path: Path) -> None:
     shapes |= dict.fromkeys(("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"), (_WIDTH,))
     matrices = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
     shapes |= {f"blk.0.{name}": (_WIDTH, _WIDTH) for name in matrices}
-    with closing(gguf.GGUFWriter(path, "llama")) as writer:
-        writer.add_block_count(1)
-        writer.add_context_length(256)
-        writer.add_embedding_length(_WIDTH)
-        writer.add_feed_forward_length(_WIDTH)
-        writer.add_head_count(1)
+    sizes = {"hidden_size": _WIDTH, "intermediate_size": _WIDTH, "max_position_embeddings": 256}
+    with closing(transformer("llama", sizes | {"num_hidden_layers": 1, "num_attention_heads": 1})) as writer:
         writer.add_layer_norm_rms_eps(1e-5)
         writer.add_tokenizer_model("llama")
         writer.add_token_list(_TOKENS)
         for name, shape in shapes.items():
             writer.add_tensor(f"{name}.weight", np.zeros(shape, np.float32))
-        writer.write_header_to_file()
+        writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

@@ -32,9 +32,8 @@ async def fetch_files(
 
 
 def own_projector(store: Store, settings: ModelSettings) -> Path | None:
-    return (
-        store.own_projector(settings.source) if settings.source and _wants_own_projector(settings) else None
-    )
+    wanted = _wants_own_projector(settings)
+    return store.own_projector(settings.source) if settings.source and wanted else None
 
 
 def _wants_own_projector(settings: ModelSettings) -> bool:

@@ -35,9 +35,7 @@ _INFILL_SPELLINGS = ("<|fim_{}|>", "<fim-{}>", "<fim_{}>", "<|code_{}|>", "<|{}|
 def identify(path: Path) -> str:
     """A text that changes when the file, or one of its shards, is replaced, rewritten or removed."""
     try:
-        stats = [
-            path.with_name(name).stat() for name in shards_of(path.name) if path.with_name(name).exists()
-        ]
+        stats = [shard.stat() for shard in map(path.with_name, shards_of(path.name)) if shard.exists()]
     except (OSError, ValueError):
         stats = []
     # Unlike the time of writing, the time of change cannot be copied along with a file.

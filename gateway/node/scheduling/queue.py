@@ -65,9 +65,8 @@ class FairQueue:
     def ended(self, ticket: Ticket, now: float) -> None:
         self._running[_line(ticket)] -= ticket.slots
         if ticket.slots:
-            self._rests_until[ticket.demand.priority] = now + min(
-                REST * (now - ticket.since), STARVED_SECONDS
-            )
+            rest = min(REST * (now - ticket.since), STARVED_SECONDS)
+            self._rests_until[ticket.demand.priority] = now + rest
 
     def in_turn(self, now: float) -> Iterator[Ticket]:
         """In a priority, the key with the fewest slots in use goes first; in a key, whoever came first."""
@@ -75,9 +74,8 @@ class FairQueue:
         if len(priorities) > 1:
             priorities.sort(key=lambda each: not self._is_starved(each, now))
         for priority in priorities:
-            keys = sorted(
-                (line for line in self._lines if line[0] is priority), key=self._running.__getitem__
-            )
+            keys = [line for line in self._lines if line[0] is priority]
+            keys.sort(key=self._running.__getitem__)
             yield from filter(None, chain.from_iterable(zip_longest(*map(self._lines.__getitem__, keys))))
 
     def to_shed(self, joined: Ticket) -> Ticket:

@@ -83,10 +83,6 @@ class Scheduler:
         self._retire(deployment.plan.name)
         self.deployments[deployment.plan.name] = deployment
 
-    def withdraw(self, deployment: Deployment) -> None:
-        """Stops a staged deployment."""
-        self._wind_down(deployment)
-
     def lack_of_room(self, plan: Plan) -> GatewayError | None:
         """Why it could not load even in the place of every model that can be made to leave."""
         deployment = Deployment.of(plan)
@@ -105,7 +101,7 @@ class Scheduler:
 
     def unload(self, name: str) -> None:
         if deployment := self.deployments.get(name):
-            self._wind_down(deployment)
+            self.wind_down(deployment)
             deployment.preload_due &= not deployment.ready_at  # an evicted one no longer waits to return
 
     # Events from requests.
@@ -249,7 +245,7 @@ class Scheduler:
             hopeless = deployment.error and not serving and not deployment.plan.preload
             expired = now - deployment.used_at >= deployment.keep_alive
             if deployment.wanted and deployment.idle and (expired or hopeless):
-                self._wind_down(deployment)
+                self.wind_down(deployment)
         elif deployment.error and not serving and (resting := self._resting(deployment)):
             retry_after = math.ceil(min(replica.retry_at for replica in resting) - now)
             self._refuse_all(name, deployment.error.with_details(retry_after=retry_after))
@@ -282,7 +278,7 @@ class Scheduler:
             self._evict(surplus)
 
     def _evict(self, deployment: Deployment) -> None:
-        self._wind_down(deployment)
+        self.wind_down(deployment)
         deployment.preload_due = deployment.plan.preload  # it returns when there is room
         self._commands.evicted(deployment.plan.name)
 
@@ -402,7 +398,8 @@ class Scheduler:
         replica.dismiss(ticket)
         self.queues[ticket.model].ended(ticket, self._clock())
 
-    def _wind_down(self, deployment: Deployment) -> None:
+    def wind_down(self, deployment: Deployment) -> None:
+        """Stops its replicas, each once its requests have ended."""
         deployment.wanted, deployment.keep_alive, deployment.lacked = False, deployment.plan.keep_alive, {}
         deployment.preload_due = deployment.preload_due and not deployment.occupies
         for replica in deployment.in_state(State.STARTING):
@@ -422,7 +419,7 @@ class Scheduler:
         if deployment is None:
             return False
         was_loaded = deployment.wanted
-        self._wind_down(deployment)
+        self.wind_down(deployment)
         self.retired.append(deployment)
         return was_loaded
 

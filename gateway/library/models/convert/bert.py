@@ -7,8 +7,8 @@ from gateway.library.models.convert.recipe import (
     Recipe,
     Unconvertible,
     require,
-    require_layers,
     standard_name,
+    transformer,
 )
 
 
@@ -17,12 +17,7 @@ def recipe(settings: CheckpointSettings) -> Recipe:
     settings.expect(hidden_act="gelu", position_embedding_type="absolute", is_decoder=False)
     pooling = _pooling(settings)
 
-    writer = gguf.GGUFWriter(None, "bert")
-    writer.add_block_count(require_layers(config))
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
+    writer = transformer("bert", config)
     writer.add_layer_norm_eps(config.get("layer_norm_eps", 1e-12))
     writer.add_causal_attention(False)
     writer.add_pooling_type(pooling)

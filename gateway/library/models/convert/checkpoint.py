@@ -53,9 +53,8 @@ def _convert(
     def write(part: Recipe, prefix: str, label: str) -> Path:
         draft = scratch / "converting"
         write_gguf(part, files, draft, lambda done, total: report(Progress(label, done, total)))
-        target = (
-            stored.folder / revision.commit / f"{prefix}{revision.repository.partition('/')[2]}-Q8_0.gguf"
-        )
+        name = revision.repository.partition("/")[2]
+        target = stored.folder / revision.commit / f"{prefix}{name}-Q8_0.gguf"
         publish(draft, target)
         return target
 

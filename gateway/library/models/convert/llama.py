@@ -9,8 +9,8 @@ from gateway.library.models.convert.recipe import (
     Recipe,
     Unconvertible,
     require,
-    require_layers,
     standard_name,
+    transformer,
 )
 
 
@@ -31,12 +31,7 @@ def recipe(settings: CheckpointSettings) -> Recipe:
     kv_heads = config.get("num_key_value_heads") or heads
     head_size = config.get("head_dim") or config["hidden_size"] // heads
 
-    writer = gguf.GGUFWriter(None, "llama")
-    writer.add_block_count(require_layers(config))
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(heads)
+    writer = transformer("llama", config)
     writer.add_head_count_kv(kv_heads)
     writer.add_key_length(head_size)
     writer.add_value_length(head_size)

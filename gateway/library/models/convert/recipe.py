@@ -117,3 +117,14 @@ def standard_name(names: gguf.TensorNameMap, name: str) -> str:
     if renamed is None:
         raise Unconvertible(f"llama.cpp has no place for its tensor {name}")
     return renamed
+
+
+def transformer(architecture: str, config: Json) -> gguf.GGUFWriter:
+    """A writer with the sizes that every text model has."""
+    writer = gguf.GGUFWriter(None, architecture)
+    writer.add_block_count(require_layers(config))
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    return writer
