@@ -172,7 +172,7 @@ def test_conversations_that_differ_only_in_their_system_prompts_are_kept_apart()
 
 def test_old_sketches_are_forgotten():
     sketches = Sketches()
-    for number in range(2 * misses.GENERATION // misses.SKETCH_WEIGHT):
+    for number in range(2 * misses.GENERATION // misses.OUTLINE_WEIGHT):
         sketches.explain("", sketch(f"s {number}"), 0)
     assert [sketches.explain("", sketch(f"s {each}"), 0) for each in (0, number)] == [
         misses.NEW,
