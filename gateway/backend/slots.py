@@ -9,6 +9,8 @@ from gateway.core.types import Json
 
 
 class Slots(NamedTuple):
+    """A summary of one answer from /slots."""
+
     busy: bool = False
     counts: tuple[object, ...] = ()  # of each slot: its task, and how far that has come
     counts_prompt: bool = False

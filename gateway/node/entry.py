@@ -1,4 +1,4 @@
-"""One model of a node under one set of settings and one engine, and what is known about running it."""
+"""The catalog's record of a model."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -21,6 +21,8 @@ WITHOUT_RESTART |= {"defaults", "overrides", "fallback"}
 
 @dataclass(eq=False, slots=True)
 class Entry:
+    """A model under one set of settings and one engine: its plan, its files and how its loads went."""
+
     model: Model
     choice: EngineChoice = None
     engine: Engine | None = None  # that `choice` stood for when it was first prepared

@@ -58,6 +58,8 @@ class FileReplaced(LoadFailed):
 
 
 class Instance(ABC):
+    """A replica from one load to its end. A restart makes a new instance."""
+
     backend: Backend
     pid: int | None = None
     address = ""  # of a server that someone else runs

@@ -62,7 +62,7 @@ def trail_of(parts: Iterable[bytes], step: int = BLOCK_BYTES) -> Trail:
 
 
 class SlotContent(NamedTuple):
-    """What a slot's state holds: a prompt and its answer."""
+    """The prompt and the answer that a slot holds, as hashes and counts of tokens."""
 
     hashes: Trail = Trail()
     prompt: int = 0  # tokens

@@ -23,7 +23,7 @@ _VERSION = 1
 
 @dataclass(frozen=True, slots=True)
 class Receipt:
-    """What is recorded of an installed engine."""
+    """The record of an installed engine, as its engine.json has it."""
 
     name: str
     origin: str  # release, archive, source or conda-forge

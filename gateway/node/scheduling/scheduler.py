@@ -1,4 +1,4 @@
-"""The one owner of pool state. It takes events and gives commands, and does no I/O.
+"""The scheduler, which alone changes the pool's state. It takes events and gives commands, with no I/O.
 
 Slots are granted at once. Loads, evictions and deadlines wait for `reconcile`, so a request that gives
 one ticket back and takes the next cannot lose its model in between.
