@@ -1,7 +1,7 @@
 """Admits a request's constraints before generation, and holds the answer to them afterwards."""
 
-from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import orjson
 
@@ -12,7 +12,6 @@ from gateway.checks.grammars import Grammars, Target
 from gateway.checks.sandbox.sandbox import Sandbox
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
-from gateway.core.verdict import Rewrite
 from gateway.dialects.answer import Choice
 from gateway.dialects.constraints import Constraints, Site, conflict
 
@@ -40,9 +39,8 @@ class Checker:
             if found.output:
                 raise conflict("`grammar_lazy`", "a schema", "grammar_lazy")
             grammar = None  # it holds only from its trigger on
-        output = (
-            await self._check_schema(found.output, target.owner, limit, tool=False) if found.output else None
-        )
+        site = found.output
+        output = await self._check_schema(site, target.owner, limit, tool=False) if site else None
         tools, left = {}, limit
         for name, site in found.tools.items():
             tools[name] = await self._check_schema(site, target.owner, left, tool=True)
@@ -59,29 +57,28 @@ class Checker:
     async def verify(self, contract: Contract, choice: Choice, cut: bool, prefill: str, stops: bool) -> bool:
         """Raises `output_violates_schema`, or says whether the answer is to be reported as cut."""
         if contract.must_call and not choice.calls:
-            cause = (
-                "ran out of `max_tokens` before it called a tool"
-                if cut
-                else "answered without calling a tool"
-            )
-            raise _violation(f"the model {cause}", param="tool_choice")
+            cause = "ran out of `max_tokens` before it called" if cut else "answered without calling"
+            raise _violation(f"the model {cause} a tool", param="tool_choice")
         for call in choice.calls[:-1] if cut else choice.calls:
             checked = contract.tools.get(call.name)
             if checked is None:
                 raise _violation(
                     f"the model called '{call.name[:100]}', which is not on offer", param="tools"
                 )
-            await self._conforms(
-                checked.original if checked.site.strict else None, call.arguments, checked.site.param
-            )
+            strict = checked.original if checked.site.strict else None
+            if violation := await self._violation_of(strict, call.arguments, checked.site.param):
+                raise violation
         if cut or choice.calls:
             return cut
         if contract.output:
             if stops and _breaks_off(prefill + choice.text):
                 return True
-            await self._any_conforms(
-                contract.output, [prefill + choice.text, choice.text] if prefill else [choice.text]
-            )
+            schema, param = contract.output.original, contract.output.site.param
+            violation = await self._violation_of(schema, prefill + choice.text, param)
+            if violation and prefill:  # builds differ on whether a prefill is part of the constrained text
+                violation = await self._violation_of(schema, choice.text, param)
+            if violation:
+                raise violation
         elif contract.grammar:
             return await self._was_cut_short(contract, choice.text, stops)
         elif contract.backend_grammar:
@@ -92,53 +89,39 @@ class Checker:
         if grammar:
             return await self.grammars.match(grammar, samples, contract.target)
         assert contract.output is not None
-        results: list[Json] = []
-        for sample in samples:
-            try:
-                await self._conforms(contract.output.original, sample, "samples")
-                results.append({"valid": True})
-            except GatewayError as error:
-                if error.code is not Code.OUTPUT_VIOLATES_SCHEMA:
-                    raise
-                results.append(
-                    {"valid": False, "message": error.message, "pointer": error.details.get("pointer")}
-                )
-        return results
+        found = [await self._violation_of(contract.output.original, each, "samples") for each in samples]
+        return [
+            {"valid": False, "message": each.message, "pointer": each.details.get("pointer")}
+            if each
+            else {"valid": True}
+            for each in found
+        ]
 
     async def _check_schema(self, site: Site, owner: str, limit: int, tool: bool) -> CheckedSchema:
         # A copy, since what orjson returns holds at least 4 KiB, and the cache would keep it.
         original = bytes(memoryview(orjson.dumps(site.schema)))
         _check_size(len(original), limit, "tools" if tool else site.param)
-
-        async def prepare() -> Rewrite:
-            return await self._sandbox.check(schemas.prepare, original, tool, overrun=_unsupported)
-
+        prepare = partial(self._sandbox.check, schemas.prepare, original, tool, overrun=_unsupported)
         try:
             rewrite = await self._cache.get(("schema", owner, tool, original), len(original), prepare)
         except GatewayError as error:
             raise error.with_details(param=site.param) from None
         return CheckedSchema(site, original, rewrite)
 
-    async def _any_conforms(self, checked: CheckedSchema, readings: Sequence[str]) -> None:
-        """Builds differ on whether a prefill is part of the constrained text."""
-        try:
-            await self._conforms(checked.original, readings[0], checked.site.param)
-        except GatewayError as error:
-            if len(readings) == 1 or error.code is not Code.OUTPUT_VIOLATES_SCHEMA:
-                raise
-            await self._any_conforms(checked, readings[1:])
-
-    async def _conforms(self, schema: bytes | None, text: str, param: str) -> None:
-        """With no schema, the text need only be JSON."""
+    async def _violation_of(self, schema: bytes | None, text: str, param: str) -> GatewayError | None:
+        """With no schema, the text need only be JSON. A failure of the check itself is raised."""
         try:
             if schema is None:
                 orjson.loads(text or "{}")
             else:
                 await self._sandbox.check(schemas.verify, schema, text, overrun=_unverified, ahead=True)
         except orjson.JSONDecodeError:
-            raise _violation("the arguments of a tool call are not JSON", param=param, pointer="") from None
+            return _violation("the arguments of a tool call are not JSON", param=param, pointer="")
         except GatewayError as error:
-            raise error.with_details(param=param) from None
+            if error.code is not Code.OUTPUT_VIOLATES_SCHEMA:
+                raise error.with_details(param=param) from None
+            return error.with_details(param=param)
+        return None
 
     async def _was_cut_short(self, contract: Contract, text: str, stops: bool) -> bool:
         """A stop string may end an answer in mid-grammar, and the backend calls that a natural end."""

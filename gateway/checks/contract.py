@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from gateway.checks.grammars import Target
-from gateway.core.verdict import Rewrite
+from gateway.checks.schema import Rewrite
 from gateway.dialects.constraints import Site
 
 

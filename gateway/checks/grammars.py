@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from gateway.checks import triggers
 from gateway.checks.cache import Unanswered, VerdictCache
+from gateway.checks.charsets import contains
 from gateway.checks.gbnf import lexer
 from gateway.checks.gbnf.hazards import Questions, Vocabulary
 from gateway.checks.gbnf.model import unsafe
@@ -102,7 +103,7 @@ class Grammars:
             ranges = await self._run(alphabet, text)
 
             def spells(piece: str) -> bool:
-                return all(any(low <= ord(char) <= high for low, high in ranges) for char in piece)
+                return all(contains(ranges, ord(char)) for char in piece)
 
             if not (spells("<>") or spells("[]")):
                 return ""
@@ -137,7 +138,7 @@ class Grammars:
             verdict = await self._run(libllama.admit, text, target.library, vocabulary, True)
             if names_tokens:
                 await self._run(check_seams, text, await self._pieces(text, target))
-        assert isinstance(verdict, libllama.Admission)
+        assert not isinstance(verdict, Questions)
         if verdict.probe:
             answer = await _generate(target, verdict.probe, n_predict=len(libllama.SENTINEL) + 1)
             # Some builds answer a grammar that they reject with a 200 and unconstrained text.

@@ -108,9 +108,7 @@ def check_parameters(body: Json, all_of_them: bool = True) -> Json:
     if not all_of_them:
         return body
     _check_samplers(body)
-    body = without(
-        body, "backend_sampling"
-    )  # only a speed-up, and some of its combinations abort the backend
+    body = without(body, "backend_sampling")  # only a speed-up, and some of its mixes abort the backend
     body = _with_positive_dynamic_temperature(body)
     return _kept_to_allowed_tokens(body) if _is_constrained(body) else body
 
@@ -187,10 +185,8 @@ def _check_samplers(body: Json) -> None:
     if _is_constrained(body):
         message = "the infill sampler ends an answer where a grammar, a schema or tools forbid it; remove it"
         raise invalid(message, "samplers")
-    if (
-        top_k not in samplers[: samplers.index(infill)]
-        or not 0 < _setting(body, "top_k") <= MAX_INFILL_CANDIDATES
-    ):
+    is_narrowed = top_k in samplers[: samplers.index(infill)]
+    if not (is_narrowed and 0 < _setting(body, "top_k") <= MAX_INFILL_CANDIDATES):
         message = f"put top_k before it, with a `top_k` from 1 to {MAX_INFILL_CANDIDATES}"
         raise invalid(f"the infill sampler compares all pairs of tokens; {message}", "samplers")
 

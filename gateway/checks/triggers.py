@@ -4,13 +4,12 @@ llama.cpp runs each pattern through std::regex, a backtracking matcher, on the w
 When one fires, it feeds the matched text to the grammar, and aborts if the grammar does not take it.
 """
 
-import re
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 
 from gateway.checks.gbnf.matcher import Matcher
-from gateway.checks.gbnf.parser import parse
+from gateway.checks.gbnf.parser import NOT_IN_C_STRING, parse
 from gateway.checks.gbnf.patterns import backtracks, read_pattern
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
@@ -108,11 +107,7 @@ def _read_trigger(entry: object, n_vocab: int | None) -> Trigger:
     if not isinstance(entry, dict) or type(entry.get("type")) is not int or not 0 <= entry["type"] <= 3:
         raise _bad('A trigger has a "type": 0 (token), 1 (word), 2 (pattern) or 3 (full pattern).')
     kind, value, token = TriggerKind(entry["type"]), entry.get("value"), entry.get("token")
-    if (
-        not isinstance(value, str)
-        or not 0 < len(value) <= MAX_LENGTH
-        or re.search("[\0\ud800-\udfff]", value)
-    ):
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_LENGTH or NOT_IN_C_STRING.search(value):
         raise _bad(f'A trigger has a "value": text of 1 to {MAX_LENGTH} characters, without NUL.')
     if kind is not TriggerKind.TOKEN:
         return Trigger(kind, value)

@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from itertools import count, islice
 from typing import NamedTuple
 
+from gateway.checks.charsets import LAST, Charset, contains
 from gateway.checks.gbnf.growth import keeps_growing
-from gateway.checks.gbnf.model import MAX_CODE_POINT, Ranges, Ref, Token
+from gateway.checks.gbnf.model import Ref, Token
 from gateway.checks.gbnf.outline import Outline, Overlap
 from gateway.checks.gbnf.stacks import EMPTY, Stack, Stacks, partition
 from gateway.checks.gbnf.width import MAX_STACKS, too_wide
@@ -24,7 +25,7 @@ _GROWTH_BUDGET = 200_000  # and on top, for states that are more crowded than an
 _FOLLOWED = 16  # the most crowded states, which are then followed further
 _RUNS = " -=*#/._~+\t\n"  # vocabularies hold long runs of these in one token
 _LONGEST_RUN, _LONGEST_WORD = 64, 12
-_TOKENS = MAX_CODE_POINT + 2  # in the search, token n is the character _TOKENS + n
+_TOKENS = LAST + 2  # in the search, token n is the character _TOKENS + n
 
 _TOO_WIDE = f"over {MAX_STACKS} readings are open at once"
 _TOO_MANY = "its readings multiply as text is generated, past what it can follow"
@@ -64,7 +65,7 @@ class _Search:
         self.crowded: list[_Entry] = []  # all that were ever queued with several stacks on one terminal
         self.arrivals = count()
         self.places: dict[frozenset[tuple[int, ...]], tuple[int, int]] = {}  # visits, and the most stacks
-        self.closures: dict[Stack, list[tuple[Ranges, Stack]]] = {}
+        self.closures: dict[Stack, list[tuple[Charset, Stack]]] = {}
         self.runs_tried: set[tuple[frozenset[int], int]] = set()
 
     def run(self) -> Explosion | None:
@@ -139,14 +140,14 @@ class _Search:
                 self.crowded.append(entry)
 
     def _feed(self, rule: int, state: frozenset[Stack]) -> str | None:
-        waiting: set[tuple[Ranges, Stack]] = set()
+        waiting: set[tuple[Charset, Stack]] = set()
         for stack in state:
             waiting.update(self._closure(stack))
             if len(waiting) > MAX_STACKS:
                 return _TOO_MANY
         self.budget -= len(waiting)
         offered = set()
-        prose = {stack for ranges, stack in waiting if self.excuse_prose and _holds(ranges, ord("e"))}
+        prose = {stack for ranges, stack in waiting if self.excuse_prose and contains(ranges, ord("e"))}
         for (low, high), takers in partition(waiting):
             self.budget -= len(takers) // 8
             if len(takers) == 1:  # whatever multiplies a lone stack later has a search of its own
@@ -164,7 +165,7 @@ class _Search:
 
     def _merge(self, stacks: list[Stack]) -> bool:
         """Whether two of the stacks lead to the same one."""
-        reached: set[tuple[Ranges, Stack]] = set()
+        reached: set[tuple[Charset, Stack]] = set()
         for closure in map(self._closure, stacks):
             if not reached.isdisjoint(closure):
                 return True
@@ -188,7 +189,7 @@ class _Search:
             before, paths = paths, Counter()
             for stack, ways in before.items():
                 for ranges, after in self._closure(stack):
-                    if _holds(ranges, code):
+                    if contains(ranges, code):
                         paths[after] += ways
                 if len(paths) > MAX_STACKS:
                     return True
@@ -201,10 +202,10 @@ class _Search:
                 return not excused or widths[-1] > max(widths[: len(widths) * 2 // 3])
         return False
 
-    def _closure(self, start: Stack) -> list[tuple[Ranges, Stack]]:
+    def _closure(self, start: Stack) -> list[tuple[Charset, Stack]]:
         """The terminals that a stack leads to, each with the stack that is left once it has matched."""
         if start not in self.closures:
-            found: list[tuple[Ranges, Stack]] = []
+            found: list[tuple[Charset, Stack]] = []
             seen, todo = set(), [start]
             while todo and len(found) <= MAX_STACKS:
                 stack = todo.pop()
@@ -224,11 +225,7 @@ class _Search:
         return self.closures[start]
 
 
-def _holds(ranges: Ranges, code: int) -> bool:
-    return any(low <= code <= high for low, high in ranges)
-
-
-def _token_ranges(terminal: Token) -> Ranges:
+def _token_ranges(terminal: Token) -> Charset:
     assert isinstance(terminal.token, int), "names are resolved before the search"
     code = _TOKENS + terminal.token
     return ((0, code - 1), (code + 1, _TOKENS + 2**32)) if terminal.negated else ((code, code),)

@@ -3,10 +3,11 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from gateway.checks.gbnf.model import Chars, Grammar, Item, Literal, Ranges, Ref, Token
+from gateway.checks.charsets import Charset
+from gateway.checks.gbnf.model import Chars, Grammar, Item, Literal, Ref, Token
 
 # What stands at a position: characters to match, a token, a rule to call, or the end of an alternative.
-Step = Ranges | Token | int | None
+Step = Charset | Token | int | None
 
 
 class Automaton:

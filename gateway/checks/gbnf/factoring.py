@@ -8,6 +8,7 @@ call counts as one symbol, and is inlined only where it competes with something 
 from collections import defaultdict
 from collections.abc import Iterable
 
+from gateway.checks.charsets import union
 from gateway.checks.gbnf import lexer
 from gateway.checks.gbnf.automaton import Step
 from gateway.checks.gbnf.model import Chars, Item, Literal, Ref, Token
@@ -26,8 +27,9 @@ def factor(outline: Outline, *, tails: bool) -> str | None:
 
     With `tails`, a call is also inlined where its end is in doubt. That settles more, and costs more.
     """
+    writer = _Factoring(outline, tails).writer
     try:
-        return _Factoring(outline, tails).write()
+        return writer.grammar(writer.name(outline.grammar.root))
     except _TooLarge:
         return None
 
@@ -40,21 +42,11 @@ class _Factoring:
         self.budget = min(_BUDGET + len(outline.grammar.text), _MAX_BUDGET)
         self.rank = {rule: rank for rank, rule in enumerate(outline.order)}
         self.ambiguous = {*outline.forks, *(overlap.rule for overlap in outline.overlaps if tails)}
-        self.names: dict[int | frozenset[Stack], str] = {}  # of rules, and of states of the construction
-        self.todo: list[int | frozenset[Stack]] = []
+        self.writer = lexer.RuleWriter(self._body)
 
-    def write(self) -> str:
-        lines = [f"root ::= {self._name(self.outline.grammar.root)}"]
-        for source in self.todo:
-            body = self._rule(source) if isinstance(source, int) else self._state(source)
-            lines.append(f"{self.names[source]} ::= {body}")
-        return "\n".join(lines) + "\n"
-
-    def _name(self, source: int | frozenset[Stack]) -> str:
-        if source not in self.names:
-            self.names[source] = f"r{len(self.names)}"
-            self.todo.append(source)
-        return self.names[source]
+    def _body(self, source: int | frozenset[Stack]) -> str:
+        """Of a rule, or of a state of the construction."""
+        return self._rule(source) if isinstance(source, int) else self._state(source)
 
     def _rule(self, index: int) -> str:
         rule = self.outline.rules[index]
@@ -71,7 +63,7 @@ class _Factoring:
             case Chars():
                 return lexer.write_class(item.ranges)
             case Ref():
-                return self._name(item.rule)
+                return self.writer.name(item.rule)
             case Token():
                 return f"{'!' * item.negated}<[{item.token}]>"
 
@@ -81,14 +73,15 @@ class _Factoring:
         for stack in settled - {EMPTY}:
             step = self._step(stack)
             if isinstance(step, int | Token):
-                symbols[self._symbol(step)].add(self.stacks.skip(stack))
+                symbol = self.writer.name(step) if isinstance(step, int) else self._item(step)
+                symbols[symbol].add(self.stacks.skip(stack))
             elif step is not None:
                 waiting.append((step, self.stacks.skip(stack)))
         spans = defaultdict(list)
         for span, takers in partition(waiting):
             self._spend(1 + len(takers) // 8)
             spans[frozenset(takers)].append(span)
-        symbols |= {lexer.write_class(lexer.merge(ranges)): set(after) for after, ranges in spans.items()}
+        symbols |= {lexer.write_class(union(ranges)): set(after) for after, ranges in spans.items()}
         alternatives = [symbol + self._rest(frozenset(after)) for symbol, after in symbols.items()]
         return " | ".join(alternatives + ['""'] * (EMPTY in settled))
 
@@ -105,7 +98,7 @@ class _Factoring:
             state = frozenset([self.stacks.skip(stack)])
         literal = f" {lexer.write_string(''.join(text))}" if text else ""
         parts = self._split(*state) if len(state) == 1 else [state]
-        return literal + "".join(f" {self._name(part)}" for part in parts if part != {EMPTY})
+        return literal + "".join(f" {self.writer.name(part)}" for part in parts if part != {EMPTY})
 
     def _split(self, stack: Stack) -> list[frozenset[Stack]]:
         """Makes the rest of an inlined rule a call again once its end is certain, or nesting never ends."""
@@ -166,7 +159,7 @@ class _Factoring:
         return []
 
     def _end_in_doubt(self, rule: int, call: Stack) -> bool:
-        if not self.tails or not self.outline.goes_on[rule]:
+        if not self.tails or not (goes_on := self.outline.goes_on[rule]):
             return False
         todo, seen = [self.stacks.skip(call)], {EMPTY}
         while todo:
@@ -178,9 +171,7 @@ class _Factoring:
             step = self._step(stack)
             if step is None:
                 todo += self.stacks.unfold(stack) or ()
-            elif (
-                self.outline.first[step] if isinstance(step, int) else mask_of(step)
-            ) & self.outline.goes_on[rule]:
+            elif goes_on & (self.outline.first[step] if isinstance(step, int) else mask_of(step)):
                 return True
             elif step in self.outline.nullable:
                 todo.append(self.stacks.skip(stack))
@@ -194,9 +185,6 @@ class _Factoring:
 
     def _step(self, stack: Stack) -> Step:
         return None if stack == EMPTY else self.stacks.automaton.steps[self.stacks.frames[stack].position]
-
-    def _symbol(self, step: int | Token) -> str:
-        return self._name(step) if isinstance(step, int) else self._item(step)
 
     def _spend(self, stacks: int) -> None:
         self.budget -= stacks

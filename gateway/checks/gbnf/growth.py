@@ -9,7 +9,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable
 
-from gateway.checks.gbnf.model import Ranges
+from gateway.checks.charsets import Charset
 from gateway.checks.gbnf.stacks import Stack, Stacks, partition
 from gateway.checks.gbnf.width import MAX_STACKS
 
@@ -19,7 +19,7 @@ _PATIENCE = 24  # characters without a wider state
 _BUDGET = 600_000  # stacks to look at
 _MAX_PILE = 128  # stacks on one terminal; nothing bounds them if they come from recursion
 
-Closure = Callable[[Stack], list[tuple[Ranges, Stack]]]
+Closure = Callable[[Stack], list[tuple[Charset, Stack]]]
 
 
 def keeps_growing(states: list[frozenset[Stack]], stacks: Stacks, closure: Closure, *, suspect: bool) -> bool:
@@ -33,7 +33,7 @@ def keeps_growing(states: list[frozenset[Stack]], stacks: Stacks, closure: Closu
     for _ in range(_LENGTH):
         candidates = []
         for state in states:
-            waiting: set[tuple[Ranges, Stack]] = set()
+            waiting: set[tuple[Charset, Stack]] = set()
             for terminals in map(closure, state):
                 waiting.update(terminals)
                 budget -= 1 + len(terminals)
@@ -62,7 +62,7 @@ def _accelerates(widths: list[int]) -> bool:
     return len(widths) > 8 and widths[-1] - middle > 1.5 * (middle - widths[0])
 
 
-def _is_piled_up(waiting: set[tuple[Ranges, Stack]], stacks: Stacks) -> bool:
+def _is_piled_up(waiting: set[tuple[Charset, Stack]], stacks: Stacks) -> bool:
     piles = defaultdict(list)
     for _, stack in waiting:
         piles[stacks.frames[stack].position].append(stack)
@@ -71,9 +71,5 @@ def _is_piled_up(waiting: set[tuple[Ranges, Stack]], stacks: Stacks) -> bool:
 
 
 def _recurses(stack: Stack, stacks: Stacks) -> bool:
-    seen = set()
-    for frame in stacks.walk(stack):
-        if frame.position in seen:
-            return True
-        seen.add(frame.position)
-    return False
+    positions = [frame.position for frame in stacks.walk(stack)]
+    return len(set(positions)) < len(positions)

@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gateway.checks.gbnf import lexer
-from gateway.checks.gbnf.model import Chars, Item, Literal, Ranges, Ref, Rule, Token, invalid, unsafe
+from gateway.checks.charsets import Charset, intersect
+from gateway.checks.gbnf.model import Chars, Item, Literal, Ref, Rule, Token, invalid, unsafe
 from gateway.checks.gbnf.outline import SEAM, Outline
 
 MAX_CALL_DEPTH = 2500  # llama.cpp recurses, and copies its stack, for each rule that opens with a rule
 MAX_TOKENS = 64  # each costs a question to the backend
 
 # NUL ends a token's text, and UTF-8 has no surrogates.
-_WRITABLE: Ranges = ((1, 0xD7FF), (0xE000, 0x10FFFF))
+_WRITABLE: Charset = ((1, 0xD7FF), (0xE000, 0x10FFFF))
 # Every vocabulary has the bytes for these. Those for control characters and far planes are often left out.
-_COMMON: Ranges = ((9, 10), (0x20, 0x7E), (0x80, 0xD7FF), (0xE000, 0x3FFFF))
+_COMMON: Charset = ((9, 10), (0x20, 0x7E), (0x80, 0xD7FF), (0xE000, 0x3FFFF))
 _UNCOMMON = re.compile("[^\t\n\x20-\x7e\x80-\ud7ff\ue000-\U0003ffff]")
 _PLANE_GROUP = 0x40000  # code points that share the first of four bytes
 
@@ -144,15 +144,15 @@ def _uncommon_needs(item: Item) -> list[set[str]]:
         if item.text.isascii() and item.text.isprintable():
             return []
         return [_stand_ins(((code, code),)) for code in map(ord, set(_UNCOMMON.findall(item.text)))]
-    if type(item) is Chars and not lexer.intersect(item.ranges, _COMMON):
+    if type(item) is Chars and not intersect(item.ranges, _COMMON):
         return [_stand_ins(item.ranges)]
     return []
 
 
-def _stand_ins(ranges: Ranges) -> set[str]:
+def _stand_ins(ranges: Charset) -> set[str]:
     """One character for each first byte."""
     found: set[str] = set()
-    for low, high in lexer.intersect(ranges, _WRITABLE):
+    for low, high in intersect(ranges, _WRITABLE):
         step = 1 if low < 0x80 else _PLANE_GROUP
         found.update(map(chr, range(low - low % step, high + 1, step)))
     return found

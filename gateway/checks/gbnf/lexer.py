@@ -1,10 +1,12 @@
 """The words of GBNF: how its text splits, and what its strings and classes stand for."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from typing import Generic, TypeVar
 
-from gateway.checks.gbnf.model import MAX_CODE_POINT, Ranges
+from gateway.checks.charsets import LAST, Charset, complement, union
 
+Source = TypeVar("Source")
 BLANK = r"(?:[ \t\r\n]|\#[^\r\n]*+)*+"
 
 # Every quantifier is possessive, so a word that never closes costs one pass.
@@ -63,13 +65,14 @@ def read_string(word: str) -> str:
 def _unescape(escape: re.Match[str]) -> str:
     """A code point past Unicode becomes a surrogate: no text holds either."""
     code = _code_point(escape[0])
-    return chr(code if code <= MAX_CODE_POINT else 0xD800)
+    return chr(code if code <= LAST else 0xD800)
 
 
-def read_class(word: str) -> Ranges:
+def read_class(word: str) -> Charset:
     negated = word[1] == "^"
     members = _MEMBER.findall(word[1 + negated : -1])
-    ranges = merge((_code_point(low), _code_point(high or low)) for low, high in members)
+    spans = ((_code_point(low), min(_code_point(high or low), LAST)) for low, high in members)
+    ranges = union((low, high) for low, high in spans if low <= high)
     return complement(ranges) if negated else ranges
 
 
@@ -79,30 +82,7 @@ def _code_point(member: str) -> int:
     return ord(SHORT_ESCAPES[member[1]]) if len(member) == 2 else int(member[2:], 16)
 
 
-def merge(ranges: Iterable[tuple[int, int]]) -> Ranges:
-    merged: list[tuple[int, int]] = []
-    for low, high in sorted(ranges):
-        high = min(high, MAX_CODE_POINT)
-        if low > high:
-            continue
-        if merged and low <= merged[-1][1] + 1:
-            merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
-        else:
-            merged.append((low, high))
-    return tuple(merged)
-
-
-def complement(ranges: Ranges) -> Ranges:
-    lows = [0, *(high + 1 for _, high in ranges)]
-    highs = [*(low - 1 for low, _ in ranges), MAX_CODE_POINT]
-    return merge(zip(lows, highs, strict=True))
-
-
-def intersect(ranges: Ranges, others: Ranges) -> Ranges:
-    return tuple((max(a, c), min(b, d)) for a, b in ranges for c, d in others if a <= d and c <= b)
-
-
-def write_class(ranges: Ranges) -> str:
+def write_class(ranges: Charset) -> str:
     members = (_write(low) if low == high else f"{_write(low)}-{_write(high)}" for low, high in ranges)
     return f"[{''.join(members)}]"
 
@@ -115,3 +95,20 @@ def _write(code: int) -> str:
     if code < 0x80:
         return chr(code) if chr(code).isalnum() else f"\\x{code:02X}"
     return f"\\U{code:08X}"
+
+
+class RuleWriter(Generic[Source]):
+    """Writes a generated grammar. Whatever is given a name gets a rule, whose text `body` supplies."""
+
+    def __init__(self, body: Callable[[Source], str]) -> None:
+        self._body, self._names, self._todo = body, dict[Source, str](), list[Source]()
+
+    def name(self, source: Source) -> str:
+        if source not in self._names:
+            self._names[source] = f"r{len(self._names)}"
+            self._todo.append(source)
+        return self._names[source]
+
+    def grammar(self, root: str) -> str:
+        rules = (f"{self._names[each]} ::= {self._body(each)}\n" for each in self._todo)  # which grows
+        return f"root ::= {root}\n" + "".join(rules)

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
+from gateway.checks.charsets import Charset, contains, union
 from gateway.checks.gbnf import lexer
 from gateway.checks.gbnf.automaton import Automaton
-from gateway.checks.gbnf.model import Grammar, Ranges, Token
+from gateway.checks.gbnf.model import Grammar, Token
 from gateway.checks.gbnf.parser import parse
 
 _SHOWN = 8  # ranges named in a message
@@ -80,7 +81,7 @@ class Matcher:
         threads = [
             (position + 1, count, call)
             for position, count, call in self._advance(state)
-            if any(low <= code <= high for low, high in self._takes(position))
+            if contains(self._takes(position), code)
         ]
         self._remembered += 1
         following = self._moves[state, char] = self._share(threads)
@@ -171,13 +172,11 @@ class Matcher:
             merged += [(*place, call) for call in calls]
         return merged
 
-    def _takes(self, position: int) -> Ranges:
-        return () if position == END else cast(Ranges, self.automaton.steps[position])
+    def _takes(self, position: int) -> Charset:
+        return () if position == END else cast(Charset, self.automaton.steps[position])
 
     def _expected(self, state: Entry) -> str:
-        ranges = lexer.merge(
-            span for position, _, _ in self._advance(state) for span in self._takes(position)
-        )
+        ranges = union(span for position, _, _ in self._advance(state) for span in self._takes(position))
         names = [repr(chr(low)) if low == high else f"{chr(low)!r} to {chr(high)!r}" for low, high in ranges]
         return " or ".join(names[:_SHOWN] + ["others"] * (len(names) > _SHOWN)) or "the end of the text"
 

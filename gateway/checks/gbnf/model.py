@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gateway.checks.charsets import Charset
 from gateway.core.errors import Code, GatewayError
 
-Ranges = tuple[tuple[int, int], ...]  # sorted, disjoint and inclusive
-
-MAX_CODE_POINT = 0x10FFFF
 _EXCERPT = 60  # characters shown on each side of the caret
 
 # A grammar at the size limit has half a million items, and a frozen one takes twice as long to make.
@@ -23,7 +21,7 @@ class Literal:
 @dataclass(slots=True)
 class Chars:
     at: int
-    ranges: Ranges
+    ranges: Charset
 
 
 class Token(NamedTuple):

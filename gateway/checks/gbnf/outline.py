@@ -9,7 +9,8 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
-from gateway.checks.gbnf.model import Chars, Grammar, Item, Literal, Ranges, Ref, Rule, Token, unsafe
+from gateway.checks.charsets import Charset
+from gateway.checks.gbnf.model import Chars, Grammar, Item, Literal, Ref, Rule, Token, unsafe
 
 _BUCKETS = 127  # for what lies beyond ASCII
 _ANY_CHARACTER = (1 << 128 + _BUCKETS) - 1
@@ -238,7 +239,7 @@ def _first_of_terminal(item: Item) -> int:
     return mask_of(item.ranges if isinstance(item, Chars) else item)
 
 
-def mask_of(terminal: Ranges | Token) -> int:
+def mask_of(terminal: Charset | Token) -> int:
     if isinstance(terminal, Token):
         return _ANY_CHARACTER | _TOKEN | SEAM if terminal.negated else _TOKEN
     mask = 0

@@ -9,26 +9,15 @@ import re
 from dataclasses import dataclass
 from itertools import islice
 
+from gateway.checks.charsets import EVERYTHING
 from gateway.checks.gbnf import lexer
-from gateway.checks.gbnf.model import (
-    MAX_CODE_POINT,
-    Chars,
-    Flaw,
-    Grammar,
-    Item,
-    Literal,
-    Ref,
-    Rule,
-    Token,
-    invalid,
-    unsafe,
-)
+from gateway.checks.gbnf.model import Chars, Flaw, Grammar, Item, Literal, Ref, Rule, Token, invalid, unsafe
 
 MAX_NESTING = 1000  # llama.cpp's parser recurses on parentheses
 MAX_EXPANSION = 2_000_000  # it also writes every repetition out
 _REPETITION_THRESHOLD = 2000  # llama.cpp rejects a repetition that makes this many rules
 
-_NOT_IN_C_STRING = re.compile("[\0\ud800-\udfff]")
+NOT_IN_C_STRING = re.compile("[\0\ud800-\udfff]")
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _STRAYS = {
     "_": "a rule name holds only letters, digits and '-'. Write '-' in place of '_'.",
@@ -76,7 +65,7 @@ class _Parser:
         self.last_rules = 1
 
     def parse(self) -> Grammar:
-        if stray := _NOT_IN_C_STRING.search(self.text):
+        if stray := NOT_IN_C_STRING.search(self.text):
             problem = f"llama.cpp cannot read the character U+{ord(stray[0]):04X}. Remove it."
             raise invalid(self.text, stray.start(), problem)
         for word in self.words:
@@ -162,7 +151,7 @@ class _Parser:
             self._add(Ref(group.at, len(self.rules) - 1))
             self.last_rules = self.symbols - group.symbols_before
         elif mark == ".":
-            self._add(Chars(at, ((0, MAX_CODE_POINT),)))
+            self._add(Chars(at, EVERYTHING))
         else:
             problem = f"unexpected {mark!r}. To match it, put it in double quotes."
             raise invalid(self.text, at, _STRAYS.get(mark, problem))

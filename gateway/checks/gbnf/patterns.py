@@ -2,10 +2,12 @@
 
 import re
 from collections import deque
+from itertools import chain
 from typing import NamedTuple
 
+from gateway.checks.charsets import DIGIT, WORD, Charset, complement, intersect, union
 from gateway.checks.gbnf import lexer
-from gateway.checks.gbnf.model import Ranges, Ref
+from gateway.checks.gbnf.model import Ref
 from gateway.checks.gbnf.outline import Outline
 from gateway.checks.gbnf.parser import parse
 from gateway.core.errors import GatewayError
@@ -24,17 +26,17 @@ _MEMBER = re.compile(rf"({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", re.DOTALL)
 _COUNT = re.compile(r"([*+?])|\{([0-9]+)(,?)([0-9]*)\}")
 _SIGNS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _CONTROLS = {"t": 9, "n": 10, "v": 11, "f": 12, "r": 13}
-_CLASSES: dict[str, Ranges] = {
-    "d": ((48, 57),),
-    "s": ((9, 13), (32, 32)),
-    "w": ((48, 57), (65, 90), (95, 95), (97, 122)),
-}
-_LIKELY: Ranges = ((10, 10), (32, 126))  # samples are drawn from these where they can be
+_CLASSES: dict[str, Charset] = {"d": DIGIT, "s": ((9, 13), (32, 32)), "w": WORD}
+_LIKELY: Charset = ((10, 10), (32, 126))  # samples are drawn from these where they can be
 
 
 class Sample(NamedTuple):
     text: str
     capture: int | None = None  # where the first group that captured something starts
+
+    def followed_by(self, other: "Sample") -> "Sample":
+        later = None if other.capture is None else len(self.text) + other.capture
+        return Sample(self.text + other.text, later if self.capture is None else self.capture)
 
 
 class Pattern(NamedTuple):
@@ -62,18 +64,16 @@ def backtracks(pattern: Pattern) -> bool:
     except GatewayError:
         return True
     rules = outline.rules
+    calls = [{item.rule for item in chain(*rule.alternatives) if type(item) is Ref} for rule in rules]
     looped = {index for index, rule in enumerate(rules) if rule.repeats}
     for index in outline.reachable:  # callers come first
+        if rules[index].repeats and outline.is_nullable(rules[index].alternatives[0]):
+            return True
         if index in looped:
-            if rules[index].repeats and outline.is_nullable(rules[index].alternatives[0]):
-                return True
-            looped |= {
-                item.rule for items in rules[index].alternatives for item in items if type(item) is Ref
-            }
+            looped |= calls[index]
     unbounded: set[int] = set()
     for index in reversed(outline.reachable):
-        calls = {item.rule for items in rules[index].alternatives for item in items if type(item) is Ref}
-        if (rules[index].repeats and rules[index].least != rules[index].most) or calls & unbounded:
+        if (rules[index].repeats and rules[index].least != rules[index].most) or calls[index] & unbounded:
             unbounded.add(index)
 
     loops, ways = 0, 1
@@ -129,17 +129,17 @@ def _atom(word: str, words: deque[str], depth: int) -> Pattern:
     if word in ("[", "{", "\\") or _COUNT.match(word):
         raise ValueError(f"{word!r} is unfinished, or has nothing to repeat")
     if word == ".":
-        ranges = lexer.complement(((10, 10), (13, 13)))
+        ranges = complement(((10, 10), (13, 13)))
     else:
         ranges = _class(word) if word[0] == "[" else _member(word)
     if not ranges:
         raise ValueError("a class matches nothing")
-    likely = lexer.intersect(ranges, _LIKELY) or ranges
+    likely = intersect(ranges, _LIKELY) or ranges
     codes = dict.fromkeys(code for span in reversed(likely) for code in span)
     return Pattern(lexer.write_class(ranges), [Sample(chr(code)) for code in codes])
 
 
-def _class(word: str) -> Ranges:
+def _class(word: str) -> Charset:
     if re.search(r"\[[:.=]", word[1:]):
         raise ValueError("named classes such as [:alpha:] are not supported; list the characters")
     negated = word[1] == "^"
@@ -153,10 +153,10 @@ def _class(word: str) -> Ranges:
         if not low[0][0] == low[-1][1] <= high[0][0] == high[-1][1] < 128:
             raise ValueError(f"the range {first}-{last} must run upwards between two ASCII characters")
         spans.append((low[0][0], high[0][0]))
-    return lexer.complement(lexer.merge(spans)) if negated else lexer.merge(spans)
+    return complement(union(spans)) if negated else union(spans)
 
 
-def _member(word: str) -> Ranges:
+def _member(word: str) -> Charset:
     letter = word[-1]
     if len(word) > 2:
         code = int(word[2:], 16)
@@ -165,7 +165,7 @@ def _member(word: str) -> Ranges:
     elif letter in _CONTROLS:
         code = _CONTROLS[letter]
     elif ranges := _CLASSES.get(letter.lower()):
-        return ranges if letter.islower() else lexer.complement(ranges)
+        return ranges if letter.islower() else complement(ranges)
     else:
         raise ValueError(f"the escape {word} is not supported; write the character itself")
     return ((code, code),)
@@ -190,11 +190,5 @@ def _join(left: Pattern, right: Pattern) -> Pattern:
     """Varies one side at a time, which covers every choice without multiplying them."""
     pairs = [(left.samples[0], sample) for sample in right.samples]
     pairs += [(sample, right.samples[0]) for sample in left.samples[1:]]
-    samples = [
-        Sample(
-            a.text + b.text,
-            len(a.text) + b.capture if a.capture is None and b.capture is not None else a.capture,
-        )
-        for a, b in pairs[:_MAX_SAMPLES]
-    ]
+    samples = [first.followed_by(second) for first, second in pairs[:_MAX_SAMPLES]]
     return Pattern(f"{left.gbnf} {right.gbnf}", samples, left.states + right.states)

@@ -26,20 +26,15 @@ class _Writer:
 
     def __init__(self, automaton: Automaton) -> None:
         self._automaton = automaton
-        self._names: dict[int | Entry, str] = {}
-        self._todo: list[int | Entry] = []
+        self._rules = lexer.RuleWriter(self._body)
 
     def write(self, threads: list[Thread]) -> str:
-        lines = [f"root ::= {self._choice(threads)}"]
-        for source in self._todo:  # which grows meanwhile
-            if isinstance(source, Entry):
-                body = self._choice(source.callers)
-            else:
-                body = " | ".join(
-                    " ".join(self._items(each[0])) or '""' for each in self._automaton.positions(source)
-                )
-            lines.append(f"{self._names[source]} ::= {body}")
-        return "\n".join(lines) + "\n"
+        return self._rules.grammar(self._choice(threads))
+
+    def _body(self, source: int | Entry) -> str:
+        if isinstance(source, Entry):
+            return self._choice(source.callers)
+        return " | ".join(" ".join(self._items(at[0])) or '""' for at in self._automaton.positions(source))
 
     def _choice(self, threads: list[Thread]) -> str:
         return " | ".join(dict.fromkeys(" ".join(self._rest(thread)) or '""' for thread in threads))
@@ -51,7 +46,7 @@ class _Writer:
         yield from self._items(position)
         yield from self._rounds(self._automaton.owners[position], done + 1)
         if any(caller[0] != END for caller in entry.callers):
-            yield self._name(entry)
+            yield self._rules.name(entry)
 
     def _items(self, position: int) -> Iterator[str]:
         """From a position to the end of its alternative."""
@@ -74,13 +69,7 @@ class _Writer:
         rule = self._automaton.rules[index]
         least, most = max(rule.least - done, 0), "" if rule.most is None else rule.most - done
         if most != 0:
-            yield self._name(index) + ("" if least == most == 1 else f"{{{least},{most}}}")
-
-    def _name(self, source: int | Entry) -> str:
-        if source not in self._names:
-            self._names[source] = f"r{len(self._names)}"
-            self._todo.append(source)
-        return self._names[source]
+            yield self._rules.name(index) + ("" if least == most == 1 else f"{{{least},{most}}}")
 
 
 def _is_one_character(step: object) -> bool:

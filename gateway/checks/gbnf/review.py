@@ -18,6 +18,7 @@ class Approval:
 
     rewritten: str | None  # to be sent in place of the text, if that is too ambiguous as written
     if_rejected: GatewayError  # the best explanation, should the build say no
+    probe: str | None = None  # a grammar to try on the backend, where no library could be asked
 
 
 def review(text: str, vocabulary: Vocabulary, *, answered: bool = False) -> Approval | Questions:

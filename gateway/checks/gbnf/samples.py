@@ -1,10 +1,11 @@
 """Tests sample strings against a grammar that may hold token terminals."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 
+from gateway.checks.charsets import Charset, intersect, union
 from gateway.checks.gbnf import lexer
 from gateway.checks.gbnf.matcher import Matcher
-from gateway.checks.gbnf.model import Ranges
 from gateway.checks.gbnf.parser import parse
 from gateway.core.types import Json
 
@@ -18,7 +19,7 @@ def token_ids(text: str) -> set[int]:
     return {lexer.read_number(word[2:-2]) for word in lexer.terminals(text) if word.startswith("<[")}
 
 
-def alphabet(text: str) -> Ranges:
+def alphabet(text: str) -> Charset:
     """The ASCII characters that a grammar uses; none if it has token terminals, and so speaks in tokens."""
     characters: set[str] = set()
     spans: list[tuple[int, int]] = []
@@ -30,7 +31,7 @@ def alphabet(text: str) -> Ranges:
         else:
             spans += lexer.read_class("[^]" if word == "." else word)
     spans += ((code, code) for code in map(ord, characters))
-    return lexer.intersect(lexer.merge(spans), ((0, 127),))
+    return intersect(union(spans), ((0, 127),))
 
 
 def spell_tokens(text: str, pieces: Mapping[int, str]) -> str:
@@ -47,9 +48,4 @@ def spell_tokens(text: str, pieces: Mapping[int, str]) -> str:
 
 def match_samples(text: str, samples: list[str]) -> list[Json]:
     mismatches = map(Matcher(parse(text)).mismatch, samples)
-    return [
-        {"valid": False, "position": mismatch.position, "message": mismatch.message}
-        if mismatch
-        else {"valid": True}
-        for mismatch in mismatches
-    ]
+    return [{"valid": False} | asdict(each) if each else {"valid": True} for each in mismatches]

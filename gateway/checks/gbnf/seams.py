@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import cast
 
+from gateway.checks.charsets import Charset, contains
 from gateway.checks.gbnf.automaton import Automaton
-from gateway.checks.gbnf.model import Grammar, Ranges, Token, unsafe
+from gateway.checks.gbnf.model import Grammar, Token, unsafe
 from gateway.checks.gbnf.parser import parse
 
 
@@ -56,9 +57,7 @@ class _Flow:
 
     def takes(self, place: int, char: str) -> bool:
         step = self._automaton.steps[place]
-        if type(step) is not tuple:
-            return False
-        return any(low <= ord(char) <= high for low, high in cast(Ranges, step))
+        return type(step) is tuple and contains(cast(Charset, step), ord(char))
 
     def swallows(self, place: int, piece: str) -> bool:
         """Whether this is a loop, such as `.*`, that survives by taking the whole token as text."""

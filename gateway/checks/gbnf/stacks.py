@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+from gateway.checks.charsets import Charset
 from gateway.checks.gbnf.automaton import Automaton
-from gateway.checks.gbnf.model import Grammar, Ranges
+from gateway.checks.gbnf.model import Grammar
 
 Stack = int  # an index into `Stacks.frames`, so that equal stacks are equal numbers
 EMPTY: Stack = 0
@@ -59,7 +60,7 @@ class Stacks:
             stack = self.frames[stack].below
 
 
-def partition(waiting: Iterable[tuple[Ranges, Stack]]) -> Iterator[tuple[tuple[int, int], list[Stack]]]:
+def partition(waiting: Iterable[tuple[Charset, Stack]]) -> Iterator[tuple[tuple[int, int], list[Stack]]]:
     """Each span of characters that the stacks treat alike, with the stacks that take it."""
     groups = defaultdict(list)
     for ranges, stack in waiting:

@@ -6,7 +6,7 @@ The library can crash or spin on its input. Never call these in the gateway's ow
 import ctypes
 import resource
 import time
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -14,35 +14,27 @@ import psutil
 
 from gateway.checks.gbnf.hazards import Questions, Vocabulary
 from gateway.checks.gbnf.model import unsafe
-from gateway.checks.gbnf.review import as_probe, review, with_token_ids
-from gateway.core.errors import GatewayError
+from gateway.checks.gbnf.review import Approval, as_probe, review, with_token_ids
 
 SENTINEL = "~Qz~"  # what a probe must produce, and what no model says unprompted
 _MAX_SECONDS = 2  # of CPU time; the backend spends as long on every request, with all its slots waiting
 
 
-@dataclass(frozen=True, slots=True)
-class Admission:
-    rewritten: str | None
-    probe: str | None  # a grammar to try on the backend, where no library could be asked
-    if_rejected: GatewayError
-
-
-def admit(text: str, library: Path | None, vocabulary: Vocabulary, answered: bool) -> Admission | Questions:
+def admit(text: str, library: Path | None, vocabulary: Vocabulary, answered: bool) -> Approval | Questions:
     """Our analysis, and then the library's verdict on the text that the backend will get."""
     approval = review(text, vocabulary, answered=answered)
     if isinstance(approval, Questions):
         return approval
     final = approval.rewritten or with_token_ids(text, vocabulary)
     if library is None:
-        return Admission(approval.rewritten, as_probe(final, SENTINEL), approval.if_rejected)
+        return replace(approval, probe=as_probe(final, SENTINEL))
     _load(library)
     started = time.process_time()
     if not accepts(library, final):
         raise approval.if_rejected
     if time.process_time() - started > _MAX_SECONDS:
         raise unsafe(text, "root", 0, f"llama.cpp needs over {_MAX_SECONDS} s to load it. Make it smaller.")
-    return Admission(approval.rewritten, None, approval.if_rejected)
+    return approval
 
 
 def accepts(library: Path, text: str) -> bool:

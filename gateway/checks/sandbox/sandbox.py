@@ -36,8 +36,7 @@ class SandboxExceeded(Exception):
 
     def __init__(self, reason: str, *, transient: bool = False) -> None:
         super().__init__(reason)
-        self.reason = reason
-        self.transient = transient
+        self.reason, self.transient = reason, transient
 
 
 class _WorkerLost(SandboxExceeded):
@@ -193,22 +192,19 @@ class Sandbox:
     async def _start_worker(self) -> Process:
         if self._closed:
             raise SandboxExceeded("was stopped by a shutdown", transient=True)
+        caps = (os.getpid(), self._caps.memory_bytes, self._caps.cpu_seconds)
         try:
-            return await self._spawn()
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", worker.__name__, *map(str, caps)),
+                stdin=PIPE,
+                stdout=PIPE,
+                env=child_environment() | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                # Ctrl-C starts a drain, which still needs its checks. A session of its own would undo the
+                # worker's lower priority, since Linux first divides the processor between sessions.
+                preexec_fn=os.setpgrp,
+            )
         except OSError as error:
             raise _WorkerLost(f"could not start: {error.strerror}") from None
-
-    async def _spawn(self) -> Process:
-        caps = (os.getpid(), self._caps.memory_bytes, self._caps.cpu_seconds)
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", worker.__name__, *map(str, caps)),
-            stdin=PIPE,
-            stdout=PIPE,
-            env=child_environment() | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            # Ctrl-C starts a drain, which still needs its checks. A session of its own would undo the
-            # worker's lower priority, since Linux first divides the processor between sessions.
-            preexec_fn=os.setpgrp,
-        )
         self._exits[process] = asyncio.create_task(process.wait())
         self._exits[process].add_done_callback(lambda _: self._exits.pop(process))
         return process

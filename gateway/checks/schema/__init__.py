@@ -1,7 +1,6 @@
 """JSON Schemas: rewritten for the backend before generation, and held against the output after it."""
 
 from gateway.checks.schema.output import verify
-from gateway.checks.schema.rewrite import prepare
-from gateway.core.verdict import Rewrite
+from gateway.checks.schema.rewrite import Rewrite, prepare
 
 __all__ = ["Rewrite", "prepare", "verify"]

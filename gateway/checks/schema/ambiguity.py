@@ -11,18 +11,7 @@ from itertools import chain
 
 from gateway.checks.schema.branches import Expander, identity
 from gateway.checks.schema.constants import MAX_ENUM
-from gateway.checks.schema.shapes import (
-    Anything,
-    Array,
-    Form,
-    Object,
-    Scalar,
-    Shape,
-    Tuple,
-    Values,
-    children,
-    reachable,
-)
+from gateway.checks.schema.shapes import Anything, Array, Form, Object, Scalar, Shape, Tuple, Values, children
 
 MAX_WIDTH = 48
 STACKS_PER_UNIT = 16  # Stacks that part after a character or two cost less than those that live on.
@@ -36,10 +25,8 @@ def simplify(shape: Shape, expander: Expander) -> None:
     if anything := [form for form in shape.forms if isinstance(form, Anything)]:
         shape.forms = [anything[0]]
         return
-    crowded = (
-        sum(form.stacks for form in shape.forms if isinstance(form, Scalar)) > MAX_WIDTH * STACKS_PER_UNIT
-    )
-    if crowded:
+    stacks = sum(form.stacks for form in shape.forms if isinstance(form, Scalar))
+    if crowded := stacks > MAX_WIDTH * STACKS_PER_UNIT:
         expander.relaxed[shape.place] = None
     few = sum(isinstance(form, Values) for form in shape.forms) <= MAX_WIDTH
     kept: dict[object, Form] = {}
@@ -58,8 +45,7 @@ def simplify(shape: Shape, expander: Expander) -> None:
 
 
 def disambiguate(root: Shape, expander: Expander) -> None:
-    merger = _Merger(expander)
-    wide = _too_wide(reachable(root), expander)
+    merger, wide = _Merger(expander), _too_wide(root.reachable(), expander)
     for shape, merged in [(shape, merger.merge(shape)) for shape in wide]:
         expander.relaxed[shape.place] = None
         shape.forms = merged.forms

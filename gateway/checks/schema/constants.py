@@ -3,7 +3,8 @@
 import json
 import re
 from contextlib import suppress
-from itertools import groupby, takewhile
+from itertools import groupby
+from os.path import commonprefix
 from typing import Any
 
 from gateway.checks.schema.branches import ASSERTIONS, Branch, Expander, identity
@@ -56,9 +57,8 @@ def values_form(expander: Expander, branch: Branch) -> Values | None:
         else:
             checks.append(check)
     if checks:
-        fitting = list(
-            filter(compile_validator({"allOf": checks}, expander.resolver.draft).is_valid, fitting)
-        )
+        validator = compile_validator({"allOf": checks}, expander.resolver.draft)
+        fitting = list(filter(validator.is_valid, fitting))
     if not fitting:
         raise Conflict(
             "no value of its enum or const meets its other keywords" if lists[0] else "its enum is empty"
@@ -99,9 +99,7 @@ def strings_pattern(strings: list[str]) -> Schema:
 def _trie(strings: list[str], depth: int) -> Node:
     if len(strings) == 1 or depth == MAX_TRIE_DEPTH:
         return ex.choice(map(ex.literal, strings))
-    pairs = zip(strings[0], strings[-1], strict=False)
-    prefix = "".join(first for first, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    prefix = commonprefix([strings[0], strings[-1]])  # noqa: RUF071  # they are no paths
     groups = groupby((text[len(prefix) :] for text in strings), key=lambda rest: rest[:1])
-    return ex.sequence(
-        [ex.literal(prefix), ex.choice([_trie(list(rests), depth + 1) for _, rests in groups])]
-    )
+    tails = [_trie(list(rests), depth + 1) for _, rests in groups]
+    return ex.sequence([ex.literal(prefix), ex.choice(tails)])

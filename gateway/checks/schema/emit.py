@@ -6,21 +6,10 @@ from collections import Counter, defaultdict
 from math import inf
 from typing import Any
 
-from gateway.checks.schema import constants
+from gateway.checks.schema import constants, shapes
 from gateway.checks.schema.branches import ANNOTATIONS, Expander, identity
 from gateway.checks.schema.limits import MAX_DEPTH, MAX_OPTIONAL, too_deep, unsupported
-from gateway.checks.schema.shapes import (
-    Anything,
-    Array,
-    Form,
-    Object,
-    Scalar,
-    Schema,
-    Shape,
-    Tuple,
-    Values,
-    children,
-)
+from gateway.checks.schema.shapes import Anything, Array, Form, Object, Scalar, Schema, Shape, Tuple, Values
 
 MAX_PATH = 200  # A rule's name spells its whole path, until a definition starts a new one.
 LEVEL = 10  # What a level adds to the path, besides a property's name.
@@ -64,7 +53,7 @@ class Emitter:
         return text
 
     def _schema(self, shape: Shape, path: int) -> Schema:
-        if shape not in self.shared and (path < MAX_PATH or not any(map(children, shape.forms))):
+        if shape not in self.shared and (path < MAX_PATH or not any(map(shapes.children, shape.forms))):
             return self._body(shape, path + LEVEL)
         if shape not in self.names:
             self.names[shape] = f"d{len(self.names)}-{self.tag}"
@@ -116,16 +105,10 @@ class Emitter:
         choices = [self._scalar(constants.strings_pattern(strings), shape)] if strings else []
         if len(others) > constants.MAX_ENUM:
             self.expander.relaxed[shape.place] = None
-            return _union(
-                choices + [{"type": kind} for kind in dict.fromkeys(map(constants.type_of, others))]
-            )
-        listed = []
-        for value in others:
-            if constants.is_safe(value):
-                listed.append(value)
-            else:
-                choices.append(self._container(value, shape))
-        if listed:
+            types = dict.fromkeys(map(constants.type_of, others))
+            return _union(choices + [{"type": kind} for kind in types])
+        choices += [self._container(value, shape) for value in others if not constants.is_safe(value)]
+        if listed := list(filter(constants.is_safe, others)):
             kinds = set(map(constants.type_of, listed))
             choices.insert(0, ({"type": kinds.pop()} if len(kinds) == 1 else {}) | {"enum": listed})
         return _union(choices)
@@ -197,9 +180,8 @@ def _tuple(items: list[Schema]) -> Schema:
 def _noted(schema: Schema, notes: Schema) -> Schema:
     if not notes:
         return schema
-    closes = "additionalProperties" in notes and "properties" not in schema
     kept = {key: note for key, note in notes.items() if key not in schema}
-    if closes:
+    if "properties" not in schema:  # or the note would close the object
         kept.pop("additionalProperties", None)
     return schema | kept
 
@@ -238,7 +220,7 @@ def _worth_defining(root: Shape, tool: bool) -> set[Shape]:
             for form in shape.forms:
                 own_sizes.append(_own_size(form))
                 size += own_sizes[-1]
-                for child in children(form):
+                for child in shapes.children(form):
                     uses[child] += 1
                     size += measure(child)
             sizes[shape] = size

@@ -23,6 +23,10 @@ def unsatisfiable(reason: str, pointer: str) -> GatewayError:
     return _error(Code.UNSATISFIABLE_SCHEMA, "No value satisfies the JSON Schema", reason, pointer)
 
 
+def violation(reason: str, pointer: str) -> GatewayError:
+    return _error(Code.OUTPUT_VIOLATES_SCHEMA, "The text violates the schema", reason, pointer)
+
+
 def too_deep(pointer: str = "") -> GatewayError:
     return unsupported(f"it nests more than {MAX_DEPTH} schemas deep, references included", pointer)
 

@@ -5,9 +5,8 @@ from functools import lru_cache
 import jsonschema_rs
 
 from gateway.checks.schema.document import load, parse_json
-from gateway.checks.schema.limits import MAX_JSON_DEPTH, excerpt
+from gateway.checks.schema.limits import MAX_JSON_DEPTH, excerpt, violation
 from gateway.checks.schema.references import pointer_to
-from gateway.core.errors import Code, GatewayError
 
 
 def verify(schema: bytes, output: str) -> None:
@@ -16,25 +15,19 @@ def verify(schema: bytes, output: str) -> None:
     try:
         value = parse_json(output)
     except RecursionError:
-        raise _violation(f"it nests more than {MAX_JSON_DEPTH} levels deep", "") from None
+        raise violation(f"it nests more than {MAX_JSON_DEPTH} levels deep", "") from None
     except ValueError as error:
-        raise _violation(f"it is not JSON ({excerpt(str(error))})", "") from None
+        raise violation(f"it is not JSON ({excerpt(str(error))})", "") from None
     try:
         validator.validate(value)
     except jsonschema_rs.ValidationError as error:
         # The library's message opens with the whole value and ends with the reason.
         text = error.message
         reason = text if len(text) <= 200 else f"{text[:80]} ... {text[-100:]}"
-        raise _violation(reason, pointer_to(*error.instance_path)) from None
+        raise violation(reason, pointer_to(*error.instance_path)) from None
 
 
 @lru_cache(maxsize=16)
 def _validator(schema: bytes) -> jsonschema_rs.Validator:
     # Leniency changes nothing for a valid schema, and any other got this far only as a tool's.
     return load(schema, lenient=True).validator
-
-
-def _violation(reason: str, pointer: str) -> GatewayError:
-    place = f" at {excerpt(pointer, 200)}" if pointer else ""
-    message = f"The text violates the schema{place}: {reason}."
-    return GatewayError(Code.OUTPUT_VIOLATES_SCHEMA, message, pointer=pointer)

@@ -201,11 +201,8 @@ class Reducer:
         hinted = {name: hints for name, hints in self._conditional(branch).items() if name not in names}
         names |= dict.fromkeys(hinted)
         if (listed := listed_names(expander, branch)) is not None and len(listed) <= MAX_OPTIONAL:
-            for name in required:
-                if name not in listed:
-                    raise Conflict(
-                        f"it requires the property '{excerpt(name)}', which propertyNames rules out"
-                    )
+            if barred := [excerpt(name) for name in required if name not in listed]:
+                raise Conflict(f"it requires the property '{barred[0]}', which propertyNames rules out")
             names, closed = {name: None for name in names | listed if name in listed}, True
         else:
             expander.relax(branch, "propertyNames")
@@ -266,9 +263,8 @@ class Reducer:
         if any(not part.value.get("patternProperties") for part in closed):
             return None
         if not general:
-            general = [
-                part / "unevaluatedProperties" for part in expander.find(branch, "unevaluatedProperties")
-            ]
+            keyword = "unevaluatedProperties"
+            general = [part / keyword for part in expander.find(branch, keyword)]
         choices = [expander.expand(member) for member in patterned]
         if general or (wanted and not patterned):
             choices.append(expander.all_of(general) if general else ANYTHING)

@@ -1,11 +1,12 @@
 """Places in a schema document, and where its references lead. Nothing is ever fetched."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urljoin
 
 from gateway.checks.schema.limits import MAX_DEPTH, MAX_STEPS, excerpt, invalid, too_deep, unsupported
 
+T = TypeVar("T")
 BASE_URI = "https://schema.invalid/"  # Of a document that names none.
 REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _IN_PLACE = frozenset(
@@ -22,6 +23,16 @@ _HOLDERS = (
 )
 _APPLIED = _HOLDERS - _DEFINITIONS
 _SCHEMA = (dict, bool)
+
+
+def breadth_first(start: T, neighbours: Callable[[T], Iterable[T]]) -> list[T]:
+    found, seen = [start], {start}
+    for each in found:
+        for other in neighbours(each):
+            if other not in seen:
+                seen.add(other)
+                found.append(other)
+    return found
 
 
 def pointer_to(*path: str | int) -> str:
@@ -133,13 +144,7 @@ class Resolver:
 
     def reachable(self) -> list[Place]:
         """Every schema that can apply to some part of a value."""
-        found, seen = [self.root], {self.root}
-        for place in found:
-            for other in self._applied(place, _APPLIED):
-                if other not in seen:
-                    seen.add(other)
-                    found.append(other)
-        return found
+        return breadth_first(self.root, lambda place: self._applied(place, _APPLIED))
 
     def _applied(self, place: Place, keywords: frozenset[str]) -> list[Place]:
         """What a schema refers to, and its subschemas under some keywords."""
@@ -164,10 +169,8 @@ class Resolver:
             path.add(place)
             inner = [measure(other) for other in self._applied(place, _IN_PLACE)]
             path.remove(place)
-            size, depth = (
-                1 + sum(size for size, _ in inner),
-                1 + max((depth for _, depth in inner), default=0),
-            )
+            size = 1 + sum(size for size, _ in inner)
+            depth = 1 + max((depth for _, depth in inner), default=0)
             if depth > MAX_DEPTH:
                 raise too_deep(place.pointer)
             if size > MAX_STEPS:

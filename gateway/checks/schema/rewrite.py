@@ -1,6 +1,7 @@
 """From a user's schema to the backend's: check, reduce, prune, disambiguate, write."""
 
 import hashlib
+from dataclasses import dataclass
 
 from gateway.checks.schema import ambiguity, shapes
 from gateway.checks.schema.branches import Expander
@@ -9,7 +10,15 @@ from gateway.checks.schema.emit import Emitter
 from gateway.checks.schema.limits import Budget, invalid, too_deep, unsatisfiable
 from gateway.checks.schema.reduction import Reducer
 from gateway.checks.schema.shapes import Anything, Form, Object, Scalar, Shape, Values
-from gateway.core.verdict import Rewrite
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A user's JSON Schema, restated in the subset that llama-server compiles faithfully."""
+
+    schema: bytes  # JSON for the backend, with the order of properties kept
+    relaxed: tuple[str, ...]  # pointers to the keywords that decoding leaves out, and only verification holds
+    narrowed: bytes | None = None  # for a retry: meets more of those keywords, but shuts out valid values
 
 
 def prepare(schema: bytes, tool: bool = False) -> Rewrite:
@@ -45,7 +54,7 @@ def _prepare(schema: bytes, tool: bool) -> Rewrite:
         first, expander.budget = Shape(root.place, [objects[0]]), Budget()
         ambiguity.disambiguate(first, expander)
         return Rewrite(text, relaxed, Emitter(expander, tag, narrow=False).document(first))
-    forms = (form for shape in shapes.reachable(root) for form in shape.forms)
+    forms = (form for shape in root.reachable() for form in shape.forms)
     if tool or not any(isinstance(form, Scalar) and form.narrowed for form in forms):
         return Rewrite(text, relaxed)
     expander.budget = Budget()
@@ -60,7 +69,7 @@ def _admits_an_object(form: Form) -> bool:
 
 def _keep_inhabited(root: Shape) -> list[Shape]:
     """Prunes the shapes that nothing fits, and returns those that are left."""
-    everything = shapes.reachable(root)
+    everything = root.reachable()
     alive = shapes.inhabited(everything)
     if len(alive) == len(everything):
         return everything
@@ -71,4 +80,4 @@ def _keep_inhabited(root: Shape) -> list[Shape]:
     if root not in alive:
         raise unsatisfiable(*shapes.blame(root, alive))
     shapes.prune(everything, alive)
-    return shapes.reachable(root)
+    return root.reachable()

@@ -3,11 +3,12 @@
 import difflib
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import chain
 from math import inf
 from typing import Any
 
 from gateway.checks.schema.limits import excerpt
-from gateway.checks.schema.references import Place
+from gateway.checks.schema.references import Place, breadth_first
 
 Schema = dict[str, Any]
 _FOR_OTHER_NAMES = ("additionalProperties", "patternProperties")
@@ -21,6 +22,9 @@ class Shape:
     forms: list["Form"] = field(default_factory=list)
     untyped: bool = False  # Its type was inferred from its keywords, so other values are valid too.
     conflict: str = ""  # Why a form was ruled out.
+
+    def reachable(self) -> list["Shape"]:
+        return breadth_first(self, lambda shape: chain.from_iterable(map(children, shape.forms)))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -80,17 +84,6 @@ def needs(form: Form) -> list[Shape]:
     if isinstance(form, Object):
         return [form.properties[name] for name in form.required]
     return [] if isinstance(form, Array) and not form.least else children(form)
-
-
-def reachable(root: Shape) -> list[Shape]:
-    found, seen = [root], {root}
-    for shape in found:
-        for form in shape.forms:
-            for child in children(form):
-                if child not in seen:
-                    seen.add(child)
-                    found.append(child)
-    return found
 
 
 def inhabited(shapes: list[Shape]) -> set[Shape]:

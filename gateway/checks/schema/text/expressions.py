@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import inf
 
-from gateway.checks.schema.text import charsets
-from gateway.checks.schema.text.charsets import Charset
+from gateway.checks import charsets
+from gateway.checks.charsets import Charset
 
 
 @dataclass(frozen=True)
@@ -94,9 +94,8 @@ def choice(nodes: Iterable[Node]) -> Node:
     if len(singles) == len(items):
         return chars(charsets.union(span for item in singles for span in item.members))
     shortest, longest = min(item.shortest for item in items), max(item.longest for item in items)
-    return Alternation(
-        shortest, longest, 1 + sum(item.size for item in items), hash(tuple(items)), tuple(items)
-    )
+    size = 1 + sum(item.size for item in items)
+    return Alternation(shortest, longest, size, hash(tuple(items)), tuple(items))
 
 
 def repeat(item: Node, least: int, most: float) -> Node:

@@ -1,7 +1,5 @@
 """String formats as patterns. Each admits only what the validator accepts, and all the usual spellings."""
 
-from types import MappingProxyType
-
 _HEX = "[0-9a-fA-F]"
 _LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)"
 _DATE = (
@@ -24,14 +22,8 @@ def _groups(least: int, most: int) -> str:
     return f"{_GROUP}(:{_GROUP}){{{least - 1},{most - 1}}}"
 
 
-_IPV6 = "|".join(
-    [
-        _groups(8, 8),
-        f"::({_groups(1, 7)})?",
-        *(f"{_groups(before, before)}::({_groups(1, 7 - before)})?" for before in range(1, 7)),
-        f"{_groups(7, 7)}::",
-    ]
-)
+_SHORTENED = (f"{_groups(before, before)}::({_groups(1, 7 - before)})?" for before in range(1, 7))
+_IPV6 = "|".join([_groups(8, 8), f"::({_groups(1, 7)})?", *_SHORTENED, f"{_groups(7, 7)}::"])
 
 
 def _uri_character(more: str) -> str:
@@ -45,40 +37,29 @@ _URI = f"[a-zA-Z][a-zA-Z0-9+.-]*:({_AUTHORITY}|/?{_PATH}){_SUFFIX}"
 _RELATIVE = f"({_AUTHORITY}|/({_PATH})?|{_uri_character('@')}+(/{_uri_character(':@/')}*)?)?{_SUFFIX}"
 _POINTER = "(/([^/~]|~[01])*)*"
 
-UUIDS = MappingProxyType(
-    {
-        f"uuid{version}": f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}"
-        for version in range(1, 9)
-    }
-)
-"""No draft defines these, but pydantic writes them for UUID4 and its kin, and checks the version."""
-
-PATTERNS = MappingProxyType(
-    {
-        name: f"^({body})$"
-        for name, body in {
-            "date": _DATE,
-            "time": _TIME,
-            "date-time": f"{_DATE}T{_TIME}",
-            "duration": _DURATION,
-            "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
-            **UUIDS,
-            "email": _EMAIL,
-            "hostname": _HOSTNAME,
-            "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
-            "ipv6": _IPV6,
-            "uri": _URI,
-            "uri-reference": f"{_URI}|{_RELATIVE}",
-            "json-pointer": _POINTER,
-            "relative-json-pointer": rf"(0|[1-9]\d{{0,8}})(#|{_POINTER})",
-        }.items()
-    }
-)
-
-BUILT_IN = frozenset({"date", "time", "date-time", "uuid"})
-"""The backend has rules for these, though its dates include 31 February."""
-
-VERIFIED = frozenset(
-    {*PATTERNS, "idn-email", "idn-hostname", "iri", "iri-reference", "regex", "uri-template"}
-)
-"""Any other format is an annotation."""
+# No draft defines these, but pydantic writes them for UUID4 and its kin, and checks the version.
+UUIDS = {
+    f"uuid{version}": f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}"
+    for version in range(1, 9)
+}
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": _DURATION,
+    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    **UUIDS,
+    "email": _EMAIL,
+    "hostname": _HOSTNAME,
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": _IPV6,
+    "uri": _URI,
+    "uri-reference": f"{_URI}|{_RELATIVE}",
+    "json-pointer": _POINTER,
+    "relative-json-pointer": rf"(0|[1-9]\d{{0,8}})(#|{_POINTER})",
+}
+PATTERNS = {name: f"^({body})$" for name, body in _FORMATS.items()}
+# The backend has rules for these, though its dates include 31 February.
+BUILT_IN = {"date", "time", "date-time", "uuid"}
+# Any other format is an annotation.
+VERIFIED = {*PATTERNS, "idn-email", "idn-hostname", "iri", "iri-reference", "regex", "uri-template"}

@@ -4,19 +4,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from math import inf
 
+from gateway.checks import charsets
+from gateway.checks.charsets import Charset
 from gateway.checks.schema.limits import MAX_REPEAT
-from gateway.checks.schema.text import charsets
 from gateway.checks.schema.text import expressions as ex
-from gateway.checks.schema.text.charsets import Charset
-from gateway.checks.schema.text.expressions import (
-    Alternation,
-    Anchor,
-    CharClass,
-    Node,
-    Repeat,
-    Sequence,
-    TooComplex,
-)
+from gateway.checks.schema.text.expressions import Alternation, Anchor, CharClass, Node, Repeat, Sequence
 
 MAX_SIZE = 20_000
 MAX_STACKS = 400  # The backend walks the vocabulary once for each way of reading the text so far.
@@ -94,7 +86,7 @@ def _nonempty(node: Node) -> Node:
     if node.shortest:
         return node
     if node.size > 200:
-        raise TooComplex
+        raise ex.TooComplex
     match node:
         case Alternation():
             return ex.choice(map(_nonempty, node.items))
@@ -108,11 +100,8 @@ def _nonempty(node: Node) -> Node:
 
 def stacks(node: Node) -> int:
     """An upper bound on the parse stacks that the backend holds at once for a tamed tree."""
-    if node.size > MAX_SIZE:
-        raise TooComplex
-    count = _stacks(node, (), staggered=False)
-    if count > MAX_STACKS:
-        raise TooComplex
+    if node.size > MAX_SIZE or (count := _stacks(node, (), staggered=False)) > MAX_STACKS:
+        raise ex.TooComplex
     return count
 
 
@@ -150,7 +139,7 @@ def _ends_once(node: Node, follow: Charset) -> bool:
             return apart and all(_ends_once(item, follow) for item in node.items)
         case Repeat():
             first = _first(node.item)
-            told = node.least == node.most or not charsets.overlap(first, follow)
+            told = node.least == node.most or charsets.minus(first, follow) == first
             return told and _ends_once(node.item, charsets.union(first + follow) if node.most > 1 else follow)
         case Sequence():
             return all(map(_ends_once, node.items, _follows(node, follow)))

@@ -7,9 +7,9 @@ from math import inf
 
 import regress
 
-from gateway.checks.schema.text import charsets
+from gateway.checks import charsets
+from gateway.checks.charsets import Charset
 from gateway.checks.schema.text import expressions as ex
-from gateway.checks.schema.text.charsets import Charset
 from gateway.checks.schema.text.expressions import Node, TooComplex
 
 MAX_LENGTH = 20_000
@@ -40,15 +40,11 @@ class Regex:
     portable: str  # The same pattern without the legacy spellings that jsonschema-rs refuses or misreads.
 
 
+@lru_cache(maxsize=128)
 def parse(source: str) -> Regex:
     """Raises InvalidPattern, or TooComplex for one past the limits."""
     if len(source) > MAX_LENGTH:
         raise TooComplex
-    return _parse(source)
-
-
-@lru_cache(maxsize=128)
-def _parse(source: str) -> Regex:
     # Ours goes first, as it bounds the nesting before native code recurses into it.
     parser = _RegexParser(source)
     try:

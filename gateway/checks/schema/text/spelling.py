@@ -9,14 +9,14 @@ import string
 from itertools import islice
 from math import inf
 
-from gateway.checks.schema.text import charsets
-from gateway.checks.schema.text.charsets import Charset
+from gateway.checks import charsets
+from gateway.checks.charsets import Charset
 from gateway.checks.schema.text.expressions import Alternation, CharClass, Node, Repeat, Sequence
 
 # Small vocabularies lack the lead bytes of the unassigned planes, and a state that no token continues kills.
 _UNASSIGNED: Charset = ((0x40000, 0xDFFFF),)
 _ESCAPED = charsets.union([(0, 0x1F), *charsets.of('"\\\x7f')])
-_SHORT_ESCAPES = {'"': '"', "\\": r"\\", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
+_SHORT_ESCAPES = {0x22: '"', 0x5C: r"\\", 0x08: "b", 0x0C: "f", 0x0A: "n", 0x0D: "r", 0x09: "t"}
 # The converter applies a quantifier to the wrong span after an escape or a multi-byte character.
 _BARE = frozenset(string.ascii_letters + string.digits + " !#%&',-/:;<=>@_`~")
 
@@ -59,7 +59,7 @@ def _characters(members: Charset) -> str:
     if plain := charsets.minus(raw, charsets.union(_UNASSIGNED + charsets.SURROGATES)):
         negate = raw[-1][1] == charsets.LAST and raw[0][0] < 0x7F
         forms.append(f"[^{_spans(charsets.complement(raw))}]" if negate else f"[{_spans(plain)}]")
-    if short := "".join(form for meant, form in _SHORT_ESCAPES.items() if charsets.contains(members, meant)):
+    if short := "".join(form for code, form in _SHORT_ESCAPES.items() if charsets.contains(members, code)):
         forms.append(rf"[\\][{short}]")
     if not forms:
         spans = charsets.minus(members, charsets.SURROGATES)

@@ -34,12 +34,12 @@ def minus(charset: Charset, other: Charset) -> Charset:
     return complement(union(complement(charset) + other))
 
 
-def overlap(one: Charset, other: Charset) -> bool:
-    return minus(one, other) != one
+def intersect(charset: Charset, other: Charset) -> Charset:
+    return tuple((max(a, c), min(b, d)) for a, b in charset for c, d in other if a <= d and c <= b)
 
 
-def contains(charset: Charset, character: str) -> bool:
-    return any(low <= ord(character) <= high for low, high in charset)
+def contains(charset: Charset, code: int) -> bool:
+    return any(low <= code <= high for low, high in charset)
 
 
 @lru_cache(maxsize=64)
