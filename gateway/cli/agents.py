@@ -1,4 +1,9 @@
-"""The settings that point each coding agent at a model. docs/agents.md gives the reason for each."""
+"""The settings that point each coding agent at a model.
+
+Untold of the context, Codex never compacts in time, and Claude Code assumes a million tokens. With its
+default room for output, Claude Code compacts after every call. Web search, telemetry, updates and plugins
+would call the vendor.
+"""
 
 import json
 import shlex

@@ -13,7 +13,7 @@ import orjson
 from pydantic import TypeAdapter
 
 from gateway.cli.remote import NoGateway, Remote
-from gateway.cli.serving.serve import private_gateway
+from gateway.cli.serving.serve import private_gateway, private_settings
 from gateway.cli.status import memory
 from gateway.cli.tables import printable
 from gateway.config.load import ConfigError
@@ -145,10 +145,8 @@ async def _gateway_for(settings: Settings, given: str | None) -> AsyncIterator[t
         raise ConfigError(f"no gateway at {remote.url} has a model, nor has the config; name one")
     name = name or min(models, key=lambda each: models[each].kind not in (Kind.CHAT, None))
     model = models[name].model_copy(update={"preload": False, "fallback": ()})
-    kept = {key: getattr(settings, key) for key in ("llama_server", "llama_build", "memory", "timeouts")}
     key = secrets.token_hex()
-    own = {"models": {name: model}, "state": "off", "api_keys": [{"name": "bench", "key": key}]}
-    alone = Settings.model_validate(kept | own, context={"folder": settings.folder})
+    alone = private_settings(settings, models={name: model}, api_keys=[{"key": key, "admin": True}])
     with progress_bars() as on_progress:
         async with private_gateway(alone, on_progress) as (_, url):
             yield Remote(url, key), name, False

@@ -11,6 +11,7 @@ import orjson
 from gateway.app import Gateway
 from gateway.cli.check_engines import check_engines
 from gateway.config import unlisted
+from gateway.config.fields import scheme_of
 from gateway.config.load import ConfigError, read_text
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
@@ -18,6 +19,7 @@ from gateway.core.sender import Sender
 from gateway.core.types import Json
 from gateway.dialects.lookups import GrammarCheck
 from gateway.library.bars import progress_bars
+from gateway.library.models.header import read_card
 from gateway.request.stages import Reply, Request
 from gateway.telemetry.observer import Observer
 
@@ -34,7 +36,7 @@ async def check_config(settings: Settings, file: Path) -> int:
             advice = "" if ".args: " in key else " (a repository is written hf:owner/repo)"
             warnings.append(f"{key}: warning: there is no file {path} on this machine{advice}")
     refused, unchecked = await check_engines(settings)
-    faults += [f"{file}: {fault}" for fault in refused]
+    faults += [f"{file}: {fault}" for fault in (*_unreadable(settings), *refused)]
     warnings += [
         f"warning: {each}" for each in (*_about_keys(settings), *_about_models(settings), *unchecked)
     ]
@@ -45,6 +47,16 @@ async def check_config(settings: Settings, file: Path) -> int:
     role = "a front" if settings.is_front else f"models: {', '.join(settings.models) or 'none'}"
     print(f"{file}: ok ({role}; keys: {len(settings.api_keys)})")
     return 0
+
+
+def _unreadable(settings: Settings) -> Iterator[str]:
+    """The local models whose files would not load, such as one that was half copied."""
+    for name, model in settings.models.items():
+        if model.source and not scheme_of(model.source) and os.access(model.source, os.R_OK):
+            try:
+                read_card(Path(model.source))
+            except GatewayError as error:
+                yield f"models.{name}.source: {error}"
 
 
 def _about_keys(settings: Settings) -> Iterator[str]:
@@ -71,17 +83,10 @@ def _about_models(settings: Settings) -> Iterator[str]:
 def _fault(key: str, missing: Path, folder: Path) -> str | None:
     """Why a file that is missing here is unlikely to be on any machine."""
     beside = missing.is_relative_to(folder)
-    if (
-        ".args: " in key
-        and missing.suffix.lower() != ".gguf"
-        and (beside or os.access(missing.parent, os.X_OK))
-    ):
-        return f"there is no file {missing}"
-    if (
-        key.endswith(".source")
-        and beside
-        and _LIBRARY_NAME.fullmatch(name := str(missing.relative_to(folder)))
-    ):
+    if ".args: " in key and missing.suffix.lower() != ".gguf":
+        return f"there is no file {missing}" if beside or os.access(missing.parent, os.X_OK) else None
+    name = str(missing.relative_to(folder)) if beside else ""
+    if key.endswith(".source") and _LIBRARY_NAME.fullmatch(name):
         repository = name.removeprefix("hf.co/").removeprefix("huggingface.co/")
         return (
             f"`{name}` is no file, and Ollama's library is not available; write a GGUF path, or "
@@ -114,10 +119,8 @@ async def check_constraint(settings: Settings, file: Path, models: list[str], sa
             try:
                 report = orjson.loads(await gateway.pipeline.run(request))
             except GatewayError as error:
-                where = [file, error.details.get("line"), error.details.get("column")]
-                print(
-                    f"{':'.join(str(part) for part in where if part)}: {error.code}: {error}", file=sys.stderr
-                )
+                place = [file, error.details.get("line"), error.details.get("column")]
+                print(":".join(map(str, filter(None, place))), error.code, error, sep=": ", file=sys.stderr)
                 return 1
     print(f"{file}: valid {report['kind']}")
     for pointer in report["relaxed"]:

@@ -6,13 +6,18 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from gateway.backend.log import telling_lines
+from gateway.backend.process import output_of
 from gateway.config import flags
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
+from gateway.core.model import Engine
 from gateway.library.engines import probe
 from gateway.library.store import Store
 
 _LOOKUP_SECONDS = 30
+# llama-server looks for these files, devices and servers as it parses, and they may be on another machine.
+_OF_A_MACHINE = {*flags.FILES, *flags.DEVICE, *flags.DRAFT_DEVICE, *flags.OVERRIDE_TENSOR, "-otd", "--rpc"}
 
 
 async def check_engines(settings: Settings) -> tuple[list[str], list[str]]:
@@ -29,7 +34,8 @@ async def check_engines(settings: Settings) -> tuple[list[str], list[str]]:
             if engine and (choice or args):
                 text = await asyncio.to_thread(probe.help_text, engine.server, engine.name)
                 for name, words in args.items():
-                    faults += (f"models.{name}.args: {engine.name} {each}" for each in misused(words, text))
+                    found = [*misused(words, text)] or await _refused(engine, words, settings.folder)
+                    faults += (f"models.{name}.args: {engine.name} {each}" for each in found)
         except GatewayError as error:
             faults.append(f"{key}: {error}")
         if engine:
@@ -38,13 +44,21 @@ async def check_engines(settings: Settings) -> tuple[list[str], list[str]]:
         try:
             async with asyncio.timeout(_LOOKUP_SECONDS):
                 if isinstance(choice, int | str) and not await engines.exists(choice):
-                    where = (
-                        "conda-forge has no build" if isinstance(choice, int) else "llama.cpp has no release"
-                    )
-                    faults.append(f"{key}: {where} {choice}; leave the key out, or name a release's tag")
+                    lack = "llama.cpp has no release" if type(choice) is str else "conda-forge has no build"
+                    faults.append(f"{key}: {lack} {choice}; leave the key out, or name a release's tag")
         except (GatewayError, TimeoutError) as error:
             doubts.append(f"could not check that `{key}: {choice}` exists. {str(error) or 'No answer came.'}")
     return faults, doubts
+
+
+async def _refused(engine: Engine, args: Sequence[str], folder: Path) -> list[str]:
+    """Has llama-server parse the values. It prints its help only if it took all that came before."""
+    groups = (each for each in flags.grouped(args) if each[0] not in _OF_A_MACHINE)
+    words = [word for each in groups if not re.search("-(file|path|draft|tensor)$", each[0]) for word in each]
+    printed = await output_of([str(engine.server), *words, "--help"], {}, folder, errors=True)
+    if "--ctx-size" in flags.in_help(printed):
+        return []
+    return [f"refuses them: {' '.join(telling_lines(printed.splitlines(), 2))}"]
 
 
 def misused(args: Sequence[str], help_text: str) -> Iterator[str]:

@@ -1,9 +1,7 @@
 """`llama-gateway check-gpu`: a gateway of its own on this machine's GPUs, held to the driver's figures."""
 
-import contextlib
 import os
 import signal
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import aiohttp
@@ -11,7 +9,7 @@ import orjson
 
 from gateway.app import Gateway
 from gateway.cli.plan import make_plan
-from gateway.cli.serving.serve import private_gateway
+from gateway.cli.serving.serve import private_gateway, private_settings
 from gateway.config.load import STARTER, ConfigError
 from gateway.config.settings import ModelSettings, Settings
 from gateway.config.units import format_size
@@ -46,12 +44,10 @@ async def check(settings: Settings, names: list[str]) -> int:
     if len(build.gpus) > 1:
         halves = ("--device", ",".join(gpu.name for gpu in build.gpus[:2]), "--tensor-split", "1,1")
         models["split"] = model.model_copy(update={"args": (*model.args, *halves)})
-    kept = {key: getattr(settings, key) for key in ("llama_server", "llama_build", "memory", "timeouts")}
-    own = Settings.model_validate(
-        kept | {"models": models, "max_loaded": 1, "state": "off"}, context={"folder": settings.folder}
-    )
+    own = private_settings(settings, models=models, max_loaded=1)
     planned = {each["name"]: each["memory"] for each in (await make_plan(own))["models"]}
-    async with _serving(own) as (gateway, client):
+    no_limit = aiohttp.ClientTimeout()
+    async with private_gateway(own) as (gateway, url), aiohttp.ClientSession(url, timeout=no_limit) as client:
         trial = _Trial(gateway, client, hardware, await hardware.read_free(), planned)
         results = [await trial.load("load", "first"), await trial.load("swap", "second")]
         results += [await trial.load("split", "split")] if "split" in models else []
@@ -69,16 +65,13 @@ class _Trial:
 
     async def load(self, step: str, name: str) -> bool:
         """The driver's figure includes its own overhead, and whatever an earlier model left behind."""
-        async with self.client.post(
-            "/v1/completions", json=_ASK | {"model": name, "max_tokens": 8}
-        ) as answer:
+        body = _ASK | {"model": name, "max_tokens": 8}
+        async with self.client.post("/v1/completions", json=body) as answer:
             if answer.status != 200:
                 return _tell(step, False, await answer.text())
         taken, free = on_gpus(self._replica(name).memory), await self.hardware.read_free()
-        results = [
-            len(taken) >= (2 if step == "split" else 1)
-            or _tell(step, False, f"it runs on {list(taken) or 'the CPU'}")
-        ]
+        enough = len(taken) >= (2 if step == "split" else 1)
+        results = [enough or _tell(step, False, f"it runs on {list(taken) or 'the CPU'}")]
         for gpu, status in taken.items():
             plan, driver = self.planned[name].get(gpu, 0), self.free[gpu] - free[gpu]
             slack = status * TOLERANCE + _ROUNDING
@@ -88,12 +81,8 @@ class _Trial:
         return all(results)
 
     async def kill_and_resume(self, name: str) -> bool:
-        body = _ASK | {
-            "model": name,
-            "max_tokens": _TOKENS,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
+        body = _ASK | {"model": name, "max_tokens": _TOKENS}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
         events: list[Json] = []
         killed = None
         async with self.client.post("/v1/completions", json=body) as answer:
@@ -113,15 +102,6 @@ class _Trial:
             if replica.state is State.READY:
                 return replica
         raise GatewayError(Code.MODEL_UNAVAILABLE, model.error or f"model '{name}' is not running")
-
-
-@contextlib.asynccontextmanager
-async def _serving(settings: Settings) -> AsyncIterator[tuple[Gateway, aiohttp.ClientSession]]:
-    async with (
-        private_gateway(settings) as (gateway, url),
-        aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as client,
-    ):
-        yield gateway, client
 
 
 def _tell(step: str, passed: bool, detail: str) -> bool:

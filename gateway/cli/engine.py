@@ -56,13 +56,10 @@ async def run(args: argparse.Namespace) -> int:
             print(f"Removed {args.name}.")
         case "use":
             await _choose(engines, args.name)
-        case "install":
+        case action:
+            obtain = _install if action == "install" else _build
             with progress_bars() as on_progress:
-                name = await _install(engines, _parse(args.what), on_progress)
-            await _choose(engines, name)
-        case _:
-            with progress_bars() as on_progress:
-                name = await _build(engines, _parse(args.what), on_progress)
+                name = await obtain(engines, _parse(args.what, action), on_progress)
             await _choose(engines, name)
     return 0
 
@@ -80,16 +77,16 @@ async def refreshing(settings: Settings, serving: Awaitable[int]) -> int:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _parse(what: str) -> int | str | Path:
+def _parse(what: str, action: str) -> int | str | Path:
     """A number, a tag or a URL, or else a path."""
-    if re.fullmatch(
-        r"\d{1,9}|b\d+|v\d+(\.\d+){2}(-rc[\d.]*)?|latest", name := what.strip().lower(), re.ASCII
-    ):
+    name = what.strip().lower()
+    if re.fullmatch(r"\d{1,9}|b\d+|v\d+(\.\d+){2}(-rc[\d.]*)?|latest", name, re.ASCII):
         return int(name) if name.isdecimal() else name
     if "://" in what:
         return what
     if not (path := Path(what).expanduser()).exists():
-        raise unavailable(f"{what} is not a file, a folder, a URL or a tag such as {PINNED}.")
+        kinds = "a file, a folder" if action == "build" else "a file"
+        raise unavailable(f"{what} is not {kinds}, a URL or a tag such as {PINNED}.")
     return path.resolve()
 
 

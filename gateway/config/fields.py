@@ -20,6 +20,14 @@ from pydantic import (
     model_validator,
 )
 
+# The sources of models that are no path: what may follow the colon, and the advice if something else does.
+SCHEMES = {
+    "hf": (
+        r"[\w.-]+/[\w.-]+(:[\w.+/ -]+)?",
+        "write a Hugging Face model as hf:owner/repo or hf:owner/repo:quant",
+    ),
+}
+
 
 def folder_of(info: ValidationInfo) -> Path:
     """Relative paths start at the config file's folder."""
@@ -44,14 +52,21 @@ def _program(path: Path, info: ValidationInfo) -> Path:
     return path if len(path.parts) == 1 and not located.is_file() else located
 
 
+def scheme_of(source: str) -> str | None:
+    """None for a path."""
+    scheme, colon, _ = source.lower().partition(":")
+    return scheme if colon and scheme in SCHEMES else None
+
+
 def _source(source: str, info: ValidationInfo) -> str:
-    if source[:3].lower() != "hf:":
+    if not (scheme := scheme_of(source)):
         if "://" in source:
             raise ValueError("write a GGUF path or hf:owner/repo[:quant]; a running server goes under `urls`")
         return str(_located(Path(source), info))
-    if not re.fullmatch(r"[\w.-]+/[\w.-]+(:[\w.+/ -]+)?", source[3:]):
-        raise ValueError("write a Hugging Face model as hf:owner/repo or hf:owner/repo:quant")
-    return "hf:" + source[3:]
+    (pattern, advice), name = SCHEMES[scheme], source.partition(":")[2]
+    if not re.fullmatch(pattern, name):
+        raise ValueError(advice)
+    return f"{scheme}:{name}"
 
 
 def _url(url: str) -> str:

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from pathlib import Path
 
-from gateway.config.fields import in_folder
+from gateway.config.fields import in_folder, scheme_of
 from gateway.config.settings import ModelSettings, Settings
 from gateway.core.model import name_key
 from gateway.core.types import Json
@@ -30,9 +30,8 @@ def with_models_dir(settings: Settings) -> Settings:
     listing = search(top)
     taken = {name_key(label) for name, model in settings.models.items() for label in (name, *model.aliases)}
     models = [path for paths in listing.values() for path in paths if not _NO_MODEL.search(path.stem)]
-    first_links = {
-        os.path.realpath(path): path for path in reversed(models)
-    }  # as in Hugging Face's snapshots
+    # Several may be links to one file, as in Hugging Face's snapshots.
+    first_links = {os.path.realpath(path): path for path in reversed(models)}
     models = [path for path in models if path.parent == top or first_links[os.path.realpath(path)] == path]
     namesakes = Counter(name_key(default_name(path.name)) for path in models)
     found: Json = {}
@@ -41,10 +40,8 @@ def with_models_dir(settings: Settings) -> Settings:
         if path.parent != top and namesakes[name_key(name)] > 1:
             name = re.sub(r"\s+", "-", f"{path.parent.relative_to(top)}/{name}")[-LONGEST_NAME:]
         if name_key(name) not in taken:
-            found[name] = {
-                "source": str(path),
-                "mmproj": None if path.parent == top else _projector(listing[path.parent]),
-            }
+            projector = None if path.parent == top else _projector(listing[path.parent])
+            found[name] = {"source": str(path), "mmproj": projector}
             taken.add(name_key(name))
     return settings.having_searched(list(listing)).with_models(_validated(found))
 
@@ -57,9 +54,7 @@ def search(top: Path) -> dict[Path, list[Path]]:
         files = listing[folder := folders.popleft()] = []
         try:
             with os.scandir(folder) as scanned:
-                entries = sorted(
-                    (each for each in scanned if each.name[0] != "."), key=lambda each: each.name
-                )
+                entries = sorted((each for each in scanned if each.name[0] != "."), key=os.fspath)
         except OSError as error:
             if folder == top:
                 raise ValueError(f"models_dir: cannot list {top}: {error.strerror}") from None
@@ -97,11 +92,11 @@ def on_command_line(settings: Settings, arguments: Sequence[str]) -> dict[str, M
 
 
 def _source_of(given: str) -> str:
-    if given.lower().startswith("hf:"):
+    if scheme_of(given):
         return given
     if (file := in_folder(Path(given), Path.cwd())).is_file():
         return str(file)
-    raise ValueError(f"{given}: a model is a GGUF file, hf:owner/repo, or a name in the config")
+    raise ValueError(f"{given}: no such file; a model is a GGUF file, hf:owner/repo, or a name in the config")
 
 
 def _validated(models: Json) -> dict[str, ModelSettings]:

@@ -66,6 +66,7 @@ async def test_with_no_gateway_running_it_starts_its_own(fetched, capsys, tmp_pa
         closed.bind(("127.0.0.1", 0))
         printed = await measured(capsys, file, closed.getsockname()[1], "e", as_json=False)
     assert "e, Q8_0, on a gateway of its own" in printed and "Reads" in printed and "Writes" not in printed
+    assert "\nEngine " in printed and "\nKernels " in printed
 
 
 @pytest.mark.parametrize(

@@ -157,4 +157,4 @@ def test_check_config_names_the_cause(tmp_path, capsys, content, status, said):
 
 def test_settings_find_a_model_by_its_name_or_an_alias(load):
     settings = load("models: {coder: {urls: ['http://127.0.0.1:1'], aliases: [gpt-4o]}}")
-    assert [settings.model_named(each) for each in ("Coder", "gpt-4o", "other")] == ["coder", "coder", None]
+    assert [settings.names.find(each) for each in ("Coder", "gpt-4o", "other")] == ["coder", "coder", None]

@@ -98,4 +98,4 @@ def test_without_the_extra_the_gateway_does_without(monkeypatch):
 def test_what_is_off_is_not_imported():
     code = "import sys, gateway.app as app; app.Gateway(app.Settings()); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert "gateway.ledger" in modules and not {"opentelemetry", "redis"} & set(modules.split())
+    assert "gateway.accounts.ledger" in modules and not {"opentelemetry", "redis"} & set(modules.split())

@@ -78,6 +78,12 @@ async def _run(gateway: Gateway) -> None:
     log.info("stopped")
 
 
+def private_settings(settings: Settings, **own: object) -> Settings:
+    """For `private_gateway`: the config's engine, memory and timeouts, and nothing that it stores."""
+    kept = {key: getattr(settings, key) for key in ("llama_server", "llama_build", "memory", "timeouts")}
+    return Settings.model_validate(kept | own | {"state": "off"}, context={"folder": settings.folder})
+
+
 @asynccontextmanager
 async def private_gateway(
     settings: Settings, on_progress: OnProgress | None = None
