@@ -9,23 +9,13 @@ from collections.abc import AsyncIterator
 import structlog
 from aiohttp import web
 
-from gateway.accounts.ledger import Ledger
-from gateway.accounts.opening import book_at
+from gateway.accounts.ledger import Ledger, book_at
 from gateway.api import ollama, ui
 from gateway.api.door.call import Route
 from gateway.api.door.edge import Edge
-from gateway.api.routes import (
-    backend_logs,
-    history,
-    inference,
-    openapi,
-    prompt_cache,
-    requests,
-    translated,
-    usage,
-)
-from gateway.api.routes.loading import Loading
-from gateway.api.routes.operations import Operations
+from gateway.api.routes import inference, openapi, requests, translated, usage
+from gateway.api.routes.admin import AdminRoutes
+from gateway.api.routes.status import StatusRoutes
 from gateway.checks.cache import VerdictCache
 from gateway.checks.checker import Checker
 from gateway.checks.sandbox.sandbox import Sandbox
@@ -78,18 +68,15 @@ class Gateway:
         self.metrics.watch(self.fleet.status)
 
     def routes(self) -> list[Route]:
-        operations = Operations(self.fleet, self.edge, self.metrics, self.journal, self.observer, self.reload)
+        status = StatusRoutes(self.fleet, self.edge, self.metrics, self.journal, self.observer, self.history)
         routes = [
             *inference.routes(self.pipeline),
             *translated.routes(self.pipeline),
             *ollama.routes(self.pipeline, self.fleet),
-            *operations.routes(),
-            *prompt_cache.routes(self.fleet),
+            *status.routes(),
             *requests.routes(self.recent, of_nodes=self.settings.is_front),
-            *Loading(self.fleet, self.pipeline).routes(),
-            *history.routes(self.history, self.observer),
+            *AdminRoutes(self.fleet, self.pipeline, self.reload).routes(),
             *usage.routes(self.ledger, self.edge.access),
-            *backend_logs.routes(self.fleet),
             *ui.routes(self.edge.access),
         ]
         return [*routes, openapi.route(routes)]

@@ -14,11 +14,14 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field, replace
 
 import structlog
+from pydantic import SecretStr
 
 from gateway.accounts import unsent
-from gateway.accounts.book import Batch, Book, Row, Unavailable
+from gateway.accounts.book import Batch, Book, Row, Unavailable, default_folder
 from gateway.accounts.sharing import PATIENCE, Shared, Sharing
+from gateway.accounts.sqlite import SqliteBook
 from gateway.accounts.windows import Window, window_at
+from gateway.config.fields import StatePlace
 from gateway.config.units import Budget
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.observer import Record, Sink
@@ -210,3 +213,12 @@ class Ledger(Sink):
         self._fresh.clear()
         self._waiting.trim(now := time.time())
         return now
+
+
+def book_at(state: StatePlace | None) -> Book | None:
+    """The store for the config's `state`. Nothing is opened or connected to until it is first used."""
+    if isinstance(state, SecretStr):
+        from gateway.accounts.valkey import ValkeyBook  # its client is large, and one machine does without
+
+        return ValkeyBook(state.get_secret_value())
+    return None if state == "off" else SqliteBook(state or default_folder())

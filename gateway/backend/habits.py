@@ -1,51 +1,26 @@
-"""Learns a chat template's habits by rendering small histories through it, and looking for their texts.
+"""Finds out what a chat template can render, by giving it small histories and looking for their texts.
 
 A template may refuse a history, but it may also drop a message with a 200.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
 
 from gateway.core.habits import Habits
 from gateway.core.types import Json
 from gateway.dialects import thinking
 from gateway.dialects.chat import Chat
-from gateway.dialects.repairs import History, repaired
+from gateway.dialects.history_edits import HISTORY_EDITS, edited
+from gateway.dialects.history_edits.base import History, Probe
 from gateway.dialects.translation import tool_call
 
 Render = Callable[[Json], Awaitable[str]]  # a chat request's prompt; empty if it is refused
 
 
-class Situation(NamedTuple):
-    """Histories are spelt with a letter for each message. `_history` has the key."""
-
-    histories: tuple[str, ...]
-    repairs: tuple[str, ...]  # to try, the least intrusive first
-    in_place: bool = False  # whether a text that is rendered elsewhere counts as lost
-
-
-# A repair may lead to an earlier situation, as when a system message becomes a second user turn.
-_SITUATIONS = (
-    Situation(("UUAU",), ("users-merged",)),
-    Situation(("UAAU",), ("assistants-merged",)),
-    Situation(("SU",), ("system-as-user",)),
-    Situation(("SAU", "AU"), ("opening-user-turn",)),
-    Situation(("DU",), ("developer-as-system",)),
-    Situation(("SSU",), ("system-merged",)),
-    Situation(("SUSASUAUS",), ("late-system-as-user",), in_place=True),
-    Situation(("UCTAUCT",), ("calls-as-text",)),
-    Situation(("SUCT",), ("system-as-user",)),  # it may be rendered only with a user's turn that is last
-    Situation(("ULT",), ("short-tool-ids",)),
-    Situation(("UPTT",), ("calls-one-by-one",)),
-    Situation(("UXTAUXT",), ("text-before-calls", "text-a-turn-before-calls")),
-    Situation(("UCTUAU",), ("turn-after-results", "user-text-in-result")),
-    Situation(("SCT", "S"), ("missing-user-turn", "opening-user-turn")),
-    Situation(("STUATU",), ("stray-results-as-text",)),
-)
-_ALL_AT_ONCE = Situation(("DSAUUAASUSXTUPTTAULTATUS", "SCT", "S"), (), in_place=True)
+# A template that renders these is spared the probes up to that order.
+_ALL_AT_ONCE = Probe(18, "DSAUUAASUSXTUPTTAULTATUS SCT S", in_place=True)
 _ROLES = {"S": "system", "D": "developer", "U": "user", "A": "assistant"}
-_CALLS = {"C": 1, "X": 1, "L": 1, "P": 2}  # X has text beside its call, and L a long id
+_CALLS = {"C": 1, "X": 1, "L": 1, "P": 2}  # X has text beside its call, L a long id, and T is a result
 _HELLO: Json = {"messages": [{"role": "user", "content": "Hello"}]}
 
 
@@ -53,8 +28,8 @@ async def learn_habits(render: Render, template: str) -> Habits:
     takes_tools = _word(0) in await render(_HELLO | _tools({"type": "string"}))
     both = {"type": ["string", "null"]}
     plain, with_tools, with_lists, reasoning = await asyncio.gather(
-        _learn_repairs(render, {}),
-        _learn_repairs(render, _tools({"type": "string"}) if takes_tools else None),
+        _learn_edits(render, {}),
+        _learn_edits(render, _tools({"type": "string"}) if takes_tools else None),
         render(_HELLO | _tools(both, {"type": "array", "items": both})),
         _learn_reasoning(render),
     )
@@ -63,25 +38,24 @@ async def learn_habits(render: Render, template: str) -> Habits:
     )
 
 
-async def _learn_repairs(render: Render, fields: Json | None) -> frozenset[str]:
-    async def is_whole(situation: Situation, repairs: frozenset[str]) -> bool:
-        for letters in situation.histories:
+async def _learn_edits(render: Render, fields: Json | None) -> frozenset[str]:
+    async def is_whole(probe: Probe, edits: frozenset[str]) -> bool:
+        for letters in probe.histories.split():
             history, words = _history(letters)
-            prompt = await render({"messages": repaired(history, repairs)[0]} | (fields or {}))
+            prompt = await render({"messages": edited(history, edits)[0]} | (fields or {}))
             places = [prompt.find(word) for word in words]
             # Some templates keep the opening system message next to the last turn.
-            if -1 in places or (situation.in_place and places[1:] != sorted(places[1:])):
+            if -1 in places or (probe.in_place and places[1:] != sorted(places[1:])):
                 return False
         return True
 
     chosen = frozenset[str]()
-    if fields is None or await is_whole(_ALL_AT_ONCE, chosen):
+    if fields is None:
         return chosen
-    for situation in _SITUATIONS:
-        for more in ((), *((repair,) for repair in situation.repairs)):
-            if await is_whole(situation, chosen.union(more)):
-                chosen = chosen.union(more)
-                break
+    passed = _ALL_AT_ONCE.order if await is_whole(_ALL_AT_ONCE, chosen) else 0
+    for probe, name in sorted((probe, edit.name) for edit in HISTORY_EDITS for probe in edit.probes):
+        if probe.order > passed and not await is_whole(probe, chosen):
+            chosen |= {name} if await is_whole(probe, chosen | {name}) else set()
     return chosen
 
 
@@ -99,15 +73,14 @@ async def _learn_reasoning(render: Render) -> Json:
     for name in (thinking.SWITCH, "thinking"):
         if not switch and await with_argument(name, True) != await with_argument(name, False):
             switch = name
+    efforts = [each for each in Habits().efforts if await with_argument("reasoning_effort", each)]
     return {
         "continues_text": prompt.endswith(text),
         "continues_reasoning": thinks,
         "calls_after_text": _word(9) not in called or thought_end in called.partition(_word(9))[2],
         "thought_end": thought_end,
         "switch": switch,
-        "efforts": tuple(
-            [each for each in Habits().efforts if await with_argument("reasoning_effort", each)]
-        ),
+        "efforts": tuple(efforts),
     }
 
 
@@ -127,10 +100,8 @@ def _history(letters: str) -> tuple[History, list[str]]:
             call_id = unanswered.pop(0) if unanswered else "call99999"
             history.append({"role": "tool", "tool_call_id": call_id, "content": word()})
         else:
-            text, prefix = (
-                word() if letter == "X" else "",
-                "toolu_01-of_any_length" if letter == "L" else "call",
-            )
+            text = word() if letter == "X" else ""
+            prefix = "toolu_01-of_any_length" if letter == "L" else "call"
             unanswered = [f"{prefix}{len(history):04}{at}" for at in range(_CALLS[letter])]
             calls = [tool_call(each, _word(0), f'{{"a0": "{word()}"}}') for each in unanswered]
             history.append({"role": "assistant", "content": text, "tool_calls": calls})

@@ -9,7 +9,7 @@ import orjson
 
 from gateway.accounts import report
 from gateway.accounts.book import COUNTS, Unavailable
-from gateway.accounts.opening import book_at
+from gateway.accounts.ledger import book_at
 from gateway.accounts.sqlite import SqliteBook
 from gateway.cli.remote import KEY_VARIABLE, NoGateway, Remote
 from gateway.cli.tables import table

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Habits:
-    """The defaults are for a server that shows no template: it is taken to need no help."""
+    """What a chat template can render, and how it reasons. The defaults are for one that needs no help."""
 
     template: str = ""  # a digest of the template that these are about
-    repairs: frozenset[str] = frozenset()  # that a history needs, by their names in dialects/repairs.py
-    repairs_with_tools: frozenset[str] = frozenset()
+    edits: frozenset[str] = frozenset()  # that a history needs, by their names in dialects/history_edits
+    edits_with_tools: frozenset[str] = frozenset()
     takes_tools: bool = True
     takes_type_lists: bool = True  # in a tool's schema
     continues_text: bool = True  # from a prefill

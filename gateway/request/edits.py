@@ -14,7 +14,7 @@ from gateway.core.capabilities import Capabilities
 from gateway.core.edits import replaced, without
 from gateway.core.sender import Sender
 from gateway.core.types import Json
-from gateway.dialects import repairs, thinking, tool_schemas
+from gateway.dialects import history_edits, thinking, tool_schemas
 from gateway.dialects.base import Dialect, Generative, Reading, limit_left
 from gateway.request.stages import Admitted
 from gateway.wire.headers import header_list
@@ -75,7 +75,7 @@ def history(body: Json, given: Given) -> Json:
     """Changes what the template would refuse or lose."""
     if not given.dialect.templated:
         return body
-    messages, changes = repairs.repaired(body["messages"], _repairs(given))
+    messages, changes = history_edits.edited(body["messages"], _needed_edits(given))
     return body | {"messages": messages} if changes else body
 
 
@@ -138,15 +138,15 @@ def prepared_body(request: Admitted, reading: Reading, capabilities: Capabilitie
     body = reduce(lambda body, edit: edit(body, given), EDITS, reading.body)
     request.reply.headers.pop("X-Gateway-Adapted", None)
     if body.get("messages") is not reading.body.get("messages") and (
-        changes := repairs.repaired(reading.body["messages"], _repairs(given))[1]
+        changes := history_edits.edited(reading.body["messages"], _needed_edits(given))[1]
     ):
         request.reply.headers["X-Gateway-Adapted"] = header_list(changes)
     return body
 
 
-def _repairs(given: Given) -> frozenset[str]:
+def _needed_edits(given: Given) -> frozenset[str]:
     habits, body = given.capabilities.habits, given.reading.body
-    needed = habits.repairs_with_tools if body.get("tools") else habits.repairs
+    needed = habits.edits_with_tools if body.get("tools") else habits.edits
     if given.reading.media and not given.capabilities.vision:
         needed |= {"tool-images-as-notes"}
     if body["messages"][-1]["role"] != "assistant":

@@ -1,6 +1,7 @@
 """What the commands say of a file or a flag that would fail only at a load."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -14,8 +15,7 @@ def checked(tmp_path, capsys, model):
 
 
 def test_a_half_copied_model_is_a_fault(fetched, tmp_path, capsys):
-    with open(puppet_model("Hello")["source"], "rb") as file:
-        whole = file.read()
+    whole = Path(puppet_model("Hello")["source"]).read_bytes()
     for content, status in ((whole, 0), (whole[: len(whole) // 2], 1)):
         (tmp_path / "m.gguf").write_bytes(content)
         found, said = checked(tmp_path, capsys, {"source": "m.gguf"})

@@ -19,7 +19,7 @@ def page(node_page):
 
 
 def call(page, module, function, *arguments):
-    script = f"async (given) => (await import('./ui/{module}.js')).{function}(...given)"
+    script = f"async (given) => (await import('./ui/playground/{module}.js')).{function}(...given)"
     return page.evaluate(script, list(arguments))
 
 
@@ -67,7 +67,7 @@ def test_the_json_scanner_agrees_with_a_real_parser(page):
     collect()
     disagreements = page.evaluate(
         """async (texts) => {
-            const { scanJson } = await import("./ui/locate.js");
+            const { scanJson } = await import("./ui/playground/locate.js");
             const parses = (text) => { try { JSON.parse(text); return true; } catch { return false; } };
             return texts.filter((text) => parses(text) === Boolean(scanJson(text).problem));
         }""",

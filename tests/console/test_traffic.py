@@ -116,7 +116,9 @@ def test_tokens_per_second_are_true_while_every_slot_generates(browser, quiet):
 
 def test_a_duration_is_written_within_a_hundredth(admin_page):
     given = [0.1, 0.9994, 0.9996, 1.234, 59.94, 59.96, 89, 119.6, 136, 3599.4, 3599.6, 5400, 86000]
-    texts = admin_page.evaluate("async (all) => all.map((await import('./ui/format.js')).duration)", given)
+    texts = admin_page.evaluate(
+        "async (all) => all.map((await import('./ui/shared/format.js')).duration)", given
+    )
     assert [seconds_in(text) for text in texts] == pytest.approx(given, rel=0.01)
     assert texts[8] == "2 min 16 s"
 

@@ -1,5 +1,6 @@
 """A route, and one request to it as its handler sees it."""
 
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -12,6 +13,7 @@ from gateway.accounts.access import Caller
 from gateway.api.door.bodies import Bodies, Upload
 from gateway.api.door.stream import EventStream
 from gateway.config.settings import Settings
+from gateway.core.errors import invalid
 from gateway.core.sender import Sender
 from gateway.core.types import Json
 from gateway.dialects.base import Dialect, Send
@@ -55,12 +57,8 @@ class Call:
     async def read(self) -> bytes:
         """The body, whatever its Content-Type says: people use `curl -d`."""
         content, size = self.request.content, self.request.content.total_bytes
-        if (
-            content.is_eof()
-            and size <= SMALL
-            and size <= self.settings.limits.body
-            and not content.exception()
-        ):
+        is_small = size <= SMALL and size <= self.settings.limits.body
+        if is_small and content.is_eof() and not content.exception():
             return content.read_nowait()
         self.upload = Upload(self.bodies, self.request, self.sender.key, self.settings)
         return await self.upload.read()
@@ -71,6 +69,13 @@ class Call:
             return await decode_body(raw)
         async with self.upload.turn(raw):
             return await decode_body(raw)
+
+    def whole_number(self, name: str, default: int) -> int:
+        """From the query string."""
+        given = self.request.query.get(name) or str(default)
+        if not re.fullmatch(r"[0-9]{1,9}", given):
+            raise invalid(f"`{name}` must be a whole number", name)
+        return int(given)
 
     def request_for(
         self, dialect: Dialect, body: Json, send: Send | None = None, payload: bytes | None = None

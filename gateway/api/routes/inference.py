@@ -6,33 +6,27 @@ from aiohttp import web
 
 from gateway.api.door.call import Call, Gate, Route
 from gateway.core.errors import Code, GatewayError
+from gateway.dialects import lookups
 from gateway.dialects.base import Dialect, Generative
 from gateway.dialects.chat import Chat
 from gateway.dialects.completions import Completions, Infill, Native
 from gateway.dialects.framing import LLAMA
-from gateway.dialects.lookups import (
-    ApplyTemplate,
-    Detokenize,
-    GrammarCheck,
-    InputTokens,
-    Passthrough,
-    Tokenize,
-)
 from gateway.dialects.vectors import Embeddings, NativeEmbeddings, Rerank
 from gateway.pipeline import Pipeline
 
 DIALECTS: dict[Dialect, str] = {
     Chat(): "OpenAI chat completions",
     Completions(): "OpenAI text completions",
-    InputTokens(): "Count the tokens of a chat request, images included",
+    lookups.InputTokens(): "Count the tokens of a chat request, images included",
     Embeddings(): "OpenAI embeddings",
     Rerank(): "Rank documents against a query",
     Native(): "llama.cpp's completion",
     NativeEmbeddings(): "llama.cpp's embeddings",
     Infill(): "llama.cpp's fill in the middle",
-    Tokenize(): "Text to tokens",
-    Detokenize(): "Tokens to text",
-    ApplyTemplate(): "The prompt that a chat becomes",
+    lookups.Tokenize(): "Text to tokens",
+    lookups.Detokenize(): "Tokens to text",
+    lookups.ApplyTemplate(): "The prompt that a chat becomes",
+    lookups.GrammarCheck(): "Check a grammar or a schema, and test samples against it",
 }
 # These change a backend's state or touch its files. Each stays closed until its name is under `open`.
 _CLOSED = (
@@ -46,20 +40,11 @@ _CLOSED = (
 
 def routes(pipeline: Pipeline) -> list[Route]:
     found = [
-        Route(
-            "POST", dialect.path, partial(_forward, pipeline, dialect), summary, dialect.api, dialect.framing
-        )
-        for dialect, summary in DIALECTS.items()
+        Route("POST", each.path, partial(_forward, pipeline, each), summary, each.api, each.framing)
+        for each, summary in DIALECTS.items()
     ]
-    summary = "Check a grammar or a schema, and test samples against it"
-    found.append(
-        Route(
-            "POST", GrammarCheck.path, partial(_forward, pipeline, GrammarCheck()), summary, GrammarCheck.api
-        )
-    )
-    found.append(
-        Route("GET", "/props", partial(_pass, pipeline, None), "A backend's properties", "props", LLAMA)
-    )
+    props = partial(_pass, pipeline, None)
+    found.append(Route("GET", "/props", props, "A backend's properties", "props", LLAMA))
     for name, method, path, summary in _CLOSED:
         found.append(Route(method, path, partial(_pass, pipeline, name), summary, name, LLAMA, Gate.ADMIN))
     return found
@@ -79,6 +64,6 @@ async def _pass(pipeline: Pipeline, opening: str | None, call: Call) -> web.Stre
     if opening and opening not in call.settings.open:
         raise GatewayError(Code.FORBIDDEN, f"this route is closed; add `{opening}` to `open` in the config")
     query = {"action": request.query["action"]} if "action" in request.query else {}
-    dialect = Passthrough(call.observation.record.api, request.method, request.path, query)
+    dialect = lookups.Passthrough(call.observation.record.api, request.method, request.path, query)
     passed = call.request_for(dialect, {"model": request.query.get("model")}, payload=await call.read())
     return call.json(await pipeline.run(passed))

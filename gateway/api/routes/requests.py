@@ -7,7 +7,6 @@ from itertools import islice
 from aiohttp import web
 
 from gateway.api.door.call import Call, Gate, Route
-from gateway.api.door.query import whole_number
 from gateway.api.routes.nodes import ask_node
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import name_key
@@ -36,7 +35,7 @@ def routes(recent: Recent, of_nodes: bool) -> list[Route]:
 
 
 async def _list(recent: Recent, of_nodes: bool, call: Call) -> web.Response:
-    query, limit = call.request.query, min(whole_number(call, "limit", DEFAULT_LIMIT), MAX_LIMIT)
+    query, limit = call.request.query, min(call.whole_number("limit", DEFAULT_LIMIT), MAX_LIMIT)
     wanted = [(holds, query[name]) for name, holds in FILTERS.items() if query.get(name)]
     found = (each for each in _visible(recent, call) if all(holds(each, value) for holds, value in wanted))
     return call.json(

@@ -9,24 +9,17 @@ from gateway.accounts.access import Access
 from gateway.api.door.call import Call, Gate, Route
 from gateway.core.errors import Code, GatewayError
 
-_FOLDERS = [Path(__file__).with_name(name) for name in ("static", "uplot")]  # ours, and the chart library
+_FOLDER = Path(__file__).with_name("static")
 # Not `mimetypes`: it reads the machine's tables, and a browser runs no module of the wrong type.
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
-    "default-src 'none'",
-    "script-src 'self'",
-    "style-src 'self'",
-    "img-src 'self'",
-    "connect-src 'self'",
-    "base-uri 'none'",
-    "form-action 'none'",
-    "frame-ancestors 'none'",
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     # With no policy allowed, the browser itself refuses to turn a string into markup.
-    "require-trusted-types-for 'script'",
-    "trusted-types 'none'",
+    "require-trusted-types-for 'script'; trusted-types 'none'"
 )
 _HEADERS = {
-    "Content-Security-Policy": "; ".join(_POLICY),
+    "Content-Security-Policy": _POLICY,
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",
@@ -34,14 +27,14 @@ _HEADERS = {
 
 
 def routes(access: Access) -> list[Route]:
-    files = (path for folder in _FOLDERS for path in folder.iterdir() if path.suffix in _TYPES)
-    assets = {path.name: path.read_bytes() for path in files}
+    files = (path for path in _FOLDER.rglob("*") if path.suffix in _TYPES)
+    assets = {path.relative_to(_FOLDER).as_posix(): path.read_bytes() for path in files}
     page = assets.pop("index.html")
     return [
         Route("GET", "/ui", partial(_page, page), "The console", gate=Gate.OPEN),
         Route("GET", "/ui/", _to_page, "Redirects to the console", gate=Gate.OPEN),
         Route("GET", "/ui/access", partial(_access, access), "Whether a key is needed", gate=Gate.OPEN),
-        Route("GET", "/ui/{name}", partial(_asset, assets), "A file of the console", gate=Gate.OPEN),
+        Route("GET", "/ui/{name:.+}", partial(_asset, assets), "A file of the console", gate=Gate.OPEN),
     ]
 
 

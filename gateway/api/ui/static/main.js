@@ -1,21 +1,21 @@
 // Wires the console: polls the gateway, and hands each answer to the part that shows it.
 
-import { actions } from "./actions.js";
-import { requestJson, storedKey } from "./api.js";
-import { showDisk } from "./cache.js";
-import { byId } from "./dom.js";
-import { showEvents } from "./events.js";
-import { showHealth, showState } from "./health.js";
-import { keyForm } from "./key.js";
-import { logs } from "./logs.js";
-import { showMemory } from "./memory.js";
-import { showModels } from "./models.js";
-import { showNodes } from "./nodes.js";
-import { playground } from "./playground.js";
-import { isRefusal, poll } from "./poll.js";
-import { watchRequests } from "./requests.js";
-import { watchTraffic } from "./traffic.js";
-import { watchUsage } from "./usage.js";
+import { actions } from "./overview/actions.js";
+import { requestJson, storedKey } from "./shared/api.js";
+import { showDisk } from "./overview/cache.js";
+import { byId } from "./shared/dom.js";
+import { showEvents } from "./overview/events.js";
+import { showHealth, showState } from "./overview/health.js";
+import { keyForm } from "./shared/key.js";
+import { logs } from "./overview/logs.js";
+import { showMemory } from "./overview/memory.js";
+import { showModels } from "./overview/models.js";
+import { showNodes } from "./overview/nodes.js";
+import { playground } from "./playground/playground.js";
+import { isRefusal, poll } from "./shared/poll.js";
+import { watchRequests } from "./overview/requests.js";
+import { watchTraffic } from "./overview/traffic.js";
+import { watchUsage } from "./overview/usage.js";
 
 const main = document.querySelector("main");
 const key = keyForm(start);

@@ -1,8 +1,8 @@
 // A dialog with what a model's backends have written, the failed ones first.
 
-import { badge, byId, el, notice, onClick, patch } from "./dom.js";
-import { facts } from "./format.js";
-import { poll } from "./poll.js";
+import { badge, byId, el, notice, onClick, patch } from "../shared/dom.js";
+import { facts } from "../shared/format.js";
+import { poll } from "../shared/poll.js";
 
 const LINES = 200;
 

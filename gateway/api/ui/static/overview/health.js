@@ -1,8 +1,8 @@
 // The header, and the notices under it: how the gateway is, and how much of it this caller sees.
 
-import { storedKey } from "./api.js";
-import { badge, byId, el, notice, patch } from "./dom.js";
-import { count } from "./format.js";
+import { storedKey } from "../shared/api.js";
+import { badge, byId, el, notice, patch } from "../shared/dom.js";
+import { count } from "../shared/format.js";
 
 export function showHealth(status) {
   const { caller, config_error: fault, state_error: unsaved, models, engines } = status;

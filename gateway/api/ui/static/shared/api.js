@@ -1,7 +1,7 @@
 // Requests to the gateway, and the key that they carry.
 
 // This file is at <prefix>/ui/api.js, whatever prefix a proxy serves the gateway under.
-const ROOT = new URL("..", import.meta.url);
+const ROOT = new URL("../..", import.meta.url);
 
 /** A text that is kept in this tab only, apart from that of any other gateway on the same host. */
 export function stored(name) {

@@ -1,8 +1,8 @@
 // Shows what the gateway said of a constraint and its samples, with a caret under the offending character.
 
 import { placeOf } from "./constraint.js";
-import { el, notice } from "./dom.js";
-import { facts } from "./format.js";
+import { el, notice } from "../shared/dom.js";
+import { facts } from "../shared/format.js";
 import { characterAt, offsetOfPosition, scanJson } from "./locate.js";
 
 const REACH = 60; // characters shown on each side of the caret

@@ -1,7 +1,7 @@
 // A small chart under its readings. While the pointer is over any chart, all read the step under it.
 
-import { el, patch } from "./dom.js";
-import { duration } from "./format.js";
+import { el, patch } from "../shared/dom.js";
+import { duration } from "../shared/format.js";
 
 const HEIGHT = 104;
 const MINUTES = [1, 2, 5, 10, 15, 30].map((minutes) => minutes * 60);

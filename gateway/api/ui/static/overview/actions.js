@@ -1,7 +1,7 @@
 // What an admin can do: load, unload or restart a model, and reload the config.
 
-import { request } from "./api.js";
-import { byId, el, notice, onClick } from "./dom.js";
+import { request } from "../shared/api.js";
+import { byId, el, notice, onClick } from "../shared/dom.js";
 
 const TOAST_MS = 5000;
 const ACTIONS = {

@@ -1,9 +1,9 @@
 // Shows the models with their variants, replicas, slots and queues, and an admin's buttons.
 
-import { badge, byId, el, emptyRow, notice, patch } from "./dom.js";
-import { about, bytes, count, facts, percent, rate, rough, sum, whole, words } from "./format.js";
+import { badge, byId, el, emptyRow, notice, patch } from "../shared/dom.js";
+import { about, bytes, count, facts, percent, rate, rough, sum, whole, words } from "../shared/format.js";
 import { logButton } from "./logs.js";
-import { bar, gauge, pips, summary, toneOf, troubledFirst } from "./parts.js";
+import { bar, gauge, pips, summary, toneOf, troubledFirst } from "../shared/parts.js";
 
 export function showModels({ models, caller }, pending) {
   // A variant stands under its base, unless this key may not use that.

@@ -1,8 +1,8 @@
 // Shows a streamed chat completion: its reasoning, its text, its tool calls, and how it ended.
 
-import { ApiError, events } from "./api.js";
-import { badge, byId, el, notice, patch } from "./dom.js";
-import { count, duration, facts, rate } from "./format.js";
+import { ApiError, events } from "../shared/api.js";
+import { badge, byId, el, notice, patch } from "../shared/dom.js";
+import { count, duration, facts, rate } from "../shared/format.js";
 
 const FINISHED = ["stop", "tool_calls"];
 

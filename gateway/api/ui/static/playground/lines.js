@@ -1,6 +1,6 @@
 // Line numbers for a textarea. An unseen copy of the text lies under it, so that both wrap alike.
 
-import { byId, el } from "./dom.js";
+import { byId, el } from "../shared/dom.js";
 
 export function numberLines(text) {
   const copy = byId("lines");

@@ -1,6 +1,6 @@
 // A grammar, a schema or a list of tools from the editor: how it is sent, and where in it an error lies.
 
-import { ApiError } from "./api.js";
+import { ApiError } from "../shared/api.js";
 import { offsetOfLine, scanJson } from "./locate.js";
 
 const SCHEMA_FAULTS = ["invalid_schema", "unsatisfiable_schema", "unsupported_schema"];

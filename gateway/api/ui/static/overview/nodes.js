@@ -1,8 +1,8 @@
 // Shows a front's nodes.
 
-import { badge, byId, el, patch, showList } from "./dom.js";
-import { count, whole, words } from "./format.js";
-import { summary, toneOf, troubledFirst } from "./parts.js";
+import { badge, byId, el, patch, showList } from "../shared/dom.js";
+import { count, whole, words } from "../shared/format.js";
+import { summary, toneOf, troubledFirst } from "../shared/parts.js";
 
 export function showNodes({ nodes }) {
   const ready = nodes.filter((node) => node.state === "ready");

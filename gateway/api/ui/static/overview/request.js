@@ -1,8 +1,8 @@
 // One request: a line in the list, and under it, once opened, its error and where its time went.
 
-import { badge, el, notice } from "./dom.js";
-import { count, duration, facts, moment, percent, rate, rough, whole, words } from "./format.js";
-import { bar, swatch } from "./parts.js";
+import { badge, el, notice } from "../shared/dom.js";
+import { count, duration, facts, moment, percent, rate, rough, whole, words } from "../shared/format.js";
+import { bar, swatch } from "../shared/parts.js";
 
 export const STAGES = [
   { field: "prepare_seconds", label: "checks", tone: "idle", doing: "checking and preparing it" },

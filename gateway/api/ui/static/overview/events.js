@@ -1,7 +1,7 @@
 // Shows the latest refusals, crashes, failed loads and faulty configs, with their reasons.
 
-import { badge, byId, el, emptyRow, patch } from "./dom.js";
-import { facts, moment, words } from "./format.js";
+import { badge, byId, el, emptyRow, patch } from "../shared/dom.js";
+import { facts, moment, words } from "../shared/format.js";
 import { logButton } from "./logs.js";
 
 const OF_A_BACKEND = ["crash", "load_failure"];

@@ -2,9 +2,9 @@
 
 import { showReuse } from "./cache.js";
 import { chart } from "./chart.js";
-import { byId, el, notice, patch } from "./dom.js";
-import { duration, rate, rough } from "./format.js";
-import { poll } from "./poll.js";
+import { byId, el, notice, patch } from "../shared/dom.js";
+import { duration, rate, rough } from "../shared/format.js";
+import { poll } from "../shared/poll.js";
 
 const latency = (title, name) => ({
   title,

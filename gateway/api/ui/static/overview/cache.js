@@ -1,8 +1,8 @@
 // Shows how much of the prompts was not read again, and what the disk holds for that.
 
-import { byId, el, emptyRow, patch } from "./dom.js";
-import { bytes, duration, percent, rough } from "./format.js";
-import { bar } from "./parts.js";
+import { byId, el, emptyRow, patch } from "../shared/dom.js";
+import { bytes, duration, percent, rough } from "../shared/format.js";
+import { bar } from "../shared/parts.js";
 
 export function showReuse({ prompt_tokens: all, cached_tokens: cached, span }) {
   const detail = `${rough(cached)} of ${rough(all)} tokens, last ${duration(span)}`;

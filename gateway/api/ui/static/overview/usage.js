@@ -1,9 +1,9 @@
 // Shows each key's usage, and how much of its budget is gone.
 
-import { badge, byId, el, emptyRow, patch } from "./dom.js";
-import { about, count, facts, rough, sum } from "./format.js";
-import { bar, gauge } from "./parts.js";
-import { poll } from "./poll.js";
+import { badge, byId, el, emptyRow, patch } from "../shared/dom.js";
+import { about, count, facts, rough, sum } from "../shared/format.js";
+import { bar, gauge } from "../shared/parts.js";
+import { poll } from "../shared/poll.js";
 
 const NEARLY = 0.8;
 const PERIODS = { minute: "this minute", hour: "this hour", day: "today", month: "this month" };

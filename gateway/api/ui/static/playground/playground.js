@@ -1,11 +1,11 @@
 // The playground's two steps: check a constraint with its samples, and generate under it.
 
 import { clearAnswer, hasAnswer, showAnswer } from "./answer.js";
-import { request, requestJson } from "./api.js";
+import { request, requestJson } from "../shared/api.js";
 import { requestBody } from "./constraint.js";
-import { byId, el, notice, offer, patch } from "./dom.js";
+import { byId, el, notice, offer, patch } from "../shared/dom.js";
 import { editor } from "./editor.js";
-import { facts, whole } from "./format.js";
+import { facts, whole } from "../shared/format.js";
 import { failure, success } from "./verdict.js";
 
 export function playground() {

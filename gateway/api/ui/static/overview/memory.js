@@ -1,8 +1,8 @@
 // Shows each device's memory, by model.
 
-import { el, showList } from "./dom.js";
-import { bytes, facts, sum } from "./format.js";
-import { bar, swatch } from "./parts.js";
+import { el, showList } from "../shared/dom.js";
+import { bytes, facts, sum } from "../shared/format.js";
+import { bar, swatch } from "../shared/parts.js";
 
 const TONES = ["accent", "second", "third", "fourth", "fifth"];
 

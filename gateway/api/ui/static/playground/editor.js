@@ -1,6 +1,6 @@
 // The playground's fields: a constraint, its samples and a prompt. Each kind keeps its own draft.
 
-import { byId, el } from "./dom.js";
+import { byId, el } from "../shared/dom.js";
 import { forgetDrafts, loadDrafts, saveDrafts } from "./drafts.js";
 import { numberLines, showPlace } from "./lines.js";
 import { characterAt } from "./locate.js";

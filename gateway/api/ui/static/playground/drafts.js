@@ -1,6 +1,6 @@
 // What the playground's fields hold for each kind of constraint. It outlives a reload of the tab.
 
-import { stored } from "./api.js";
+import { stored } from "../shared/api.js";
 
 const VERSION = 1;
 const kept = stored(`drafts ${VERSION}`);

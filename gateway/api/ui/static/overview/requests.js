@@ -1,9 +1,9 @@
 // The list of recent requests, and its filters. It holds still while one of them is open.
 
-import { requestJson } from "./api.js";
-import { byId, emptyRow, offer, onClick, patch } from "./dom.js";
-import { swatch } from "./parts.js";
-import { poll } from "./poll.js";
+import { requestJson } from "../shared/api.js";
+import { byId, emptyRow, offer, onClick, patch } from "../shared/dom.js";
+import { swatch } from "../shared/parts.js";
+import { poll } from "../shared/poll.js";
 import { isVerdict, requestRow, STAGES } from "./request.js";
 
 const MOST = 50;

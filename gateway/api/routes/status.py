@@ -1,9 +1,9 @@
-"""The routes that the gateway answers itself: models, health, metrics, status and administration."""
+"""The routes that report on the gateway: its health, metrics, status, recent traffic and models."""
 
 import asyncio
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
@@ -13,16 +13,19 @@ from gateway.api.door.call import Call, Gate, Route
 from gateway.api.door.edge import Edge
 from gateway.api.door.visibility import FOR_ADMINS, visible_events, visible_metrics, visible_status
 from gateway.api.routes import listing
-from gateway.api.routes.history import sees_traffic
-from gateway.core.errors import Code, GatewayError, invalid
+from gateway.core.errors import Code, GatewayError
 from gateway.core.status import ModelStatus
 from gateway.core.types import Json
-from gateway.dialects.fields import required
 from gateway.dialects.ollama.listings import capabilities
 from gateway.fleet.base import Fleet, not_found
+from gateway.telemetry.history import SPAN, History
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.observer import Observer
+
+
+def sees_traffic(call: Call) -> bool:
+    return call.caller.keyed or call.caller.admin or "metrics" in call.settings.open
 
 
 def _total(metric: Collector) -> float:
@@ -31,31 +34,25 @@ def _total(metric: Collector) -> float:
 
 
 @dataclass(frozen=True)
-class Operations:
+class StatusRoutes:
     fleet: Fleet
     edge: Edge
     metrics: Metrics
     journal: Journal
     observer: Observer
-    reload: Callable[[], str | None]  # returns what is wrong with the config, if anything
+    history: History
     started: int = field(default_factory=lambda: int(time.time()))
 
     def routes(self) -> list[Route]:
+        public, keyed = partial(Route, "GET", gate=Gate.OPEN), partial(Route, "GET", gate=Gate.LOOK)
         return [
-            Route("GET", "/health", self._health, "The process lives", gate=Gate.OPEN),
-            Route(
-                "GET",
-                "/ready",
-                self._ready,
-                "Preloaded models are up, and no drain has begun",
-                gate=Gate.OPEN,
-            ),
-            Route("GET", "/metrics", self._metrics, "Prometheus metrics", gate=Gate.OPEN),
-            Route("GET", "/status", self._status, "Models, replicas, devices and queues", gate=Gate.LOOK),
-            Route("GET", "/v1/models", self._models, "The models that this key may use", gate=Gate.LOOK),
-            Route("GET", "/v1/models/{name:.+}", self._model, "One model", gate=Gate.LOOK),
-            Route("POST", "/admin/reload", self._reload, "Read the configuration again", gate=Gate.ADMIN),
-            Route("POST", "/admin/unload", self._unload, "Unload a model once it is idle", gate=Gate.ADMIN),
+            public("/health", self._health, "The process lives"),
+            public("/ready", self._ready, "Preloaded models are up, and no drain has begun"),
+            public("/metrics", self._metrics, "Prometheus metrics"),
+            keyed("/status", self._status, "Models, replicas, devices and queues"),
+            keyed("/history", self._history, "Requests, tokens and latencies of the last hour"),
+            keyed("/v1/models", self._models, "The models that this key may use"),
+            keyed("/v1/models/{name:.+}", self._model, "One model"),
         ]
 
     async def _health(self, call: Call) -> web.Response:
@@ -92,6 +89,13 @@ class Operations:
         fields["prompt_cache"] = self._disk_cache(call)
         return call.json(fields | {"draining": self.edge.draining, "events": events})
 
+    async def _history(self, call: Call) -> web.Response:
+        if not sees_traffic(call):
+            raise GatewayError(Code.FORBIDDEN, "/history needs a key, unless `metrics` is under `open`")
+        seconds = call.whole_number("seconds", SPAN)
+        self.observer.catch_up()
+        return call.json(self.history.report(seconds, (each.record for each in self.observer.generating)))
+
     def _disk_cache(self, call: Call) -> Json | None:
         if not (call.settings.prompt_cache and call.settings.prompt_cache.size and sees_traffic(call)):
             return None
@@ -113,18 +117,6 @@ class Operations:
         if model := listing.named(self.fleet, call, name):
             return call.json(self._describe(model))
         raise not_found(name, (model.name for model in listing.offered(self.fleet, call)))
-
-    async def _reload(self, call: Call) -> web.Response:
-        if problem := self.reload():
-            raise invalid(problem)
-        refused = await self.fleet.settled()
-        return call.json({"status": "reloaded"} | ({"refused": refused} if refused else {}))
-
-    async def _unload(self, call: Call) -> web.Response:
-        name = required(await call.read_json(), "model", str)
-        model = await listing.look_up(self.fleet, call, name)
-        await self.fleet.unload(model.name)
-        return call.json({"status": "unloaded", "model": model.name})
 
     def _describe(self, model: ModelStatus) -> Json:
         card = model.card

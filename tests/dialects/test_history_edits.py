@@ -1,0 +1,43 @@
+"""Whatever edits a template needs, no text is lost and the history that was given is not changed."""
+
+import copy
+import re
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gateway.backend.habits import learn_habits
+from gateway.dialects.chat import Chat
+from gateway.dialects.history_edits import HISTORY_EDITS, edited
+from gateway.dialects.history_edits.base import Probe, history_edit
+from tests.e2e.test_histories import history
+
+TURNS = st.lists(st.sampled_from([*"SDUAEL", "CT", "XT", "PTT", "CST"]), min_size=1, max_size=7)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(TURNS, st.sets(st.sampled_from([each.name for each in HISTORY_EDITS])))
+def test_every_text_is_kept_once(turns, names):
+    messages = Chat().read({"messages": history("".join(turns))}).body["messages"]
+    before = copy.deepcopy(messages)
+    after, changes = edited(messages, names)
+    words = [sorted(re.findall(r"alpaca\d+x", str(each))) for each in (before, after)]
+    assert messages == before and words[0] == words[1]
+    assert set(changes) <= names and bool(changes) == (after != before)
+
+
+async def test_a_new_edit_is_probed_for_once_it_is_listed():
+    @history_edit(Probe(19, "UUU"))
+    def turn_between(messages):
+        return [each for message in messages for each in (message, {"role": "assistant", "content": ""})]
+
+    async def render(body):
+        roles = "".join(each["role"][0] for each in body["messages"])
+        return "" if "uuu" in roles else str(body)
+
+    assert (await learn_habits(render, "")).edits == set()
+    HISTORY_EDITS.append(turn_between)
+    try:
+        assert (await learn_habits(render, "")).edits == {"turn-between"}
+    finally:
+        HISTORY_EDITS.pop()
