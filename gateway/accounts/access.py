@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from gateway.config.settings import ApiKey, Grant, Settings
 from gateway.core.bucket import Bucket
@@ -14,6 +15,7 @@ from gateway.core.model import name_key
 from gateway.core.names import Names
 from gateway.core.sender import ANONYMOUS
 
+_refused = partial(GatewayError, Code.INVALID_API_KEY)
 _PRIVATE_SUFFIXES = (".local", ".internal", ".svc")  # nobody outside can make these resolve to us
 
 
@@ -94,16 +96,12 @@ class Access:
             if secret and (caller := self._keys.get(_digest(secret))):
                 if caller.expires and time.time() > caller.expires:
                     ended = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(caller.expires))
-                    raise GatewayError(
-                        Code.INVALID_API_KEY, f"the API key `{caller.name}` expired at {ended}"
-                    )
+                    raise _refused(f"the API key `{caller.name}` expired at {ended}")
                 return caller
         # SDKs insist on some key, so a gateway with none ignores it. Otherwise a wrong key is an error.
         if self._stranger is None or (self._keys and any(offered)):
             problem = "the API key is not valid" if any(offered) else "an API key is required"
-            raise GatewayError(
-                Code.INVALID_API_KEY, f"{problem}; send it as `Authorization: Bearer` or `x-api-key`"
-            )
+            raise _refused(f"{problem}; send it as `Authorization: Bearer` or `x-api-key`")
         self.refuse_foreign_pages(headers)
         return self._stranger
 
@@ -129,12 +127,7 @@ class Access:
     def _is_our_name(self, name: str) -> bool:
         """A rebinding attack needs a public name that its owner points at this address."""
         allowed = self._settings.allowed_hosts
-        if (
-            name in ("127.0.0.1", "localhost")
-            or name.endswith(".localhost")
-            or name in allowed
-            or "*" in allowed
-        ):
+        if name in ("127.0.0.1", "localhost", *allowed) or name.endswith(".localhost") or "*" in allowed:
             return True
         if self._beyond_loopback and ("." not in name or name.endswith(_PRIVATE_SUFFIXES)):
             return True

@@ -5,12 +5,12 @@ known whether that was used. So only the last request to begin can overrun a bud
 """
 
 import asyncio
-import contextlib
 import math
 import time
 from contextvars import ContextVar
 
 from gateway.accounts.ledger import Allowance, Ledger
+from gateway.accounts.sharing import wait_for
 from gateway.config.units import Budget
 from gateway.core.errors import Code, GatewayError
 
@@ -54,8 +54,7 @@ class Claim:
             async with asyncio.timeout(patience), allowance.line:
                 while not await self._take(allowance, tokens):
                     allowance.freed.clear()
-                    with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(allowance.freed.wait(), LOOK_SECONDS)
+                    await wait_for(allowance.freed, LOOK_SECONDS)
                     await self.check()
         except TimeoutError:
             message = "this key's running requests may use the rest of its budget; lower their `max_tokens`"

@@ -18,7 +18,7 @@ from pydantic import SecretStr
 
 from gateway.accounts import unsent
 from gateway.accounts.book import Batch, Book, Row, Unavailable, default_folder
-from gateway.accounts.sharing import PATIENCE, Shared, Sharing
+from gateway.accounts.sharing import PATIENCE, Shared, Sharing, wait_for
 from gateway.accounts.sqlite import SqliteBook
 from gateway.accounts.windows import Window, window_at
 from gateway.config.fields import StatePlace
@@ -109,11 +109,8 @@ class Ledger(Sink):
     async def settle(self, patience: float = PATIENCE) -> None:
         """Waits until the book has all that was counted, and its meters have been read."""
         if self.book and not self.problem:
-            settled = self._settled
             self._due.set()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(patience):
-                    await settled.wait()
+            await wait_for(self._settled, patience)
 
     def once_settled(self, event: asyncio.Event) -> None:
         """Sets it after all that has been counted was sent to the book."""
@@ -166,9 +163,7 @@ class Ledger(Sink):
                 event.set()
             if last:
                 return
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(tick_at - time.monotonic()):
-                    await self._due.wait()
+            await wait_for(self._due, tick_at - time.monotonic())
 
     async def _try_to_settle(self, book: Book) -> None:
         try:

@@ -74,9 +74,7 @@ class Sharing:
 
     async def _keep(self, take: _Step, leave: _Step, ended: asyncio.Event) -> None:
         while not ended.is_set():
-            try:
-                await asyncio.wait_for(ended.wait(), SEAT_SECONDS / 3)
-            except TimeoutError:
+            if not await wait_for(ended, SEAT_SECONDS / 3):
                 async with _or_alone():
                     await take()
         with contextlib.suppress(Unavailable):
@@ -89,3 +87,11 @@ async def _or_alone() -> AsyncIterator[None]:
     with contextlib.suppress(Unavailable, TimeoutError):
         async with asyncio.timeout(PATIENCE):
             yield
+
+
+async def wait_for(event: asyncio.Event, seconds: float) -> bool:
+    """Whether it was set within that time."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()

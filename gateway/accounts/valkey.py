@@ -27,7 +27,7 @@ if tonumber(redis.call('GET', KEYS[1]) or 0) < tonumber(ARGV[1]) then
     redis.call('SET', KEYS[1], ARGV[1], 'EX', 2592000)
 end
 """
-# policy/bucket.py, on the server's clock.
+# core/bucket.py, on the server's clock.
 _TAKE = """
 local size, per_second, clock = tonumber(ARGV[1]), tonumber(ARGV[2]), redis.call('TIME')
 local now, kept = clock[1] + clock[2] / 1e6, redis.call('HMGET', KEYS[1], 'spent', 'at')
@@ -131,9 +131,8 @@ def _commands(batch: Batch) -> list[list[str]]:
     ]
     for (key, model, day), counts in batch.rows.items():
         for name, count in zip(COUNTS, counts, strict=True):
-            commands.append(
-                ("HINCRBY", f"{PREFIX}:usage:{day}", orjson.dumps([key, model, name]).decode(), count)
-            )
+            label = orjson.dumps([key, model, name]).decode()
+            commands.append(("HINCRBY", f"{PREFIX}:usage:{day}", label, count))
     for meter, tokens in batch.tokens.items():
         lifetime = meter[1].ends - int(time.time()) + GRACE
         commands += [("INCRBY", _meter(meter), tokens), ("EXPIRE", _meter(meter), lifetime)]

@@ -9,13 +9,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from statistics import median
 
-import orjson
 from pydantic import TypeAdapter
 
 from gateway.cli.remote import NoGateway, Remote
 from gateway.cli.serving.serve import private_gateway, private_settings
 from gateway.cli.status import memory
-from gateway.cli.tables import printable
+from gateway.cli.tables import indented_json, printable
 from gateway.config.load import ConfigError
 from gateway.config.settings import Settings
 from gateway.core.model import Kind, name_key
@@ -62,7 +61,7 @@ async def run(settings: Settings, names: list[str], as_json: bool) -> int:
         "speculation": model.speculation,
         "advice": speed_advice(model, engine, host_cores() if fleet.role == "node" else None),
     }
-    print(orjson.dumps(report, option=orjson.OPT_INDENT_2).decode() if as_json else render(report))
+    print(indented_json(report) if as_json else render(report))
     return 0
 
 
@@ -146,7 +145,9 @@ async def _gateway_for(settings: Settings, given: str | None) -> AsyncIterator[t
     name = name or min(models, key=lambda each: models[each].kind not in (Kind.CHAT, None))
     model = models[name].model_copy(update={"preload": False, "fallback": ()})
     key = secrets.token_hex()
-    alone = private_settings(settings, models={name: model}, api_keys=[{"key": key, "admin": True}])
+    alone = private_settings(
+        settings, models={name: model}, api_keys=[{"name": "bench", "key": key, "admin": True}]
+    )
     with progress_bars() as on_progress:
         async with private_gateway(alone, on_progress) as (_, url):
             yield Remote(url, key), name, False

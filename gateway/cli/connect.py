@@ -9,7 +9,6 @@ from gateway.cli.remote import KEY_VARIABLE, NoGateway, Remote
 from gateway.config.load import ConfigError
 from gateway.config.settings import Settings
 from gateway.core.model import Kind
-from gateway.core.types import Json
 from gateway.fleet.base import check_kind, not_found
 
 
@@ -36,7 +35,8 @@ async def _served(remote: Remote, name: str | None) -> Target:
     if name is None:
         listed = (await remote.ask("/v1/models"))["data"]
         chats = [each for each in listed if each["kind"] in (Kind.CHAT, None)]
-        name = _only([each["id"] for each in [*filter(_has_tools, chats)] or chats])
+        with_tools = [each for each in chats if "tools" in each["capabilities"]]
+        name = _only([each["id"] for each in with_tools or chats])
     path = f"/v1/models/{quote(name, safe='')}"
     model = await remote.ask(path)
     if not (model["context_length"] and model["kind"]) and not model["loaded"]:
@@ -46,17 +46,15 @@ async def _served(remote: Remote, name: str | None) -> Target:
     check_kind(model["id"], model["kind"] and Kind(model["kind"]), Kind.CHAT)
     if not model["context_length"]:  # a front hears of a load a moment later
         raise ConfigError(f"the gateway does not know the context of `{model['id']}` yet; run this again")
-    if not _has_tools(model):
+    if "tools" not in (can := model["capabilities"]):
         _remark(f"Warning: the chat template of `{model['id']}` takes no tools, which an agent needs.")
-    can = model.get("capabilities", ())
     context = int(model["context_length"])
     return Target(remote.url, model["id"], context, bool(remote.key), "vision" in can, "thinking" in can)
 
 
 def _configured(settings: Settings, remote: Remote, name: str | None) -> Target | None:
     """None unless the config says enough."""
-    stated = [each for each, model in settings.models.items() if model.context]
-    if not stated:
+    if not any(model.context for model in settings.models.values()):
         return None
     chats = [each for each, model in settings.models.items() if model.kind in (Kind.CHAT, None)]
     if not (found := settings.names.find(name or _only(chats))):
@@ -65,10 +63,6 @@ def _configured(settings: Settings, remote: Remote, name: str | None) -> Target 
     if not model.context:
         return None
     return Target(remote.url, found, model.context, bool(remote.key), bool(model.mmproj))
-
-
-def _has_tools(model: Json) -> bool:
-    return "tools" in model.get("capabilities", ["tools"])
 
 
 def _only(names: Sequence[str]) -> str:

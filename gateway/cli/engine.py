@@ -9,9 +9,7 @@ from collections.abc import Awaitable
 from contextlib import suppress
 from pathlib import Path
 
-import orjson
-
-from gateway.cli.tables import table
+from gateway.cli.tables import indented_json, table
 from gateway.config.settings import Settings
 from gateway.config.units import format_size
 from gateway.core.errors import GatewayError
@@ -146,5 +144,5 @@ def _listing(engines: Engines, as_json: bool) -> str:
         listed.append(about | {"server": str(folder / each.server)})
         rows.append((each.name, "yes" if used else "", each.origin, format_size(size)))
     if as_json:
-        return orjson.dumps({"engines": listed}, option=orjson.OPT_INDENT_2).decode()
+        return indented_json({"engines": listed})
     return table(("NAME", "DEFAULT", "FROM", "SIZE"), rows) if rows else "No engine is installed yet."

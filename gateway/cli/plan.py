@@ -5,10 +5,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-import orjson
-
 from gateway.cli.status import memory
-from gateway.cli.tables import table
+from gateway.cli.tables import indented_json, table
 from gateway.config.settings import Settings
 from gateway.config.units import format_size
 from gateway.core.errors import GatewayError
@@ -25,7 +23,7 @@ from gateway.placement.plan import Plan
 
 async def show(settings: Settings, names: Sequence[str], as_json: bool) -> int:
     report = await make_plan(settings, names)
-    print(orjson.dumps(report, option=orjson.OPT_INDENT_2).decode() if as_json else render(report))
+    print(indented_json(report) if as_json else render(report))
     return 0
 
 
@@ -121,14 +119,8 @@ def render(report: Json) -> str:
         placements = model.get("placements") or [model["memory"]]
         where = "; ".join(memory(shares, model.get("spilled")) for shares in placements)
         unknown = model["problem"] and not model["memory"]  # its files or its engine could not be had
-        return (
-            model["name"],
-            "yes" if model["fits"] else "unknown" if unknown else "no",
-            model["context"],
-            slots,
-            model.get("replicas"),
-            where,
-        )
+        fits = "yes" if model["fits"] else "unknown" if unknown else "no"
+        return model["name"], fits, model["context"], slots, model.get("replicas"), where
 
     devices = [(each["name"], format_size(each["usable"]), each["description"]) for each in report["devices"]]
     together = [f"Resident together: {', '.join(names)}" for names in report["together"]]

@@ -9,11 +9,8 @@ from gateway.library.store import Store
 
 async def pull(settings: Settings, names: list[str]) -> int:
     store = Store()
-    local = {
-        name: model
-        for name in map(settings.base_of, names or settings.models)
-        if (model := settings.models[name]).source
-    }
+    bases = map(settings.base_of, names or settings.models)
+    local = {name: model for name in bases if (model := settings.models[name]).source}
     with progress_bars() as on_progress:
         for choice in dict.fromkeys(map(settings.engine_of, local.values())):
             await store.engines.refresh(choice, on_progress)

@@ -12,6 +12,7 @@ from gateway.config.settings import Settings
 from gateway.core.types import Json
 
 KEY_VARIABLE = ENV_PREFIX + "KEY"
+_STRANGE_ANSWER = (ValueError, LookupError, TypeError, AttributeError)  # of some other server
 
 
 class NoGateway(ConfigError):
@@ -34,27 +35,15 @@ class Remote:
     async def ask(self, path: str, body: Json | None = None, seconds: float | None = 10) -> Json:
         """With a body, it is a POST."""
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        method, url, limit = "POST" if body else "GET", self.url + path, aiohttp.ClientTimeout(total=seconds)
         try:
-            async with aiohttp.request(
-                "POST" if body else "GET",
-                self.url + path,
-                json=body,
-                headers=headers,
-                timeout=aiohttp.ClientTimeout(total=seconds),
-            ) as response:
-                if response.status == 401:
+            async with aiohttp.request(method, url, json=body, headers=headers, timeout=limit) as got:
+                if got.status == 401:
                     raise ConfigError(f"{self.url} needs a valid key; set {KEY_VARIABLE} or pass --config")
-                answer: Json = await response.json()
-                if not response.ok:
+                answer: Json = await got.json()
+                if not got.ok:
                     fault = NoGateway if answer["error"].get("code") == 404 else ConfigError  # a llama-server
                     raise fault(f"{self.url}: {answer['error']['message']}")
                 return answer
-        except (
-            aiohttp.ClientError,
-            TimeoutError,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-        ) as error:
+        except (aiohttp.ClientError, TimeoutError, *_STRANGE_ANSWER) as error:
             raise NoGateway(f"no gateway answers at {self.url} ({error}); pass --url or --config") from None

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import orjson
+
 
 def printable(text: str) -> str:
     """It may quote a client, who must not write control characters to this terminal."""
@@ -13,3 +15,7 @@ def table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
     return "\n".join(lines) if rows else ""
+
+
+def indented_json(value: object) -> str:
+    return orjson.dumps(value, option=orjson.OPT_INDENT_2).decode()

@@ -5,14 +5,12 @@ import sys
 import time
 from urllib.parse import urlencode
 
-import orjson
-
 from gateway.accounts import report
 from gateway.accounts.book import COUNTS, Unavailable
 from gateway.accounts.ledger import book_at
 from gateway.accounts.sqlite import SqliteBook
 from gateway.cli.remote import KEY_VARIABLE, NoGateway, Remote
-from gateway.cli.tables import table
+from gateway.cli.tables import indented_json, table
 from gateway.config.load import ConfigError
 from gateway.config.settings import Settings
 from gateway.core.types import Json
@@ -27,7 +25,7 @@ async def show(settings: Settings, url: str | None, since: str | None, form: str
     if form == "csv":
         print(report.as_csv(answer["usage"]), end="")
     else:
-        print(orjson.dumps(answer, option=orjson.OPT_INDENT_2).decode() if form else render(answer))
+        print(indented_json(answer) if form else render(answer))
     return 0
 
 

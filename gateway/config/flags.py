@@ -26,7 +26,6 @@ PROJECTOR = ("-mm", "--mmproj", "-mmu", "--mmproj-url")
 TEMPLATE = ("--chat-template",)
 TEMPLATE_FILE = ("--chat-template-file",)
 NO_PROJECTOR = ("--no-mmproj", "--no-mmproj-auto")
-SEED = ("-s", "--seed")
 SHARED_KV = ("-kvu", "--kv-unified")
 FILES = (
     *("--chat-template-file", "--grammar-file", "-jf", "--json-schema-file", "--lora", "--control-vector"),

@@ -17,16 +17,8 @@ from gateway.core.types import Json
 
 STARTER = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 ENV_PREFIX = "LLAMA_GATEWAY_"
-ENV_KEYS = (
-    "host",
-    "port",
-    "log_level",
-    "llama_server",
-    "allow_keyless",
-    "cluster_secret",
-    "api_keys",
-    "state",
-)
+_ENV_ACCESS = ("allow_keyless", "cluster_secret", "api_keys")
+ENV_KEYS = ("host", "port", "log_level", "llama_server", *_ENV_ACCESS, "state")
 _PLAIN_WORDS = {
     "tuple_type": "write a list, like [a, b]",
     "dict_type": "write `key: value` entries here",

@@ -36,9 +36,9 @@ class Sender(NamedTuple):
             "X-Gateway-Seed": str(self.seed),
             "X-Gateway-Priority": str(self.priority),
         }
-        return (
-            headers if self.keep_alive is None else headers | {"X-Gateway-Keep-Alive": str(self.keep_alive)}
-        )
+        if self.keep_alive is not None:
+            headers["X-Gateway-Keep-Alive"] = str(self.keep_alive)
+        return headers
 
     def with_headers(self, headers: Mapping[str, str]) -> Self:
         """Raises ValueError if they are not a front's."""

@@ -143,10 +143,8 @@ class _History:
         arguments = conversation.whole_arguments(function.get("arguments") or "", self._allowance)
         if type(call.get("id")) is int:
             call = call | {"id": str(call["id"])}
-        return call | {
-            "type": call.get("type") or "function",
-            "function": function | {"arguments": arguments},
-        }
+        function = function | {"arguments": arguments}
+        return call | {"type": call.get("type") or "function", "function": function}
 
 
 def _media_urls(part: Json) -> Iterator[str]:

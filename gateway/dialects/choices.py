@@ -3,7 +3,7 @@
 import re
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from gateway.core.types import Json
 from gateway.core.usage import Usage
@@ -12,9 +12,7 @@ from gateway.dialects.base import Generative
 from gateway.wire import sse
 
 _NO_TIMINGS: Json = {}
-Report = tuple[
-    int, int | None, int, Json
-]  # prompt tokens, cached ones if it says, generated ones, and the event
+Report = tuple[int, int | None, int, Json]  # tokens of the prompt, cached (if told) and generated; the event
 
 
 class ChoiceStream(Generative):
@@ -94,7 +92,7 @@ class ChoiceStream(Generative):
         """The fields of a whole choice that its chunks add up to."""
 
 
-def summed(reports: list[Report], choices: int) -> Usage:
+def summed(reports: Sequence[Report], choices: int) -> Usage:
     """Each choice has a report, in which its prompt appears again. A node has merged them into one."""
     prompt = cached = generated = 0
     timings = _NO_TIMINGS

@@ -17,29 +17,28 @@ from gateway.dialects.fields import objects, optional, required
 from gateway.dialects.framing import LLAMA
 
 
-def _read(body: Json, prompt: Any, prefix: Any) -> Reading:
-    found, media = prompts.read_prompts(prompt, "prompt")
-    return Reading(
-        *read_raw_constraints(body),
-        found,
-        prompts.blocks(prefix),
-        prompts.token_ids(found),
-        media,
-        slots=len(found) * count_choices(body),
-    )
+class _RawPrompt(Generative):
+    """What the routes without a chat template share."""
+
+    def read(self, body: Json) -> Reading:
+        return self._read(body, body.get("prompt"), body.get("prompt"))
+
+    def continued(self, body: Json, text: str, reasoning: str = "") -> Json | None:
+        prompt = body.get("prompt") or ""
+        if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int):
+            prompt = prompt[0]
+        if isinstance(prompt, str):
+            return body | {"prompt": prompt + text}
+        is_tokens = isinstance(prompt, list) and any(isinstance(part, int) for part in prompt)
+        return body | {"prompt": [*prompt, text]} if is_tokens else None
+
+    def _read(self, body: Json, prompt: Any, prefix: Any) -> Reading:
+        found, media = prompts.read_prompts(prompt, "prompt")
+        parts, ids, slots = prompts.blocks(prefix), prompts.token_ids(found), len(found) * count_choices(body)
+        return Reading(*read_raw_constraints(body), found, parts, ids, media, slots=slots)
 
 
-def _continued(body: Json, text: str) -> Json | None:
-    prompt = body.get("prompt") or ""
-    if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int):
-        prompt = prompt[0]
-    if isinstance(prompt, str):
-        return body | {"prompt": prompt + text}
-    is_tokens = isinstance(prompt, list) and any(isinstance(part, int) for part in prompt)
-    return body | {"prompt": [*prompt, text]} if is_tokens else None
-
-
-class Completions(ChoiceStream):
+class Completions(_RawPrompt, ChoiceStream):
     api = "completions"
     path = "/v1/completions"
     object = "text_completion"
@@ -49,10 +48,7 @@ class Completions(ChoiceStream):
         for unsupported in ("echo", "suffix"):  # some builds ignore them in silence
             if body.get(unsupported):
                 raise invalid(f"llama-server does not support `{unsupported}` on this route", unsupported)
-        return _read(without(body, "echo", "suffix"), body.get("prompt"), body.get("prompt"))
-
-    def continued(self, body: Json, text: str, reasoning: str = "") -> Json | None:
-        return _continued(body, text)
+        return super().read(without(body, "echo", "suffix"))
 
     def pieces(self, event: Json) -> list[Piece]:
         choices = event.get("choices") or ()
@@ -64,21 +60,15 @@ class Completions(ChoiceStream):
         return {"text": "".join(chunk.get("text") or "" for chunk in chunks)}
 
 
-class Native(Generative):
+class Native(_RawPrompt):
     api = "native"
     path = "/completion"
     framing = LLAMA
     notable = re.compile(rb'"stop": ?true|error":|\[DONE\]|data: null')
 
-    def read(self, body: Json) -> Reading:
-        return _read(body, body.get("prompt"), body.get("prompt"))
-
     def for_backend(self, body: Json) -> Json:
         # `response_fields` could remove the very field that marks the end, so `ending` applies it.
         return without(body, "response_fields") | {"stream": True}
-
-    def continued(self, body: Json, text: str, reasoning: str = "") -> Json | None:
-        return _continued(body, text)
 
     def pieces(self, event: Json) -> list[Piece]:
         return [Piece(Channel.TEXT, event["content"], event.get("index", 0))] if event.get("content") else []
@@ -90,13 +80,8 @@ class Native(Generative):
         return {event.get("index", 0): event.get("stop_type") == "limit" for event in closing}
 
     def usage(self, closing: list[Json], choices: int = 1) -> Usage:
-        return summed(
-            [
-                (each.get("tokens_evaluated", 0), None, each.get("tokens_predicted", 0), each)
-                for each in closing
-            ],
-            choices,
-        )
+        reports = [(at.get("tokens_evaluated", 0), None, at.get("tokens_predicted", 0), at) for at in closing]
+        return summed(reports, choices)
 
     def generated(self, closing: list[Json]) -> dict[int, int]:
         return {event.get("index", 0): event.get("tokens_predicted", 0) for event in closing}
@@ -137,10 +122,9 @@ class Infill(Native):
         for key, side in sides.items():
             if not isinstance(side, str | list):
                 raise invalid(f"`{key}` is required, as a string", key)
-        reading = _read(body, optional(body, "prompt", str) or "", [body.get("input_extra"), *sides.values()])
-        return reading._replace(
-            token_ids={key: side for key, side in sides.items() if isinstance(side, list)}
-        )
+        prefix = [body.get("input_extra"), *sides.values()]
+        ids = {key: side for key, side in sides.items() if isinstance(side, list)}
+        return self._read(body, optional(body, "prompt", str) or "", prefix)._replace(token_ids=ids)
 
     def path_for(self, body: Json) -> str:
         return self.path if "input_prefix" in body else Native.path  # the gateway has built the prompt

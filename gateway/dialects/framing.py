@@ -6,6 +6,9 @@ from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.wire import sse
 
+# Anthropic's, where they differ from OpenAI's.
+_TYPES = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error", 504: "timeout_error"}
+
 
 class Framing:
     """OpenAI's shape, which is also the gateway's own."""
@@ -54,15 +57,8 @@ class AnthropicFraming(Framing):
 
     def _fields(self, error: GatewayError) -> Json:
         fields = super()._fields(error)
-        kinds = {
-            404: "not_found_error",
-            413: "request_too_large",
-            503: "overloaded_error",
-            504: "timeout_error",
-        }
-        return fields | {
-            "type": kinds.get(error.status, "api_error" if error.status >= 500 else fields["type"])
-        }
+        kind = _TYPES.get(error.status, "api_error" if error.status >= 500 else fields["type"])
+        return fields | {"type": kind}
 
 
 class OllamaFraming(Framing):
@@ -76,10 +72,5 @@ class OllamaFraming(Framing):
         return orjson.dumps(self.body(error) | {"status": error.status}, option=orjson.OPT_APPEND_NEWLINE)
 
 
-OPENAI, LLAMA, RESPONSES, ANTHROPIC, OLLAMA = (
-    Framing(),
-    LlamaFraming(),
-    ResponsesFraming(),
-    AnthropicFraming(),
-    OllamaFraming(),
-)
+OPENAI, LLAMA, RESPONSES = Framing(), LlamaFraming(), ResponsesFraming()
+ANTHROPIC, OLLAMA = AnthropicFraming(), OllamaFraming()

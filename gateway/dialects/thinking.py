@@ -1,5 +1,6 @@
 """Reasoning control: from what a chat request asks to what its template reads."""
 
+from gateway.core.edits import without
 from gateway.core.errors import invalid
 from gateway.core.habits import Habits
 from gateway.core.types import Json
@@ -34,8 +35,7 @@ def with_arguments(body: Json, habits: Habits) -> Json:
     nearest = [each for each in _EFFORTS.get(effort or "" if on else OFF, ()) if each in habits.efforts]
     if nearest and (on or not habits.switch):
         arguments["reasoning_effort"] = nearest[0]
-    kept = {key: value for key, value in body.items() if key != "reasoning_effort"}
-    return kept | {"chat_template_kwargs": arguments | given}
+    return without(body, "reasoning_effort") | {"chat_template_kwargs": arguments | given}
 
 
 def is_off(body: Json) -> bool:

@@ -52,10 +52,7 @@ class Reply(ABC):
 
     def relay(self, events: bytes) -> bytes:
         """Takes whole events and gives whole events."""
-        try:
-            decoded = sse.decode_all(events.removesuffix(sse.DONE))
-        except ValueError:
-            raise GatewayError(Code.BACKEND_FAILED, "the backend sent a broken event") from None
+        decoded = decoded_events(events.removesuffix(sse.DONE))
         said = [each for event in decoded for each in self._take(event)]
         return b"".join([sse.encode(each, each["type"]) for each in said])
 
@@ -108,6 +105,13 @@ class Translation(NamedTuple):
     names: Mapping[str, str]  # what the client calls its fields
     dropped: list[str]
     reply: Reply
+
+
+def decoded_events(events: bytes) -> list[Json]:
+    try:
+        return sse.decode_all(events)
+    except ValueError:
+        raise GatewayError(Code.BACKEND_FAILED, "the backend sent a broken event") from None
 
 
 def renamed(error: GatewayError, names: Mapping[str, str]) -> GatewayError:

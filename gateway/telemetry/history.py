@@ -95,6 +95,5 @@ class History(Sink):
     def _latencies(self, since: float, more_first_tokens: Iterable[float | None] = ()) -> Json:
         timings = list(takewhile(lambda timing: timing[0] >= since, reversed(self._timings)))
         first_tokens = [*(first_token for _, first_token, _ in timings), *more_first_tokens]
-        return percentiles("first_token", first_tokens) | percentiles(
-            "duration", (each[2] for each in timings)
-        )
+        durations = (duration for _, _, duration in timings)
+        return percentiles("first_token", first_tokens) | percentiles("duration", durations)

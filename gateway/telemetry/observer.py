@@ -95,11 +95,8 @@ class Sink:
 class Observer:
     def __init__(self, sinks: Sequence[Sink]) -> None:
         def takers(event: str) -> list[Callable[..., None]]:
-            return [
-                getattr(each, event)
-                for each in sinks
-                if getattr(type(each), event) is not getattr(Sink, event)
-            ]
+            overriding = (each for each in sinks if getattr(type(each), event) is not getattr(Sink, event))
+            return [getattr(each, event) for each in overriding]
 
         self.sinks = sinks
         self.on_start, self.on_tokens, self.on_end = takers("on_start"), takers("on_tokens"), takers("on_end")

@@ -53,6 +53,7 @@ class LogSink(Sink):
 class MetricsSink(Sink):
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
+        self._by_reason = {"retry": metrics.retries, "resume": metrics.resumes, "pause": metrics.pauses}
 
     def on_tokens(self, record: Record, prompt: int, cached: int, generated: int) -> None:
         metrics, labels = self._metrics, (record.model, record.account)
@@ -61,14 +62,10 @@ class MetricsSink(Sink):
         metrics.generated_tokens[labels] += generated
 
     def on_incident(self, record: Record, incident: Incident) -> None:
-        if incident.kind == "retry":
-            self._metrics.retries.labels(record.model, incident.reason).inc()
-        elif incident.kind == "resume":
-            self._metrics.resumes.labels(record.model, incident.reason).inc()
+        if counter := self._by_reason.get(incident.kind):
+            counter.labels(record.model, incident.reason).inc()
         elif incident.kind == "fallback":
             self._metrics.fallbacks.labels(incident.detail, incident.reason).inc()
-        elif incident.kind == "pause":
-            self._metrics.pauses.labels(record.model, incident.reason).inc()
         elif incident.kind == "quarantine":
             self._metrics.quarantines.labels(record.model).inc()
 
@@ -96,11 +93,8 @@ class JournalSink(Sink):
             return
         if record.api == "grammar" and error.status in (400, 422):
             return  # it is the verdict that a check asked for
+        note = self._journal.note
         if record.account:
-            self._journal.note(
-                "refusal", record.model, error.code, message_of(error), record.key, record.identity
-            )
+            note("refusal", record.model, error.code, message_of(error), record.key, record.identity)
         elif error.status in (401, 403):
-            self._journal.note(
-                "refusal", "", error.code, f"{record.route} from {record.client}: {error.message}"
-            )
+            note("refusal", "", error.code, f"{record.route} from {record.client}: {error.message}")

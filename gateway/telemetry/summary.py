@@ -9,6 +9,7 @@ from gateway.core.types import Json
 from gateway.telemetry.observer import CLIENT_CLOSED, OK, RUNNING, Record
 
 MAX_MESSAGE = 4000
+_USAGE_FIELDS = ("prompt_tokens", "cached_tokens", "generated_tokens")
 _STATUS = {OK: 200, CLIENT_CLOSED: 499}  # the second as in nginx's log
 # The words after which a message, ours or llama-server's, goes on to quote the conversation.
 _QUOTES = re.compile(
@@ -74,11 +75,6 @@ def describe(record: Record) -> Json:
         "attempts": record.attempts,
         "incidents": [incident._asdict() for incident in record.incidents],
         "replica": record.replica,
-        "usage": usage
-        and {
-            "prompt_tokens": usage.prompt,
-            "cached_tokens": usage.cached,
-            "generated_tokens": usage.generated,
-        },
+        "usage": usage and dict(zip(_USAGE_FIELDS, usage, strict=False)),
         "cache": record.cache._asdict(),
     }

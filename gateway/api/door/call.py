@@ -22,6 +22,8 @@ from gateway.request.stages import Reply, Request
 from gateway.telemetry.observer import Observation
 from gateway.wire.json import SMALL, decode_body
 
+Handler = Callable[["Call"], Awaitable[web.StreamResponse]]
+
 
 class Gate(Enum):
     OPEN = auto()  # needs no key
@@ -34,7 +36,7 @@ class Gate(Enum):
 class Route:
     method: str
     path: str
-    handler: Callable[["Call"], Awaitable[web.StreamResponse]]
+    handler: Handler
     summary: str
     api: str = "gateway"  # the label in logs and metrics
     framing: Framing = OPENAI

@@ -145,13 +145,8 @@ class Edge:
         if route.gate is Gate.OPEN:
             return await self._run(route, call)
         caller = call.caller = self.access.identify(call.request.headers)
-        call.sender = Sender(
-            caller.name,
-            random.getrandbits(31),
-            None,
-            _PRIORITIES[caller.grant.priority],
-            identity=caller.identity,
-        )
+        seed, priority = random.getrandbits(31), _PRIORITIES[caller.grant.priority]
+        call.sender = Sender(caller.name, seed, None, priority, identity=caller.identity)
         if caller.front:
             _speak_for_client(call)
         call.observation.identified(call.sender.key, caller.name, caller.identity)
@@ -225,9 +220,8 @@ class Edge:
             if request.method == "OPTIONS" and "Access-Control-Allow-Origin" in call.headers:
                 asked = request.headers.get("Access-Control-Request-Headers", "")
                 allowed = {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Allow-Headers": asked}
-                return web.Response(
-                    status=204, headers=call.headers | allowed | {"Access-Control-Max-Age": "600"}
-                )
+                allowed["Access-Control-Max-Age"] = "600"
+                return web.Response(status=204, headers=call.headers | allowed)
             if not here:
                 raise GatewayError(Code.ROUTE_NOT_FOUND, "no such route; /openapi.json lists them")
             call.headers["Allow"] = methods

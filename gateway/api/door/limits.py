@@ -9,11 +9,8 @@ from gateway.accounts.ledger import Ledger
 from gateway.config.units import Budget, Rate
 from gateway.core.errors import Code, GatewayError
 
-HEADERS = [
-    f"X-RateLimit-{part}-{unit}"
-    for unit in ("Tokens", "Requests")
-    for part in ("Limit", "Remaining", "Reset")
-]
+_PARTS = ("Limit", "Remaining", "Reset")
+HEADERS = [f"X-RateLimit-{part}-{unit}" for unit in ("Tokens", "Requests") for part in _PARTS]
 
 
 async def hold_to_budget(ledger: Ledger, caller: Caller, budget: Budget, headers: dict[str, str]) -> None:

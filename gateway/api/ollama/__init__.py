@@ -1,11 +1,13 @@
 """Ollama's API. Requests are translated, and then take the same pipeline as any other."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from aiohttp import web
 
-from gateway.api.door.call import Call, Gate, Route
+from gateway.api.door.call import Call, Gate, Handler, Route
 from gateway.api.ollama import embeddings, generation
+from gateway.api.ollama.call import OllamaCall
 from gateway.api.ollama.models import Models
 from gateway.core.errors import Code, GatewayError
 from gateway.dialects.framing import OLLAMA
@@ -25,9 +27,16 @@ _NOT_OFFERED = (
 
 
 def routes(pipeline: Pipeline, fleet: Fleet) -> list[Route]:
+    def reading(handler: Callable[[OllamaCall], Awaitable[web.StreamResponse]]) -> Handler:
+        async def handle(call: Call) -> web.StreamResponse:
+            return await handler(OllamaCall(pipeline, fleet, call, await call.read_json()))
+
+        return handle
+
     models, route = Models(fleet), partial(Route, api="ollama", framing=OLLAMA)
-    chat, generate = (partial(each, pipeline, fleet) for each in (generation.chat, generation.generate))
-    embed, embed_one = (partial(each, pipeline, fleet) for each in (embeddings.embed, embeddings.embed_one))
+    chat, generate = reading(generation.chat), reading(generation.generate)
+    embed, embed_one = reading(embeddings.embed), reading(embeddings.embed_one)
+    reads, release = ("GET", "HEAD"), "The release of Ollama whose API this is"
     return [
         route("POST", "/api/chat", chat, "Ollama's chat", api="ollama_chat"),
         route("POST", "/api/generate", generate, "Ollama's completion", api="ollama_generate"),
@@ -37,14 +46,8 @@ def routes(pipeline: Pipeline, fleet: Fleet) -> list[Route]:
         route("GET", "/api/ps", models.ps, "Those of them that are loaded", gate=Gate.LOOK),
         route("POST", "/api/show", models.show, "One model's details", gate=Gate.LOOK),
         route("POST", "/api/pull", models.pull, "Download a model", gate=Gate.ADMIN),
-        *(
-            route(method, path, handler, summary, gate=Gate.OPEN)
-            for method in ("GET", "HEAD")
-            for path, handler, summary in (
-                ("/", _heartbeat, "What Ollama's clients ask first"),
-                ("/api/version", _version, "The release of Ollama whose API this is"),
-            )
-        ),
+        *(route(each, "/", _heartbeat, "What Ollama's clients ask first", gate=Gate.OPEN) for each in reads),
+        *(route(each, "/api/version", _version, release, gate=Gate.OPEN) for each in reads),
         *(
             route(method, path, partial(_refuse, advice), f"Not offered; {advice}", gate=Gate.LOOK)
             for method, path, advice in _NOT_OFFERED

@@ -2,8 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import replace
 
 import orjson
 
@@ -20,31 +19,16 @@ from gateway.dialects.lookups import Tokenize
 from gateway.dialects.ollama import replies, requests
 from gateway.fleet.base import Fleet, Model
 from gateway.pipeline import ANSWERED_BY, Pipeline
-from gateway.telemetry.observer import Record
 
 
-@dataclass(slots=True)
 class OllamaCall:
-    pipeline: Pipeline
-    fleet: Fleet
-    call: Call
-    request: Json
-    keep_alive: float | None
-    pinned: bool = False
-
-    @classmethod
-    async def read(cls, pipeline: Pipeline, fleet: Fleet, call: Call) -> Self:
-        request = await call.read_json()
-        asked = request.get("keep_alive")
+    def __init__(self, pipeline: Pipeline, fleet: Fleet, call: Call, request: Json) -> None:
+        self.pipeline, self.fleet, self.call, self.request = pipeline, fleet, call, request
+        self.record, self.pinned, asked = call.observation.record, False, request.get("keep_alive")
         try:
-            keep_alive = None if asked is None or asked == "" else parse_lifetime(asked)
+            self.keep_alive = None if asked is None or asked == "" else parse_lifetime(asked)
         except ValueError as error:
             raise invalid(f"`keep_alive` is not valid; {error}", "keep_alive") from None
-        return cls(pipeline, fleet, call, request, keep_alive)
-
-    @property
-    def record(self) -> Record:
-        return self.call.observation.record
 
     async def resolve(self, kind: Kind | None) -> str:
         """For a request without input. Returns the model's name as the client wrote it."""

@@ -2,7 +2,6 @@
 
 from aiohttp import web
 
-from gateway.api.door.call import Call
 from gateway.api.ollama.call import OllamaCall
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.model import Kind
@@ -12,31 +11,27 @@ from gateway.dialects.base import SPECIAL_TOKENS
 from gateway.dialects.fields import optional
 from gateway.dialects.ollama import vectors
 from gateway.dialects.vectors import Embeddings
-from gateway.fleet.base import Fleet
-from gateway.pipeline import Pipeline
 
 CHARACTERS_PER_TOKEN = 8  # a first guess at how much of a text fills the context
 MAX_CHARACTERS = 2**20  # of a text that is to be cut, no more is read
 
 
-async def embed(pipeline: Pipeline, fleet: Fleet, call: Call) -> web.Response:
-    ollama = await OllamaCall.read(pipeline, fleet, call)
+async def embed(ollama: OllamaCall) -> web.Response:
     request = ollama.request
     texts, truncate = vectors.inputs(request), optional(request, "truncate", bool) is not False
     if (dimensions := optional(request, "dimensions", int) or 0) < 0:
         raise invalid("`dimensions` must not be negative", "dimensions")
     found = [vectors.unit(each, dimensions) for each in await _vectors(ollama, texts, truncate, {}, {})]
     counts = {"prompt_eval_count": (ollama.record.usage or Usage()).prompt} | ollama.durations()
-    return call.json({"model": ollama.answered_by, "embeddings": found} | counts)
+    return ollama.call.json({"model": ollama.answered_by, "embeddings": found} | counts)
 
 
-async def embed_one(pipeline: Pipeline, fleet: Fleet, call: Call) -> web.Response:
+async def embed_one(ollama: OllamaCall) -> web.Response:
     """As in Ollama, this route neither cuts its input nor normalizes its vector."""
-    ollama = await OllamaCall.read(pipeline, fleet, call)
     prompt = optional(ollama.request, "prompt", str)
     texts = [prompt] if prompt else []
     found = await _vectors(ollama, texts, False, {"embd_normalize": -1}, {"input[0]": "prompt"})
-    return call.json({"embedding": found[0] if found else []})
+    return ollama.call.json({"embedding": found[0] if found else []})
 
 
 async def _vectors(

@@ -4,25 +4,20 @@ from functools import cache
 
 from aiohttp import web
 
-from gateway.api.door.call import Call
 from gateway.api.ollama.call import OllamaCall
 from gateway.core.usage import Usage
 from gateway.dialects.fields import objects, optional
 from gateway.dialects.ollama import requests
 from gateway.dialects.ollama.replies import OllamaReply, line
-from gateway.fleet.base import Fleet
-from gateway.pipeline import Pipeline
 
 
-async def chat(pipeline: Pipeline, fleet: Fleet, call: Call) -> web.StreamResponse:
-    ollama = await OllamaCall.read(pipeline, fleet, call)
+async def chat(ollama: OllamaCall) -> web.StreamResponse:
     if not objects(ollama.request, "messages"):
         return await _load_or_unload(ollama, chat=True)
     return await _answer(ollama, requests.chat(ollama.request), chat=True)
 
 
-async def generate(pipeline: Pipeline, fleet: Fleet, call: Call) -> web.StreamResponse:
-    ollama = await OllamaCall.read(pipeline, fleet, call)
+async def generate(ollama: OllamaCall) -> web.StreamResponse:
     request = ollama.request
     if not (optional(request, "prompt", str) or request.get("suffix") or request.get("images")):
         return await _load_or_unload(ollama, chat=False)
@@ -36,18 +31,16 @@ async def _load_or_unload(ollama: OllamaCall, chat: bool) -> web.Response:
 
 
 async def _answer(ollama: OllamaCall, translation: requests.Restated, chat: bool) -> web.StreamResponse:
-    call, body = ollama.call, translation.body
+    call, body, names = ollama.call, translation.body, translation.names
 
     @cache  # which model answers is known only once it does
     def reply() -> OllamaReply:
         return OllamaReply(ollama.answered_by, chat, translation.top_logprobs, "grammar" in body)
 
     if not body["stream"]:
-        response = await ollama.run(translation.dialect, body, translation.names)
+        response = await ollama.run(translation.dialect, body, names)
         return call.json(line(reply().whole(response, ollama.record.usage or Usage(), ollama.durations())))
     stream = call.open_stream()
-    await ollama.run(
-        translation.dialect, body, translation.names, lambda said: reply().relay(stream.send, said)
-    )
+    await ollama.run(translation.dialect, body, names, lambda said: reply().relay(stream.send, said))
     stream.send(reply().ending(ollama.record.usage or Usage(), ollama.durations()))
     return await stream.finish()

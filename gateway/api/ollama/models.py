@@ -27,12 +27,8 @@ class Models:
         return call.json(line({"models": tags}))
 
     async def ps(self, call: Call) -> web.Response:
-        now = datetime.now(UTC)
-        loaded = [
-            listings.process(model, now, HOST)
-            for model in offered(self.fleet, call)
-            if model.loaded and not model.base
-        ]
+        now, models = datetime.now(UTC), offered(self.fleet, call)
+        loaded = [listings.process(each, now, HOST) for each in models if each.loaded and not each.base]
         return call.json(line({"models": loaded}))
 
     async def show(self, call: Call) -> web.Response:

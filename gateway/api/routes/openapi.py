@@ -20,13 +20,8 @@ _DESCRIPTION = (
     "lists the main fields; those of the original API and llama-server's sampler settings pass too. "
     "Keys are needed once the config sets any."
 )
-_MEDIA_TYPES = {
-    "/": "text/plain",
-    "/metrics": "text/plain",
-    "/ui": "text/html",
-    "/ui/": "text/html",
-    "/ui/{name}": "*/*",
-}
+_MEDIA_TYPES = {"/": "text/plain", "/metrics": "text/plain", "/ui/{name}": "*/*"}
+_MEDIA_TYPES |= {"/ui": "text/html", "/ui/": "text/html"}
 
 
 def route(routes: Sequence[Route]) -> Route:

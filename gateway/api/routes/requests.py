@@ -38,9 +38,8 @@ async def _list(recent: Recent, of_nodes: bool, call: Call) -> web.Response:
     query, limit = call.request.query, min(call.whole_number("limit", DEFAULT_LIMIT), MAX_LIMIT)
     wanted = [(holds, query[name]) for name, holds in FILTERS.items() if query.get(name)]
     found = (each for each in _visible(recent, call) if all(holds(each, value) for holds, value in wanted))
-    return call.json(
-        {"requests": [_shown(describe(record), call, of_nodes) for record in islice(found, limit)]}
-    )
+    shown = [_shown(describe(record), call, of_nodes) for record in islice(found, limit)]
+    return call.json({"requests": shown})
 
 
 async def _one(recent: Recent, of_nodes: bool, call: Call) -> web.Response:

@@ -11,6 +11,7 @@ from gateway.accounts.access import Access
 from gateway.accounts.book import Unavailable
 from gateway.accounts.ledger import Ledger
 from gateway.api.door.call import Call, Gate, Route
+from gateway.api.door.visibility import FOR_ADMINS
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.model import name_key
 from gateway.request.leasing import metering
@@ -47,7 +48,7 @@ async def _usage(ledger: Ledger, access: Access, call: Call) -> web.Response:
     try:
         rows = await ledger.rows(since, key)
     except Unavailable as error:
-        why = str(error) if caller.admin else "an admin can see why"
+        why = str(error) if caller.admin else FOR_ADMINS
         raise GatewayError(Code.USAGE_UNAVAILABLE, f"usage cannot be read: {why}") from None
     usage = report.listed(row for row in rows if not model or name_key(row.model) == name_key(model))
     if form == "csv":

@@ -141,11 +141,9 @@ async def _greet(gateway: Gateway, url: str) -> None:
 
 
 def _curl_line(url: str, model: ModelStatus, settings: Settings) -> str:
+    hello = {"role": "user", "content": "Hello!"}
     examples: dict[Kind, tuple[str, Json]] = {
-        Kind.CHAT: (
-            "chat/completions",
-            {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64},
-        ),
+        Kind.CHAT: ("chat/completions", {"messages": [hello], "max_tokens": 64}),
         Kind.EMBEDDING: ("embeddings", {"input": "Hello!"}),
         Kind.RERANK: ("rerank", {"query": "llama", "documents": ["a camelid", "a teapot"]}),
     }

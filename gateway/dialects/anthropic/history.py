@@ -62,15 +62,17 @@ def _message(message: Json, param: str) -> list[Json]:
 def _result(block: Json, param: str) -> Json:
     content = block.get("content")
     if not isinstance(content, str):
-        inner = objects(block, "content", f"{param}.content")
-        content = [part for each in inner for part in _parts(each, f"{param}.content[]", from_tool=True)]
+        content = _inner_parts(block, param, from_tool=True)
     if block.get("is_error") is True:  # for which a chat has no field
-        content = [
-            text_part("[The tool failed.]"),
-            *([text_part(content)] if isinstance(content, str) else content),
-        ]
+        parts = [text_part(content)] if isinstance(content, str) else content
+        content = [text_part("[The tool failed.]"), *parts]
     call_id = optional(block, "tool_use_id", str, f"{param}.tool_use_id") or ""
     return {"role": "tool", "tool_call_id": call_id, "content": content}
+
+
+def _inner_parts(block: Json, param: str, from_tool: bool) -> list[Json]:
+    inner = objects(block, "content", f"{param}.content")
+    return [part for each in inner for part in _parts(each, f"{param}.content[]", from_tool)]
 
 
 def _parts(block: Json, param: str, from_tool: bool = False) -> list[Json]:
@@ -83,11 +85,7 @@ def _parts(block: Json, param: str, from_tool: bool = False) -> list[Json]:
         return [text_part(now_callable(name))]
     if kind == "search_result":
         about = [str(block[key]) for key in ("title", "source") if block.get(key)]
-        inner = objects(block, "content", f"{param}.content")
-        return [
-            *map(text_part, about),
-            *(part for each in inner for part in _parts(each, f"{param}.content[]")),
-        ]
+        return [*map(text_part, about), *_inner_parts(block, param, from_tool=False)]
     if kind not in ("image", "document"):
         return []
     source = optional(block, "source", dict, f"{param}.source") or {}

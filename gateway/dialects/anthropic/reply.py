@@ -50,10 +50,8 @@ class MessageReply(Reply):
         """What must come before the next block, or before the end."""
         if self._index < 0:
             message = self._message()
-            yield {
-                "type": "message_start",
-                "message": message | {"usage": message["usage"] | {"output_tokens": 0}},
-            }
+            message["usage"]["output_tokens"] = 0
+            yield {"type": "message_start", "message": message}
             return
         if self._open == "thinking":
             yield self._delta({"type": "signature_delta", "signature": ""})
@@ -83,12 +81,8 @@ class MessageReply(Reply):
         return {"stop_reason": "max_tokens" if self._cut else natural, "stop_sequence": sequence}
 
     def _counts(self) -> Json:
-        prompt, cached, generated, *_ = self._usage
-        return {
-            "input_tokens": prompt - cached,
-            "cache_read_input_tokens": cached,
-            "output_tokens": generated,
-        }
+        prompt, cached, made, *_ = self._usage
+        return {"input_tokens": prompt - cached, "cache_read_input_tokens": cached, "output_tokens": made}
 
 
 def _tool_use(call: Json, arguments: object) -> Json:

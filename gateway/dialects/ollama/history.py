@@ -9,6 +9,7 @@ import orjson
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
 from gateway.dialects.fields import objects, optional, required
+from gateway.dialects.translation import image_part, text_part, tool_call
 
 MAX_IMAGES = 4096
 
@@ -44,10 +45,7 @@ def content(text: str, holder: Json, param: str) -> str | list[Json]:
         raise invalid(f"`{param}` must be a list of base64 strings, without a `data:` prefix", param)
     # llama-server finds the format in the bytes, and would stop decoding at a line break.
     urls = ["data:image/*;base64," + image.replace("\r", "").replace("\n", "") for image in images]
-    return [
-        *({"type": "image_url", "image_url": {"url": url}} for url in urls),
-        {"type": "text", "text": text},
-    ]
+    return [*map(image_part, urls), text_part(text)]
 
 
 def _check_count(images: int, param: str) -> None:
@@ -85,9 +83,7 @@ class _Calls:
             call_id = optional(call, "id", str, f"{param}.id") or f"call{next(self._numbers):05}"
             for key in {"", name}:
                 self._waiting[key].append(call_id)
-            calls.append(
-                {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-            )
+            calls.append(tool_call(call_id, name, arguments))
         return calls
 
     def answered(self, message: Json, param: str) -> Json:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import orjson
@@ -9,7 +10,8 @@ import orjson
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.core.usage import Usage
-from gateway.wire import sse
+from gateway.dialects.chat import whole_calls
+from gateway.dialects.translation import decoded_events
 
 _LINE = orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z
 _NOTHING: Json = {}
@@ -39,7 +41,7 @@ class OllamaReply:
     def __init__(self, model: str, chat: bool, top_logprobs: int = 0, grammar: bool = False) -> None:
         self._model = model
         self._chat, self._top_logprobs, self._grammar = chat, top_logprobs, grammar
-        self._calls: dict[int, list[Json]] = {}
+        self._call_deltas: list[Json] = []
         self._timings: Json = {}
         self._cut = False
         self._created = datetime.now(UTC)
@@ -58,7 +60,7 @@ class OllamaReply:
             if not text.isascii():
                 text = text.decode(errors="replace").encode()  # a stray byte from the model
             send(text.join(self._around[channel]))
-        elif lines := [line(said) for event in _decode_all(events) if (said := self._take(event))]:
+        elif lines := [line(said) for event in decoded_events(events) if (said := self._take(event))]:
             send(b"".join(lines))
 
     def ending(self, usage: Usage, spent: Json) -> bytes:
@@ -92,7 +94,7 @@ class OllamaReply:
             probabilities = (choice.get("logprobs") or _NOTHING).get("content")
             self._cut = self._cut or choice.get("finish_reason") == "length"
             for at, call in enumerate(delta.get("tool_calls") or ()):
-                self._calls.setdefault(call.get("index", at), []).append(call)
+                self._call_deltas.append({"index": at} | call)
         else:
             delta, text, probabilities = _NOTHING, event.get("content"), event.get("completion_probabilities")
             # /infill does not say whether a stop string left a grammar unfinished, so assume that it did.
@@ -132,8 +134,8 @@ class OllamaReply:
 
     def _whole_calls(self) -> list[Json]:
         """Arguments are an object here, so there is no way to send the call that was cut."""
-        calls = list(self._calls.values())
-        return [_whole_call(at, deltas) for at, deltas in enumerate(calls[:-1] if self._cut else calls)]
+        calls = whole_calls(self._call_deltas)
+        return [_as_ollama(at, call) for at, call in enumerate(calls[:-1] if self._cut else calls)]
 
 
 def _around(said: Json) -> list[bytes]:
@@ -141,22 +143,10 @@ def _around(said: Json) -> list[bytes]:
     return orjson.dumps(said, default=lambda _: orjson.Fragment(b"\0"), option=_LINE).split(b"\0")
 
 
-def _whole_call(index: int, deltas: list[Json]) -> Json:
-    functions = [delta.get("function") or {} for delta in deltas]
-    try:
-        arguments = orjson.loads("".join(each.get("arguments") or "" for each in functions) or "{}")
-    except orjson.JSONDecodeError:
-        arguments = None
-    if not isinstance(arguments, dict):
-        message = "the arguments of a tool call are not a JSON object"
-        raise GatewayError(Code.OUTPUT_VIOLATES_SCHEMA, message, param="tools")
-    name = next((each["name"] for each in functions if each.get("name")), "")
-    call_id = next((delta["id"] for delta in deltas if delta.get("id")), "")
-    return {"id": call_id, "function": {"index": index, "name": name, "arguments": arguments}}
-
-
-def _decode_all(events: bytes) -> list[Json]:
-    try:
-        return sse.decode_all(events)
-    except ValueError:
-        raise GatewayError(Code.BACKEND_FAILED, "the backend sent a broken event") from None
+def _as_ollama(index: int, call: Json) -> Json:
+    with suppress(orjson.JSONDecodeError):
+        if isinstance(arguments := orjson.loads(call["function"]["arguments"] or "{}"), dict):
+            function = {"index": index, "name": call["function"]["name"], "arguments": arguments}
+            return {"id": call["id"], "function": function}
+    message = "the arguments of a tool call are not a JSON object"
+    raise GatewayError(Code.OUTPUT_VIOLATES_SCHEMA, message, param="tools")

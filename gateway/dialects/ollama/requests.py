@@ -78,11 +78,8 @@ def renamed(error: GatewayError, names: Mapping[str, str]) -> GatewayError:
     if (name := names.get(error.details.get("param") or "")) is None:
         return error
     error = translation.renamed(error, names)
-    return (
-        error
-        if f"`{name}`" in error.message
-        else GatewayError(error.code, f"`{name}`: {error}", **error.details)
-    )
+    message = error.message if f"`{name}`" in error.message else f"`{name}`: {error}"
+    return GatewayError(error.code, message, **error.details)
 
 
 def _translation(dialect: Generative, body: Json, request: Json, names: Mapping[str, str]) -> Restated:

@@ -64,11 +64,8 @@ class ResponseReply(Reply):
         }
         response = self._response() | {"output": output, "usage": usage}
         if not self._cut:
-            return response | {
-                "status": "completed",
-                "incomplete_details": None,
-                "completed_at": int(time.time()),
-            }
+            now = int(time.time())
+            return response | {"status": "completed", "incomplete_details": None, "completed_at": now}
         output[-1:] = [item | {"status": "incomplete"} for item in output[-1:]]
         return response | {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
 
@@ -103,34 +100,20 @@ class ResponseReply(Reply):
         return {"id": f"resp_{self._id}", "object": "response"} | about | self._echo
 
     def _prose(self, channel: Channel, text: str) -> Json:
-        item_id = self._places[channel]["item_id"]
+        own = self._places[channel]["item_id"]
         if channel is Channel.TEXT:
-            return {
-                "type": "message",
-                "id": item_id,
-                "role": "assistant",
-                "content": [_text_part(text)] if text else [],
-            }
+            content = [_text_part(text)] if text else []
+            return {"type": "message", "id": own, "role": "assistant", "content": content}
         content = [{"type": "reasoning_text", "text": text}] if text else []
-        return {
-            "type": "reasoning",
-            "id": item_id,
-            "summary": [],
-            "content": content,
-            "encrypted_content": "",
-        }
+        return {"type": "reasoning", "id": own, "summary": [], "content": content, "encrypted_content": ""}
 
     def _call(self, call: Json) -> Json:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         tool = self._tools.get(name) or Tool(name, None, {})
         item = {"id": f"fc_{call['id']}", "call_id": f"call_{call['id']}"}
         if tool.is_search:
-            return {
-                "type": "tool_search_call",
-                **item,
-                "execution": "client",
-                "arguments": parsed_arguments(call),
-            }
+            found = parsed_arguments(call)
+            return {"type": "tool_search_call", **item, "execution": "client", "arguments": found}
         item |= {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
         if tool.is_custom:
             return {"type": "custom_tool_call", **item, "input": _free_text(arguments)}

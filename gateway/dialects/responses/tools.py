@@ -8,6 +8,7 @@ from gateway.dialects.fields import objects, optional, required
 from gateway.dialects.translation import Offer
 
 SEARCH = "tool_search"  # a type of tool, and the function that stands for it
+_CALLABLE = ("function", "custom")
 _DEFAULT_NAMESPACE = "functions"
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -42,18 +43,14 @@ class Toolbox:
         if given in ("auto", "none", "required"):
             return given
         kind = given.get("type") if isinstance(given, dict) else None
-        if kind in ("function", "custom"):
+        if kind in _CALLABLE:
             return _chosen(given, "tool_choice")
         if kind != "allowed_tools":
             raise invalid(
                 "`tool_choice` must be auto, none, required, a tool or allowed_tools", "tool_choice"
             )
-        tools = [
-            each
-            for each in objects(given, "tools", "tool_choice.tools")
-            if each.get("type") in ("function", "custom")
-        ]
-        allowed = [_chosen(each, "tool_choice.tools[]") for each in tools]
+        tools = objects(given, "tools", "tool_choice.tools")
+        allowed = [_chosen(each, "tool_choice.tools[]") for each in tools if each.get("type") in _CALLABLE]
         return {"type": kind, kind: {"mode": given.get("mode") or "auto", "tools": allowed}}
 
     def add_all(self, holder: Json, param: str, namespace: str | None = None) -> None:
@@ -70,11 +67,8 @@ class Toolbox:
                 self._introduce(first, optional(tool, "description", str, f"{where}.description"))
                 continue
             function = function_name(name, namespace)
-            if (
-                (known := self.by_function.get(function))
-                and known.given == tool
-                and not param.startswith("tools")
-            ):
+            known = self.by_function.get(function)
+            if known and known.given == tool and not param.startswith("tools"):
                 continue  # a later turn may bring a tool again
             self.by_function[function] = Tool(name, namespace, tool)
             if kind == "custom":
