@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 import structlog
 from aiohttp import web
 
-from gateway.accounts.ledger import Ledger, book_at
+from gateway.accounts.ledger import Ledger, usage_store
 from gateway.api import ollama, ui
 from gateway.api.door.call import Route
 from gateway.api.door.edge import Edge
@@ -29,11 +29,11 @@ from gateway.fleet.blame import Suspects
 from gateway.library.store import Store
 from gateway.node.variants import PoolWithVariants
 from gateway.pipeline import FrontPipeline, NodePipeline, Pipeline
-from gateway.telemetry.history import History
+from gateway.telemetry.history import TrafficHistory
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.observer import Observer
-from gateway.telemetry.recent import Recent
+from gateway.telemetry.recent import RecentRequests
 from gateway.telemetry.sinks import JournalSink, LogSink, MetricsSink
 from gateway.telemetry.tracing import trace_sinks
 
@@ -48,8 +48,8 @@ class Gateway:
         self.settings, self._sources = settings, sources
         self._keyring = Keyring(settings)
         _withhold_keys(settings)
-        self.metrics, self.journal, self.history = Metrics(), Journal(), History()
-        self.recent, self.ledger = Recent(), Ledger(book_at(settings.state), self.journal)
+        self.metrics, self.journal, self.history = Metrics(), Journal(), TrafficHistory()
+        self.recent, self.ledger = RecentRequests(), Ledger(usage_store(settings.state), self.journal)
         sinks = [MetricsSink(self.metrics), JournalSink(self.journal), LogSink(), self.recent, self.ledger]
         self.observer = Observer([*sinks, self.history, *trace_sinks(os.environ)])
         self._sandbox = Sandbox()

@@ -20,8 +20,8 @@ _PRIVATE_SUFFIXES = (".local", ".internal", ".svc")  # nobody outside can make t
 
 
 @dataclass(slots=True)
-class Tally:
-    """What a key is using. It outlives a reload."""
+class KeyLoad:
+    """A key's requests in flight and its rate bucket. They outlive a reload."""
 
     running: int = 0
     bucket: Bucket | None = None
@@ -29,13 +29,15 @@ class Tally:
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """An authenticated key, or a caller without one, and what it may do."""
+
     name: str
     grant: Grant = field(default_factory=Grant)
     models: frozenset[str] | None = None
     admin: bool = False
     keyed: bool = True
     front: bool = False
-    tally: Tally = field(default_factory=Tally)
+    tally: KeyLoad = field(default_factory=KeyLoad)
     identity: str = ""  # under which its usage is kept; a front has none, as it keeps its own
     expires: float | None = None  # in Unix time
     names: Callable[[], Names] = Names  # as they are now: a front learns them from its nodes
@@ -59,9 +61,11 @@ class Caller:
 
 
 class Access:
+    """Authenticates requests against the keys in the config."""
+
     def __init__(self, settings: Settings, names: Callable[[], Names] = Names) -> None:
         self._names = names
-        self._tallies: dict[str, Tally] = {}
+        self._tallies: dict[str, KeyLoad] = {}
         # Once guarded, it closes when its last key goes. Keys that are all commented out count too.
         self._was_guarded = bool(re.search(r"(?im)^api_keys *: *(#.*)?$", settings.text))
         self.configure(settings)
@@ -139,7 +143,7 @@ class Access:
 
     def _caller(self, name: str, grant: Grant, admin: bool = False, keyed: bool = True) -> Caller:
         identity, expires = (grant.identity, grant.expires) if isinstance(grant, ApiKey) else (name, None)
-        tally, rate = self._tallies.setdefault(identity, Tally()), grant.limits.rate
+        tally, rate = self._tallies.setdefault(identity, KeyLoad()), grant.limits.rate
         if rate:
             before = tally.bucket or Bucket(0, 0)
             spent = min(before.spent, rate.requests)

@@ -1,4 +1,4 @@
-"""What the ledger needs from the place where it is kept, and the batches that it writes there."""
+"""The interface of a store for usage, and the batches that are written to it."""
 
 import os
 import secrets
@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol, get_args
 from gateway.accounts.windows import Window, day_at, window_at
 from gateway.config.units import Period
 
-MAX_ROWS = 100_000  # that may wait for a book that is down
+MAX_ROWS = 100_000  # that may wait for a store that is down
 COUNTS = ("requests", "prompt_tokens", "cached_tokens", "generated_tokens")
 Meter = tuple[str, Window]  # what counts one key's tokens in one window
 
@@ -30,7 +30,7 @@ class Row(NamedTuple):
 
 @dataclass
 class Batch:
-    """What is to be added. It fills every period's meter, so a new budget knows what was used before it."""
+    """Usage to be written at once. It fills every period's meter, so a new budget knows of earlier use."""
 
     serial: int
     writer: str = field(default_factory=lambda: secrets.token_hex(8))  # with `serial`, it tells a repeat
@@ -51,11 +51,11 @@ class Batch:
 
 
 class Unavailable(Exception):
-    """The book cannot be read or written now. The text says why, and holds no password."""
+    """The store cannot be read or written now. The text says why, and holds no password."""
 
 
-class Book(Protocol):
-    """Every method but `close` may raise Unavailable."""
+class UsageStore(Protocol):
+    """Where usage is kept. Every method but `close` may raise Unavailable."""
 
     name: str  # for people
 

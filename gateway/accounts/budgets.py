@@ -9,7 +9,7 @@ import math
 import time
 from contextvars import ContextVar
 
-from gateway.accounts.ledger import Allowance, Ledger
+from gateway.accounts.ledger import Balance, Ledger
 from gateway.accounts.sharing import wait_for
 from gateway.config.units import Budget
 from gateway.core.errors import Code, GatewayError
@@ -20,28 +20,28 @@ SMALL_PART = 256  # a request for less than one such part of what is left is not
 
 
 class Claim:
-    """One request's part of its key's budget. It writes what is left into the response's `headers`."""
+    """One request's reservation of its key's tokens. It writes what is left into the response's `headers`."""
 
     def __init__(self, ledger: Ledger, key: str, budget: Budget, headers: dict[str, str]) -> None:
         self._ledger, self._key, self._budget, self._headers = ledger, key, budget, headers
-        self._held: tuple[Allowance, int] | None = None
+        self._held: tuple[Balance, int] | None = None
         self._ended: asyncio.Event | None = None  # frees what it has reserved among the fronts
 
-    async def check(self) -> Allowance:
+    async def check(self) -> Balance:
         """Raises `budget_exceeded`."""
         ledger, budget, headers = self._ledger, self._budget, self._headers
-        allowance = ledger.allowance(self._key, budget)
-        if ledger.is_doubtful(allowance):
+        balance = ledger.balance(self._key, budget)
+        if ledger.is_doubtful(balance):
             await ledger.settle()
-        left, wait = allowance.left, max(math.ceil(allowance.window.ends - time.time()), 1)
+        left, wait = balance.left, max(math.ceil(balance.window.ends - time.time()), 1)
         headers["X-RateLimit-Limit-Tokens"] = str(budget.tokens)
         headers["X-RateLimit-Remaining-Tokens"] = str(left)
         headers["X-RateLimit-Reset-Tokens"] = f"{wait}s"
         if left:
-            return allowance
+            return balance
         if wait > LONGEST_RETRY:
             headers["X-Should-Retry"] = "false"
-        renewal = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(allowance.window.ends))
+        renewal = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(balance.window.ends))
         message = (
             f"this key has used its {budget.tokens} tokens of this {budget.period}; more come at {renewal}"
         )
@@ -49,12 +49,12 @@ class Claim:
 
     async def reserve(self, tokens: int, patience: float) -> None:
         """`release` must follow, whatever this raises."""
-        allowance = self._ledger.allowance(self._key, self._budget)
+        balance = self._ledger.balance(self._key, self._budget)
         try:
-            async with asyncio.timeout(patience), allowance.line:
-                while not await self._take(allowance, tokens):
-                    allowance.freed.clear()
-                    await wait_for(allowance.freed, LOOK_SECONDS)
+            async with asyncio.timeout(patience), balance.line:
+                while not await self._take(balance, tokens):
+                    balance.freed.clear()
+                    await wait_for(balance.freed, LOOK_SECONDS)
                     await self.check()
         except TimeoutError:
             message = "this key's running requests may use the rest of its budget; lower their `max_tokens`"
@@ -62,26 +62,26 @@ class Claim:
 
     def release(self) -> None:
         if self._held:
-            (allowance, tokens), self._held = self._held, None
-            allowance.reserved -= tokens
-            allowance.freed.set()
+            (balance, tokens), self._held = self._held, None
+            balance.reserved -= tokens
+            balance.freed.set()
         if self._ended:
             self._ledger.once_settled(self._ended)
             self._ended = None
 
-    async def _take(self, allowance: Allowance, tokens: int) -> bool:
-        if not allowance.left:
+    async def _take(self, balance: Balance, tokens: int) -> bool:
+        if not balance.left:
             await self.check()
-        if allowance.reserved >= allowance.left:
+        if balance.reserved >= balance.left:
             return False
-        if self._ledger.shared and tokens * SMALL_PART > allowance.left:
+        if self._ledger.shared and tokens * SMALL_PART > balance.left:
             ended = self._ended = asyncio.Event()
-            meter = self._key, allowance.window
-            if not await self._ledger.sharing.take_seat(self._key, allowance.limit, ended, tokens, meter):
+            meter = self._key, balance.window
+            if not await self._ledger.sharing.take_seat(self._key, balance.limit, ended, tokens, meter):
                 ended.set()
                 return False
-        allowance.reserved += tokens
-        self._held = allowance, tokens
+        balance.reserved += tokens
+        self._held = balance, tokens
         return True
 
 

@@ -1,8 +1,7 @@
-"""Counts tokens in memory as they are used, and settles with the book about once a second.
+"""Counts tokens in memory as they are used, and settles with the store about once a second.
 
-A request is held against the count in memory, so an ordinary one never waits for the book. While the book is
-down, requests are served, each gateway counts alone, and what was used is written once it is back, by this
-process or the next.
+A request is held against the count in memory. While the store is down, each gateway counts alone, and what
+was used is written once it is back, by this process or the next.
 """
 
 import asyncio
@@ -17,9 +16,9 @@ import structlog
 from pydantic import SecretStr
 
 from gateway.accounts import unsent
-from gateway.accounts.book import Batch, Book, Row, Unavailable, default_folder
-from gateway.accounts.sharing import PATIENCE, Shared, Sharing, wait_for
-from gateway.accounts.sqlite import SqliteBook
+from gateway.accounts.book import Batch, Row, Unavailable, UsageStore, default_folder
+from gateway.accounts.sharing import PATIENCE, SharedLimits, SharedStore, wait_for
+from gateway.accounts.sqlite import SqliteStore
 from gateway.accounts.windows import Window, window_at
 from gateway.config.fields import StatePlace
 from gateway.config.units import Budget
@@ -35,13 +34,13 @@ NEARLY_SPENT = 100_000
 
 
 @dataclass(slots=True)
-class Allowance:
-    """A key's budget in the present window."""
+class Balance:
+    """How much of a key's token budget is used and reserved, in the present window."""
 
     window: Window
     limit: int = 0
     used: int = 0
-    current: bool = False  # whether `used` holds what the book had at the last tick
+    current: bool = False  # whether `used` holds what the store had at the last tick
     asked_at: float = 0
     reserved: int = 0  # by running requests
     line: asyncio.Lock = field(default_factory=asyncio.Lock)  # of those that wait to reserve
@@ -57,13 +56,13 @@ class Allowance:
 
 
 class Ledger(Sink):
-    """With no book, it keeps no usage, and budgets count from the start of the process."""
+    """Counts each key's tokens. With no store, budgets count from the start of the process."""
 
-    def __init__(self, book: Book | None, journal: Journal) -> None:
-        self.book, self._journal = book, journal
-        self.shared = book if isinstance(book, Shared) else None
-        self.sharing = Sharing(lambda: None if self.problem else self.shared)
-        self._allowances: dict[str, Allowance] = {}
+    def __init__(self, store: UsageStore | None, journal: Journal) -> None:
+        self.store, self._journal = store, journal
+        self.shared = store if isinstance(store, SharedStore) else None
+        self.sharing = SharedLimits(lambda: None if self.problem else self.shared)
+        self._balances: dict[str, Balance] = {}
         self._fresh: dict[tuple[str, str, int], list[int]] = defaultdict(lambda: [0, 0, 0, 0])  # by minute
         self._waiting = Batch(1)
         self._sent: Batch | None = None  # it may have arrived, so it is sent again unchanged
@@ -73,7 +72,7 @@ class Ledger(Sink):
 
     @property
     def problem(self) -> str | None:
-        """Why the book is down."""
+        """Why the store is down."""
         return self._journal.state_error
 
     @property
@@ -82,49 +81,49 @@ class Ledger(Sink):
 
     def on_tokens(self, record: Record, prompt: int, cached: int, generated: int) -> None:
         key, now = record.identity, time.time()
-        if key and self.book:
+        if key and self.store:
             counts = self._fresh[key, record.model, int(now) // 60]
             counts[0] += not any(record.total)
             counts[1] += prompt
             counts[2] += cached
             counts[3] += generated
-        if allowance := self._allowances.get(key):
-            allowance.turn(now)
-            allowance.used += prompt + generated
-            if self.shared and record.usage and not self.problem and allowance.left < NEARLY_SPENT:
+        if balance := self._balances.get(key):
+            balance.turn(now)
+            balance.used += prompt + generated
+            if self.shared and record.usage and not self.problem and balance.left < NEARLY_SPENT:
                 self._due.set()
 
-    def allowance(self, key: str, budget: Budget) -> Allowance:
+    def balance(self, key: str, budget: Budget) -> Balance:
         """As far as this gateway knows. If `is_doubtful`, `settle` brings it up to date."""
-        allowance, now = self._allowances.get(key), time.time()
-        if allowance is None or allowance.window.period != budget.period:
-            allowance = self._allowances[key] = Allowance(window_at(budget.period, now))
-        allowance.limit, allowance.asked_at = budget.tokens, now
-        allowance.turn(now)
-        return allowance
+        balance, now = self._balances.get(key), time.time()
+        if balance is None or balance.window.period != budget.period:
+            balance = self._balances[key] = Balance(window_at(budget.period, now))
+        balance.limit, balance.asked_at = budget.tokens, now
+        balance.turn(now)
+        return balance
 
-    def is_doubtful(self, allowance: Allowance) -> bool:
-        return not allowance.current or (bool(self.shared) and 0 < allowance.left < NEARLY_SPENT)
+    def is_doubtful(self, balance: Balance) -> bool:
+        return not balance.current or (bool(self.shared) and 0 < balance.left < NEARLY_SPENT)
 
     async def settle(self, patience: float = PATIENCE) -> None:
-        """Waits until the book has all that was counted, and its meters have been read."""
-        if self.book and not self.problem:
+        """Waits until the store has all that was counted, and its meters have been read."""
+        if self.store and not self.problem:
             self._due.set()
             await wait_for(self._settled, patience)
 
     def once_settled(self, event: asyncio.Event) -> None:
-        """Sets it after all that has been counted was sent to the book."""
+        """Sets it after all that has been counted was sent to the store."""
         self._followers.append(event)
         self._due.set()
 
     async def rows(self, since: str, key: str | None) -> list[Row]:
         """Raises Unavailable rather than leave out what has not been written."""
-        if self.book is None:
+        if self.store is None:
             raise Unavailable("the config has `state: off`")
         await self.settle(LAST_WRITE_SECONDS)
         if self.problem:
             raise Unavailable(self.problem)
-        return await self.book.rows(since, key)
+        return await self.store.rows(since, key)
 
     @contextlib.asynccontextmanager
     async def running(self, catch_up: Callable[[], None]) -> AsyncIterator[None]:
@@ -141,11 +140,11 @@ class Ledger(Sink):
             self._gather()
             # With a writer of its own, the later batch cannot make the earlier look like a repeat.
             for batch in (self._sent, replace(self._waiting, writer=secrets.token_hex(8))):
-                if self.book and batch and batch.rows:
-                    unsent.keep(self.book, batch)
+                if self.store and batch and batch.rows:
+                    unsent.keep(self.store, batch)
             await self.sharing.close()
-            if self.book:
-                await self.book.close()
+            if self.store:
+                await self.store.close()
 
     async def _keep_settling(self, catch_up: Callable[[], None], stop: asyncio.Event) -> None:
         tick_at = 0.0
@@ -157,49 +156,49 @@ class Ledger(Sink):
             self._due.clear()
             settled, self._settled = self._settled, asyncio.Event()
             followers, self._followers = self._followers, []
-            if self.book:
-                await self._try_to_settle(self.book)
+            if self.store:
+                await self._try_to_settle(self.store)
             for event in (settled, *followers):
                 event.set()
             if last:
                 return
             await wait_for(self._due, tick_at - time.monotonic())
 
-    async def _try_to_settle(self, book: Book) -> None:
+    async def _try_to_settle(self, store: UsageStore) -> None:
         try:
-            await self._write_and_read(book)
+            await self._write_and_read(store)
         except Exception as error:  # whatever it is, the next tick must come
             if not self.problem:
-                message = f"usage cannot be kept in {book.name} (`state`): {error}"
+                message = f"usage cannot be kept in {store.name} (`state`): {error}"
                 self._journal.note("state", "", "usage_unavailable", message)
-                log.error("state unavailable", state=book.name, reason=str(error))
-            self._journal.state_error = f"{book.name}: {error}"
+                log.error("state unavailable", state=store.name, reason=str(error))
+            self._journal.state_error = f"{store.name}: {error}"
         else:
             if self.problem:
-                log.info("state available", state=book.name)
+                log.info("state available", state=store.name)
             self._journal.state_error = None
 
-    async def _write_and_read(self, book: Book) -> None:
+    async def _write_and_read(self, store: UsageStore) -> None:
         now = self._gather()
         if not self._resumed:
-            await unsent.send(book)
+            await unsent.send(store)
             self._resumed = True
         if self._sent:
-            await book.settle(self._sent, ())
+            await store.settle(self._sent, ())
         self._sent, self._waiting = self._waiting, Batch(self._waiting.serial + 1, self._waiting.writer)
-        watched: dict[tuple[str, Window], Allowance] = {}
-        for key, allowance in self._allowances.items():
-            if now - allowance.asked_at < WATCH_SECONDS:
-                allowance.turn(now)
-                watched[key, allowance.window] = allowance
+        watched: dict[tuple[str, Window], Balance] = {}
+        for key, balance in self._balances.items():
+            if now - balance.asked_at < WATCH_SECONDS:
+                balance.turn(now)
+                watched[key, balance.window] = balance
             else:
-                allowance.current = False
-        stored = await book.settle(self._sent, list(watched))
+                balance.current = False
+        stored = await store.settle(self._sent, list(watched))
         self._sent = None
         self._gather()  # what was used meanwhile
-        for (meter, allowance), tokens in zip(watched.items(), stored, strict=True):
-            if allowance.window == meter[1]:
-                allowance.used, allowance.current = tokens + self._waiting.tokens[meter], True
+        for (meter, balance), tokens in zip(watched.items(), stored, strict=True):
+            if balance.window == meter[1]:
+                balance.used, balance.current = tokens + self._waiting.tokens[meter], True
 
     def _gather(self) -> float:
         for (key, model, minute), counts in self._fresh.items():
@@ -210,10 +209,10 @@ class Ledger(Sink):
         return now
 
 
-def book_at(state: StatePlace | None) -> Book | None:
+def usage_store(state: StatePlace | None) -> UsageStore | None:
     """The store for the config's `state`. Nothing is opened or connected to until it is first used."""
     if isinstance(state, SecretStr):
-        from gateway.accounts.valkey import ValkeyBook  # its client is large, and one machine does without
+        from gateway.accounts.valkey import ValkeyStore  # its client is large, and one machine does without
 
-        return ValkeyBook(state.get_secret_value())
-    return None if state == "off" else SqliteBook(state or default_folder())
+        return ValkeyStore(state.get_secret_value())
+    return None if state == "off" else SqliteStore(state or default_folder())

@@ -11,15 +11,15 @@ from typing import Protocol, runtime_checkable
 from gateway.accounts.book import Meter, Unavailable
 from gateway.core.bucket import Bucket
 
-PATIENCE = 0.5  # of a request, with a book that is slow and not yet known to be down
+PATIENCE = 0.5  # of a request, with a store that is slow and not yet known to be down
 SEAT_SECONDS = 15  # unless renewed, so that the seats of a front that has died come free
 SECOND_TRY = 0.05  # a client's next request can overtake the word that its last has ended on another front
 _Step = Callable[[], Awaitable[object]]
 
 
 @runtime_checkable
-class Shared(Protocol):
-    """A book that gateways on several machines use. Every method may raise Unavailable."""
+class SharedStore(Protocol):
+    """A store that gateways on several machines use. Every method may raise Unavailable."""
 
     async def take_request(self, key: str, size: int, per_second: float) -> tuple[float, float]:
         """As `Bucket.take`, and how much of the bucket is spent then."""
@@ -35,19 +35,19 @@ class Shared(Protocol):
     async def leave_seat(self, key: str, seat: str) -> None: ...
 
 
-class Sharing:
-    """`reachable` gives the shared book, or None while there is none or it is down."""
+class SharedLimits:
+    """Enforces rate and concurrency across fronts. `reachable` gives the shared store, or None."""
 
-    def __init__(self, reachable: Callable[[], Shared | None]) -> None:
+    def __init__(self, reachable: Callable[[], SharedStore | None]) -> None:
         self._reachable = reachable
         self._keepers: set[asyncio.Task[None]] = set()
 
     async def take_request(self, key: str, bucket: Bucket) -> float:
         """As `Bucket.take`. The bucket follows the shared one, and so can refuse a flood without asking."""
         wait = bucket.take(time.monotonic())
-        if not wait and (book := self._reachable()):
+        if not wait and (store := self._reachable()):
             async with _or_alone():
-                wait, bucket.spent = await book.take_request(key, int(bucket.size), bucket.per_second)
+                wait, bucket.spent = await store.take_request(key, int(bucket.size), bucket.per_second)
                 bucket.at = time.monotonic()
         return wait
 
@@ -55,11 +55,11 @@ class Sharing:
         self, key: str, most: int, ended: asyncio.Event, size: int = 1, meter: Meter | None = None
     ) -> bool:
         """The seat is kept until `ended` is set, which must follow whatever this returns or raises."""
-        if not (book := self._reachable()):
+        if not (store := self._reachable()):
             return True
         key, seat = f"tokens\n{key}" if meter else key, f"{secrets.token_hex(8)}:{size}"
-        take = partial(book.take_seat, key, seat, most, SEAT_SECONDS, meter)
-        keeper = asyncio.create_task(self._keep(take, partial(book.leave_seat, key, seat), ended))
+        take = partial(store.take_seat, key, seat, most, SEAT_SECONDS, meter)
+        keeper = asyncio.create_task(self._keep(take, partial(store.leave_seat, key, seat), ended))
         self._keepers.add(keeper)
         keeper.add_done_callback(self._keepers.discard)
         async with _or_alone():

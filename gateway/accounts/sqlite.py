@@ -1,4 +1,4 @@
-"""The book of one machine: an SQLite file, written by a thread of its own."""
+"""The store of one machine: an SQLite file, written by a thread of its own."""
 
 import asyncio
 import contextlib
@@ -43,7 +43,7 @@ _READ_METER = "SELECT coalesce(sum(tokens), 0) FROM meters WHERE key = ? AND per
 _READ_ROWS = "SELECT * FROM usage WHERE day >= :since AND key = coalesce(:key, key)"
 
 
-class SqliteBook:
+class SqliteStore:
     def __init__(self, folder: Path) -> None:
         self.file = folder / "usage.sqlite"
         self.name = str(self.file)

@@ -10,19 +10,19 @@ from pathlib import Path
 import orjson
 import structlog
 
-from gateway.accounts.book import Batch, Book, default_folder
+from gateway.accounts.book import Batch, UsageStore, default_folder
 from gateway.accounts.windows import Window
 
 log = structlog.get_logger()
 VERSION = 1
 
 
-def keep(book: Book, batch: Batch) -> None:
+def keep(store: UsageStore, batch: Batch) -> None:
     """If even that fails, the log has the counts."""
     rows = [[*row, counts] for row, counts in batch.rows.items()]
     tokens = [[key, *window, count] for (key, window), count in batch.tokens.items()]
     content = {"version": VERSION, "writer": batch.writer, "serial": batch.serial}
-    file = _folder(book) / f"{secrets.token_hex(8)}.json"
+    file = _folder(store) / f"{secrets.token_hex(8)}.json"
     try:
         default_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         file.parent.mkdir(mode=0o700, exist_ok=True)
@@ -37,14 +37,14 @@ def keep(book: Book, batch: Batch) -> None:
         log.warning("usage kept for the next start", file=str(file), rows=rows)
 
 
-async def send(book: Book) -> None:
+async def send(store: UsageStore) -> None:
     """Raises Unavailable. A file that cannot be read is left as it is."""
-    for file in _folder(book).glob("*.json") if os.access(_folder(book), os.R_OK) else ():
+    for file in _folder(store).glob("*.json") if os.access(_folder(store), os.R_OK) else ():
         try:
             with file.open("rb") as held:
                 fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)  # another gateway may be starting too
                 if file.exists():
-                    await book.settle(_batch(held.read()), ())
+                    await store.settle(_batch(held.read()), ())
                     file.unlink()
         except (BlockingIOError, FileNotFoundError):
             continue
@@ -61,5 +61,5 @@ def _batch(raw: bytes) -> Batch:
     return Batch(content["serial"], content["writer"], rows, tokens)
 
 
-def _folder(book: Book) -> Path:
-    return default_folder() / f"unsent-{hashlib.sha256(book.name.encode()).hexdigest()[:12]}"
+def _folder(store: UsageStore) -> Path:
+    return default_folder() / f"unsent-{hashlib.sha256(store.name.encode()).hexdigest()[:12]}"

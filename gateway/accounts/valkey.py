@@ -1,4 +1,4 @@
-"""The book that several fronts share: Valkey or Redis. docs/usage.md has the layout."""
+"""The store that several fronts share: Valkey or Redis. docs/reference/storage.md has the layout."""
 
 import asyncio
 import contextlib
@@ -55,7 +55,7 @@ return redis.call('EXPIRE', KEYS[1], ARGV[3])
 """
 
 
-class ValkeyBook:
+class ValkeyStore:
     def __init__(self, url: str) -> None:
         parts = urlsplit(url)
         self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"

@@ -15,7 +15,7 @@ _ENTRY_BYTES = 512  # what an entry costs apart from its key and result
 
 
 class Unanswered(GatewayError):
-    """A check could not ask the backend what it needed to know. That says nothing about its input."""
+    """A check failed because the backend did not answer it. That is no verdict, and is not cached."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,7 +29,7 @@ PROBE_TRIES = 2  # a 500 is no verdict on a grammar
 
 @dataclass(frozen=True)
 class Target:
-    """The backend that a grammar is meant for, and who asks."""
+    """The backend that a grammar is checked for, and the key that sent the grammar."""
 
     identity: str  # of the build and the vocabulary
     library: Path | None  # None where libllama is out of reach, so that the backend is probed
@@ -53,6 +53,8 @@ NO_BACKEND = Target("", None, None, _ask_nobody)  # a schema needs none
 
 
 class Grammars:
+    """Runs the checks of grammars and triggers in the sandbox, and caches their verdicts."""
+
     def __init__(self, sandbox: Sandbox, cache: VerdictCache) -> None:
         self._sandbox = sandbox
         self._cache = cache

@@ -19,6 +19,8 @@ PATIENCE_MS = 3_600_000
 
 @dataclass(frozen=True)
 class Target:
+    """The gateway and the model that an agent is pointed at."""
+
     url: str
     model: str
     context: int

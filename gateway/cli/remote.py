@@ -16,11 +16,13 @@ _STRANGE_ANSWER = (ValueError, LookupError, TypeError, AttributeError)  # of som
 
 
 class NoGateway(ConfigError):
-    pass
+    """Nothing answers at the address, or something that is no gateway does."""
 
 
 @dataclass(frozen=True)
 class Remote:
+    """An HTTP client of a running gateway."""
+
     url: str
     key: str | None
 

@@ -7,8 +7,8 @@ from urllib.parse import urlencode
 
 from gateway.accounts import report
 from gateway.accounts.book import COUNTS, Unavailable
-from gateway.accounts.ledger import book_at
-from gateway.accounts.sqlite import SqliteBook
+from gateway.accounts.ledger import usage_store
+from gateway.accounts.sqlite import SqliteStore
 from gateway.cli.remote import KEY_VARIABLE, NoGateway, Remote
 from gateway.cli.tables import indented_json, table
 from gateway.config.load import ConfigError
@@ -45,16 +45,16 @@ async def _read(settings: Settings, url: str | None, day: str) -> Json:
 
 async def _stored(settings: Settings, day: str, why: str) -> Json:
     """Empty if there is no state here."""
-    book = book_at(settings.state)
-    if book is None or (isinstance(book, SqliteBook) and not book.exists):
+    store = usage_store(settings.state)
+    if store is None or (isinstance(store, SqliteStore) and not store.exists):
         return {}
-    print(f"{why}, so this is read from {book.name}", file=sys.stderr)
+    print(f"{why}, so this is read from {store.name}", file=sys.stderr)
     try:
-        return {"usage": report.listed(await book.rows(day, None))}
+        return {"usage": report.listed(await store.rows(day, None))}
     except Unavailable as error:
-        raise ConfigError(f"{book.name}: {error}") from None
+        raise ConfigError(f"{store.name}: {error}") from None
     finally:
-        await book.close()
+        await store.close()
 
 
 def render(answer: Json) -> str:

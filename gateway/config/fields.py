@@ -165,6 +165,8 @@ def unknown(what: str, key: object, value: object, known: Sequence[str], otherwi
 
 
 class Section(BaseModel):
+    """The base of every mapping in the config: frozen, blind to letter case, and strict about keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
     @model_validator(mode="before")

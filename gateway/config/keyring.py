@@ -25,6 +25,8 @@ _ENTRY = re.compile(r"^(\w+) *:.*?(?=^[^\s#-]|\Z)", re.MULTILINE | re.DOTALL)  #
 
 
 class Keyring:
+    """Decides which API keys are in force after a reload, whether that succeeded or not."""
+
     def __init__(self, settings: Settings) -> None:
         self._good = self._in_force = settings
         self._names = {key.identity: key.name for key in settings.api_keys}  # of every key so far

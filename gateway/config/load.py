@@ -40,7 +40,7 @@ _Found = tuple[ApiKey, SecretStr, Path | None]  # a key, its secret, and the fil
 
 
 class ConfigError(Exception):
-    """One line for each fault, naming file, key and fix."""
+    """A fault for a user to mend. It has one line for each, naming file, key and fix."""
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Errors and the small types that every layer shares."""
+"""Errors, and the small types that every layer shares. Nothing here imports from another package."""

@@ -1,4 +1,4 @@
-"""How a replica's chat template treats a request, as learned by rendering probes through it."""
+"""What a replica's chat template supports, as learned by rendering probes through it."""
 
 from dataclasses import dataclass
 

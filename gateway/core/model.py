@@ -40,7 +40,7 @@ class Layer:
 
 @dataclass(frozen=True, slots=True)
 class Shape:
-    """Where a model's bytes lie."""
+    """The sizes of a model's parts, from which its memory is estimated."""
 
     layers: tuple[Layer, ...]
     input: int  # which llama.cpp always keeps in system memory

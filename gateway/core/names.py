@@ -8,7 +8,7 @@ LONGEST_NAME = 200
 
 
 class Names:
-    """A name wins over an alias, and an alias over a pattern. Of patterns, the one that spells out most."""
+    """Resolves model names: a name wins over an alias, an alias over a pattern, a fuller pattern first."""
 
     def __init__(self, aliases: Mapping[str, Iterable[str]] | None = None) -> None:
         models = aliases or {}

@@ -18,6 +18,8 @@ def _unescaped(text: str) -> str:
 
 
 class Sender(NamedTuple):
+    """Who sent a request, and the priority and seed that go with it."""
+
     key: str  # the name of its API key, under which it queues
     seed: int  # for want of the request's or the model's; the same in every attempt, so that replays agree
     keep_alive: float | None = None

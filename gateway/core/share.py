@@ -9,9 +9,10 @@ _Waiter = tuple[int, asyncio.Future[None]]
 
 
 class Share:
-    """A key may take more only while half of what it already holds stays free.
+    """A budget of bytes or places that API keys share fairly.
 
-    Within a key, first come is first served. Among keys, the one that holds least goes first.
+    A key may take more only while half of what it already holds stays free. Within a key, first come is first
+    served. Among keys, the one that holds least goes first.
     """
 
     def __init__(self, size: int) -> None:

@@ -15,6 +15,8 @@ class Channel(Enum):
 
 
 class Piece(NamedTuple):
+    """A delta of an answer: more text, reasoning or tool call for one choice."""
+
     channel: Channel
     text: str
     choice: int = 0
@@ -32,6 +34,8 @@ class ToolCall:
 
 @dataclass(slots=True)
 class Choice:
+    """One of an answer's `n` choices, gathered from its pieces."""
+
     fragments: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)  # fragments of its reasoning
@@ -51,7 +55,7 @@ class Choice:
 
 @dataclass(frozen=True, slots=True)
 class Carried:
-    """Text that an earlier backend generated and this one got as prefill, which its usage must not hide."""
+    """What an earlier backend generated and this one got as prefill. The usage counts it as generated."""
 
     text: str = ""
     generated: int = 0  # tokens to add to the answer

@@ -34,7 +34,7 @@ class Prompt(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """What a dialect finds in a request."""
+    """A parsed request: its body, and the prompts, constraints and media found in it."""
 
     body: Json  # the same request, spelt so that llama-server reads all of it
     constraints: Constraints = NONE
@@ -47,7 +47,7 @@ class Reading(NamedTuple):
 
 
 class Dialect:
-    """A route with one request and one JSON response."""
+    """The adapter for one API route, with one request and one JSON response."""
 
     api: str  # the label in logs and metrics
     path: str

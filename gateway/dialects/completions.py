@@ -110,7 +110,7 @@ class Native(_RawPrompt):
 
 
 class Infill(Native):
-    """llama-server clips the prefix, the suffix and the extra files to fit, which editors rely on."""
+    """Fill in the middle. llama-server clips the prefix, suffix and extra files to fit, as editors expect."""
 
     api = "infill"
     path = "/infill"

@@ -30,6 +30,8 @@ class Site:
 
 @dataclass(frozen=True, slots=True)
 class Constraints:
+    """The grammar, output schema and tools of a request. It refuses those that conflict."""
+
     grammar: str | None = None
     output: Site | None = None
     tools: dict[str, Site] = field(default_factory=dict)  # by name

@@ -10,7 +10,7 @@ from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.dialects.base import SPECIAL_TOKENS, AskBackend, Prompt, count_tokens
 from gateway.wire.outline import outline
-from gateway.wire.structure import Allowance, punctuation
+from gateway.wire.structure import StructureLimit, punctuation
 
 SYSTEM_ROLES = ("system", "developer")
 PARAGRAPH = "\n\n"  # between the texts of messages that are joined
@@ -109,12 +109,12 @@ def _is_text(part: Json) -> bool:
     return part.get("type") == "text"
 
 
-def allowance_for_arguments() -> Allowance:
+def allowance_for_arguments() -> StructureLimit:
     """Arguments are text to the body's limits, but the gateway and the backend both parse them."""
-    return Allowance("the arguments of a history's tool calls")
+    return StructureLimit("the arguments of a history's tool calls")
 
 
-def whole_arguments(arguments: Any, allowance: Allowance | None = None) -> Any:
+def whole_arguments(arguments: Any, allowance: StructureLimit | None = None) -> Any:
     """A call that max_tokens cut short stays in an agent's history, and would fail every later request."""
     if not isinstance(arguments, str):
         return arguments

@@ -11,7 +11,7 @@ _TYPES = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_err
 
 
 class Framing:
-    """OpenAI's shape, which is also the gateway's own."""
+    """The format of an API's streams and errors. This base is OpenAI's, which is also the gateway's own."""
 
     content_type = "text/event-stream"
     ping: bytes | None = sse.PING
@@ -29,7 +29,7 @@ class Framing:
 
 
 class LlamaFraming(Framing):
-    """llama.cpp's own routes, where `code` is the HTTP status."""
+    """The errors of llama.cpp's own routes, where `code` is the HTTP status."""
 
     def _fields(self, error: GatewayError) -> Json:
         fields = super()._fields(error) | {"code": error.status, "reason": error.code}

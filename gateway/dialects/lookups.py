@@ -50,7 +50,7 @@ class Detokenize(Dialect):
 
 
 class ApplyTemplate(Dialect):
-    """The backend compiles schemas while it renders, so they are checked here too."""
+    """Renders a chat as its prompt. The backend compiles schemas meanwhile, so they are checked too."""
 
     api = "apply_template"
     path = "/apply-template"
@@ -74,7 +74,7 @@ class InputTokens(ApplyTemplate):
 
 
 class GrammarCheck(Dialect):
-    """The gateway's own route, which a front passes to a node."""
+    """POST /grammar: checks a grammar or a schema, and tests samples. A front passes it to a node."""
 
     api = "grammar"
     path = "/grammar"

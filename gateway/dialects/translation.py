@@ -24,7 +24,7 @@ UNREAD_FILE = "[A file was returned here, but this model can read only its text.
 
 
 @dataclass
-class Offer:
+class ChatTools:
     """A request's tools as chat functions."""
 
     functions: list[Json] = field(default_factory=list)
@@ -40,8 +40,8 @@ class Offer:
         self.dropped.append(str(tool.get("name") or tool.get("type")))
 
 
-class Reply(ABC):
-    """One answer, from chat's events or its whole response. Calls wait until the end has verified them."""
+class ReplyTranslator(ABC):
+    """Translates a chat's answer for another API. Tool calls wait until the end has verified them."""
 
     def __init__(self) -> None:
         self._head: Json = _NOTHING  # the first event
@@ -104,7 +104,7 @@ class Translation(NamedTuple):
     body: Json  # a chat request
     names: Mapping[str, str]  # what the client calls its fields
     dropped: list[str]
-    reply: Reply
+    reply: ReplyTranslator
 
 
 def decoded_events(events: bytes) -> list[Json]:

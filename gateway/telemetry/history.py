@@ -33,7 +33,7 @@ def percentiles(name: str, values: Iterable[float | None]) -> Json:
     return {f"{name}_p50": round(median, 4), f"{name}_p95": round(ranked[n - 1 - n // 20], 4)}
 
 
-class History(Sink):
+class TrafficHistory(Sink):
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._steps: deque[Step] = deque(maxlen=SPAN // STEP)

@@ -23,8 +23,8 @@ class Journal:
     ) -> None:
         """`key` is the name of the key that it is about, and `identity` decides who may see it."""
         entry = {"time": time.time(), "topic": topic, "model": model, "reason": reason, "key": key}
-        shelf = self._others if topic != "refusal" else self._refusals if key else self._keyless
-        shelf.append(entry | {"message": message[:400], "identity": identity})
+        ring = self._others if topic != "refusal" else self._refusals if key else self._keyless
+        ring.append(entry | {"message": message[:400], "identity": identity})
 
     def recent(self) -> list[Json]:
         return sorted([*self._keyless, *self._refusals, *self._others], key=lambda entry: -entry["time"])

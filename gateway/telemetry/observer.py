@@ -1,4 +1,4 @@
-"""The one observer. Phases tell it what happens to a request, and it tells its sinks."""
+"""Collects what happens to each request, and passes it to the sinks."""
 
 import time
 from collections import OrderedDict
@@ -17,6 +17,8 @@ _NOTHING = Usage()
 
 
 class Incident(NamedTuple):
+    """Something out of the ordinary in a request's life, such as a retry."""
+
     kind: Literal["attempt_failed", "retry", "resume", "pause", "fallback", "quarantine"]
     reason: str = ""  # from a fixed list, so it may be a label
     detail: str = ""
@@ -76,7 +78,7 @@ class Record:
 
 
 class Sink:
-    """Takes the events that concern it. None of these may wait or raise."""
+    """Receives the events that it overrides, to log or count them. No method may wait or raise."""
 
     def on_start(self, record: Record, headers: Mapping[str, str]) -> None:
         """A request for work has arrived. Others are told of only if they fail, by `on_end`."""
@@ -117,7 +119,7 @@ class Observer:
 
 
 class Observation:
-    """One request's events."""
+    """Takes one request's events, updates its record, and tells the sinks."""
 
     __slots__ = ("_observer", "counted", "counting", "record")
 

@@ -12,7 +12,7 @@ import orjson
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
 from gateway.wire.outline import outline
-from gateway.wire.structure import Allowance, punctuation, rough_punctuation
+from gateway.wire.structure import StructureLimit, punctuation, rough_punctuation
 
 MAX_DEPTH = 254  # what orjson writes; llama-server's own parser recurses without a limit
 MAX_KEYS = 16_384  # of one object, which llama-server reads in quadratic time
@@ -47,7 +47,7 @@ async def decode_body(raw: bytes) -> Json:
 
 
 async def _weight(steps: Iterator[bytes]) -> int:
-    allowance = Allowance("a body")
+    allowance = StructureLimit("a body")
     for done, marks in enumerate(steps, 1):
         allowance.spend(marks)
         if done % STEPS_A_TURN == 0:

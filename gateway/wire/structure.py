@@ -12,8 +12,8 @@ VALUE_WEIGHT, CONTAINER_WEIGHT = 12, 32
 _UNCOUNTED = bytes(set(range(256)) - set(b'"[{,'))
 
 
-class Allowance:
-    """What one or more texts may hold between them. `what` names them in the error."""
+class StructureLimit:
+    """Counts the values and containers of JSON texts against their limits. `what` names them in the error."""
 
     def __init__(self, what: str) -> None:
         self._what, self._containers, self._values = what, 0, 0

@@ -70,7 +70,7 @@ def test_a_budget_is_whole_again_in_the_next_window(monkeypatch):
     ledger, budget = Ledger(None, Journal()), Budget(10, "hour")
     for now, left in ((7199, 10), (7199.9, 3), (7200, 10), (7201, 3), (7202, 0)):
         monkeypatch.setattr("time.time", lambda now=now: now)
-        assert ledger.allowance("ann", budget).left == left
+        assert ledger.balance("ann", budget).left == left
         ledger.on_tokens(Record("", "", "", 0, identity="ann"), 5, 5, 2)
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gateway.core.errors import GatewayError
 from gateway.dialects.ollama import history, requests
-from gateway.dialects.ollama.vectors import Frame
+from gateway.dialects.ollama.vectors import SpecialTokens
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -116,7 +116,7 @@ def test_tools_as_ollamas_clients_write_them_become_valid_schemas():
     ("framed", "fitted"), [([7], [1, 2, 3]), ([101, 7], [101, 1, 2]), ([101, 7, 102], [101, 1, 102])]
 )
 def test_a_cut_keeps_whichever_special_tokens_a_model_has(framed, fitted):
-    assert Frame.around([7], framed).fit([1, 2, 3, 4], 3) == fitted
+    assert SpecialTokens.around([7], framed).fit([1, 2, 3, 4], 3) == fitted
 
 
 ANYTHING = st.sampled_from([None, True, 0, -1.5, "", "tool", "json", [], ["a"], [{}], [None], {}, {"a": 1}])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gateway.core.errors import invalid
 from gateway.core.usage import Usage
-from gateway.telemetry.history import MOST_TIMINGS, SPAN, STEP, History, percentiles
+from gateway.telemetry.history import MOST_TIMINGS, SPAN, STEP, TrafficHistory, percentiles
 from gateway.telemetry.observer import CLIENT_CLOSED, OK, Observer, Record
 from tests.support.scripted import HANG, Scripted, text
 
@@ -18,7 +18,7 @@ from tests.support.scripted import HANG, Scripted, text
 class Traffic:
     def __init__(self):
         self.now = 1000.0
-        self.history = History(lambda: self.now)
+        self.history = TrafficHistory(lambda: self.now)
         self.observer = Observer([self.history])
 
     def wait(self, seconds):

@@ -138,7 +138,7 @@ def test_a_message_stops_where_it_would_quote_the_answer():
 @settings(max_examples=15, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 30), st.booleans(), st.integers(1, 1500)), max_size=20))
 def test_a_flood_pushes_out_only_its_own_kind(floods):
-    kept = recent.Recent()
+    kept = recent.RecentRequests()
     observer = Observer([kept])
     for key, failed, count in [("quiet", True, 5), ("quiet", False, 2000), *floods]:
         for _ in range(count):
@@ -150,9 +150,9 @@ def test_a_flood_pushes_out_only_its_own_kind(floods):
 
 
 def test_endless_keys_stay_within_the_bound():
-    kept = recent.Recent()
-    for key in range(recent.SHELVES + 50):
+    kept = recent.RecentRequests()
+    for key in range(recent.RINGS + 50):
         observation = Observer([kept]).begin("id", "chat", PATH)
         observation.identified(str(key), "", "")
         observation.ended("ok")
-    assert len(kept) == recent.SHELVES
+    assert len(kept) == recent.RINGS

@@ -27,7 +27,9 @@ GRACE_SECONDS = 1
 COLLECT_BYTES = 16 * 2**20
 
 
-class Bodies:
+class BodyBudget:
+    """The memory budget that all request bodies in flight share."""
+
     def __init__(self, settings: Settings) -> None:
         self.share = Share(settings.limits.bodies)
         self._turns: WeakValueDictionary[tuple[str, bool], asyncio.Lock] = WeakValueDictionary()
@@ -47,12 +49,12 @@ class Bodies:
 
 
 class Upload:
-    """One body, and its part of the budget until `release`.
+    """Reads one large body, and holds its part of the budget until `release`.
 
     It queues for room only while it holds none, so that no two can wait for each other for long.
     """
 
-    def __init__(self, bodies: Bodies, request: web.Request, key: str, settings: Settings) -> None:
+    def __init__(self, bodies: BodyBudget, request: web.Request, key: str, settings: Settings) -> None:
         self._bodies, self._request, self._key, self._settings = bodies, request, key, settings
         self._held = 0
 

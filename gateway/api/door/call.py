@@ -10,7 +10,7 @@ import orjson
 from aiohttp import web
 
 from gateway.accounts.access import Caller
-from gateway.api.door.bodies import Bodies, Upload
+from gateway.api.door.bodies import BodyBudget, Upload
 from gateway.api.door.stream import EventStream
 from gateway.config.settings import Settings
 from gateway.core.errors import invalid
@@ -26,6 +26,8 @@ Handler = Callable[["Call"], Awaitable[web.StreamResponse]]
 
 
 class Gate(Enum):
+    """Who may call a route, and whether it counts against a key's limits."""
+
     OPEN = auto()  # needs no key
     LOOK = auto()  # needs a key, but is outside its limits and is served during a drain
     WORK = auto()
@@ -45,13 +47,15 @@ class Route:
 
 @dataclass(slots=True)
 class Call:
+    """One HTTP request as its handler sees it, with the means to read the body and to respond."""
+
     request: web.Request
     settings: Settings
     observation: Observation
     framing: Framing
     caller: Caller
     sender: Sender
-    bodies: Bodies
+    bodies: BodyBudget
     headers: dict[str, str] = field(default_factory=dict)  # of the response
     stream: EventStream | None = None
     upload: Upload | None = None

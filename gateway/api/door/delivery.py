@@ -11,7 +11,7 @@ PIECE = 64 * 1024  # aiohttp writes this much without waiting for the client
 PROMPT_SECONDS = 1  # a response that takes longer to leave counts as unread
 
 
-class Deliveries:
+class LargeResponses:
     def __init__(self, settings: Settings) -> None:
         self._unread = Share(0)
         self.configure(settings)

@@ -15,9 +15,9 @@ from aiohttp import web
 from gateway.accounts.access import Access, Caller
 from gateway.accounts.ledger import Ledger
 from gateway.api.door import limits
-from gateway.api.door.bodies import READ_BUFFER, Bodies, discard_rest
+from gateway.api.door.bodies import READ_BUFFER, BodyBudget, discard_rest
 from gateway.api.door.call import Call, Gate, Route
-from gateway.api.door.delivery import PIECE, Deliveries
+from gateway.api.door.delivery import PIECE, LargeResponses
 from gateway.checks.sandbox.sandbox import ASKER
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError, invalid
@@ -50,12 +50,14 @@ _NO_SENDER = Sender("", 0)
 
 
 class Edge:
+    """Runs every route's handler behind authentication and limits, and drains them at a shutdown."""
+
     def __init__(
         self, settings: Settings, observer: Observer, ledger: Ledger, names: Callable[[], Names]
     ) -> None:
         self._settings, self._observer, self._ledger = settings, observer, ledger
         self.access = Access(settings, names)
-        self.bodies, self._deliveries = Bodies(settings), Deliveries(settings)
+        self.bodies, self._deliveries = BodyBudget(settings), LargeResponses(settings)
         self.capacity = sys.maxsize  # requests in flight that there are descriptors for
         self.serving: set[object] = set()  # the connections that have a request
         self.draining = False

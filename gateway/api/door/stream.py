@@ -18,7 +18,7 @@ class _Response(web.StreamResponse):
 
 
 class EventStream:
-    """`send` never waits. What a slow client has not read is packed away, so its slot is not held up."""
+    """Streams events to a client. `send` never waits: what is unread is buffered, so no slot is held up."""
 
     def __init__(
         self, request: web.Request, framing: Framing, headers: Mapping[str, str], timeouts: Timeouts

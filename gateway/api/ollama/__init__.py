@@ -8,7 +8,7 @@ from aiohttp import web
 from gateway.api.door.call import Call, Gate, Handler, Route
 from gateway.api.ollama import embeddings, generation
 from gateway.api.ollama.call import OllamaCall
-from gateway.api.ollama.models import Models
+from gateway.api.ollama.models import ModelRoutes
 from gateway.core.errors import Code, GatewayError
 from gateway.dialects.framing import OLLAMA
 from gateway.fleet.base import Fleet
@@ -33,7 +33,7 @@ def routes(pipeline: Pipeline, fleet: Fleet) -> list[Route]:
 
         return handle
 
-    models, route = Models(fleet), partial(Route, api="ollama", framing=OLLAMA)
+    models, route = ModelRoutes(fleet), partial(Route, api="ollama", framing=OLLAMA)
     chat, generate = reading(generation.chat), reading(generation.generate)
     embed, embed_one = reading(embeddings.embed), reading(embeddings.embed_one)
     reads, release = ("GET", "HEAD"), "The release of Ollama whose API this is"

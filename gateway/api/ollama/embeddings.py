@@ -53,11 +53,13 @@ async def _vectors(
             if not truncate or not limit or (most and limit >= most):
                 raise
             most = limit
-        frame = vectors.Frame.around(await ollama.tokenize("a"), await ollama.tokenize("a", special=True))
+        frame = vectors.SpecialTokens.around(
+            await ollama.tokenize("a"), await ollama.tokenize("a", special=True)
+        )
         inputs = [await _fitted(ollama, text, frame, most) for text in texts]
 
 
-async def _fitted(ollama: OllamaCall, text: str, frame: vectors.Frame, most: int) -> str | list[int]:
+async def _fitted(ollama: OllamaCall, text: str, frame: vectors.SpecialTokens, most: int) -> str | list[int]:
     """Tokens, since text that is cut and tokenized again need not give the same ones."""
     if len(text.encode()) + SPECIAL_TOKENS <= most:
         return text

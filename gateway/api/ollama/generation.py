@@ -30,7 +30,9 @@ async def _load_or_unload(ollama: OllamaCall, chat: bool) -> web.Response:
     return ollama.call.json(line(reply.done(await ollama.load_or_unload())))
 
 
-async def _answer(ollama: OllamaCall, translation: requests.Restated, chat: bool) -> web.StreamResponse:
+async def _answer(
+    ollama: OllamaCall, translation: requests.OllamaTranslation, chat: bool
+) -> web.StreamResponse:
     call, body, names = ollama.call, translation.body, translation.names
 
     @cache  # which model answers is known only once it does

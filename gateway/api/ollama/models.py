@@ -17,7 +17,7 @@ from gateway.placement.place import HOST
 
 
 @dataclass(frozen=True)
-class Models:
+class ModelRoutes:
     fleet: Fleet
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
 

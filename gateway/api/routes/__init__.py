@@ -1,1 +1,1 @@
-"""TODO"""
+"""The handlers of the OpenAI, Anthropic and llama.cpp routes, and of the gateway's own."""

@@ -12,7 +12,7 @@ from gateway.core.errors import Code, GatewayError
 from gateway.core.model import name_key
 from gateway.core.types import Json
 from gateway.telemetry.observer import Record
-from gateway.telemetry.recent import Recent
+from gateway.telemetry.recent import RecentRequests
 from gateway.telemetry.summary import describe, status_of
 
 DEFAULT_LIMIT, MAX_LIMIT = 100, 1000
@@ -25,7 +25,7 @@ FILTERS: dict[str, Callable[[Record, str], bool]] = {
 }
 
 
-def routes(recent: Recent, of_nodes: bool) -> list[Route]:
+def routes(recent: RecentRequests, of_nodes: bool) -> list[Route]:
     """With `of_nodes`, the backends keep records too."""
     listed, one = partial(_list, recent, of_nodes), partial(_one, recent, of_nodes)
     return [
@@ -34,7 +34,7 @@ def routes(recent: Recent, of_nodes: bool) -> list[Route]:
     ]
 
 
-async def _list(recent: Recent, of_nodes: bool, call: Call) -> web.Response:
+async def _list(recent: RecentRequests, of_nodes: bool, call: Call) -> web.Response:
     query, limit = call.request.query, min(call.whole_number("limit", DEFAULT_LIMIT), MAX_LIMIT)
     wanted = [(holds, query[name]) for name, holds in FILTERS.items() if query.get(name)]
     found = (each for each in _visible(recent, call) if all(holds(each, value) for holds, value in wanted))
@@ -42,7 +42,7 @@ async def _list(recent: Recent, of_nodes: bool, call: Call) -> web.Response:
     return call.json({"requests": shown})
 
 
-async def _one(recent: Recent, of_nodes: bool, call: Call) -> web.Response:
+async def _one(recent: RecentRequests, of_nodes: bool, call: Call) -> web.Response:
     wanted = call.request.match_info["id"]
     record = next((each for each in _visible(recent, call) if each.id == wanted), None)
     if record is None:
@@ -57,7 +57,7 @@ async def _one(recent: Recent, of_nodes: bool, call: Call) -> web.Response:
     return call.json(_shown(shown, call, of_nodes))
 
 
-def _visible(recent: Recent, call: Call) -> Iterator[Record]:
+def _visible(recent: RecentRequests, call: Call) -> Iterator[Record]:
     caller = call.caller
     return (each for each in recent.newest_first() if caller.admin or each.identity == caller.identity)
 

@@ -18,7 +18,7 @@ from gateway.core.status import ModelStatus
 from gateway.core.types import Json
 from gateway.dialects.ollama.listings import capabilities
 from gateway.fleet.base import Fleet, not_found
-from gateway.telemetry.history import SPAN, History
+from gateway.telemetry.history import SPAN, TrafficHistory
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.observer import Observer
@@ -40,7 +40,7 @@ class StatusRoutes:
     metrics: Metrics
     journal: Journal
     observer: Observer
-    history: History
+    history: TrafficHistory
     started: int = field(default_factory=lambda: int(time.time()))
 
     def routes(self) -> list[Route]:

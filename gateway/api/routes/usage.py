@@ -40,8 +40,8 @@ async def _usage(ledger: Ledger, access: Access, call: Call) -> web.Response:
         if key not in (None, caller.identity):
             raise GatewayError(Code.FORBIDDEN, "another key's usage needs a key with `admin: true`")
         key = caller.identity
-    allowances = {
-        each.identity: ledger.allowance(each.identity, budget)
+    balances = {
+        each.identity: ledger.balance(each.identity, budget)
         for each in access.callers
         if (budget := each.grant.limits.tokens) and key in (None, each.identity)
     }
@@ -56,7 +56,7 @@ async def _usage(ledger: Ledger, access: Access, call: Call) -> web.Response:
     budgets = [
         {"key": owner, "limit": each.limit, "used": each.used}
         | {"period": each.window.period, "resets_at": each.window.ends}
-        for owner, each in allowances.items()
+        for owner, each in balances.items()
     ]
     return call.json({"usage": usage, "budgets": budgets})
 

@@ -35,6 +35,8 @@ _Entry = tuple[int, int, int, frozenset[Stack]]  # minus the crowd, the order of
 
 
 class Explosion(NamedTuple):
+    """A rule at which llama.cpp's parse stacks would multiply."""
+
     rule: int
     problem: str
 

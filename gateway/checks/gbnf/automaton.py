@@ -11,7 +11,7 @@ Step = Charset | Token | int | None
 
 
 class Automaton:
-    """A rule is laid out when it is first entered, so a look at one corner of a large grammar is cheap."""
+    """A grammar as a flat list of steps. Rules are laid out on first use, so a look at one is cheap."""
 
     def __init__(self, grammar: Grammar) -> None:
         self.rules = grammar.rules

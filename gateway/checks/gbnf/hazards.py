@@ -22,7 +22,7 @@ _PLANE_GROUP = 0x40000  # code points that share the first of four bytes
 
 @dataclass(frozen=True, slots=True)
 class Questions:
-    """What only the model's vocabulary can tell about a grammar."""
+    """The tokens and characters of a grammar that must be looked up in the model's vocabulary."""
 
     tokens: Mapping[int | str, bool]  # and whether the model has to produce it
     characters: frozenset[str]
@@ -30,7 +30,7 @@ class Questions:
 
 @dataclass(frozen=True, slots=True)
 class Vocabulary:
-    """The answers."""
+    """What is known of the model's vocabulary: its size, and the answers to `Questions`."""
 
     size: int | None = None
     ids: Mapping[str, int] = field(default_factory=dict)  # of the names that are one token

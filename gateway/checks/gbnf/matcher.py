@@ -27,7 +27,7 @@ class Mismatch:
 
 @dataclass(eq=False, slots=True)
 class Entry:
-    """Every way to go on: from the end of a rule that was entered, or from the end of a text."""
+    """A continuation: every way to go on from the end of a rule that was entered, or of a text."""
 
     callers: list["Thread"]
     shared: bool = False  # it stands for all that equal it; left recursion keeps one from that
@@ -43,7 +43,7 @@ def matches(grammar_text: str, sample: str) -> bool:
 
 
 class Matcher:
-    """Token terminals match no text here: the caller, who knows the vocabulary, spells them out first."""
+    """Matches texts against one grammar. Token terminals match nothing: the caller spells them out first."""
 
     def __init__(self, grammar: Grammar) -> None:
         self.automaton = Automaton(grammar)

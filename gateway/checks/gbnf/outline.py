@@ -29,7 +29,7 @@ class Overlap(NamedTuple):
 
 
 class Outline:
-    """Raises `unsafe_grammar` for left recursion, which leaves a rule without a first character."""
+    """A grammar's FIRST sets, nullable rules and conflicts. Raises `unsafe_grammar` for left recursion."""
 
     def __init__(self, grammar: Grammar) -> None:
         self.grammar = grammar

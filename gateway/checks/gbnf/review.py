@@ -14,7 +14,7 @@ from gateway.core.errors import GatewayError
 
 @dataclass(frozen=True, slots=True)
 class Approval:
-    """No hazard was found. Whether the backend's build parses the grammar is still to be asked."""
+    """The verdict on a grammar without hazards. Whether the backend's build parses it is still open."""
 
     rewritten: str | None  # to be sent in place of the text, if that is too ambiguous as written
     if_rejected: GatewayError  # the best explanation, should the build say no

@@ -21,6 +21,8 @@ class StackFrame(NamedTuple):
 
 
 class Stacks:
+    """Interns parse stacks, so that equal ones are equal numbers, and steps them as llama.cpp does."""
+
     def __init__(self, grammar: Grammar) -> None:
         self.automaton = Automaton(grammar)
         self.frames = [StackFrame(-1, 0, EMPTY)]

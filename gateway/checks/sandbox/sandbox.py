@@ -58,10 +58,11 @@ class Caps:
 
 
 class Sandbox:
-    """Calls start in a quick lane and move to a slow one if they last, so cheap ones keep flowing.
+    """A pool of worker processes that run functions under caps, and that API keys share fairly.
 
-    A call that finds the slow lane full is stopped and run again in its turn, so it must be pure.
-    No key can fill a lane, or use up the workers that are warm.
+    Calls start in a quick lane and move to a slow one if they last, so cheap ones keep flowing. A call that
+    finds the slow lane full is stopped and run again in its turn, so it must be pure. No key can fill a lane,
+    or use up the workers that are warm.
     """
 
     def __init__(self, caps: Caps | None = None) -> None:

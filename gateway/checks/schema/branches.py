@@ -45,7 +45,7 @@ _SORTED = json.JSONEncoder(sort_keys=True)
 
 
 class Expander:
-    """Also keeps what one rewrite shares: its budget, and the keywords that it has relaxed."""
+    """Expands a schema into branches. It also keeps one rewrite's budget, and the keywords it has relaxed."""
 
     def __init__(self, resolver: Resolver, tool: bool) -> None:
         self.resolver = resolver

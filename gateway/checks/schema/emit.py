@@ -30,6 +30,8 @@ _COUNT = re.compile(r"\{(?:\d+,)?(\d+),?\}")
 
 
 class Emitter:
+    """Writes one graph of shapes as JSON Schema. With `narrow`, it writes the stricter one for a retry."""
+
     def __init__(self, expander: Expander, tag: str, narrow: bool) -> None:
         self.expander = expander
         self.tag = tag  # All tools of a request share one namespace of definitions.

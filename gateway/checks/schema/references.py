@@ -78,6 +78,8 @@ class Place:
 
 
 class Resolver:
+    """Indexes a document's ids and anchors, and finds what each reference points to."""
+
     def __init__(self, root: Place, draft: int) -> None:
         self.root = root
         self.draft = draft

@@ -16,7 +16,7 @@ _FOR_OTHER_NAMES = ("additionalProperties", "patternProperties")
 
 @dataclass(eq=False)
 class Shape:
-    """Made before its forms, since it may contain itself."""
+    """The values allowed at one place: a choice among forms. It may contain itself."""
 
     place: Place
     forms: list["Form"] = field(default_factory=list)
@@ -28,41 +28,41 @@ class Shape:
 
 
 @dataclass(eq=False, kw_only=True)
-class Noted:
+class BaseForm:
     notes: Schema = field(default_factory=dict)  # Keywords for the prompt, which the backend ignores.
 
 
 @dataclass(eq=False)
-class Anything(Noted):
+class Anything(BaseForm):
     pass
 
 
 @dataclass(eq=False)
-class Values(Noted):
+class Values(BaseForm):
     values: list[Any]
 
 
 @dataclass(eq=False)
-class Scalar(Noted):
+class Scalar(BaseForm):
     schema: Schema
     narrowed: Schema | None = None
     stacks: int = 1
 
 
 @dataclass(eq=False)
-class Array(Noted):
+class Array(BaseForm):
     item: Shape
     least: int = 0
     most: float = inf
 
 
 @dataclass(eq=False)
-class Tuple(Noted):
+class Tuple(BaseForm):
     items: list[Shape]
 
 
 @dataclass(eq=False)
-class Object(Noted):
+class Object(BaseForm):
     properties: dict[str, Shape]
     required: dict[str, None]  # An ordered set.
     extra: Shape | None  # The value of any other property, if one may be generated.

@@ -24,7 +24,7 @@ from gateway.core.types import Json
 from gateway.library.bars import progress_bars
 from gateway.placement.advice import slow_engine
 from gateway.telemetry.logs import configure_logs
-from gateway.telemetry.outlet import Outlet
+from gateway.telemetry.output import NonBlockingOutput
 
 log = structlog.get_logger()
 # Longer than any usual load balancer's idle timeout, so that it is never the gateway that closes first.
@@ -35,8 +35,8 @@ async def serve(settings: Settings, sources: Sources) -> int:
     memory.tune_allocator()
     disable_created_metrics()  # type: ignore[no-untyped-call]  # they would double the series
     with (
-        Outlet(sys.stdout) as out,
-        Outlet(sys.stderr) as errors,
+        NonBlockingOutput(sys.stdout) as out,
+        NonBlockingOutput(sys.stderr) as errors,
         redirect_stdout(out.as_text()),
         redirect_stderr(errors.as_text()),
     ):

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from gateway.core.types import Json
 from gateway.dialects.answer import Channel
-from gateway.dialects.translation import Reply, parsed_arguments
+from gateway.dialects.translation import ReplyTranslator, parsed_arguments
 
 _BLOCKS = {Channel.REASONING: "thinking", Channel.TEXT: "text"}
 
 
-class MessageReply(Reply):
+class MessageReply(ReplyTranslator):
     def __init__(self, one_call: bool = False) -> None:
         super().__init__()
         self._one_call = one_call  # which llama-server does not enforce in every format

@@ -7,7 +7,7 @@ from gateway.dialects import constraints
 from gateway.dialects.anthropic import history
 from gateway.dialects.anthropic.reply import MessageReply
 from gateway.dialects.fields import objects, optional, required
-from gateway.dialects.translation import Offer, Translation
+from gateway.dialects.translation import ChatTools, Translation
 
 DEFAULT_LIMIT = 4096  # as llama-server has it; Anthropic demands one
 # Any other field is passed on, so llama-server's samplers and `grammar` work here too.
@@ -35,9 +35,9 @@ def translate(request: Json) -> Translation:
     )
 
 
-def _offer(request: Json) -> Offer:
+def _offer(request: Json) -> ChatTools:
     """A tool with `defer_loading` is offered at once, since adding it later would change the prefix."""
-    offer = Offer()
+    offer = ChatTools()
     for at, tool in enumerate(objects(request, "tools")):
         if tool.get("type") in (None, "custom"):
             name = required(tool, "name", str, f"tools[{at}].name")

@@ -1,14 +1,7 @@
 """History edits for system and developer messages."""
 
 from gateway.dialects.conversation import SYSTEM_ROLES
-from gateway.dialects.history_edits.base import (
-    History,
-    Probe,
-    history_edit,
-    joined,
-    leading_system,
-    wrapped,
-)
+from gateway.dialects.history_edits.base import History, Probe, history_edit, joined, leading_system, wrapped
 
 
 @history_edit(Probe(5, "DU"))

@@ -10,14 +10,7 @@ import orjson
 from gateway.core.edits import without
 from gateway.core.types import Json
 from gateway.dialects.conversation import SYSTEM_ROLES, media_of, text_of
-from gateway.dialects.history_edits.base import (
-    GO_ON,
-    History,
-    Probe,
-    history_edit,
-    joined,
-    wrapped,
-)
+from gateway.dialects.history_edits.base import GO_ON, History, Probe, history_edit, joined, wrapped
 
 SILENCE = {"role": "assistant", "content": ""}
 UNSEEN_IMAGE = "[An image was returned here, but this model cannot see images.]"

@@ -2,14 +2,7 @@
 
 from itertools import groupby
 
-from gateway.dialects.history_edits.base import (
-    GO_ON,
-    History,
-    Probe,
-    history_edit,
-    joined,
-    leading_system,
-)
+from gateway.dialects.history_edits.base import GO_ON, History, Probe, history_edit, joined, leading_system
 
 OPENING = {"role": "user", "content": "(The conversation starts here.)"}
 

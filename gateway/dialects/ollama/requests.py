@@ -30,21 +30,21 @@ _NO_TEMPLATE = "{{.Prompt}}"  # how editors ask for raw mode
 
 
 @dataclass(frozen=True, slots=True)
-class Restated:
+class OllamaTranslation:
     dialect: Generative
     body: Json
     names: Mapping[str, str]  # what the client calls the fields of `body`
     top_logprobs: int
 
 
-def chat(request: Json) -> Restated:
+def chat(request: Json) -> OllamaTranslation:
     body = {"messages": history.messages(request)} | _thinking(request)
     if tools := history.tools(request):
         body["tools"] = tools
     return _translation(Chat(), body, request, {})
 
 
-def generate(request: Json) -> Restated:
+def generate(request: Json) -> OllamaTranslation:
     prompt, suffix, system, template = (
         optional(request, key, str) or "" for key in ("prompt", "suffix", "system", "template")
     )
@@ -82,7 +82,9 @@ def renamed(error: GatewayError, names: Mapping[str, str]) -> GatewayError:
     return GatewayError(error.code, message, **error.details)
 
 
-def _translation(dialect: Generative, body: Json, request: Json, names: Mapping[str, str]) -> Restated:
+def _translation(
+    dialect: Generative, body: Json, request: Json, names: Mapping[str, str]
+) -> OllamaTranslation:
     fields = {"model": request.get("model"), "stream": streams(request)}
     fields |= {"service_tier": request["service_tier"]} if "service_tier" in request else {}
     fields |= _sampling(optional(request, "options", dict) or {}) | _constraint(request)
@@ -94,7 +96,7 @@ def _translation(dialect: Generative, body: Json, request: Json, names: Mapping[
         fields |= (
             {"logprobs": True, "top_logprobs": asked} if isinstance(dialect, Chat) else {"n_probs": asked}
         )
-    return Restated(dialect, body | fields, {**_NAMES, **names}, top)
+    return OllamaTranslation(dialect, body | fields, {**_NAMES, **names}, top)
 
 
 def _sampling(options: Json) -> Json:

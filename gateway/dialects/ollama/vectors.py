@@ -12,14 +12,14 @@ Vector = list[float]
 
 
 @dataclass(frozen=True, slots=True)
-class Frame:
+class SpecialTokens:
     """The special tokens that a model puts around a text. Pooling reads them, so a cut must keep them."""
 
     before: list[int]
     after: list[int]
 
     @classmethod
-    def around(cls, bare: list[int], framed: list[int]) -> "Frame":
+    def around(cls, bare: list[int], framed: list[int]) -> "SpecialTokens":
         """From one text, tokenized without and with special tokens."""
         start = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), 0)
         return cls(framed[:start], framed[start + len(bare) :])

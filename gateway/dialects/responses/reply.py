@@ -9,7 +9,7 @@ import orjson
 from gateway.core.types import Json
 from gateway.dialects.answer import Channel
 from gateway.dialects.responses.tools import Tool
-from gateway.dialects.translation import Reply, parsed_arguments
+from gateway.dialects.translation import ReplyTranslator, parsed_arguments
 
 _EVENTS = {Channel.REASONING: "response.reasoning_text", Channel.TEXT: "response.output_text"}
 _ID_PREFIXES = {Channel.REASONING: "rs", Channel.TEXT: "msg"}
@@ -20,8 +20,8 @@ _CALLS = {
 }
 
 
-class ResponseReply(Reply):
-    """Every item is done only at the end, once the answer is verified."""
+class ResponseReply(ReplyTranslator):
+    """Translates an answer for the Responses API. Its items are done only once it is verified."""
 
     def __init__(self, tools: Mapping[str, Tool], echo: Json) -> None:
         super().__init__()

@@ -7,7 +7,7 @@ from gateway.dialects import constraints
 from gateway.dialects.fields import optional
 from gateway.dialects.responses import history
 from gateway.dialects.responses.reply import ResponseReply
-from gateway.dialects.responses.tools import Toolbox
+from gateway.dialects.responses.tools import RequestTools
 from gateway.dialects.translation import Translation
 
 _STATELESS = "the gateway stores nothing; send the whole conversation in `input`"
@@ -29,7 +29,7 @@ def translate(request: Json) -> Translation:
             raise invalid(f"`{param}` cannot be used: {reason}", param)
     if request.get("n", 1) != 1 or request.get("n_cmpl", 1) != 1:
         raise invalid("a response has one answer; for `n`, use /v1/chat/completions", "n")
-    toolbox = Toolbox(request)
+    toolbox = RequestTools(request)
     body = without(request, *_TRANSLATED, "logprobs", "top_logprobs") | {
         "messages": history.messages(request)
     }
@@ -46,7 +46,7 @@ def translate(request: Json) -> Translation:
     return Translation(body, _NAMES | toolbox.offer.names | names, toolbox.offer.dropped, reply)
 
 
-def _echo(request: Json, body: Json, toolbox: Toolbox) -> Json:
+def _echo(request: Json, body: Json, toolbox: RequestTools) -> Json:
     """What a response repeats of its request: the tools that the model may call, and how."""
     choice, tools = body.get("tool_choice", "auto"), toolbox.by_function
     if isinstance(choice, dict):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from gateway.core.errors import invalid
 from gateway.core.types import Json
 from gateway.dialects.fields import objects, optional, required
-from gateway.dialects.translation import Offer
+from gateway.dialects.translation import ChatTools
 
 SEARCH = "tool_search"  # a type of tool, and the function that stands for it
 _CALLABLE = ("function", "custom")
@@ -14,7 +14,7 @@ _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "re
 
 
 class Tool(NamedTuple):
-    """What a function of the chat stands for."""
+    """A tool as the client declared it, for which a function stands in the chat."""
 
     name: str
     namespace: str | None
@@ -29,9 +29,9 @@ class Tool(NamedTuple):
         return self.given.get("type") == SEARCH
 
 
-class Toolbox:
+class RequestTools:
     def __init__(self, request: Json) -> None:
-        self.offer = Offer()
+        self.offer = ChatTools()
         self.by_function: dict[str, Tool] = {}
         self.add_all(request, "tools")
         for at, item in enumerate(request["input"] if isinstance(request.get("input"), list) else ()):
@@ -88,7 +88,7 @@ class Toolbox:
 
 def found_by_search(output: Json, param: str) -> list[str]:
     """The functions that a `tool_search_output` brings."""
-    toolbox = Toolbox({})
+    toolbox = RequestTools({})
     toolbox.add_all(output, f"{param}.tools")
     return list(toolbox.by_function)
 

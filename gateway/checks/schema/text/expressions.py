@@ -10,7 +10,7 @@ from gateway.checks.charsets import Charset
 
 @dataclass(frozen=True)
 class Measured:
-    """What is known of every node. `longest` may be infinite; `size` counts nodes."""
+    """The base of a pattern's nodes: the lengths that one can match, and its `size` in nodes."""
 
     shortest: int
     longest: float
@@ -58,7 +58,7 @@ END = Anchor(0, 0, 1, 0, "$")
 
 
 class TooComplex(Exception):
-    """A valid pattern that is better left to verification than given to the backend."""
+    """A valid pattern is too complex for the backend, and is left to verification."""
 
 
 def chars(members: Charset) -> Node:

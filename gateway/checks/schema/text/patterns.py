@@ -45,7 +45,7 @@ def _has(node: Node, anchor: Anchor) -> bool:
 
 
 @dataclass
-class Tamer:
+class Sanitizer:
     """Removes what hangs the backend or makes it drop the grammar. `exact` falls if the tree got wider."""
 
     exact: bool = True

@@ -100,7 +100,7 @@ def _affordable(
 def translate(source: str, least: int, most: float) -> BackendPattern | None:
     """The backend's pattern for a user's, or None where there is no safe one."""
     try:
-        parsed, tamer = regex.parse(source), patterns.Tamer()
+        parsed, tamer = regex.parse(source), patterns.Sanitizer()
         tree = tamer.tame(patterns.whole(parsed.tree))
         if tree is ex.NOTHING or tree.shortest > most or tree.longest < least:
             raise Conflict("no string of an allowed length matches the pattern or format")
@@ -109,7 +109,7 @@ def translate(source: str, least: int, most: float) -> BackendPattern | None:
             fitted = lengths.fit(tree, least, most)
             if fitted is ex.NOTHING:
                 raise Conflict("no string of an allowed length matches the pattern or format")
-            fitted = (tamer := patterns.Tamer()).tame(fitted)
+            fitted = (tamer := patterns.Sanitizer()).tame(fitted)
             stacks = patterns.stacks(fitted)
             return BackendPattern(spell(fitted), stacks, exact, tamer.exact, None)
         stacks = patterns.stacks(tree)
@@ -120,7 +120,7 @@ def translate(source: str, least: int, most: float) -> BackendPattern | None:
 
 def _narrowed(tree: Node, least: int, most: float) -> str | None:
     with suppress(TooComplex):
-        tree = patterns.Tamer().tame(lengths.squeeze(tree, least, most))
+        tree = patterns.Sanitizer().tame(lengths.squeeze(tree, least, most))
         if tree is not ex.NOTHING and patterns.stacks(tree):
             return spell(tree)
     return None

@@ -1,16 +1,16 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from gateway.telemetry import outlet
+from gateway.telemetry import output
 
 
 def test_lines_that_find_no_room_are_counted_and_the_rest_arrive_whole(monkeypatch):
-    monkeypatch.setattr(outlet, "CLOSE_SECONDS", 30)
+    monkeypatch.setattr(output, "CLOSE_SECONDS", 30)
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     lines, dropped = [b"%01000d\n" % at for at in range(3000)], []
     with os.fdopen(reader, "rb") as source, ThreadPoolExecutor(1) as pool:
-        with os.fdopen(writer, "w") as stream, outlet.Outlet(stream) as log:
+        with os.fdopen(writer, "w") as stream, output.NonBlockingOutput(stream) as log:
             log.on_drop = dropped.append
             log.writelines(lines)
             reading = pool.submit(source.readlines)

@@ -14,8 +14,8 @@ GATHER_SECONDS = 0.05  # between writes, so that a busy gateway does not wake th
 CLOSE_SECONDS = 1
 
 
-class Outlet(io.RawIOBase):
-    """A thread does the writing. Lines that it has no room for, or cannot write, are dropped and counted."""
+class NonBlockingOutput(io.RawIOBase):
+    """A stream that a thread writes. Lines that find no room, or fail, are dropped and counted."""
 
     def __init__(self, stream: TextIO) -> None:
         self.on_drop: Callable[[int], None] = lambda lines: None
@@ -24,7 +24,7 @@ class Outlet(io.RawIOBase):
         self._added = self._taken = 0  # bytes; the thread changes only the second
         self._torn = False  # a line was written in part
         self._wanted = threading.Event()
-        self._thread = threading.Thread(target=self._pump, name="outlet", daemon=True)
+        self._thread = threading.Thread(target=self._pump, name="output", daemon=True)
         self._thread.start()
 
     def as_text(self) -> TextIO:
