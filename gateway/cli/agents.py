@@ -1,9 +1,4 @@
-"""The settings that point each coding agent at a model.
-
-Untold of the context, Codex never compacts in time, and Claude Code assumes a million tokens. With its
-default room for output, Claude Code compacts after every call. Web search, telemetry, updates and plugins
-would call the vendor.
-"""
+"""The settings that point each coding agent at a model. docs/guide/3-clients.md gives the reasons."""
 
 import json
 import shlex

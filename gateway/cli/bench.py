@@ -145,9 +145,8 @@ async def _gateway_for(settings: Settings, given: str | None) -> AsyncIterator[t
     name = name or min(models, key=lambda each: models[each].kind not in (Kind.CHAT, None))
     model = models[name].model_copy(update={"preload": False, "fallback": ()})
     key = secrets.token_hex()
-    alone = private_settings(
-        settings, models={name: model}, api_keys=[{"name": "bench", "key": key, "admin": True}]
-    )
+    admin = {"name": "bench", "key": key, "admin": True}  # or /status would hide the engine
+    alone = private_settings(settings, models={name: model}, api_keys=[admin])
     with progress_bars() as on_progress:
         async with private_gateway(alone, on_progress) as (_, url):
             yield Remote(url, key), name, False

@@ -37,9 +37,8 @@ async def check_config(settings: Settings, file: Path) -> int:
             warnings.append(f"{key}: warning: there is no file {path} on this machine{advice}")
     refused, unchecked = await check_engines(settings)
     faults += [f"{file}: {fault}" for fault in (*_unreadable(settings), *refused)]
-    warnings += [
-        f"warning: {each}" for each in (*_about_keys(settings), *_about_models(settings), *unchecked)
-    ]
+    remarks = (*_about_keys(settings), *_about_models(settings), *unchecked)
+    warnings += [f"warning: {each}" for each in remarks]
     for warning in warnings:
         print(f"{file}: {warning}", file=sys.stderr)
     if faults:

@@ -99,6 +99,7 @@ def _origin(origin: str) -> str:
     return origin.lower().rstrip("/")
 
 
+_STORE_URL = r"(?i:redis|valkey)(?i:s)?://([^/?#@\[\]]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/\d*)?(\?[^@]*)?"
 StatePlace = Path | SecretStr | Literal["off"]  # a folder, or a URL that may hold a password
 
 
@@ -108,9 +109,7 @@ def _state(value: object, info: ValidationInfo) -> StatePlace:
         return "off"
     if text and not re.search(r"://|:\d+$", text):
         return _located(Path(text), info)
-    if re.fullmatch(
-        r"(?i:redis|valkey)(?i:s)?://([^/?#@\[\]]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/\d*)?(\?[^@]*)?", text
-    ):
+    if re.fullmatch(_STORE_URL, text):
         return SecretStr(text)
     raise ValueError(
         "write a folder, `off`, or a URL like redis://valkey:6379 with any password percent-encoded"

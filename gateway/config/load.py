@@ -165,9 +165,8 @@ def _read_keys(file: Path) -> list[_Found]:
         except ValueError as error:
             raise ValueError(f"{origin}: {error}") from None
         if entry:
-            keys.append(
-                (_key(entry, origin), SecretStr(entry["key"]), unended if number == len(lines) else None)
-            )
+            is_last = number == len(lines)
+            keys.append((_key(entry, origin), SecretStr(entry["key"]), unended if is_last else None))
     return keys
 
 
@@ -267,6 +266,5 @@ def _describe(fault: ErrorDetails, origins: Mapping[str, str], file: Path | None
 
 
 def _message(fault: ErrorDetails) -> str:
-    return _PLAIN_WORDS.get(
-        fault["type"], fault["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-    )
+    message = fault["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    return _PLAIN_WORDS.get(fault["type"], message)

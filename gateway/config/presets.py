@@ -14,6 +14,7 @@ from gateway.dialects import thinking
 from gateway.dialects.fields import optional
 
 _KNOWN = sorted({*TUNING, "system", "reasoning_effort", "chat_template_kwargs"})
+_NUMBER = re.compile(r"false|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d\d?)?", re.ASCII)
 _TEXTS = ("system", "stop", "dry_sequence_breakers")
 
 
@@ -21,9 +22,7 @@ def _numbers(value: Any) -> Any:
     """YAML reads `1e-3` as text, and so does the loader read the pairs of `logit_bias`."""
     if isinstance(value, list):
         return [_numbers(each) for each in value]
-    is_json = isinstance(value, str) and re.fullmatch(
-        r"false|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d\d?)?", value, re.ASCII
-    )
+    is_json = isinstance(value, str) and _NUMBER.fullmatch(value)
     return orjson.loads(value) if is_json else value
 
 

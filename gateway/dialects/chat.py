@@ -13,6 +13,7 @@ from gateway.dialects.base import AskBackend, Prompt, Reading
 from gateway.dialects.choices import ChoiceStream, count_choices
 from gateway.dialects.constraints import Constraints, Site
 from gateway.dialects.fields import objects, optional, required
+from gateway.wire.structure import StructureLimit
 
 _CONSTRAINING = constraints.KEYS | {"tools", "tool_choice"}
 
@@ -101,9 +102,8 @@ def _without_legacy_calls(message: Json, at: int) -> Json:
     if message["role"] == "function":
         return message | {"role": "tool", "tool_call_id": f"call_{at - 1}"}
     if (function := message.get("function_call")) and not message.get("tool_calls"):
-        return without(message, "function_call") | {
-            "tool_calls": [{"id": f"call_{at}", "function": function}]
-        }
+        call = {"id": f"call_{at}", "function": function}
+        return without(message, "function_call") | {"tool_calls": [call]}
     return message
 
 
@@ -112,7 +112,8 @@ class _History:
 
     def __init__(self) -> None:
         self.media: list[str] = []
-        self._allowance = conversation.allowance_for_arguments()
+        # Arguments are text to the body's limits, but the gateway and the backend both parse them.
+        self._limit = StructureLimit("the arguments of a history's tool calls")
 
     def read(self, message: Json, at: int) -> Json:
         param = f"messages[{at}]"
@@ -140,7 +141,7 @@ class _History:
 
     def _call(self, call: Json, param: str) -> Json:
         function = required(call, "function", dict, f"{param}.tool_calls[].function")
-        arguments = conversation.whole_arguments(function.get("arguments") or "", self._allowance)
+        arguments = conversation.whole_arguments(function.get("arguments") or "", self._limit)
         if type(call.get("id")) is int:
             call = call | {"id": str(call["id"])}
         function = function | {"arguments": arguments}

@@ -109,18 +109,13 @@ def _is_text(part: Json) -> bool:
     return part.get("type") == "text"
 
 
-def allowance_for_arguments() -> StructureLimit:
-    """Arguments are text to the body's limits, but the gateway and the backend both parse them."""
-    return StructureLimit("the arguments of a history's tool calls")
-
-
-def whole_arguments(arguments: Any, allowance: StructureLimit | None = None) -> Any:
+def whole_arguments(arguments: Any, limit: StructureLimit | None = None) -> Any:
     """A call that max_tokens cut short stays in an agent's history, and would fail every later request."""
     if not isinstance(arguments, str):
         return arguments
-    if allowance:
+    if limit:
         for marks in punctuation(arguments.encode()):
-            allowance.spend(marks)
+            limit.spend(marks)
     with contextlib.suppress(orjson.JSONDecodeError):
         parsed = orjson.loads(arguments)
         quick = len(arguments) < ARGUMENT_KEYS or outline(parsed).comparisons <= ARGUMENT_KEYS**2 // 2

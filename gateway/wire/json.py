@@ -47,12 +47,12 @@ async def decode_body(raw: bytes) -> Json:
 
 
 async def _weight(steps: Iterator[bytes]) -> int:
-    allowance = StructureLimit("a body")
+    limit = StructureLimit("a body")
     for done, marks in enumerate(steps, 1):
-        allowance.spend(marks)
+        limit.spend(marks)
         if done % STEPS_A_TURN == 0:
             await asyncio.sleep(0)
-    return allowance.weight
+    return limit.weight
 
 
 def _parse(raw: bytes) -> Json:

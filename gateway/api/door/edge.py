@@ -12,7 +12,7 @@ from typing import Any
 import structlog
 from aiohttp import web
 
-from gateway.accounts.access import Access, Caller
+from gateway.accounts.access import Access, Caller, too_many_in_flight
 from gateway.accounts.ledger import Ledger
 from gateway.api.door import limits
 from gateway.api.door.bodies import READ_BUFFER, BodyBudget, discard_rest
@@ -174,7 +174,8 @@ class Edge:
                 await limits.hold_to_budget(self._ledger, caller, budget, call.headers)
             if own.concurrent and self._ledger.shared:
                 ended = asyncio.Event()
-                await limits.hold_to_shared_concurrency(self._ledger, caller, own.concurrent, ended)
+                if not await self._ledger.sharing.take_seat(caller.identity, own.concurrent, ended):
+                    raise too_many_in_flight(own.concurrent)
             if rate := own.rate:
                 await limits.hold_to_rate(self._ledger, caller, rate, call.headers)
             return await self._run(route, call)

@@ -1,9 +1,8 @@
 """Holds a request to its key's limits, and says in OpenAI's headers what is left of them."""
 
-import asyncio
 import math
 
-from gateway.accounts.access import Caller, too_many_in_flight
+from gateway.accounts.access import Caller
 from gateway.accounts.budgets import CLAIM, Claim
 from gateway.accounts.ledger import Ledger
 from gateway.config.units import Budget, Rate
@@ -17,11 +16,6 @@ async def hold_to_budget(ledger: Ledger, caller: Caller, budget: Budget, headers
     """The pipeline reserves tokens with the claim, once it knows how many the request may use."""
     CLAIM.set(claim := Claim(ledger, caller.identity, budget, headers))
     await claim.check()
-
-
-async def hold_to_shared_concurrency(ledger: Ledger, caller: Caller, most: int, ended: asyncio.Event) -> None:
-    if not await ledger.sharing.take_seat(caller.identity, most, ended):
-        raise too_many_in_flight(most)
 
 
 async def hold_to_rate(ledger: Ledger, caller: Caller, rate: Rate, headers: dict[str, str]) -> None:

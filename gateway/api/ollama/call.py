@@ -16,7 +16,8 @@ from gateway.core.types import Json
 from gateway.dialects.base import Dialect, Send
 from gateway.dialects.fields import optional
 from gateway.dialects.lookups import Tokenize
-from gateway.dialects.ollama import replies, requests
+from gateway.dialects.ollama import requests
+from gateway.dialects.ollama.replies import nanoseconds
 from gateway.fleet.base import Fleet, Model
 from gateway.pipeline import ANSWERED_BY, Pipeline
 
@@ -78,4 +79,6 @@ class OllamaCall:
         return "load"
 
     def durations(self) -> Json:
-        return replies.durations(time.monotonic() - self.record.arrived, self.record.queue_wait)
+        """The load's is the wait for the model and for a slot."""
+        total, load = map(nanoseconds, (time.monotonic() - self.record.arrived, self.record.queue_wait))
+        return {"total_duration": total, "load_duration": load}

@@ -10,7 +10,7 @@ from gateway.core.usage import Usage
 from gateway.dialects.base import SPECIAL_TOKENS
 from gateway.dialects.fields import optional
 from gateway.dialects.ollama import vectors
-from gateway.dialects.vectors import Embeddings
+from gateway.dialects.vectors import Embeddings, shortened_vector
 
 CHARACTERS_PER_TOKEN = 8  # a first guess at how much of a text fills the context
 MAX_CHARACTERS = 2**20  # of a text that is to be cut, no more is read
@@ -21,7 +21,9 @@ async def embed(ollama: OllamaCall) -> web.Response:
     texts, truncate = vectors.inputs(request), optional(request, "truncate", bool) is not False
     if (dimensions := optional(request, "dimensions", int) or 0) < 0:
         raise invalid("`dimensions` must not be negative", "dimensions")
-    found = [vectors.unit(each, dimensions) for each in await _vectors(ollama, texts, truncate, {}, {})]
+    whole = await _vectors(ollama, texts, truncate, {}, {})
+    # Ollama ignores `dimensions` beyond the model's.
+    found = [shortened_vector(each, min(dimensions or len(each), len(each))) for each in whole]
     counts = {"prompt_eval_count": (ollama.record.usage or Usage()).prompt} | ollama.durations()
     return ollama.call.json({"model": ollama.answered_by, "embeddings": found} | counts)
 
@@ -53,9 +55,8 @@ async def _vectors(
             if not truncate or not limit or (most and limit >= most):
                 raise
             most = limit
-        frame = vectors.SpecialTokens.around(
-            await ollama.tokenize("a"), await ollama.tokenize("a", special=True)
-        )
+        bare, framed = await ollama.tokenize("a"), await ollama.tokenize("a", special=True)
+        frame = vectors.SpecialTokens.around(bare, framed)
         inputs = [await _fitted(ollama, text, frame, most) for text in texts]
 
 

@@ -79,12 +79,8 @@ class AdminRoutes:
                     "give a `model` or a `key` by name, or no field to clear everything", name[:100]
                 )
         key, known = body.get("key"), {each.name: each.identity for each in call.settings.api_keys}
-        found = 0
-        for filed in {
-            key,
-            key and known.get(key, key),
-        }:  # a key without a name is filed under its fingerprint
-            found += await self.fleet.clear_cache(body.get("model"), filed)
+        filings = {key, key and known.get(key, key)}  # a key without a name is filed under its fingerprint
+        found = sum([await self.fleet.clear_cache(body.get("model"), each) for each in filings])
         # A key that was removed is known by its states. A front's keys are for the front to know.
         if not (found or key in (None, ANONYMOUS, *known) or call.caller.front):
             raise invalid("there is no key of this name, and nothing was saved under it", "key")
@@ -95,14 +91,9 @@ class AdminRoutes:
             raise GatewayError(Code.FORBIDDEN, "this needs a key with `admin: true`")
         if not (name := call.request.query.get("model")):
             raise invalid("`model` is required", "model")
-        model, lines = (
-            await listing.look_up(self.fleet, call, name),
-            call.whole_number("lines", DEFAULT_LINES),
-        )
-        logs = [
-            asdict(replace(each, lines=each.lines[-lines:] if lines else []))
-            for each in self.fleet.logs(model.name)
-        ]
+        model = await listing.look_up(self.fleet, call, name)
+        lines, own = call.whole_number("lines", DEFAULT_LINES), self.fleet.logs(model.name)
+        logs = [asdict(replace(each, lines=each.lines[-lines:] if lines else [])) for each in own]
         urls = [
             node.url
             for node in self.fleet.status().nodes

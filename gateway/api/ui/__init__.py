@@ -31,15 +31,11 @@ def routes(access: Access) -> list[Route]:
     assets = {path.relative_to(_FOLDER).as_posix(): path.read_bytes() for path in files}
     page = assets.pop("index.html")
     return [
-        Route("GET", "/ui", partial(_page, page), "The console", gate=Gate.OPEN),
+        Route("GET", "/ui", partial(_respond, page, ".html"), "The console", gate=Gate.OPEN),
         Route("GET", "/ui/", _to_page, "Redirects to the console", gate=Gate.OPEN),
         Route("GET", "/ui/access", partial(_access, access), "Whether a key is needed", gate=Gate.OPEN),
         Route("GET", "/ui/{name:.+}", partial(_asset, assets), "A file of the console", gate=Gate.OPEN),
     ]
-
-
-async def _page(page: bytes, call: Call) -> web.Response:
-    return _respond(call, page, ".html")
 
 
 async def _to_page(call: Call) -> web.Response:
@@ -55,9 +51,9 @@ async def _asset(assets: dict[str, bytes], call: Call) -> web.Response:
     name = call.request.match_info["name"]
     if name not in assets:
         raise GatewayError(Code.ROUTE_NOT_FOUND, "no such file; the console is at /ui")
-    return _respond(call, assets[name], Path(name).suffix)
+    return await _respond(assets[name], Path(name).suffix, call)
 
 
-def _respond(call: Call, body: bytes, suffix: str) -> web.Response:
+async def _respond(body: bytes, suffix: str, call: Call) -> web.Response:
     headers = call.headers | _HEADERS
     return web.Response(body=body, headers=headers, content_type=_TYPES[suffix], charset="utf-8")

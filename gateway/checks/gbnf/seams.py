@@ -25,19 +25,20 @@ def check_seams(text: str, pieces: Mapping[int, str]) -> None:
             places = flow.reach(place + 1 for place in places if flow.takes(place, char))
             for place in sorted(places & flow.terminals.keys()):
                 if flow.terminals[place].token == token:
+                    owner = grammar.rules[flow.automaton.owners[place]]
                     problem = (
                         f"this token starts with {piece[:length]!r}, and so can the text before it end."
                         " llama.cpp aborts on that. Keep those characters out of the text, or write the"
                         " token as a string."
                     )
-                    raise unsafe(text, flow.rule_name(place), flow.terminals[place].at, problem)
+                    raise unsafe(text, owner.name, flow.terminals[place].at, problem)
 
 
 class _Flow:
     """What may follow each position. A rule returns to all of its callers, which errs towards refusing."""
 
     def __init__(self, grammar: Grammar) -> None:
-        self._automaton = automaton = Automaton(grammar)
+        self.automaton = automaton = Automaton(grammar)
         self._root = grammar.root
         self._callers: dict[int, list[int]] = defaultdict(list)
         self.characters: list[int] = []
@@ -52,24 +53,21 @@ class _Flow:
             elif step is not None:
                 self.characters.append(place)
 
-    def rule_name(self, place: int) -> str:
-        return self._automaton.rules[self._automaton.owners[place]].name
-
     def takes(self, place: int, char: str) -> bool:
-        step = self._automaton.steps[place]
+        step = self.automaton.steps[place]
         return type(step) is tuple and contains(cast(Charset, step), ord(char))
 
     def swallows(self, place: int, piece: str) -> bool:
         """Whether this is a loop, such as `.*`, that survives by taking the whole token as text."""
         if not all(self.takes(place, char) for char in piece):
             return False
-        steps, todo, seen = self._automaton.steps, [place], set()
+        steps, todo, seen = self.automaton.steps, [place], set()
         while todo:
             place = todo.pop()
             if steps[place - 1] is not None or steps[place + 1] is not None:
                 return False
-            rule = self._automaton.owners[place]
-            if self._automaton.rules[rule].most is not None and rule not in seen:
+            rule = self.automaton.owners[place]
+            if self.automaton.rules[rule].most is not None and rule not in seen:
                 if rule == self._root:
                     return False
                 seen.add(rule)
@@ -78,7 +76,7 @@ class _Flow:
 
     def reach(self, places: Iterable[int]) -> set[int]:
         """The positions that these lead to without any text."""
-        automaton, todo, seen = self._automaton, list(places), set()
+        automaton, todo, seen = self.automaton, list(places), set()
         entered: set[int] = set()
         left: set[int] = set()
 

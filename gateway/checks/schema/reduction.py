@@ -124,9 +124,8 @@ class Reducer:
                     notes.setdefault(keyword, value)
         for part in self.expander.find(branch, "pattern") if kind == "string" else ():
             if part / "pattern" in self.expander.relaxed:
-                notes["description"] = (
-                    f"{notes.get('description', '')} Pattern: {part.value['pattern']}".strip()
-                )
+                described = f"{notes.get('description', '')} Pattern: {part.value['pattern']}"
+                notes["description"] = described.strip()
         if kind == "object" and False in self.expander.values(branch, "additionalProperties"):
             notes["additionalProperties"] = False
         return notes

@@ -30,9 +30,8 @@ def translate(request: Json) -> Translation:
     formats = {"output_config.format": config.get("format"), "output_format": request.get("output_format")}
     body, names = constraints.with_format(body, formats)
     reply = MessageReply(one_call=choice.get("parallel_tool_calls") is False)
-    return Translation(
-        body, offer.names | names | {"reasoning_effort": "output_config.effort"}, offer.dropped, reply
-    )
+    names = offer.names | names | {"reasoning_effort": "output_config.effort"}
+    return Translation(body, names, offer.dropped, reply)
 
 
 def _offer(request: Json) -> ChatTools:

@@ -30,11 +30,6 @@ def nanoseconds(seconds: float) -> int:
     return round(seconds * 1e9)
 
 
-def durations(seconds: float, waited: float) -> Json:
-    """`waited` is for the model to load and for a slot."""
-    return {"total_duration": nanoseconds(seconds), "load_duration": nanoseconds(waited)}
-
-
 class OllamaReply:
     """One answer of /api/chat or /api/generate. Tool calls wait for the end, where they are verified."""
 

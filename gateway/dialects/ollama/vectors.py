@@ -6,7 +6,6 @@ import orjson
 
 from gateway.core.errors import invalid
 from gateway.core.types import Json
-from gateway.dialects.vectors import shortened_vector
 
 Vector = list[float]
 
@@ -40,8 +39,3 @@ def inputs(request: Json) -> list[str]:
 
 def read(response: bytes) -> list[Vector]:
     return [row["embedding"] for row in sorted(orjson.loads(response)["data"], key=lambda row: row["index"])]
-
-
-def unit(vector: Vector, dimensions: int = 0) -> Vector:
-    """Ollama ignores `dimensions` beyond the model's."""
-    return shortened_vector(vector, min(dimensions or len(vector), len(vector)))

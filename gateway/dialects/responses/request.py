@@ -30,18 +30,15 @@ def translate(request: Json) -> Translation:
     if request.get("n", 1) != 1 or request.get("n_cmpl", 1) != 1:
         raise invalid("a response has one answer; for `n`, use /v1/chat/completions", "n")
     toolbox = RequestTools(request)
-    body = without(request, *_TRANSLATED, "logprobs", "top_logprobs") | {
-        "messages": history.messages(request)
-    }
-    body |= {"stream_options": {"include_usage": True}}
+    body = without(request, *_TRANSLATED, "logprobs", "top_logprobs")
+    body |= {"messages": history.messages(request), "stream_options": {"include_usage": True}}
     body |= {"tools": toolbox.offer.functions} if toolbox.offer.functions else {}
     body |= {"tool_choice": toolbox.choice(request["tool_choice"])} if request.get("tool_choice") else {}
     body |= {"max_tokens": request["max_output_tokens"]} if "max_output_tokens" in request else {}
     if effort := (optional(request, "reasoning", dict) or {}).get("effort"):
         body |= {"reasoning_effort": effort}
-    body, names = constraints.with_format(
-        body, {"text.format": (optional(request, "text", dict) or {}).get("format")}
-    )
+    text = optional(request, "text", dict) or {}
+    body, names = constraints.with_format(body, {"text.format": text.get("format")})
     reply = ResponseReply(toolbox.by_function, _echo(request, body, toolbox))
     return Translation(body, _NAMES | toolbox.offer.names | names, toolbox.offer.dropped, reply)
 
