@@ -101,6 +101,7 @@ def test_status_leads_with_a_slow_engine_and_a_refused_change():
     )
     fleet = orjson.loads(orjson.dumps(FleetStatus("node", True, (model,), engines=(SLOW,))))
     fleet["models"][0]["cache_note"] = "not saved"
+    fleet |= {"config_error": None, "state_error": None, "caller": {"admin": True}}
     top, _, rest = status.render(fleet | {"draining": False, "events": []}).partition("\n\n")
     assert SLOW.advice in top and "A change to m was refused" in top and "\x1b" not in top
     assert "Prompt cache of m: not saved" in top

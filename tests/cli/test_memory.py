@@ -16,7 +16,7 @@ UNFINISHED = b"POST /v1/embeddings HTTP/1.1\r\nHost: localhost\r\nContent-Length
 class Hasty(Served):
     program = (
         "-c",
-        f"from gateway.cli import memory; memory.QUIET_SECONDS = {QUIET}; import gateway.__main__",
+        f"from gateway.cli.serving import memory; memory.QUIET_SECONDS = {QUIET}; import gateway.__main__",
     )
 
 
