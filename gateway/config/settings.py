@@ -28,6 +28,7 @@ from gateway.config.fields import (
     State,
     Url,
     folder_of,
+    scheme_of,
 )
 from gateway.config.presets import Preset
 from gateway.config.units import Count, Duration, Lifetime, RequestRate, Size, TokenBudget
@@ -317,7 +318,7 @@ class Settings(Section):
             f"models.{name}.{key}": Path(source)
             for name, model in self.models.items()
             for key, source in (("source", model.source), ("mmproj", model.mmproj))
-            if source and not source.startswith("hf:")
+            if source and not scheme_of(source)
         }
         for name, model in self.models.items():
             for flag, file in flags.files(model.args):
@@ -331,9 +332,6 @@ class Settings(Section):
     @property
     def names(self) -> Names:
         return Names({name: model.aliases for name, model in self.models.items()})
-
-    def model_named(self, label: str) -> str | None:
-        return self.names.find(label)
 
     def having_searched(self, folders: Sequence[Path]) -> Self:
         copy = self.model_copy()
