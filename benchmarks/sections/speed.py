@@ -85,7 +85,7 @@ async def measure(scale: Scale, model: Path | None = None) -> Result:
             return rate
 
         three, to_ollama, to_bare = [OLLAMA, GATEWAY, BARE], [GATEWAY, OLLAMA], [GATEWAY, BARE]
-        writing = await rounds(5, three, lambda to, turn: _write(to, turn, scale(PROSE_TOKENS, 16)))
+        writing = await rounds(11, three, lambda to, turn: _write(to, turn, scale(PROSE_TOKENS, 16)))
         reading = await rounds(3, to_ollama, lambda to, turn: _read(to, turn, scale(PROMPT_TOKENS, 64)))
         rewriting = await rounds(3, to_ollama, lambda to, _: _rewrite(to, scale(REWRITE_TOKENS, 32)))
         four = await rounds(11, to_bare, lambda to, turn: _write_four(to, turn, scale(SHARED_TOKENS, 8)))
