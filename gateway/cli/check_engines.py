@@ -56,7 +56,7 @@ async def _refused(engine: Engine, args: Sequence[str], folder: Path) -> list[st
     groups = (each for each in flags.grouped(args) if each[0] not in _OF_A_MACHINE)
     words = [word for each in groups if not re.search("-(file|path|draft|tensor)$", each[0]) for word in each]
     printed = await output_of([str(engine.server), *words, "--help"], (), folder, errors=True)
-    if "--ctx-size" in flags.in_help(printed):
+    if "--ctx-size" in flags.in_help(printed) or not printed.strip():  # a refusal gives its reason
         return []
     return [f"refuses them: {' '.join(telling_lines(printed.splitlines(), 2))}"]
 
