@@ -113,6 +113,7 @@ class Gateway:
             self.journal.note("config", "", "invalid_config", str(error))
             self.journal.config_error = str(error)
             log.error("config ignored", reason=str(error))
+            self._warn_if_closed()
             return str(error)
         self.settings = settings
         _withhold_keys(settings)

@@ -25,6 +25,7 @@ class Remote:
 
     url: str
     key: str | None
+    configured: bool = False  # the address is the config's, so its keys may be used
 
     @classmethod
     def of(cls, settings: Settings, url: str | None) -> Self:
@@ -32,7 +33,9 @@ class Remote:
         keys = [key.key for key in sorted(settings.api_keys, key=lambda each: (each.expired, not each.admin))]
         secret = None if url else next(filter(None, (*keys, settings.cluster_secret)), None)
         key = os.environ.get(KEY_VARIABLE) or (secret.get_secret_value() if secret else None)
-        return cls((url or url_of(settings.host, settings.port)).rstrip("/").removesuffix("/v1"), key)
+        return cls(
+            (url or url_of(settings.host, settings.port)).rstrip("/").removesuffix("/v1"), key, not url
+        )
 
     async def ask(self, path: str, body: Json | None = None, seconds: float | None = 10) -> Json:
         """With a body, it is a POST."""
@@ -41,7 +44,8 @@ class Remote:
         try:
             async with aiohttp.request(method, url, json=body, headers=headers, timeout=limit) as got:
                 if got.status == 401:
-                    raise ConfigError(f"{self.url} needs a valid key; set {KEY_VARIABLE} or pass --config")
+                    or_config = " or pass --config" if self.configured else ""
+                    raise ConfigError(f"{self.url} needs a valid key; set {KEY_VARIABLE}{or_config}")
                 answer: Json = await got.json()
                 if not got.ok:
                     fault = NoGateway if answer["error"].get("code") == 404 else ConfigError  # a llama-server

@@ -36,11 +36,11 @@ def entry_of(line: str) -> Json | None:
         if (name := name.lower()) not in _FIELDS or not value:
             fields = ", ".join(f"{each}=" for each in _FIELDS)
             raise ValueError(f"a key is one word, and after it may come only {fields} with no spaces in them")
-        if re.search(r"""^["'\[“‘]|[,;]$""", value):
+        if f"{name}={value}" != "models=[]" and re.search(r"""^["'\[“‘]|[,;]$""", value):
             raise ValueError(f"write `{name}` with no quotes or brackets, and nothing but a space after it")
         if name in given:
             raise ValueError(f"`{name}` is given twice")
-        given[name] = value.split(",") if name == "models" else value
+        given[name] = value if name != "models" else [] if value == "[]" else value.split(",")
     if words[0].lower().startswith(tuple(f"{name}=" for name in _FIELDS)):
         raise ValueError("the key itself comes first on its line")
     limits = {name: given.pop(name) for name in _LIMITS if name in given}

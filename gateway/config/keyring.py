@@ -29,6 +29,7 @@ class Keyring:
 
     def __init__(self, settings: Settings) -> None:
         self._good = self._in_force = settings
+        self._text = settings.text  # the latest that was not blank: a file being replaced says nothing
         self._names = {key.identity: key.name for key in settings.api_keys}  # of every key so far
 
     def accept(self, new: Settings, file: Path | None) -> Settings:
@@ -54,19 +55,21 @@ class Keyring:
                     f"{file}: it has only lost its end, which would widen access; if you meant that, "
                     "end it with a comment"
                 )
-        keys = tuple(self._named(new.api_keys))
+        keys, self._text = tuple(self._named(new.api_keys)), new.text
         self._good = self._in_force = new.model_copy(update={"api_keys": keys})
         return self._good
 
     def revoke(self, sources: Sources) -> Settings:
         """The last good settings, less the rights that the faulty files no longer give."""
         good = self._good
-        text = _text_of(sources.file, good.text)
+        if (text := _text_of(sources.file, self._text)).strip():
+            self._text = text
+        text = self._text
         variables = (value for name, value in sources.environ.items() if name.startswith(ENV_PREFIX))
         config = _words(" ".join((key_file.without_comments(text), *variables)))
         written = _legible(text, sources.file or Path())
         listed = ""
-        if good.api_keys_file and _words(good.api_keys_file.name) <= config:
+        if good.api_keys_file and (_words(good.api_keys_file.name) <= config or "api_key_file" in config):
             unread = " ".join(_plain(key.key) for key in self._in_force.api_keys)
             listed = key_file.without_comments(_text_of(good.api_keys_file, unread))
         now = {_origin(key): key for key in (*self._in_force.api_keys, *_keys_in(written, listed, good))}

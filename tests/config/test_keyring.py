@@ -1,8 +1,13 @@
 """Reloads of files that are faulty, cut short, or left without keys."""
 
-import pytest
+import asyncio
 
+import pytest
+from aiohttp import test_utils
+
+from gateway.api.door.call import Route
 from gateway.app import Gateway
+from gateway.cli.remote import Remote
 from gateway.config.load import ConfigError, Sources
 from gateway.core.errors import GatewayError
 
@@ -178,3 +183,52 @@ async def test_the_number_of_a_key_without_a_name_never_passes_to_another(door):
         assert [running.caller(each).name for each in secrets] == names
     assert running.save(keys=f"{NEW}\n{BOB} name=key-3\n") is None
     assert [running.caller(each).name for each in (NEW, BOB)] == ["key-4", "key-3"]
+
+
+@pytest.mark.parametrize("missing", [False, True])
+async def test_a_blank_or_missing_config_says_nothing_about_keys(door, missing):
+    running = door(f"{FROM_FILE}api_keys: [{NEW}]\n", keys=LINES)
+    running.write("")
+    if missing:
+        (running.folder / "gateway.yaml").unlink()
+    assert running.save() and all(map(running.caller, (ANN, BOB, NEW)))
+    assert running.save(keys=f"{ANN} name=ann admin=true\n")
+    assert running.caller(ANN).admin and running.caller(NEW) and not running.caller(BOB)
+
+
+@pytest.mark.parametrize("line", ["api_key_file: keys", "api_key_file: other"])
+async def test_misspelt_keys_at_the_top_drop_no_key(door, line):
+    running = door(f"{FROM_FILE}api_keys: [{NEW}]\n", keys=LINES)
+    assert running.save(f"{HEAD}{line}\napi_key: {NEW}\n") and all(map(running.caller, (ANN, BOB, NEW)))
+
+
+async def test_a_key_file_can_grant_no_model(door):
+    assert door(FROM_FILE, keys=f"{ANN} models=[]\n").caller(ANN).models == frozenset()
+
+
+async def test_a_revoked_key_loses_the_requests_that_have_not_begun(door):
+    running, arrived, go_on = door(FROM_FILE, keys=LINES), asyncio.Barrier(4), asyncio.Event()
+
+    async def wait(call):
+        if "begun" in call.request.query:
+            call.observation.attempted()
+        await arrived.wait()
+        await go_on.wait()
+        return call.json({})
+
+    server = test_utils.TestServer(running.gateway.edge.application([Route("GET", "/", wait, "")]))
+    async with test_utils.TestClient(server) as client:
+        sent = (("/", BOB), ("/?begun", BOB), ("/", ANN))
+        asked = asyncio.gather(*(client.get(path, headers={"X-Api-Key": key}) for path, key in sent))
+        await arrived.wait()
+        assert running.save(keys=f"{ANN} name=ann admin=true\n") is None
+        go_on.set()
+        assert [each.status for each in await asked] == [401, 200, 200]
+
+
+async def test_a_command_with_a_url_asks_only_for_the_variable(door, monkeypatch):
+    monkeypatch.delenv("LLAMA_GATEWAY_KEY", raising=False)
+    gateway = door(FROM_FILE, keys=LINES).gateway
+    async with test_utils.TestServer(gateway.application()) as server:
+        with pytest.raises(ConfigError, match=r"set LLAMA_GATEWAY_KEY$"):
+            await Remote.of(gateway.settings, str(server.make_url(""))).ask("/status")

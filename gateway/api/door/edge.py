@@ -61,7 +61,8 @@ class Edge:
         self.capacity = sys.maxsize  # requests in flight that there are descriptors for
         self.serving: set[object] = set()  # the connections that have a request
         self.draining = False
-        self._in_flight: dict[asyncio.Task[Any], bool] = {}  # whether `abort` has cancelled it
+        self._in_flight: dict[asyncio.Task[Any], Call] = {}
+        self._aborted: dict[asyncio.Task[Any], GatewayError] = {}  # and the error that each is to end in
         self._admitted = 0
 
     @property
@@ -72,6 +73,12 @@ class Edge:
         self._settings = settings
         for part in (self.access, self.bodies, self._deliveries):
             part.configure(settings)
+        for task, call in self._in_flight.items():
+            try:
+                self.access.identify(call.request.headers)
+            except GatewayError as refusal:  # its key is revoked, so it ends unless a backend has begun on it
+                if not call.observation.record.attempts and task is not asyncio.current_task():
+                    self._abort(task, refusal)
 
     def application(self, routes: Sequence[Route]) -> web.Application:
         app = web.Application(handler_args={"read_bufsize": READ_BUFFER})
@@ -95,9 +102,12 @@ class Edge:
         await self._until_idle(1)
 
     def abort(self) -> None:
-        for task, aborted in self._in_flight.items():
-            if not aborted:
-                self._in_flight[task] = task.cancel()
+        for task in self._in_flight:
+            self._abort(task, _shutting_down())
+
+    def _abort(self, task: asyncio.Task[Any], error: GatewayError) -> None:
+        if task not in self._aborted and task.cancel():
+            self._aborted[task] = error
 
     async def _until_idle(self, seconds: float) -> None:
         give_up = time.monotonic() + seconds
@@ -166,7 +176,7 @@ class Edge:
         task = asyncio.current_task()
         assert task is not None
         caller.begin()
-        self._in_flight[task] = False
+        self._in_flight[task] = call
         self._admitted += 1
         own, ended = caller.grant.limits, None
         try:
@@ -180,11 +190,12 @@ class Edge:
                 await limits.hold_to_rate(self._ledger, caller, rate, call.headers)
             return await self._run(route, call)
         except asyncio.CancelledError:
-            if self._in_flight[task] and not task.uncancel():  # and the client has not left as well
-                raise _shutting_down() from None
+            if task in self._aborted and not task.uncancel():  # and the client has not left as well
+                raise self._aborted[task] from None
             raise
         finally:
             del self._in_flight[task]
+            self._aborted.pop(task, None)
             caller.end()
             if ended:
                 ended.set()
