@@ -13,7 +13,7 @@ PLAIN_DRAFT = "draft-simple"
 MATCHED, DRAFTED = 12, 23
 MTP_DRAFTED = 3  # llama.cpp's default
 PHYSICAL_BATCH = 512  # likewise
-BATCH_PER_CORE, LEAST_BATCH = 32, 96
+BATCH_PER_CORE, LEAST_BATCH = 32, 128
 # Builds without this flag, such as 9222, give drafted tokens no logprobs, and no request can turn drafts off.
 SINCE_V1 = "--spec-draft-sampling"
 

@@ -26,6 +26,7 @@ TIMED_TOKENS = 16  # reading fewer says little about its speed
 REWIND_SECONDS = 600  # for which a failure to go back in a state is remembered
 HAND_OVER_SECONDS = 2
 SLACK_BYTES = 2**16
+_CLEARED = "nobody"  # the owner of what an admin has cleared
 READ_ANEW: Json = {"cache_prompt": False}
 
 
@@ -87,7 +88,7 @@ class SlotManager:
                 each.owners.add(turn.prompt.owner)
         else:
             slot.busy, slot.used = False, self._clocked
-            if usage and usage.prompt and turn.fields:  # it was read anew if there was another's
+            if usage and usage.prompt and slot.prompt:  # it was read anew if there was another's
                 slot.owners = {turn.prompt.owner}
             if usage and usage.prompt and slot.prompt and turn.prompt.slots == 1:
                 tokens = usage.prompt + usage.generated - 1
@@ -111,13 +112,20 @@ class SlotManager:
             self._lull.cancel()
 
     async def forget(self, key: str | None) -> int:
-        """Keeps what is in the slots now from being saved. Returns how many conversations that is."""
+        """Erases that key's conversations from the slots, or all for None. Returns how many that is."""
         found = [slot for slot in self.slots if slot.prompt and key in (None, slot.prompt.key)]
-        for slot in found:
+        for slot in found if key else self.slots:
             slot.forget()
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=MAX_SECONDS)
+            slot.owners.add(_CLEARED)  # so one that cannot be erased now is by its next request
+        self._tasks.spawn(self._erase_cleared())
+        await asyncio.wait(self._tasks, timeout=MAX_SECONDS)
         return len(found)
+
+    async def _erase_cleared(self) -> None:
+        async with self._moving:
+            for slot in self.slots:
+                if _CLEARED in slot.owners and not slot.busy:
+                    await self._erase(slot)
 
     async def _begin(self, turn: Turn) -> None:
         prompt, owner = turn.prompt, turn.prompt.owner

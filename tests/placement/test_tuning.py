@@ -15,8 +15,8 @@ NGRAMS = "--spec-type ngram-simple "
 @pytest.mark.parametrize(
     ("given", "present", "absent"),
     [
-        ({}, [NGRAMS, "--batch-size 96 "], []),
-        ({"speculate": False}, ["--batch-size 96 "], ["--spec-type"]),
+        ({}, [NGRAMS, "--batch-size 128 "], []),
+        ({"speculate": False}, ["--batch-size 128 "], ["--spec-type"]),
         ({"slots": 16}, [NGRAMS, "--batch-size 384 "], []),  # or the drafts of all slots would abort it
         ({"slots": 1}, ["--batch-size 512 "], []),
         ({"args": ["-b", "16"]}, [], ["--spec-type", "--batch-size"]),

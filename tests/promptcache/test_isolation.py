@@ -118,6 +118,8 @@ def test_keys_are_kept_apart_through_a_front_and_nothing_is_written(fetched, tmp
         assert front.post("/admin/clear-cache", {"key": "zoë"}).json()["conversations"] == 1
         assert front.post("/admin/clear-cache", {"key": "zoe"}).status_code == 400
         assert zoe.turn(front).tokens == 0 and ann.turn(front).read < 0.1
+        front.post("/admin/clear-cache", {"key": "ann"}).raise_for_status()  # whose chat is in the slot now
+        assert ann.turn(front).tokens == 0
 
 
 def test_the_servers_own_cache_is_bounded_and_counted_and_goes_when_a_second_key_comes(fetched):
