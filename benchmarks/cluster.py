@@ -28,7 +28,7 @@ import uvloop
 from aiohttp import web
 
 from gateway.cluster.node import Node, ReportReader
-from gateway.cluster.roster import Roster
+from gateway.cluster.table import RoutingTable
 from gateway.core.model import Card, Kind
 from gateway.core.status import ModelStatus, ReplicaStatus, State
 from gateway.fleet.demand import Demand
@@ -52,8 +52,8 @@ def node_status(number: int, models: int) -> bytes:
     return orjson.dumps({"role": "node", "ready": True, "draining": False, "models": listed})
 
 
-def roster_of(statuses: list[bytes]) -> Roster:
-    roster, reader = Roster(), ReportReader()
+def roster_of(statuses: list[bytes]) -> RoutingTable:
+    roster, reader = RoutingTable(), ReportReader()
     for number, status in enumerate(statuses):
         node = Node(f"http://node-{number}", None)
         node.listed = State.READY
@@ -66,7 +66,7 @@ def conversation(number: int) -> Demand:
     return Demand(0, marks=marks([b"conversation %d" % number]))
 
 
-def measure_picks(roster: Roster, share: float) -> str:
+def measure_picks(roster: RoutingTable, share: float) -> str:
     """Picks for the popular model, with `share` of its slots in use."""
     offer, running, micros = roster.offers[POPULAR], deque(), []
     in_flight = int(share * SLOTS * len(roster.nodes))

@@ -25,7 +25,7 @@ from gateway.config.settings import Settings
 from gateway.config.watch import changes
 from gateway.core.model import OnProgress
 from gateway.fleet.base import Fleet
-from gateway.fleet.blame import Suspects
+from gateway.fleet.blame import Quarantine
 from gateway.library.store import Store
 from gateway.node.variants import PoolWithVariants
 from gateway.pipeline import FrontPipeline, NodePipeline, Pipeline
@@ -132,7 +132,7 @@ class Gateway:
 
     def _node(self, store: Store) -> tuple[Fleet, Pipeline]:
         pool = PoolWithVariants(self.settings, store, self.metrics, self.journal)
-        suspects = Suspects(lambda: self.settings.timeouts.quarantine, time.monotonic)
+        suspects = Quarantine(lambda: self.settings.timeouts.quarantine, time.monotonic)
         self.metrics.quarantined.set_function(lambda: suspects.quarantined)
         return pool, NodePipeline(pool, self._checker, suspects)
 

@@ -18,8 +18,8 @@ from gateway.dialects.base import Generative
 from gateway.dialects.lookups import GrammarCheck, InputTokens
 from gateway.dialects.vectors import Embeddings, Rerank
 from gateway.fleet.base import Fleet, Lease
-from gateway.fleet.blame import NoSuspects, Suspects
-from gateway.promptcache.misses import Sketches
+from gateway.fleet.blame import NoQuarantine, Quarantine
+from gateway.promptcache.misses import MissExplainer
 from gateway.request import admission, grammar_route
 from gateway.request.chores import Chores
 from gateway.request.leasing import caching, metering, retry
@@ -125,9 +125,9 @@ class Pipeline(ABC):
 class NodePipeline(Pipeline):
     """Checks and prepares a request, and follows its answer to a verified ending."""
 
-    def __init__(self, fleet: Fleet, checker: Checker, suspects: Suspects) -> None:
+    def __init__(self, fleet: Fleet, checker: Checker, suspects: Quarantine) -> None:
         super().__init__(fleet, checker, Failover(fleet, retry.NODE, suspects))
-        self._chores, self._sketches = Chores(), Sketches()
+        self._chores, self._sketches = Chores(), MissExplainer()
         self._length = Length(self._failover, self._chores)
         self._preparer = Preparer(self._failover, self._length)
 
@@ -159,7 +159,7 @@ class FrontPipeline(Pipeline):
     """Passes a request to a node. It follows only a stream, so that another node can resume that."""
 
     def __init__(self, fleet: Fleet, checker: Checker) -> None:
-        super().__init__(fleet, checker, Failover(fleet, retry.FRONT, NoSuspects()))
+        super().__init__(fleet, checker, Failover(fleet, retry.FRONT, NoQuarantine()))
 
     async def _serve(self, request: Request) -> bytes:
         if isinstance(request.dialect, GrammarCheck):

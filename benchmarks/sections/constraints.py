@@ -14,7 +14,7 @@ from benchmarks.figures import ABOUT_TEN, Figure, Result, Scale, number, table
 from benchmarks.meter import MIB
 from gateway.checks.cache import VerdictCache
 from gateway.checks.checker import Checker
-from gateway.checks.grammars import Target
+from gateway.checks.grammars import GrammarTarget
 from gateway.checks.sandbox.sandbox import Sandbox
 from gateway.config.settings import Limits
 from gateway.core.types import Json
@@ -30,7 +30,7 @@ async def measure(scale: Scale) -> Result:
     library = (await peers.fetch_starter()).library
     sandbox, serials = Sandbox(), count()
     checker = Checker(sandbox, VerdictCache(Limits().verdict_cache, lambda hit: None))
-    target = Target("benchmark", library, 49152, _no_backend)
+    target = GrammarTarget("benchmark", library, 49152, _no_backend)
 
     async def seconds(request: bytes) -> float:
         body = orjson.loads(request)  # anew each time, as a string that was hashed before would cost less

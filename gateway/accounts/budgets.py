@@ -19,7 +19,7 @@ LOOK_SECONDS = 0.25  # between looks at what other fronts hold, and at the calen
 SMALL_PART = 256  # a request for less than one such part of what is left is not told to other fronts
 
 
-class Claim:
+class TokenReservation:
     """One request's reservation of its key's tokens. It writes what is left into the response's `headers`."""
 
     def __init__(self, ledger: Ledger, key: str, budget: Budget, headers: dict[str, str]) -> None:
@@ -85,4 +85,6 @@ class Claim:
         return True
 
 
-CLAIM: ContextVar[Claim | None] = ContextVar("claim", default=None)  # of the request that is being served
+RESERVATION: ContextVar[TokenReservation | None] = ContextVar(
+    "claim", default=None
+)  # of the request that is being served

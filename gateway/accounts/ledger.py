@@ -16,9 +16,9 @@ import structlog
 from pydantic import SecretStr
 
 from gateway.accounts import unsent
-from gateway.accounts.book import Batch, Row, Unavailable, UsageStore, default_folder
 from gateway.accounts.sharing import PATIENCE, SharedLimits, SharedStore, wait_for
 from gateway.accounts.sqlite import SqliteStore
+from gateway.accounts.store import Batch, Row, Unavailable, UsageStore, default_folder
 from gateway.accounts.windows import Window, window_at
 from gateway.config.fields import StatePlace
 from gateway.config.units import Budget

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Protocol, runtime_checkable
 
-from gateway.accounts.book import Meter, Unavailable
+from gateway.accounts.store import Meter, Unavailable
 from gateway.core.bucket import Bucket
 
 PATIENCE = 0.5  # of a request, with a store that is slow and not yet known to be down

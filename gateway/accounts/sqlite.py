@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from gateway.accounts.book import Batch, Meter, Row, Unavailable
+from gateway.accounts.store import Batch, Meter, Row, Unavailable
 
 T = TypeVar("T")
 VERSION = 1

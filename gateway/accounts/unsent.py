@@ -10,7 +10,7 @@ from pathlib import Path
 import orjson
 import structlog
 
-from gateway.accounts.book import Batch, UsageStore, default_folder
+from gateway.accounts.store import Batch, UsageStore, default_folder
 from gateway.accounts.windows import Window
 
 log = structlog.get_logger()

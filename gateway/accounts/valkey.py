@@ -15,7 +15,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from gateway.accounts.book import COUNTS, Batch, Meter, Row, Unavailable
+from gateway.accounts.store import COUNTS, Batch, Meter, Row, Unavailable
 
 PREFIX = "llama-gateway:v1"
 SECONDS = 2

@@ -23,7 +23,7 @@ from gateway.dialects.base import Generative
 from gateway.dialects.choices import restate_cached
 from gateway.dialects.constraints import conflict
 from gateway.fleet.base import Lease
-from gateway.promptcache.manager import Turn
+from gateway.promptcache.manager import SlotUse
 from gateway.request.edits import prepared_body
 from gateway.request.leasing import metering
 from gateway.request.leasing.retry import Action, Failure, Policy, Setback, Tries
@@ -75,7 +75,7 @@ class Answer:
         assert isinstance(request.dialect, Generative)
         self.request, self.dialect, self.policy, self._repairs = request, request.dialect, policy, repairs
         self.state, self.transcript = State.WRITING, Transcript(request)
-        self.turn: Turn | None = None  # at the slots, of the attempt that read the prompt
+        self.turn: SlotUse | None = None  # at the slots, of the attempt that read the prompt
         self._cut: set[int] = set()  # the choices that the backend calls finished, and are not
         self._violations: list[Failure] = []
         self._ask_anew(request, ahead=False)

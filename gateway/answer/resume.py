@@ -66,9 +66,9 @@ class Resume:
 
     def _may_announce_a_call(self, said: Choice) -> bool:
         """And as a prefill the text would be a final answer, which no call can follow."""
-        reading, habits = self._request.reading, self._attempt.lease.backend.capabilities.habits
+        reading, traits = self._request.reading, self._attempt.lease.backend.capabilities.traits
         open_turn = reading.constraints.may_call and not (reading.prefill or reading.constraints.output)
-        return open_turn and not habits.calls_after_text and 0 < len(said.fragments) <= LONGEST_PREAMBLE
+        return open_turn and not traits.calls_after_text and 0 < len(said.fragments) <= LONGEST_PREAMBLE
 
     async def _from_end_of_thought(self, said: Choice) -> Ending:
         """Raises Diverged, with nothing sent, if the model neither repeats its text nor calls a tool."""
@@ -90,7 +90,7 @@ class Resume:
             or request.body.get("grammar_lazy")
         ):
             return None
-        if dialect.templated and not self._attempt.lease.backend.capabilities.habits.continues(
+        if dialect.templated and not self._attempt.lease.backend.capabilities.traits.continues(
             bool(said.thoughts)
         ):
             return None

@@ -7,10 +7,10 @@ import orjson
 
 from gateway.backend.backend import ANSWER_SECONDS
 from gateway.backend.errors import checked
-from gateway.backend.habits import learn_habits
 from gateway.backend.http import Endpoint
+from gateway.backend.template_probe import probe_template
 from gateway.core.capabilities import Capabilities
-from gateway.core.habits import Habits
+from gateway.core.template_traits import TemplateTraits
 from gateway.core.types import Json
 
 _RANDOM_SEED = 2**32 - 1
@@ -49,7 +49,7 @@ async def read_capabilities(
             identity=identity,
             seed=None if seed == _RANDOM_SEED else seed,
             vision=bool((props.get("modalities") or {}).get("vision")),
-            habits=await _habits(endpoint, props, identity, before.habits if before else None, memo),
+            traits=await _habits(endpoint, props, identity, before.traits if before else None, memo),
             overflows_at=int(defaults["n_ctx"]),
         )
     except (LookupError, TypeError, AttributeError):
@@ -65,11 +65,11 @@ async def _read_meta(endpoint: Endpoint) -> Json:
 
 
 async def _habits(
-    endpoint: Endpoint, props: Json, identity: str, known: Habits | None, memo: RenderCache | None
-) -> Habits:
+    endpoint: Endpoint, props: Json, identity: str, known: TemplateTraits | None, memo: RenderCache | None
+) -> TemplateTraits:
     """The probes take up to a few seconds, so a template that was probed before is not probed again."""
     if not props.get("chat_template"):
-        return Habits()
+        return TemplateTraits()
     templates = [identity, props["chat_template"], props.get("chat_template_tool_use")]
     digest = hashlib.sha256(orjson.dumps(templates)).hexdigest()
     if known and known.template == digest:
@@ -82,10 +82,10 @@ async def _habits(
             prompts[request] = await _render(endpoint, body)
         return prompts[request]
 
-    habits = await learn_habits(render, digest)
+    traits = await probe_template(render, digest)
     if memo and len(prompts) > remembered:
         memo.put(digest, orjson.dumps(prompts).decode())
-    return habits
+    return traits
 
 
 async def _render(endpoint: Endpoint, body: Json) -> str:

@@ -8,12 +8,12 @@ import orjson
 from gateway.checks import schema as schemas
 from gateway.checks.cache import VerdictCache
 from gateway.checks.contract import CheckedSchema, Contract
-from gateway.checks.grammars import Grammars, Target
+from gateway.checks.grammars import Grammars, GrammarTarget
 from gateway.checks.sandbox.sandbox import Sandbox
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.dialects.answer import Choice
-from gateway.dialects.constraints import Constraints, Site, conflict
+from gateway.dialects.constraints import Constraints, SchemaSite, conflict
 
 MAX_TOOLS = 1024
 
@@ -23,7 +23,7 @@ class Checker:
         self._sandbox, self._cache = sandbox, cache
         self.grammars = Grammars(sandbox, cache)
 
-    async def admit(self, body: Json, found: Constraints, target: Target, limit: int) -> Contract:
+    async def admit(self, body: Json, found: Constraints, target: GrammarTarget, limit: int) -> Contract:
         """Checks every constraint. `limit` is the most bytes of each kind."""
         if body.get("ignore_eos") and found:
             # Where the constraint is complete only the end token may follow, and banning it is fatal.
@@ -97,7 +97,7 @@ class Checker:
             for each in found
         ]
 
-    async def _check_schema(self, site: Site, owner: str, limit: int, tool: bool) -> CheckedSchema:
+    async def _check_schema(self, site: SchemaSite, owner: str, limit: int, tool: bool) -> CheckedSchema:
         # A copy, since what orjson returns holds at least 4 KiB, and the cache would keep it.
         original = bytes(memoryview(orjson.dumps(site.schema)))
         _check_size(len(original), limit, "tools" if tool else site.param)

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from gateway.checks.grammars import Target
+from gateway.checks.grammars import GrammarTarget
 from gateway.checks.schema import Rewrite
-from gateway.dialects.constraints import Site
+from gateway.dialects.constraints import SchemaSite
 
 
 @dataclass(frozen=True, slots=True)
 class CheckedSchema:
-    site: Site
+    site: SchemaSite
     original: bytes  # as its user wrote it
     rewrite: Rewrite
 
@@ -23,7 +23,7 @@ class CheckedSchema:
 
 @dataclass(frozen=True, slots=True)
 class Contract:
-    target: Target
+    target: GrammarTarget
     grammar: str | None = None  # as its user wrote it, if it holds for the whole answer
     backend_grammar: str | None = None
     banned: tuple[int, ...] = ()  # tokens

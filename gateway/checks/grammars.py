@@ -28,7 +28,7 @@ PROBE_TRIES = 2  # a 500 is no verdict on a grammar
 
 
 @dataclass(frozen=True)
-class Target:
+class GrammarTarget:
     """The backend that a grammar is checked for, and the key that sent the grammar."""
 
     identity: str  # of the build and the vocabulary
@@ -49,7 +49,7 @@ async def _ask_nobody(path: str, body: Json) -> Json:
     raise GatewayError(Code.INVALID_REQUEST, "`model` is required to check triggers", param="model")
 
 
-NO_BACKEND = Target("", None, None, _ask_nobody)  # a schema needs none
+NO_BACKEND = GrammarTarget("", None, None, _ask_nobody)  # a schema needs none
 
 
 class Grammars:
@@ -59,14 +59,14 @@ class Grammars:
         self._sandbox = sandbox
         self._cache = cache
 
-    async def check(self, text: str, target: Target) -> str:
+    async def check(self, text: str, target: GrammarTarget) -> str:
         """The text to forward, or raises `invalid_grammar` or `unsafe_grammar`."""
         if not text:  # llama-server's way to say that there is no grammar
             return text
         key = ("grammar", target.owner, target.identity, text)
         return await self._cache.get(key, sys.getsizeof(text), lambda: self._admit(text, target)) or text
 
-    async def check_triggers(self, body: Json, target: Target) -> list[int]:
+    async def check_triggers(self, body: Json, target: GrammarTarget) -> list[int]:
         """Checks grammar_lazy, grammar_triggers and preserved_tokens, also against the body's grammar.
 
         Returns the tokens to ban, which would abort the backend by running past a trigger.
@@ -93,7 +93,7 @@ class Grammars:
         key = ("triggers", target.owner, target.identity, text, active)
         return _tokens(await self._cache.get(key, size, compute))
 
-    async def hidden_tokens(self, text: str, target: Target) -> list[int]:
+    async def hidden_tokens(self, text: str, target: GrammarTarget) -> list[int]:
         """The control tokens with which a model could meet the grammar, though no answer would show them."""
         if target.library is None:
             return []
@@ -115,7 +115,9 @@ class Grammars:
         key = ("bans", target.owner, target.identity, text)
         return _tokens(await self._cache.get(key, sys.getsizeof(text), compute))
 
-    async def match(self, text: str, samples: list[str], target: Target, ahead: bool = False) -> list[Json]:
+    async def match(
+        self, text: str, samples: list[str], target: GrammarTarget, ahead: bool = False
+    ) -> list[Json]:
         """For each sample, whether the grammar takes it, and if not, where it stops and why."""
         spelled = await self._spell_grammar(text, target)
         return await self._sandbox.check(match_samples, spelled, samples, overrun=_too_costly, ahead=ahead)
@@ -130,7 +132,7 @@ class Grammars:
     async def has_tokens(self, text: str) -> bool:
         return "<" in text and await self._run(has_tokens, text)
 
-    async def _admit(self, original: str, target: Target) -> str | None:
+    async def _admit(self, original: str, target: GrammarTarget) -> str | None:
         """The text to forward, if it differs: the cache then holds one copy of a grammar, not two."""
         text = lexer.clean(original)
         verdict = await self._run(libllama.admit, text, target.library, Vocabulary(target.n_vocab), False)
@@ -151,7 +153,7 @@ class Grammars:
     async def _run(self, fn: Callable[..., T], *args: object) -> T:
         return await self._sandbox.check(fn, *args, overrun=_too_hard)
 
-    async def _look_up(self, questions: Questions, target: Target) -> Vocabulary:
+    async def _look_up(self, questions: Questions, target: GrammarTarget) -> Vocabulary:
         ids: dict[str, int] = {}
         lacks: set[int | str] = set()
         for name, produced in questions.tokens.items():
@@ -170,7 +172,7 @@ class Grammars:
                 lacks.add(char)
         return Vocabulary(target.n_vocab, ids, frozenset(lacks))
 
-    async def _produces(self, token: int, target: Target) -> bool:
+    async def _produces(self, token: int, target: GrammarTarget) -> bool:
         """Whether the backend gives a token when pressed for it. No route lists those that end generation."""
 
         async def compute() -> bool:
@@ -180,21 +182,21 @@ class Grammars:
 
         return await self._cache.get(("token", target.owner, target.identity, token), 0, compute)
 
-    async def _spell_grammar(self, text: str, target: Target) -> str:
+    async def _spell_grammar(self, text: str, target: GrammarTarget) -> str:
         await self.check(text, target)
         text = lexer.clean(text)
         if "<" not in text:
             return text
         return await self._run(spell_tokens, text, await self._pieces(text, target))
 
-    async def _pieces(self, text: str, target: Target) -> dict[int, str]:
+    async def _pieces(self, text: str, target: GrammarTarget) -> dict[int, str]:
         return {token: await _piece(token, target) for token in await self._run(token_ids, text)}
 
-    async def _vocabulary(self, target: Target) -> str:
+    async def _vocabulary(self, target: GrammarTarget) -> str:
         read = partial(read_pieces, target.learn, target.n_vocab or 0)
         return await self._cache.get(("vocabulary", target.identity), 0, read)
 
-    async def _spell_trigger(self, trigger: triggers.Trigger, target: Target) -> triggers.Trigger:
+    async def _spell_trigger(self, trigger: triggers.Trigger, target: GrammarTarget) -> triggers.Trigger:
         """A word that is one token fires on that token alone."""
         if trigger.kind is triggers.TriggerKind.WORD:
             tokens = (await target.learn("/tokenize", {"content": trigger.value}))["tokens"]
@@ -204,13 +206,13 @@ class Grammars:
         return triggers.Trigger(trigger.kind, await _piece(trigger.token, target), trigger.token)
 
 
-async def _piece(token: int, target: Target) -> str:
+async def _piece(token: int, target: GrammarTarget) -> str:
     if token >= (target.n_vocab or 2**31):  # only in an unused rule
         return ""
     return str((await target.learn("/detokenize", {"tokens": [token]}))["content"])
 
 
-async def _generate(target: Target, grammar: str, **options: object) -> Json:
+async def _generate(target: GrammarTarget, grammar: str, **options: object) -> Json:
     """The backend's answer under a grammar; empty if it refuses the grammar."""
     body = {"prompt": "Hi", "temperature": 0, "return_tokens": True}
     probe, control = {**body, "grammar": grammar, **options}, {**body, "n_predict": 1}

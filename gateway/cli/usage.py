@@ -6,9 +6,9 @@ import time
 from urllib.parse import urlencode
 
 from gateway.accounts import report
-from gateway.accounts.book import COUNTS, Unavailable
 from gateway.accounts.ledger import usage_store
 from gateway.accounts.sqlite import SqliteStore
+from gateway.accounts.store import COUNTS, Unavailable
 from gateway.cli.remote import KEY_VARIABLE, NoGateway, Remote
 from gateway.cli.tables import indented_json, table
 from gateway.config.load import ConfigError

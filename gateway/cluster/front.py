@@ -11,7 +11,7 @@ from gateway.backend.backend import Backend
 from gateway.backend.http import TransportError
 from gateway.cluster.node import Node, NodeBackend
 from gateway.cluster.polling import Poller
-from gateway.cluster.roster import Offer
+from gateway.cluster.table import Offer
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Kind, OnProgress, Progress

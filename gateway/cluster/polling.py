@@ -11,7 +11,7 @@ import structlog
 from gateway.backend.http import Endpoint, TransportError
 from gateway.backend.tasks import Tasks
 from gateway.cluster.node import Node, ReportReader
-from gateway.cluster.roster import Roster
+from gateway.cluster.table import RoutingTable
 from gateway.config.settings import Settings
 from gateway.core.status import State
 from gateway.fleet.blame import Cause
@@ -29,7 +29,7 @@ class Poller:
     def __init__(
         self, settings: Settings, metrics: Metrics, journal: Journal, on_change: Callable[[], None]
     ) -> None:
-        self.table = Roster()
+        self.table = RoutingTable()
         self._settings, self._metrics, self._journal = settings, metrics, journal
         self._on_change = on_change
         self._reader = ReportReader()

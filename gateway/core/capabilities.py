@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from gateway.core.habits import Habits
+from gateway.core.template_traits import TemplateTraits
 
-_NO_HABITS = Habits()
+_NO_HABITS = TemplateTraits()
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,5 +23,5 @@ class Capabilities:
     lowered_batch: bool = False  # the gateway has set `--batch-size` below llama-server's default
     shared_kv: bool = False
     kv_tokens: int | None = None  # of a shared cache, if known. It may hold more than one request can use
-    habits: Habits = _NO_HABITS
+    traits: TemplateTraits = _NO_HABITS
     overflows_at: int = 0  # the server's own context, where it refuses a prompt and gives its count

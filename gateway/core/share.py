@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 _Waiter = tuple[int, asyncio.Future[None]]
 
 
-class Share:
+class FairShare:
     """A budget of bytes or places that API keys share fairly.
 
     A key may take more only while half of what it already holds stays free. Within a key, first come is first

@@ -11,7 +11,7 @@ from gateway.dialects import constraints, conversation, thinking
 from gateway.dialects.answer import Channel, Piece
 from gateway.dialects.base import AskBackend, Prompt, Reading
 from gateway.dialects.choices import ChoiceStream, count_choices
-from gateway.dialects.constraints import Constraints, Site
+from gateway.dialects.constraints import Constraints, SchemaSite
 from gateway.dialects.fields import objects, optional, required
 from gateway.wire.structure import StructureLimit
 
@@ -177,7 +177,7 @@ def _read_constraints(body: Json) -> tuple[Json, Constraints]:
     return body, Constraints(grammar, output, sites, bool(sites) and choice != "none", choice == "required")
 
 
-def _offer(given: list[Json], only: list[str] | None) -> tuple[list[Json], dict[str, Site]]:
+def _offer(given: list[Json], only: list[str] | None) -> tuple[list[Json], dict[str, SchemaSite]]:
     tools, sites, names = list[Json](), {}, set()
     for at, tool in enumerate(given):
         param = f"tools[{at}].function"
@@ -187,7 +187,7 @@ def _offer(given: list[Json], only: list[str] | None) -> tuple[list[Json], dict[
         names.add(name)
         if only is None or name in only:
             path, strict = ("tools", len(tools), "function", "parameters"), function.get("strict") is True
-            sites[name] = Site(function["parameters"], path, f"{param}.parameters", strict)
+            sites[name] = SchemaSite(function["parameters"], path, f"{param}.parameters", strict)
             tools.append(tool | {"function": function})
     return tools, sites
 

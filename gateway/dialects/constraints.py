@@ -19,7 +19,7 @@ KEYS = frozenset({"grammar", "json_schema", "response_format", *_NOT_HONOURED}) 
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class SchemaSite:
     """A schema and its place in the body, which its rewrite is to take."""
 
     schema: Any
@@ -33,8 +33,8 @@ class Constraints:
     """The grammar, output schema and tools of a request. It refuses those that conflict."""
 
     grammar: str | None = None
-    output: Site | None = None
-    tools: dict[str, Site] = field(default_factory=dict)  # by name
+    output: SchemaSite | None = None
+    tools: dict[str, SchemaSite] = field(default_factory=dict)  # by name
     may_call: bool = False
     must_call: bool = False
 
@@ -100,16 +100,16 @@ def read_raw_constraints(body: Json) -> tuple[Json, Constraints]:
     if found is None:
         return body, Constraints(grammar)
     schema, param = found
-    return body | {"json_schema": schema}, Constraints(grammar, Site(schema, ("json_schema",), param))
+    return body | {"json_schema": schema}, Constraints(grammar, SchemaSite(schema, ("json_schema",), param))
 
 
-def with_chat_schema(body: Json, found: tuple[Any, str] | None) -> tuple[Json, Site | None]:
+def with_chat_schema(body: Json, found: tuple[Any, str] | None) -> tuple[Json, SchemaSite | None]:
     """The body with what `find_schema` found where the chat layer reads it, and nowhere else."""
     if found is None:
         return _unspelt(body), None
     schema, param = found
     spelling = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-    site = Site(schema, ("response_format", "json_schema", "schema"), param)
+    site = SchemaSite(schema, ("response_format", "json_schema", "schema"), param)
     return _unspelt(body) | {"response_format": spelling}, site
 
 

@@ -2,7 +2,7 @@
 
 from gateway.core.edits import without
 from gateway.core.errors import invalid
-from gateway.core.habits import Habits
+from gateway.core.template_traits import TemplateTraits
 from gateway.core.types import Json
 
 OFF = "none"
@@ -25,15 +25,15 @@ def check_effort(body: Json) -> None:
         raise invalid(f"`reasoning_effort` must be one of {', '.join(_EFFORTS)}", "reasoning_effort")
 
 
-def with_arguments(body: Json, habits: Habits) -> Json:
+def with_arguments(body: Json, traits: TemplateTraits) -> Json:
     """What the request says under `chat_template_kwargs` itself wins."""
     effort, given = body.get("reasoning_effort"), body.get("chat_template_kwargs") or {}
     on = given.get(SWITCH, None if effort is None else effort != OFF)
     if on is None:
         return body
-    arguments: Json = {SWITCH: on, habits.switch or SWITCH: on}
-    nearest = [each for each in _EFFORTS.get(effort or "" if on else OFF, ()) if each in habits.efforts]
-    if nearest and (on or not habits.switch):
+    arguments: Json = {SWITCH: on, traits.switch or SWITCH: on}
+    nearest = [each for each in _EFFORTS.get(effort or "" if on else OFF, ()) if each in traits.efforts]
+    if nearest and (on or not traits.switch):
         arguments["reasoning_effort"] = nearest[0]
     return without(body, "reasoning_effort") | {"chat_template_kwargs": arguments | given}
 
@@ -51,6 +51,6 @@ def skipped(body: Json) -> Json:
     return skipped(body | {"messages": [*body["messages"], thought]})
 
 
-def is_in_grammar(grammar: str, habits: Habits) -> bool:
+def is_in_grammar(grammar: str, traits: TemplateTraits) -> bool:
     """Whether a grammar closes the thought itself, and so is meant for the reasoning as well."""
-    return bool(habits.thought_end) and habits.thought_end in grammar
+    return bool(traits.thought_end) and traits.thought_end in grammar

@@ -19,7 +19,7 @@ from gateway.core.types import Json
 from gateway.core.usage import Usage
 from gateway.fleet.blame import Fault
 from gateway.fleet.demand import Demand
-from gateway.promptcache.manager import Turn
+from gateway.promptcache.manager import SlotUse
 from gateway.promptcache.slots import Prompt
 
 Allowed = Callable[[str], bool]
@@ -61,7 +61,7 @@ class Lease(Protocol):
     backend: Backend
     name: str  # of the replica, or the URL of the node
     paused_for: str = ""  # why its task was cancelled, if that was to pause it
-    turn: Turn | None = None
+    turn: SlotUse | None = None
 
     @property
     def fields(self) -> Json:

@@ -35,7 +35,7 @@ def cause_of_exit(status: int) -> Cause:
     return Cause.OUTSIDE if outside else Cause.CRASH
 
 
-class Suspects:
+class Quarantine:
     """Counts the crashes that a request was present at, by its fingerprint, and quarantines a culprit."""
 
     def __init__(self, seconds: Callable[[], float], clock: Callable[[], float]) -> None:
@@ -79,7 +79,7 @@ class Suspects:
         self._strikes.pop(request, None)
 
 
-class NoSuspects(Suspects):
+class NoQuarantine(Quarantine):
     """A quarantine that admits nobody, for a front: its nodes keep their own."""
 
     def __init__(self) -> None:

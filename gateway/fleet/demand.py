@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gateway.core.sender import Priority
-from gateway.fleet.prefix import Mark
+from gateway.fleet.prefix import PrefixMark
 
 
 class Demand(NamedTuple):
@@ -13,7 +13,7 @@ class Demand(NamedTuple):
     key: str = ""
     slots: int = 1  # 0 keeps the backend up without using a slot, as tokenizing does
     tokens: float = 0  # the most that it may put in the KV cache, apart from `growth`
-    marks: tuple[Mark, ...] = ()
+    marks: tuple[PrefixMark, ...] = ()
     alone: bool = False
     keep_alive: float | None = None
     avoid: frozenset[str] = frozenset()  # nodes that have failed it; used only if there is no other

@@ -12,14 +12,14 @@ KEPT_LAST = 60
 HASHED_BYTES = 8 * 2**20  # a longer part is known by an even sample, or hashing it would hold up streams
 
 
-class Mark(NamedTuple):
+class PrefixMark(NamedTuple):
     """The digest and the length of a prompt up to the end of one of its messages."""
 
     digest: bytes  # of everything up to here; the same in every process
     size: int  # bytes up to here
 
 
-def marks(parts: Iterable[bytes], owner: str = "") -> tuple[Mark, ...]:
+def marks(parts: Iterable[bytes], owner: str = "") -> tuple[PrefixMark, ...]:
     """One mark after each part. The middle of a long conversation is left out: no turn ends there.
 
     They differ by `owner`, or where a request goes and how soon it is counted would tell what others sent.
@@ -29,11 +29,11 @@ def marks(parts: Iterable[bytes], owner: str = "") -> tuple[Mark, ...]:
     for part in parts:
         running.update(part if len(part) <= HASHED_BYTES else part[:: len(part) >> 18])
         size += len(part)
-        found.append(Mark(running.digest()[:12], size))
+        found.append(PrefixMark(running.digest()[:12], size))
     del found[KEPT_FIRST:-KEPT_LAST]
     return tuple(found)
 
 
-def conversation_of(found: tuple[Mark, ...], model: str = "") -> int:
+def conversation_of(found: tuple[PrefixMark, ...], model: str = "") -> int:
     """The same in every turn, and in every process."""
     return int.from_bytes(found[0].digest[:8]) ^ zlib.crc32(name_key(model).encode())

@@ -40,7 +40,7 @@ def given_template(settings: ModelSettings, folder: Path) -> str | None:
 def features(template: str | None, projector: bool, replicas: Collection[Capabilities]) -> Features:
     """While nothing is known of its template, a model is given the benefit of the doubt about tools."""
     tools, thinking = (True, False) if template is None else _mentions(template[:MAX_TEMPLATE])
-    if probed := [each.habits for each in replicas if each.habits.template]:
+    if probed := [each.traits for each in replicas if each.traits.template]:
         tools = any(each.takes_tools for each in probed)
         thinking = any(each.thought_end or each.switch for each in probed)
     return Features(tools, thinking, any(each.vision for each in replicas) if replicas else projector)

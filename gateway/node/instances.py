@@ -32,7 +32,7 @@ from gateway.placement.devices import host_cores
 from gateway.placement.hardware import Hardware
 from gateway.placement.place import HOST, Shares, on_gpus
 from gateway.promptcache.cache import CacheSetup, PromptCache
-from gateway.promptcache.terms import SAVE_PATH
+from gateway.promptcache.spec import SAVE_PATH
 
 EXIT_GRACE = 0.5  # a dying process closes its sockets a little before its status can be read
 KNOCK_SECONDS = 3  # for a remote server that is being restarted

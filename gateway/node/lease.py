@@ -9,7 +9,7 @@ from gateway.fleet.base import Lease
 from gateway.fleet.blame import Cause, Fault
 from gateway.node.instances import Instance
 from gateway.node.scheduling.entities import Replica, Ticket
-from gateway.promptcache.manager import READ_ANEW, Turn
+from gateway.promptcache.manager import READ_ANEW, SlotUse
 from gateway.promptcache.slots import Prompt
 
 if TYPE_CHECKING:
@@ -28,10 +28,10 @@ class PoolLease(Lease):
         isolates = self._pool.prompt_cache.isolates
         if self._slots:
             prompt = describe()
-            self.turn = Turn(prompt._replace(spreads=False) if isolates else prompt)
+            self.turn = SlotUse(prompt._replace(spreads=False) if isolates else prompt)
             await self._slots.begin(self.turn)
         elif isolates and self._instance.address:
-            self.turn = Turn(Prompt(""), READ_ANEW)
+            self.turn = SlotUse(Prompt(""), READ_ANEW)
 
     def release(self, usage: Usage | None = None) -> None:
         if self._slots and self.turn:

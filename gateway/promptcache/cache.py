@@ -21,7 +21,7 @@ from gateway.promptcache.folder import StateFolder, StateLabel
 from gateway.promptcache.manager import SlotManager
 from gateway.promptcache.memory import MemoryTier
 from gateway.promptcache.slot_api import SlotApi
-from gateway.promptcache.terms import (
+from gateway.promptcache.spec import (
     CACHE_RAM,
     StateSpec,
     forgetful,

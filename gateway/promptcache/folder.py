@@ -24,7 +24,7 @@ import structlog
 from pydantic import TypeAdapter
 
 from gateway.library.lock import try_lock
-from gateway.promptcache.trail import SlotContent
+from gateway.promptcache.hashes import SlotContent
 
 log = structlog.get_logger()
 VERSION = "v1"

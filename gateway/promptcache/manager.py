@@ -15,12 +15,12 @@ from gateway.core.types import Json
 from gateway.core.usage import Usage
 from gateway.promptcache.costs import MAX_SECONDS, CostModel
 from gateway.promptcache.folder import StateLabel
+from gateway.promptcache.hashes import BYTES_PER_TOKEN, SlotContent
 from gateway.promptcache.misses import NO_REWIND, UNUSABLE, Miss
 from gateway.promptcache.slot_api import SlotApi
 from gateway.promptcache.slots import Prompt, Slot, choose, in_the_way, must_clear
-from gateway.promptcache.terms import StateSpec
+from gateway.promptcache.spec import StateSpec
 from gateway.promptcache.tiers import SavedState, Tier, Tiers
-from gateway.promptcache.trail import BYTES_PER_TOKEN, SlotContent
 
 TIMED_TOKENS = 16  # reading fewer says little about its speed
 REWIND_SECONDS = 600  # for which a failure to go back in a state is remembered
@@ -31,7 +31,7 @@ READ_ANEW: Json = {"cache_prompt": False}
 
 
 @dataclass(eq=False, slots=True)
-class Turn:
+class SlotUse:
     """One request's use of a backend's slots, from its lease to its release."""
 
     prompt: Prompt
@@ -59,14 +59,14 @@ class SlotManager:
         self._limits, self._api, self._tiers, self._peers = backend.capabilities, api, tiers, peers
         self.slots = [Slot(index) for index in range(backend.capabilities.slots)]
         self._costs = CostModel(spec.bytes_per_token, tiers.copying)
-        self._turns: set[Turn] = set()
+        self._turns: set[SlotUse] = set()
         self._moving = asyncio.Lock()  # held from a look at the slots until the moves have ended
         self._tasks = Tasks(TransportError)  # the pool sees to a backend that fails
         self._lull: asyncio.TimerHandle | None = None
         self._clocked = 0.0
         self._no_rewind = (math.inf, 0.0)  # by how many tokens, and until when
 
-    async def begin(self, turn: Turn) -> None:
+    async def begin(self, turn: SlotUse) -> None:
         """Returns when the request may be sent. `end` must follow, even if this fails or is cancelled."""
         if self._lull:
             self._lull.cancel()
@@ -76,7 +76,7 @@ class SlotManager:
         except TransportError as failure:  # the request has not been sent, so it is not to blame
             raise (AlreadyHung if isinstance(failure, Stalled) else Unreachable)(str(failure)) from None
 
-    def end(self, turn: Turn, usage: Usage | None) -> None:
+    def end(self, turn: SlotUse, usage: Usage | None) -> None:
         """Once the backend has let go of the request. Without `usage`, its answer did not end."""
         turn.ended, slot = True, turn.slot
         if turn not in self._turns:
@@ -127,7 +127,7 @@ class SlotManager:
                 if _CLEARED in slot.owners and not slot.busy:
                     await self._erase(slot)
 
-    async def _begin(self, turn: Turn) -> None:
+    async def _begin(self, turn: SlotUse) -> None:
         prompt, owner = turn.prompt, turn.prompt.owner
         tokens = min(prompt.hashes.size // BYTES_PER_TOKEN, self._limits.n_ctx)
         restorable = bool(prompt.hashes.size) and not self.obstacle
@@ -266,7 +266,7 @@ class SlotManager:
         if isinstance(error, GatewayError) and error.code is Code.UNSUPPORTED_BY_BACKEND:
             self.obstacle = self.obstacle or "this engine cannot save it"
 
-    def _best(self, turn: Turn) -> SavedState | None:
+    def _best(self, turn: SlotUse) -> SavedState | None:
         """The state with the most of its prompt, among those that pay."""
         (rewind, until), found = self._no_rewind, dict[tuple[int, int], SavedState]()
         for saved in self._tiers.under(self.spec.namespace(turn.prompt.owner)):
@@ -281,7 +281,7 @@ class SlotManager:
                 found.setdefault((tokens, -content.tokens), saved)
         return found[max(found)] if found else None
 
-    async def _restore(self, turn: Turn, slot: Slot, saved: SavedState) -> None:
+    async def _restore(self, turn: SlotUse, slot: Slot, saved: SavedState) -> None:
         began, label = time.monotonic(), saved.label
         slot.owners.add(turn.prompt.owner)
         try:
@@ -304,7 +304,7 @@ class SlotManager:
             self._tiers.count(self.model, "restore", saved.tier)
             turn.restored, turn.waited, turn.miss = saved, time.monotonic() - began, None
 
-    def _learn(self, turn: Turn, usage: Usage) -> None:
+    def _learn(self, turn: SlotUse, usage: Usage) -> None:
         if (read := usage.prompt - usage.cached) >= TIMED_TOKENS:
             self._costs.reading.note(usage.prompt_seconds, read)
         if not turn.restored:

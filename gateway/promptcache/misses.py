@@ -31,7 +31,7 @@ NO_REWIND = Miss(
 )
 
 
-class Sketch(NamedTuple):
+class RequestOutline(NamedTuple):
     """Checksums of a request's parts. A raw prompt has blocks for messages, and no `tools`."""
 
     tools: int | None
@@ -45,15 +45,15 @@ class Sketch(NamedTuple):
         return self.messages[self.system :]
 
 
-class Sketches:
+class MissExplainer:
     """Explains a miss by comparing a request with the previous turn of its conversation."""
 
     def __init__(self) -> None:
-        self._young: dict[Hashable, Sketch] = {}
-        self._old: dict[Hashable, Sketch] = {}
+        self._young: dict[Hashable, RequestOutline] = {}
+        self._old: dict[Hashable, RequestOutline] = {}
         self._weight = 0
 
-    def explain(self, scope: Hashable, outline: Sketch, cached: int) -> Miss | None:
+    def explain(self, scope: Hashable, outline: RequestOutline, cached: int) -> Miss | None:
         """None if all that could be reused was. The outline is kept for the next turn."""
         turns = outline.turns
         if not turns:
@@ -67,7 +67,7 @@ class Sketches:
             self._old, self._young, self._weight = self._young, {}, 0
         return miss
 
-    def _before(self, scope: Hashable, outline: Sketch) -> Sketch | None:
+    def _before(self, scope: Hashable, outline: RequestOutline) -> RequestOutline | None:
         """The one with the most messages in common, if it shares at least half of its turns."""
         turns, opening = outline.turns, outline.messages[0]
         best, most, ours, latest = None, 0, set(outline.messages), turns[-LOOK_BACK:]
@@ -80,7 +80,7 @@ class Sketches:
         return best
 
 
-def why(before: Sketch | None, now: Sketch, cached: int) -> Miss | None:
+def why(before: RequestOutline | None, now: RequestOutline, cached: int) -> Miss | None:
     if before is None:
         return NEW
     if cached >= REUSED * min(before.tokens, now.tokens):

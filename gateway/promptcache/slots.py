@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gateway.promptcache.trail import SlotContent, Trail
+from gateway.promptcache.hashes import PrefixHashes, SlotContent
 
 SIMILAR = 0.1  # the share of a prompt that a slot must hold to be preferred to an empty one
 CROWDED = 0.75  # of a shared KV cache. Beyond it the server may soon empty idle slots, unsaved
@@ -18,7 +18,7 @@ class Prompt(NamedTuple):
     owner: str
     key: str = ""  # under which its states can be cleared
     conversation: int = 0  # as fronts know it
-    hashes: Trail = Trail()  # empty if its state is of no later use
+    hashes: PrefixHashes = PrefixHashes()  # empty if its state is of no later use
     slots: int = 1
     spreads: bool = False  # a list of prompts, which the server is to deal out to any slots
     wanted_slot: int | None = None  # the client's own `id_slot`

@@ -11,8 +11,8 @@ import structlog
 from gateway.promptcache.costs import MAX_SECONDS, guess_copying
 from gateway.promptcache.disk import DiskTier, describe
 from gateway.promptcache.folder import StateFolder, StateLabel, outdates
+from gateway.promptcache.hashes import PrefixHashes
 from gateway.promptcache.memory import MemoryTier
-from gateway.promptcache.trail import Trail
 from gateway.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
@@ -41,7 +41,7 @@ class Tiers:
                 if label.shelf == shelf:
                     yield SavedState(tier, name, label)
 
-    def kept(self, shelf: str, hashes: Trail, tier: Tier | None = None) -> int:
+    def kept(self, shelf: str, hashes: PrefixHashes, tier: Tier | None = None) -> int:
         """The most tokens of a prompt that a state has, counting those that are on their way."""
         labels = [each.label for each in self.under(shelf) if tier in (None, each.tier)]
         if self.disk and tier != "memory":

@@ -5,7 +5,7 @@ from functools import partial
 
 from gateway.checks.checker import Checker
 from gateway.checks.contract import Contract
-from gateway.checks.grammars import Target
+from gateway.checks.grammars import GrammarTarget
 from gateway.checks.parameters import check_parameters, refuse_extra_params
 from gateway.config import flags
 from gateway.core.errors import Code, GatewayError, invalid
@@ -13,7 +13,7 @@ from gateway.dialects.base import Generative, Reading
 from gateway.dialects.fields import optional
 from gateway.fleet.base import Fleet, Model
 from gateway.fleet.prefix import marks
-from gateway.promptcache.terms import SAVE_PATH
+from gateway.promptcache.spec import SAVE_PATH
 from gateway.request import presets
 from gateway.request.leasing.failover import Failover
 from gateway.request.stages import Admitted, Request
@@ -61,11 +61,13 @@ async def check_constraints(failover: Failover, checker: Checker, request: Admit
         return request
     if not model.identity and (found.grammar or triggered):
         await failover.wait_for_replica(request)  # a remote server's build is known only once it has answered
-    target = Target(model.identity, model.library, model.n_vocab, partial(failover.ask, request))
+    target = GrammarTarget(model.identity, model.library, model.n_vocab, partial(failover.ask, request))
     return replace(request, contract=await contract_for(checker, request, reading, target))
 
 
-async def contract_for(checker: Checker, request: Request, reading: Reading, target: Target) -> Contract:
+async def contract_for(
+    checker: Checker, request: Request, reading: Reading, target: GrammarTarget
+) -> Contract:
     target, limit = replace(target, owner=request.owner), request.settings.limits.constraint
     contract = await checker.admit(reading.body, reading.constraints, target, limit)
     if isinstance(request.dialect, Generative):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from gateway.core.errors import Code, GatewayError
-from gateway.core.share import Share
+from gateway.core.share import FairShare
 from gateway.core.types import Json
 from gateway.dialects.conversation import MANY_MESSAGES
 from gateway.request.rendering import loops
@@ -21,7 +21,7 @@ LONG_TEXT = 256 * 1024
 
 class Chores:
     def __init__(self) -> None:
-        self._share = Share((os.cpu_count() or 1) // 2 + 1)
+        self._share = FairShare((os.cpu_count() or 1) // 2 + 1)
 
     async def run(self, request: Admitted, body: Json, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """`work` sends `body` to a backend. If that is costly, it takes its turn and keeps it to the end."""

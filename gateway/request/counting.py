@@ -10,7 +10,7 @@ from gateway.core.types import Json
 from gateway.dialects import conversation
 from gateway.dialects.base import AskBackend, Dialect, Prompt, Reading, count_tokens
 from gateway.dialects.conversation import MANY_MESSAGES, media_of, without_media
-from gateway.fleet.prefix import Mark
+from gateway.fleet.prefix import PrefixMark
 from gateway.request.rendering import count_messages
 
 # No tokenizer averages this many bytes a token on real text. Past it, only a sample is tokenized.
@@ -29,11 +29,11 @@ class PromptCounts:
     def __init__(self) -> None:
         self._tokens: LRUCache[tuple[str, bytes], int] = LRUCache(CONVERSATIONS)
 
-    def note(self, identity: str, marks: Sequence[Mark], tokens: int) -> None:
+    def note(self, identity: str, marks: Sequence[PrefixMark], tokens: int) -> None:
         if marks and tokens:
             self._tokens[identity, marks[-1].digest] = tokens
 
-    def bound(self, identity: str, marks: Sequence[Mark]) -> tuple[int, int]:
+    def bound(self, identity: str, marks: Sequence[PrefixMark]) -> tuple[int, int]:
         """The tokens of its longest known beginning, and the most that it has in all. Else zeros."""
         for mark in reversed(marks):
             if (tokens := self._tokens.get((identity, mark.digest))) is not None:

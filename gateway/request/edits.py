@@ -83,16 +83,16 @@ def reasoning(body: Json, given: Given) -> Json:
     """Under a grammar the model does not reason, or the grammar would hold for the thought instead."""
     if not given.dialect.templated:
         return body
-    habits, found = given.capabilities.habits, given.reading.constraints
-    body = thinking.with_arguments(body, habits)
-    if found.output and habits.thought_end:
+    traits, found = given.capabilities.traits, given.reading.constraints
+    body = thinking.with_arguments(body, traits)
+    if found.output and traits.thought_end:
         body = body | {"reasoning_format": "auto"}  # any other puts the thought into the content
-    if not habits.continues_reasoning or body.get("add_generation_prompt") is False:
+    if not traits.continues_reasoning or body.get("add_generation_prompt") is False:
         return body
-    if found.grammar and not body.get("grammar_lazy") and not thinking.is_in_grammar(found.grammar, habits):
+    if found.grammar and not body.get("grammar_lazy") and not thinking.is_in_grammar(found.grammar, traits):
         return thinking.skipped(body)
     # Where a template has no switch, this is the only way. But a call may have to come before the content.
-    return thinking.skipped(body) if not (habits.switch or found.may_call) and thinking.is_off(body) else body
+    return thinking.skipped(body) if not (traits.switch or found.may_call) and thinking.is_off(body) else body
 
 
 def constraint(body: Json, given: Given) -> Json:
@@ -100,7 +100,7 @@ def constraint(body: Json, given: Given) -> Json:
     if (contract := given.contract) is None:
         return body
     schemas = {each.site.path: each.rewrite.schema for each in contract.schemas}
-    if not given.capabilities.habits.takes_type_lists:
+    if not given.capabilities.traits.takes_type_lists:
         for path in (each.site.path for each in contract.tools.values()):
             schemas[path] = tool_schemas.without_type_lists(schemas[path])
     body = replaced(body, {path: orjson.Fragment(schema) for path, schema in schemas.items()})
@@ -145,8 +145,8 @@ def prepared_body(request: Admitted, reading: Reading, capabilities: Capabilitie
 
 
 def _needed_edits(given: Given) -> frozenset[str]:
-    habits, body = given.capabilities.habits, given.reading.body
-    needed = habits.edits_with_tools if body.get("tools") else habits.edits
+    traits, body = given.capabilities.traits, given.reading.body
+    needed = traits.edits_with_tools if body.get("tools") else traits.edits
     if given.reading.media and not given.capabilities.vision:
         needed |= {"tool-images-as-notes"}
     if body["messages"][-1]["role"] != "assistant":

@@ -73,9 +73,9 @@ def _room(request: Prepared, prompt: int) -> tuple[int, int]:
 
 def _can_pause(request: Prepared, dialect: Generative) -> bool:
     """Whether it can be continued without a replay, which may differ."""
-    body, found, habits = request.body, request.reading.constraints, request.capabilities.habits
+    body, found, traits = request.body, request.reading.constraints, request.capabilities.traits
     if request.reading.slots > 1 or body.get("grammar_lazy") or "<" in (found.grammar or ""):
         return False
-    if dialect.templated and not habits.continues(reasoning=bool(habits.template and habits.switch)):
+    if dialect.templated and not traits.continues(reasoning=bool(traits.template and traits.switch)):
         return False
     return not dialect.needs_plain(body) and dialect.continued(body, "a") is not None

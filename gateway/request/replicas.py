@@ -31,12 +31,12 @@ def _lack(request: Admitted, replica: Capabilities) -> GatewayError | None:
     """Why this replica cannot serve the request, whatever its length."""
     dialect, reading, name = request.dialect, request.reading, request.model.name
     generates = isinstance(dialect, Generative)
-    if generates and reading.constraints.may_call and not replica.habits.takes_tools:
+    if generates and reading.constraints.may_call and not replica.traits.takes_tools:
         advice = "send none, or give the model a template with tools (`args: [--chat-template-file, FILE]`)"
         return invalid(f"the chat template of model '{name}' would drop the `tools`; {advice}", "tools")
     if dialect.templated and reading.body.get("continue_final_message"):
         reasons = bool(reading.body["messages"][-1].get("reasoning_content"))
-        if not replica.habits.continues(reasons):
+        if not replica.traits.continues(reasons):
             return invalid(f"model '{name}' cannot continue this message", "continue_final_message")
     if reading.media and not replica.vision and any(each.vision for each in request.model.replicas.values()):
         return invalid("this replica takes no images", "messages")

@@ -17,7 +17,7 @@ from gateway.core.types import Json
 from gateway.dialects.base import Dialect, Reading, Send
 from gateway.fleet.base import Allowed, Model
 from gateway.fleet.demand import Demand
-from gateway.fleet.prefix import Mark
+from gateway.fleet.prefix import PrefixMark
 from gateway.telemetry.observer import Observation
 
 S = TypeVar("S", bound="Request")
@@ -72,7 +72,7 @@ class Admitted(Request):
     offer: Model  # the model that was asked for, which may be a variant
     model: Model  # the one that has the processes
     reading: Reading
-    prefix: tuple[Mark, ...]
+    prefix: tuple[PrefixMark, ...]
     contract: Contract | None  # what its constraints have become, once they are checked
     unfit: frozenset[str]  # the replicas that are known not to suit it
 

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, Process
 from prometheus_client.core import GaugeMetricFamily
 
 from gateway.core.status import FleetStatus, State
-from gateway.telemetry.tallies import Spread, Tally
+from gateway.telemetry.tallies import FastCounter, FastHistogram
 
 PREFIX = "llama_gateway"
 SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -31,11 +31,11 @@ class Metrics:
             return Gauge(name, text, namespace=PREFIX, registry=registry)
 
         def tally(name: str, text: str, *labels: str) -> collections.defaultdict[tuple[str, ...], int]:
-            registry.register(family := Tally(f"{PREFIX}_{name}", text, labels))
+            registry.register(family := FastCounter(f"{PREFIX}_{name}", text, labels))
             return family.counts
 
-        def histogram(name: str, text: str, buckets: tuple[float, ...] = SECONDS) -> Spread:
-            registry.register(family := Spread(f"{PREFIX}_{name}", text, buckets))
+        def histogram(name: str, text: str, buckets: tuple[float, ...] = SECONDS) -> FastHistogram:
+            registry.register(family := FastHistogram(f"{PREFIX}_{name}", text, buckets))
             return family
 
         self.requests = tally(

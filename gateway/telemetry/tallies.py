@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
 
-class Tally:
+class FastCounter:
     """A counter. Add to `counts`, by the values of its labels."""
 
     def __init__(self, name: str, text: str, labels: Sequence[str]) -> None:
@@ -24,7 +24,7 @@ class Tally:
         yield family
 
 
-class Spread:
+class FastHistogram:
     """A histogram by model."""
 
     def __init__(self, name: str, text: str, bounds: Sequence[float]) -> None:

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.accounts import report
-from gateway.accounts.book import Row
 from gateway.accounts.ledger import Ledger
+from gateway.accounts.store import Row
 from gateway.accounts.windows import window_at
 from gateway.config.load import Sources
 from gateway.config.units import Budget, Period

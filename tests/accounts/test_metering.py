@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from gateway.accounts.book import COUNTS
+from gateway.accounts.store import COUNTS
 from tests.support.answers import chat
 from tests.support.cluster import SECRET, front_config
 from tests.support.models.puppet import puppet_model

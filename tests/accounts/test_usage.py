@@ -10,7 +10,7 @@ import sqlite3
 import pytest
 
 from gateway.accounts import sharing
-from gateway.accounts.book import COUNTS
+from gateway.accounts.store import COUNTS
 from gateway.cli import usage as usage_command
 from gateway.cli.main import main
 from gateway.config.settings import Settings

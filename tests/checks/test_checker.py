@@ -5,7 +5,7 @@ import pytest
 from gateway.checks.cache import VerdictCache
 from gateway.checks.checker import Checker
 from gateway.checks.contract import Contract
-from gateway.checks.grammars import Target
+from gateway.checks.grammars import GrammarTarget
 from gateway.checks.sandbox.sandbox import Caps, Sandbox
 from gateway.dialects.answer import Choice
 
@@ -21,7 +21,7 @@ async def is_cut(contract, text, stops, caps=None):
 
 @pytest.fixture
 async def target(fetched):
-    return Target("build", fetched[None].library, 49152, None)
+    return GrammarTarget("build", fetched[None].library, 49152, None)
 
 
 async def test_a_match_that_overruns_its_cap_is_a_cut(target):

@@ -18,7 +18,7 @@ from gateway.checks.gbnf import lexer, matches
 from gateway.checks.gbnf.hazards import check_structure
 from gateway.checks.gbnf.outline import Outline
 from gateway.checks.gbnf.parser import parse
-from gateway.checks.grammars import Grammars, Target
+from gateway.checks.grammars import Grammars, GrammarTarget
 from gateway.checks.sandbox.libllama import accepts
 from gateway.checks.sandbox.sandbox import Sandbox
 from gateway.core.errors import Code, GatewayError, invalid
@@ -53,7 +53,7 @@ async def backend(build: int | None):
                     await ask("/tokenize", {"content": "up"})
                     break
                 await asyncio.sleep(0.1)
-            yield Target(str(build), engine.library, 49152, ask)
+            yield GrammarTarget(str(build), engine.library, 49152, ask)
         finally:
             await session.close()
             process.kill()
@@ -83,7 +83,7 @@ def asked(request, target):
     return target if request.param == "library" else replace(target, library=None, n_vocab=None)
 
 
-async def generate(target: Target, grammar: str, n_predict: int = 40) -> str:
+async def generate(target: GrammarTarget, grammar: str, n_predict: int = 40) -> str:
     body = {"prompt": "Hello", "grammar": grammar, "n_predict": n_predict, "temperature": 0}
     return (await target.ask("/completion", body))["content"]
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from gateway.core.share import Share
+from gateway.core.share import FairShare
 
 
 async def settle():
@@ -12,7 +12,7 @@ async def settle():
 
 
 async def test_one_key_leaves_room_and_the_key_that_holds_least_goes_first():
-    share, order = Share(3), []
+    share, order = FairShare(3), []
 
     async def take(key):
         await share.take(key)
@@ -30,14 +30,14 @@ async def test_one_key_leaves_room_and_the_key_that_holds_least_goes_first():
 
 
 def test_what_is_larger_than_the_budget_goes_alone():
-    share = Share(10)
+    share = FairShare(10)
     assert share.try_take("a", 5) and share.try_take("a", 50, had=5)
     assert not share.try_take("b", 1)
 
 
 @pytest.mark.parametrize("seed", range(20))
 async def test_the_budget_holds_and_nothing_is_lost_whoever_leaves_when(seed):
-    rng, share = random.Random(seed), Share(20)
+    rng, share = random.Random(seed), FairShare(20)
 
     async def use(key, amount, turns):
         await share.take(key, amount)

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from gateway.accounts.access import Access
-from gateway.accounts.book import default_folder
+from gateway.accounts.store import default_folder
 from gateway.cli.main import build_parser, main
 from gateway.config.load import ENV_PREFIX, Sources
 from gateway.config.settings import Timeouts

@@ -6,7 +6,7 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.backend.habits import learn_habits
+from gateway.backend.template_probe import probe_template
 from gateway.dialects.chat import Chat
 from gateway.dialects.history_edits import HISTORY_EDITS, edited
 from gateway.dialects.history_edits.base import Probe, history_edit
@@ -35,9 +35,9 @@ async def test_a_new_edit_is_probed_for_once_it_is_listed():
         roles = "".join(each["role"][0] for each in body["messages"])
         return "" if "uuu" in roles else str(body)
 
-    assert (await learn_habits(render, "")).edits == set()
+    assert (await probe_template(render, "")).edits == set()
     HISTORY_EDITS.append(turn_between)
     try:
-        assert (await learn_habits(render, "")).edits == {"turn-between"}
+        assert (await probe_template(render, "")).edits == {"turn-between"}
     finally:
         HISTORY_EDITS.pop()

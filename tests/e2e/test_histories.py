@@ -1,4 +1,4 @@
-"""Any ordinary history reaches the model whole, in every API, whatever the template's habits."""
+"""Any ordinary history reaches the model whole, in every API, whatever the template's traits."""
 
 import re
 from functools import cache

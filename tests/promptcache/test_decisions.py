@@ -13,10 +13,10 @@ from gateway.cluster.route import Candidates, to_holder
 from gateway.promptcache import misses
 from gateway.promptcache.costs import BUDGET_SHARE, FIRST_BUDGET, CostModel, guess_copying
 from gateway.promptcache.folder import StateLabel
+from gateway.promptcache.hashes import BLOCK_BYTES, PrefixHashes, SlotContent, TextPrefixHashes, prefix_hashes
 from gateway.promptcache.memory import MemoryTier
-from gateway.promptcache.misses import Sketch, Sketches
+from gateway.promptcache.misses import MissExplainer, RequestOutline
 from gateway.promptcache.slots import Prompt, Slot, choose, must_clear
-from gateway.promptcache.trail import BLOCK_BYTES, SlotContent, TextTrail, Trail, trail_of
 
 PARTS = st.lists(st.builds(bytes.__mul__, st.sampled_from([b"a", b"b"]), st.integers(1, 3000)), max_size=4)
 
@@ -24,21 +24,21 @@ PARTS = st.lists(st.builds(bytes.__mul__, st.sampled_from([b"a", b"b"]), st.inte
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(PARTS, PARTS, PARTS)
 def test_trails_share_their_common_parts_and_never_more_than_their_common_bytes(common, ours, theirs):
-    one, other = trail_of(common + ours), trail_of(common + theirs)
+    one, other = prefix_hashes(common + ours), prefix_hashes(common + theirs)
     shared = one.shared(other)
     assert sum(map(len, common)) <= shared == other.shared(one)
     assert b"".join(common + ours)[:shared] == b"".join(common + theirs)[:shared]
-    assert one.extends(trail_of(common)) == bool(common)
+    assert one.extends(prefix_hashes(common)) == bool(common)
 
 
 def test_a_long_message_is_shared_up_to_the_block_in_which_it_differs():
-    assert trail_of([b"a" * 5000 + b"x"]).shared(trail_of([b"a" * 5000 + b"y"])) == 4 * BLOCK_BYTES
+    assert prefix_hashes([b"a" * 5000 + b"x"]).shared(prefix_hashes([b"a" * 5000 + b"y"])) == 4 * BLOCK_BYTES
 
 
 def test_a_raw_prompt_that_goes_on_from_the_middle_of_a_block_extends_the_other():
-    before = Trail(*TextTrail.of(b"a" * 1500))
-    assert TextTrail.of(b"a" * 1500 + b"more").extends(before)
-    assert TextTrail.of(b"a" * 1499 + b"more").shared(before) == BLOCK_BYTES
+    before = PrefixHashes(*TextPrefixHashes.of(b"a" * 1500))
+    assert TextPrefixHashes.of(b"a" * 1500 + b"more").extends(before)
+    assert TextPrefixHashes.of(b"a" * 1499 + b"more").shared(before) == BLOCK_BYTES
 
 
 def slots_with(*texts):
@@ -52,7 +52,7 @@ def slots_with(*texts):
 
 
 def prompt(text, **more):
-    return Prompt(text[0], hashes=trail_of(letter.encode() * 100 for letter in text[1:]), **more)
+    return Prompt(text[0], hashes=prefix_hashes(letter.encode() * 100 for letter in text[1:]), **more)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_endless_new_prompts_spend_only_their_share_on_saves():
 def sketch(words, tools=0, options=0):
     """The first word is the system prompt. Each word has 100 tokens."""
     sums = array("I", [zlib.crc32(word.encode()) for word in words.split()])
-    return Sketch(tools, options, 1, sums, 100 * len(sums))
+    return RequestOutline(tools, options, 1, sums, 100 * len(sums))
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def sketch(words, tools=0, options=0):
     ],
 )
 def test_a_miss_is_put_down_to_the_first_difference(now, cached, reason):
-    sketches = Sketches()
+    sketches = MissExplainer()
     sketches.explain("key", sketch("s u1 a1 u2"), 0)
     assert sketches.explain("another key", now, 0) == misses.NEW
     miss = sketches.explain("key", now, cached)
@@ -163,7 +163,7 @@ def test_a_miss_is_put_down_to_the_first_difference(now, cached, reason):
 
 
 def test_conversations_that_differ_only_in_their_system_prompts_are_kept_apart():
-    sketches = Sketches()
+    sketches = MissExplainer()
     for system in "st":
         sketches.explain("", sketch(f"{system} u1"), 0)
     for system in "st":
@@ -171,7 +171,7 @@ def test_conversations_that_differ_only_in_their_system_prompts_are_kept_apart()
 
 
 def test_old_sketches_are_forgotten():
-    sketches = Sketches()
+    sketches = MissExplainer()
     for number in range(2 * misses.GENERATION // misses.OUTLINE_WEIGHT):
         sketches.explain("", sketch(f"s {number}"), 0)
     assert [sketches.explain("", sketch(f"s {each}"), 0) for each in (0, number)] == [

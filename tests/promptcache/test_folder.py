@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gateway.promptcache.folder import ABANDONED_SECONDS, StateFolder, StateLabel
-from gateway.promptcache.trail import SlotContent, trail_of
+from gateway.promptcache.hashes import SlotContent, prefix_hashes
 
 SIZE = 10_000
 
@@ -22,7 +22,7 @@ def put(folder, key, size=SIZE, age=0, outdated=none):
     part = folder.reserve(size + 1000, outdated)
     part.write_bytes(key.encode() * size)
     label = StateLabel(
-        "shelf", "chat", key, 1, SlotContent(trail_of([b"x"]), 1, 1), 0.01, size, time.time() - age
+        "shelf", "chat", key, 1, SlotContent(prefix_hashes([b"x"]), 1, 1), 0.01, size, time.time() - age
     )
     folder.commit(part, label, outdated)
     return part.name[:32]

@@ -9,8 +9,8 @@ import pytest
 from gateway.api.door import call
 from gateway.config.settings import ModelSettings
 from gateway.core.capabilities import Capabilities
-from gateway.core.habits import Habits
 from gateway.core.sender import Sender
+from gateway.core.template_traits import TemplateTraits
 from gateway.dialects.chat import Chat
 from gateway.dialects.completions import Completions
 from gateway.request import edits
@@ -79,17 +79,17 @@ def test_copies_of_a_prompt_do_not_share_a_seed():
     assert edited(edits.seed, {"prompt": ["a", "b"]}, Completions) == {"seed": DRAWN}
 
 
-SWITCHED, GRADED = Habits(switch="thinking"), Habits(switch=None)
+SWITCHED, GRADED = TemplateTraits(switch="thinking"), TemplateTraits(switch=None)
 
 
 @pytest.mark.parametrize(
-    ("fields", "habits", "arguments"),
+    ("fields", "traits", "arguments"),
     [
         ({}, SWITCHED, None),
         ({"reasoning_effort": "none"}, SWITCHED, {"enable_thinking": False, "thinking": False}),
         ({"reasoning_effort": "none"}, GRADED, {"enable_thinking": False, "reasoning_effort": "low"}),
         ({"reasoning_effort": "xhigh"}, GRADED, {"enable_thinking": True, "reasoning_effort": "high"}),
-        ({"reasoning_effort": "low"}, Habits(efforts=()), {"enable_thinking": True}),
+        ({"reasoning_effort": "low"}, TemplateTraits(efforts=()), {"enable_thinking": True}),
         (
             {"reasoning_effort": "low", "chat_template_kwargs": {"reasoning_effort": "own"}},
             GRADED,
@@ -97,14 +97,14 @@ SWITCHED, GRADED = Habits(switch="thinking"), Habits(switch=None)
         ),
     ],
 )
-def test_an_effort_becomes_the_arguments_that_the_template_reads(fields, habits, arguments):
-    assert edited(edits.reasoning, chat(**fields), habits=habits).get("chat_template_kwargs") == arguments
+def test_an_effort_becomes_the_arguments_that_the_template_reads(fields, traits, arguments):
+    assert edited(edits.reasoning, chat(**fields), traits=traits).get("chat_template_kwargs") == arguments
 
 
 @pytest.mark.parametrize(("grammar", "skipped"), [('root ::= "a"', True), ('root ::= "</think>a"', False)])
 def test_a_grammar_starts_after_the_thought_unless_it_ends_the_thought_itself(grammar, skipped):
-    habits = Habits(continues_reasoning=True, thought_end="</think>")
-    changed = edited(edits.reasoning, chat(grammar=grammar), habits=habits)
+    traits = TemplateTraits(continues_reasoning=True, thought_end="</think>")
+    changed = edited(edits.reasoning, chat(grammar=grammar), traits=traits)
     assert (changed.get("continue_final_message") == "content") == skipped
 
 

@@ -3,7 +3,7 @@ import random
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from gateway.telemetry.metrics import SECONDS
-from gateway.telemetry.tallies import Spread, Tally
+from gateway.telemetry.tallies import FastCounter, FastHistogram
 
 
 def samples(family):
@@ -15,7 +15,7 @@ def samples(family):
 
 def test_they_give_the_samples_that_the_librarys_own_would():
     chance, registry = random.Random(1), CollectorRegistry()
-    spread, tally = Spread("wait", "", SECONDS), Tally("tokens", "", ["model"])
+    spread, tally = FastHistogram("wait", "", SECONDS), FastCounter("tokens", "", ["model"])
     histogram = Histogram("wait", "", ["model"], registry=registry, buckets=SECONDS)
     counter = Counter("tokens", "", ["model"], registry=registry)
     for value in (0, *SECONDS, *(chance.expovariate(0.005) for _ in range(200))):

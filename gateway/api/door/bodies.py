@@ -13,7 +13,7 @@ from aiohttp.http import HttpProcessingError
 
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError, invalid
-from gateway.core.share import Share
+from gateway.core.share import FairShare
 from gateway.wire.json import LONG_SECONDS, SMALL, weigh
 
 READ_BUFFER = 64 * 1024  # aiohttp reads ahead, and inflates, twice this much for a body that waits
@@ -31,7 +31,7 @@ class BodyBudget:
     """The memory budget that all request bodies in flight share."""
 
     def __init__(self, settings: Settings) -> None:
-        self.share = Share(settings.limits.bodies)
+        self.share = FairShare(settings.limits.bodies)
         self._turns: WeakValueDictionary[tuple[str, bool], asyncio.Lock] = WeakValueDictionary()
         self.released = 0  # bytes since the last collection
 

@@ -5,7 +5,7 @@ import asyncio
 from aiohttp import web
 
 from gateway.config.settings import Settings
-from gateway.core.share import Share
+from gateway.core.share import FairShare
 
 PIECE = 64 * 1024  # aiohttp writes this much without waiting for the client
 PROMPT_SECONDS = 1  # a response that takes longer to leave counts as unread
@@ -13,7 +13,7 @@ PROMPT_SECONDS = 1  # a response that takes longer to leave counts as unread
 
 class LargeResponses:
     def __init__(self, settings: Settings) -> None:
-        self._unread = Share(0)
+        self._unread = FairShare(0)
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:

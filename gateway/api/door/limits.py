@@ -3,7 +3,7 @@
 import math
 
 from gateway.accounts.access import Caller
-from gateway.accounts.budgets import CLAIM, Claim
+from gateway.accounts.budgets import RESERVATION, TokenReservation
 from gateway.accounts.ledger import Ledger
 from gateway.config.units import Budget, Rate
 from gateway.core.errors import Code, GatewayError
@@ -14,7 +14,7 @@ HEADERS = [f"X-RateLimit-{part}-{unit}" for unit in ("Tokens", "Requests") for p
 
 async def hold_to_budget(ledger: Ledger, caller: Caller, budget: Budget, headers: dict[str, str]) -> None:
     """The pipeline reserves tokens with the claim, once it knows how many the request may use."""
-    CLAIM.set(claim := Claim(ledger, caller.identity, budget, headers))
+    RESERVATION.set(claim := TokenReservation(ledger, caller.identity, budget, headers))
     await claim.check()
 
 

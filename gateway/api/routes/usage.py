@@ -8,8 +8,8 @@ from aiohttp import web
 
 from gateway.accounts import report
 from gateway.accounts.access import Access
-from gateway.accounts.book import Unavailable
 from gateway.accounts.ledger import Ledger
+from gateway.accounts.store import Unavailable
 from gateway.api.door.call import Call, Gate, Route
 from gateway.api.door.visibility import FOR_ADMINS
 from gateway.core.errors import Code, GatewayError, invalid

@@ -18,7 +18,7 @@ from gateway.backend.process import child_environment
 from gateway.checks.sandbox import worker
 from gateway.core.errors import Code, GatewayError
 from gateway.core.sender import ANONYMOUS
-from gateway.core.share import Share
+from gateway.core.share import FairShare
 
 T = TypeVar("T")
 NICER = 10
@@ -67,8 +67,8 @@ class Sandbox:
 
     def __init__(self, caps: Caps | None = None) -> None:
         self._caps = caps or Caps()
-        self._quick = Share(self._caps.lane_width + 1)
-        self._slow = Share(self._caps.lane_width + 1)
+        self._quick = FairShare(self._caps.lane_width + 1)
+        self._slow = FairShare(self._caps.lane_width + 1)
         self._idle: dict[Process, asyncio.TimerHandle] = {}
         self._exits: dict[Process, asyncio.Task[int]] = {}
         self._lowered: WeakSet[Process] = WeakSet()

@@ -8,7 +8,7 @@ from cachetools import LRUCache
 from gateway.core.errors import GatewayError
 from gateway.core.status import State
 from gateway.fleet.demand import Demand
-from gateway.fleet.prefix import Mark
+from gateway.fleet.prefix import PrefixMark
 from gateway.placement.place import Shares, charged
 from gateway.placement.plan import Plan
 
@@ -153,7 +153,7 @@ class Replica:
         shared = self.capacity.shared_tokens or 0
         return self.busy + slots <= self.capacity.slots and self.tokens + tokens <= shared
 
-    def cached_bytes(self, marks: tuple[Mark, ...]) -> int:
+    def cached_bytes(self, marks: tuple[PrefixMark, ...]) -> int:
         return next((mark.size for mark in reversed(marks) if mark.digest in self.served), 0)
 
     def admit(self, ticket: Ticket, now: float) -> None:

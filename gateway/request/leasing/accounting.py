@@ -2,9 +2,9 @@
 
 from collections.abc import Awaitable, Callable
 
-from gateway.accounts.budgets import CLAIM, Claim
+from gateway.accounts.budgets import RESERVATION, TokenReservation
 from gateway.core.errors import Code, GatewayError
-from gateway.core.share import Share
+from gateway.core.share import FairShare
 from gateway.dialects.base import Generative
 from gateway.request.leasing import metering
 from gateway.request.stages import Prepared
@@ -20,13 +20,13 @@ class Accounting:
     """Claims those two around all of a request's attempts, and gives them back however it ends."""
 
     def __init__(self) -> None:
-        self._answers = Share(0)
+        self._answers = FairShare(0)
         self.contexts: dict[str, int] = {}  # on a front, by model
 
     async def around(self, request: Prepared, answer: Callable[[Prepared], Awaitable[bytes]]) -> bytes:
         if not request.reading.slots:
             return await answer(request)
-        sender, claim, held = request.sender, CLAIM.get(), 0
+        sender, claim, held = request.sender, RESERVATION.get(), 0
 
         def hold(size: int) -> None:
             nonlocal held
@@ -53,7 +53,7 @@ class Accounting:
                 request.observation.keep_for_front(sender)
                 metering.tell_front(request)
 
-    async def _reserve(self, request: Prepared, claim: Claim) -> None:
+    async def _reserve(self, request: Prepared, claim: TokenReservation) -> None:
         request.observation.waiting()
         try:
             await claim.reserve(self._most_tokens(request), request.settings.timeouts.queue)

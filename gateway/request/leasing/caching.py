@@ -11,10 +11,10 @@ from gateway.dialects.base import Generative
 from gateway.dialects.conversation import SYSTEM_ROLES
 from gateway.fleet.demand import Demand
 from gateway.fleet.prefix import conversation_of
-from gateway.promptcache.manager import Turn
-from gateway.promptcache.misses import DECLINED, NEW, Miss, Sketch, Sketches
+from gateway.promptcache.hashes import PrefixHashes, TextPrefixHashes, prefix_hashes
+from gateway.promptcache.manager import SlotUse
+from gateway.promptcache.misses import DECLINED, NEW, Miss, MissExplainer, RequestOutline
 from gateway.promptcache.slots import Prompt
-from gateway.promptcache.trail import TextTrail, Trail, trail_of
 from gateway.request.stages import Admitted, Prepared
 from gateway.telemetry.observer import Cache
 
@@ -32,14 +32,14 @@ def prompt_of(request: Admitted, demand: Demand) -> Prompt:
         request.owner,
         sender.key if sender.relayed else sender.identity,
         sender.conversation or conversation_of(demand.marks, request.offer.name),
-        Trail() if several or request.body.get("cache_prompt") is False else _trail(request),
+        PrefixHashes() if several or request.body.get("cache_prompt") is False else _trail(request),
         demand.slots,
         several and wanted is None,
         wanted,
     )
 
 
-def explain(sketches: Sketches, request: Prepared, turn: Turn | None) -> None:
+def explain(sketches: MissExplainer, request: Prepared, turn: SlotUse | None) -> None:
     """Tells the record what was reused, or why not. It follows the answer, so no token waits for it."""
     if (usage := request.observation.record.usage) and usage.prompt:
         miss = _miss(request, turn, usage, sketches)
@@ -48,7 +48,7 @@ def explain(sketches: Sketches, request: Prepared, turn: Turn | None) -> None:
         request.observation.cached(cache, miss.kind if miss else "")
 
 
-def _miss(request: Prepared, turn: Turn | None, usage: Usage, sketches: Sketches) -> Miss | None:
+def _miss(request: Prepared, turn: SlotUse | None, usage: Usage, sketches: MissExplainer) -> Miss | None:
     body = request.reading.body
     if body.get("cache_prompt") is False:
         return DECLINED
@@ -60,19 +60,19 @@ def _miss(request: Prepared, turn: Turn | None, usage: Usage, sketches: Sketches
                 break
             system += 1
         options = zlib.crc32(orjson.dumps([body.get("chat_template_kwargs"), body.get("reasoning_effort")]))
-        sketch = Sketch(sums.pop(0), options, system, sums, usage.prompt)
+        sketch = RequestOutline(sums.pop(0), options, system, sums, usage.prompt)
     else:
-        sketch = Sketch(None, 0, 0, sums, usage.prompt)
+        sketch = RequestOutline(None, 0, 0, sums, usage.prompt)
     miss = sketches.explain((request.model.name, request.sender.identity), sketch, usage.cached)
     if miss is NEW and turn and turn.restored:
         return None  # it may be from before this process began
     return turn.miss if turn and turn.miss and miss and miss.kind in ("new", "evicted") else miss
 
 
-def _trail(request: Prepared) -> Trail:
+def _trail(request: Prepared) -> PrefixHashes:
     if request.dialect.templated or "input_prefix" in request.reading.body:
-        return trail_of(_parts(request))
-    return TextTrail.of(
+        return prefix_hashes(_parts(request))
+    return TextPrefixHashes.of(
         orjson.dumps(request.reading.body.get("prompt"))[:-1]
     )  # open-ended, as its next turn is
 

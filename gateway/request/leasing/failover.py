@@ -12,7 +12,7 @@ from gateway.core.bucket import Bucket
 from gateway.core.errors import Code, Crowded, GatewayError
 from gateway.core.types import Json
 from gateway.fleet.base import Fleet, Lease, check_kind
-from gateway.fleet.blame import Cause, Fault, Suspects
+from gateway.fleet.blame import Cause, Fault, Quarantine
 from gateway.request.leasing import caching, metering
 from gateway.request.leasing.accounting import Accounting, NoRoom
 from gateway.request.leasing.channel import Channel
@@ -31,7 +31,7 @@ _TAKE_A_SLOT = ("/completion", "/infill", "/v1/chat/completions", "/v1/rerank")
 class Failover:
     """Leases backends for requests. It owns the budget of retries, and the quarantine."""
 
-    def __init__(self, fleet: Fleet, table: Table, suspects: Suspects) -> None:
+    def __init__(self, fleet: Fleet, table: Table, suspects: Quarantine) -> None:
         self._fleet, self._suspects = fleet, suspects
         self._budget = Bucket(BUDGET_RESERVE, BUDGET_PER_SECOND)
         self.policy = Policy(table, lambda: not self._budget.take(time.monotonic()))

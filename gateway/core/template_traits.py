@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Habits:
+class TemplateTraits:
     """What a chat template can render, and how it reasons. The defaults are for one that needs no help."""
 
     template: str = ""  # a digest of the template that these are about

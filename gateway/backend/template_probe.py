@@ -6,7 +6,7 @@ A template may refuse a history, but it may also drop a message with a 200.
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from gateway.core.habits import Habits
+from gateway.core.template_traits import TemplateTraits
 from gateway.core.types import Json
 from gateway.dialects import thinking
 from gateway.dialects.chat import Chat
@@ -24,7 +24,7 @@ _CALLS = {"C": 1, "X": 1, "L": 1, "P": 2}  # X has text beside its call, L a lon
 _HELLO: Json = {"messages": [{"role": "user", "content": "Hello"}]}
 
 
-async def learn_habits(render: Render, template: str) -> Habits:
+async def probe_template(render: Render, template: str) -> TemplateTraits:
     takes_tools = _word(0) in await render(_HELLO | _tools({"type": "string"}))
     both = {"type": ["string", "null"]}
     plain, with_tools, with_lists, reasoning = await asyncio.gather(
@@ -33,7 +33,7 @@ async def learn_habits(render: Render, template: str) -> Habits:
         render(_HELLO | _tools(both, {"type": "array", "items": both})),
         _learn_reasoning(render),
     )
-    return Habits(
+    return TemplateTraits(
         template, plain, with_tools if takes_tools else plain, takes_tools, bool(with_lists), **reasoning
     )
 
@@ -73,7 +73,7 @@ async def _learn_reasoning(render: Render) -> Json:
     for name in (thinking.SWITCH, "thinking"):
         if not switch and await with_argument(name, True) != await with_argument(name, False):
             switch = name
-    efforts = [each for each in Habits().efforts if await with_argument("reasoning_effort", each)]
+    efforts = [each for each in TemplateTraits().efforts if await with_argument("reasoning_effort", each)]
     return {
         "continues_text": prompt.endswith(text),
         "continues_reasoning": thinks,

@@ -12,7 +12,7 @@ BLOCK_BYTES, TEXT_BLOCK_BYTES = 1024, 512  # of a chat and of a raw prompt. Save
 BYTES_PER_TOKEN = 4  # until a backend has counted
 
 
-class Trail(NamedTuple):
+class PrefixHashes(NamedTuple):
     """Running checksums of a prompt, with its size so far, after each block and at the end of each part."""
 
     sums: tuple[int, ...] = ()
@@ -22,35 +22,35 @@ class Trail(NamedTuple):
     def size(self) -> int:
         return self.sizes[-1] if self.sizes else 0
 
-    def shared(self, other: "Trail") -> int:
+    def shared(self, other: "PrefixHashes") -> int:
         """The bytes with which both begin."""
         ours, theirs = self.sums, other.sums
         blocks = bisect_left(range(min(len(ours), len(theirs))), True, key=lambda at: ours[at] != theirs[at])
         size, running = (self.sizes[blocks - 1], ours[blocks - 1]) if blocks else (0, 0)
         for short, long in ((self, other), (other, self)):
-            if not isinstance(long, TextTrail) or len(short.sums) != blocks + 1:
+            if not isinstance(long, TextPrefixHashes) or len(short.sums) != blocks + 1:
                 continue
             if zlib.crc32(long.text[size : short.size], running) == short.sums[-1]:
                 return short.size
         return size
 
-    def extends(self, other: "Trail") -> bool:
+    def extends(self, other: "PrefixHashes") -> bool:
         return 0 < other.size == other.shared(self)
 
 
-class TextTrail(Trail):
+class TextPrefixHashes(PrefixHashes):
     """A raw prompt's checksums with its bytes, since the prompt that it extends may end within a block."""
 
     text: bytes
 
     @classmethod
-    def of(cls, text: bytes) -> "TextTrail":
-        hashes = cls(*trail_of([text], TEXT_BLOCK_BYTES))
+    def of(cls, text: bytes) -> "TextPrefixHashes":
+        hashes = cls(*prefix_hashes([text], TEXT_BLOCK_BYTES))
         hashes.text = text
         return hashes
 
 
-def trail_of(parts: Iterable[bytes], step: int = BLOCK_BYTES) -> Trail:
+def prefix_hashes(parts: Iterable[bytes], step: int = BLOCK_BYTES) -> PrefixHashes:
     sums, sizes, running, size = [], [], 0, 0
     for part in parts:
         for at in range(0, len(part), step):
@@ -58,17 +58,17 @@ def trail_of(parts: Iterable[bytes], step: int = BLOCK_BYTES) -> Trail:
             running, size = zlib.crc32(block, running), size + len(block)
             sums.append(running)
             sizes.append(size)
-    return Trail(tuple(sums), tuple(sizes))
+    return PrefixHashes(tuple(sums), tuple(sizes))
 
 
 class SlotContent(NamedTuple):
     """The prompt and the answer that a slot holds, as hashes and counts of tokens."""
 
-    hashes: Trail = Trail()
+    hashes: PrefixHashes = PrefixHashes()
     prompt: int = 0  # tokens
     tokens: int = 0  # with the answer's
 
-    def reusable(self, hashes: Trail) -> int:
+    def reusable(self, hashes: PrefixHashes) -> int:
         """About how many of its tokens a prompt begins with. A next turn is taken to repeat the answer."""
         shared, size = self.hashes.shared(hashes), self.hashes.size
         return self.tokens if 0 < shared == size else self.prompt * shared // (size or 1)

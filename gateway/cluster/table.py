@@ -14,17 +14,17 @@ from gateway.cluster.node import Node, Report
 from gateway.cluster.route import Candidates, route, seed, to_holder
 from gateway.config.settings import ModelSettings
 from gateway.core.capabilities import Capabilities
-from gateway.core.habits import Habits
 from gateway.core.model import name_key
 from gateway.core.names import Names
 from gateway.core.status import ModelStatus, NodeStatus, State
+from gateway.core.template_traits import TemplateTraits
 from gateway.fleet.base import Model
 from gateway.fleet.demand import Demand
 from gateway.fleet.prefix import conversation_of
 
 FIRST_ROWS = 16
 # A node refuses what its template cannot continue, and any of its models may announce a call in its text.
-_KNOWN_TO_NODE = Habits(continues_reasoning=True, calls_after_text=False)
+_KNOWN_TO_NODE = TemplateTraits(continues_reasoning=True, calls_after_text=False)
 _CHECKED_BY_NODE = ModelSettings.model_construct(checked=False)
 
 
@@ -80,7 +80,7 @@ class Offer:
         )
 
 
-class Roster:
+class RoutingTable:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}  # by URL
         self.offers: dict[str, Offer] = {}  # by `name_key`
@@ -200,7 +200,7 @@ class Roster:
 
     def capabilities(self, offer: Offer, node: Node) -> Capabilities:
         status = offer.active.get(node, offer.described)
-        return Capabilities(status.context or 0, status.slots, vision=status.vision, habits=_KNOWN_TO_NODE)
+        return Capabilities(status.context or 0, status.slots, vision=status.vision, traits=_KNOWN_TO_NODE)
 
     def summaries(self) -> Iterator[ModelStatus]:
         for offer in self.offers.values():
