@@ -18,18 +18,6 @@ MAX_EVENT = 2**20
 class Progress:
     """Stands before another reader, which gets these events only if it `keeps` them."""
 
-    __slots__ = (
-        "_choices",
-        "_framer",
-        "_keeps",
-        "_next",
-        "_prompts",
-        "_seen",
-        "_tell",
-        "_total",
-        "prompt_read",
-    )
-
     def __init__(
         self, reader: Reader, tell: Callable[[Usage], None] | None, prompts: int, slots: int, keeps: bool
     ) -> None:

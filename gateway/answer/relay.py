@@ -49,11 +49,8 @@ class Relay:
 
     @property
     def held(self) -> list[Json]:
-        return (
-            [event for block in self._held.blocks() for event in sse.decode_all(block)]
-            if self._held.size
-            else []
-        )
+        blocks = self._held.blocks() if self._held.size else ()
+        return [event for block in blocks for event in sse.decode_all(block)]
 
     def feed(self, data: bytes) -> None:
         self._left -= len(data)
@@ -119,19 +116,6 @@ class Gatherer:
     """Stands in for a relay when the client does not stream. The events are read together, at the end."""
 
     prompt_read = False
-    __slots__ = (
-        "_arrived",
-        "_choices",
-        "_dialect",
-        "_due",
-        "_hold",
-        "_limit",
-        "_spool",
-        "_uncounted",
-        "closing",
-        "heard",
-        "held",
-    )
 
     def __init__(
         self,
@@ -144,9 +128,7 @@ class Gatherer:
         """`hold` claims memory as the answer grows."""
         self._hold, self._due = hold, min(HOLD_STEP, limit)
         self._dialect, self._arrived, self._limit, self._choices = dialect, arrived, limit, choices
-        self._uncounted = (
-            2 * choices
-        )  # a finish and a usage are no tokens, and are not told apart until `read`
+        self._uncounted = 2 * choices  # a finish and a usage are no tokens; only `read` tells them apart
         self._spool = Spool()
         self.held: list[Json] = []
         self.closing: list[Json] = []

@@ -17,19 +17,6 @@ from gateway.wire.spool import Spool
 class Transcript:
     """Sends events to the client, keeps them for a resume, and counts their tokens."""
 
-    __slots__ = (
-        "_count",
-        "_due",
-        "_parsed",
-        "_raw",
-        "_request",
-        "_send",
-        "begun",
-        "lease",
-        "opening",
-        "shows_progress",
-    )
-
     def __init__(self, request: Prepared) -> None:
         self._request, self._send = request, request.reply.send
         self._parsed: list[Json] = []

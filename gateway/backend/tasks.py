@@ -26,4 +26,4 @@ class Tasks(set[asyncio.Task[None]]):
     def _reap(self, task: asyncio.Task[None]) -> None:
         self.discard(task)
         if not task.cancelled() and (error := task.exception()) and not isinstance(error, self._expected):
-            structlog.get_logger().error("a task of the pool failed", exc_info=error)
+            structlog.get_logger().error("a background task failed", exc_info=error)

@@ -261,6 +261,8 @@ def test_list_and_show_describe_the_models(client):
 
 def test_an_empty_request_loads_and_unloads(private):
     client = ollama.Client(private.url, trust_env=False, headers={"x-api-key": "root-key"})
+    for name in ("other", "caller"):
+        client.generate(name, keep_alive=0)
     assert client.generate("embed", keep_alive="1h30m").done_reason == "load"
     (running,) = client.ps().models
     assert (running.context_length, running.size_vram) == (512, 0) and running.size > 0

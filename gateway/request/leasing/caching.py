@@ -3,6 +3,7 @@
 import zlib
 from array import array
 from collections.abc import Sequence
+from itertools import takewhile
 
 import orjson
 
@@ -23,11 +24,8 @@ def prompt_of(request: Admitted, demand: Demand) -> Prompt:
     """For any work that takes a slot, since it may take a conversation's."""
     if not (demand.marks and isinstance(request, Prepared) and isinstance(request.dialect, Generative)):
         return Prompt(request.owner, slots=demand.slots)
-    sender, wanted = request.sender, request.body.get("id_slot")
-    several, wanted = (
-        len(request.reading.prompts) > 1,
-        wanted if isinstance(wanted, int) and wanted >= 0 else None,
-    )
+    sender, wanted, several = request.sender, request.body.get("id_slot"), len(request.reading.prompts) > 1
+    wanted = wanted if isinstance(wanted, int) and wanted >= 0 else None
     return Prompt(
         request.owner,
         sender.key if sender.relayed else sender.identity,
@@ -54,11 +52,7 @@ def _miss(request: Prepared, turn: SlotUse | None, usage: Usage, sketches: MissE
         return DECLINED
     sums = array("I", map(zlib.crc32, _parts(request)))
     if request.dialect.templated:
-        system = 0
-        for message in body["messages"]:
-            if message.get("role") not in SYSTEM_ROLES:
-                break
-            system += 1
+        system = len([*takewhile(lambda message: message.get("role") in SYSTEM_ROLES, body["messages"])])
         options = zlib.crc32(orjson.dumps([body.get("chat_template_kwargs"), body.get("reasoning_effort")]))
         sketch = RequestOutline(sums.pop(0), options, system, sums, usage.prompt)
     else:

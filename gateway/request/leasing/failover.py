@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from gateway.backend.backend import rule_out_a_hang
 from gateway.backend.http import Stalled, TransportError, Unreachable
+from gateway.backend.tasks import Tasks
 from gateway.core.bucket import Bucket
 from gateway.core.errors import Code, Crowded, GatewayError
 from gateway.core.types import Json
@@ -36,7 +37,7 @@ class Failover:
         self._budget = Bucket(BUDGET_RESERVE, BUDGET_PER_SECOND)
         self.policy = Policy(table, lambda: not self._budget.take(time.monotonic()))
         self.accounting = Accounting()
-        self._leaving: set[asyncio.Task[None]] = set()
+        self._leaving = Tasks()
 
     def admit(self, request: Admitted) -> None:
         self._budget.refund(BUDGET_PER_REQUEST)
@@ -111,9 +112,7 @@ class Failover:
         finally:
             if at_work or undiagnosed:  # in the middle of that, the client has left or it was paused
                 request.observation.counting += 1
-                task = asyncio.create_task(self._see_out(channel, lease, undiagnosed, counted))
-                self._leaving.add(task)
-                task.add_done_callback(self._leaving.discard)
+                self._leaving.spawn(self._see_out(channel, lease, undiagnosed, counted))
             else:
                 lease.release(channel.usage)
 
