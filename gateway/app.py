@@ -161,8 +161,8 @@ class Gateway:
         return self._keyring.accept(new, self._sources.file)
 
     async def _follow_config(self) -> None:
-        if self._sources and (file := self._sources.file):
-            async for _ in changes(lambda: [file, *self.settings.watched_paths]):
+        if (sources := self._sources) and (file := sources.file):
+            async for _ in changes(lambda: [file, *self.settings.watched_paths, *sources.named_files]):
                 try:
                     self.reload()
                 except Exception:  # or no later change would be followed

@@ -51,6 +51,7 @@ class Sources:
     environ: Mapping[str, str] = field(default_factory=dict)
     flags: Json = field(default_factory=dict)
     models: tuple[str, ...] = ()
+    named_files: list[Path] = field(default_factory=list)  # by the config last read, even if it was refused
 
     def load(self) -> Settings:
         text = read_text(self.file) if self.file else ""
@@ -90,6 +91,7 @@ class Sources:
 
     def _with_keys(self, settings: Settings) -> Settings:
         """Gives every key its secret and a name."""
+        self.named_files[:] = *settings.watched_paths, *settings.missing_files.values()
         keys = [self._secret_of(key) for key in settings.api_keys]
         if settings.api_keys_file:
             keys += _read_keys(settings.api_keys_file)

@@ -232,3 +232,17 @@ async def test_a_command_with_a_url_asks_only_for_the_variable(door, monkeypatch
     async with test_utils.TestServer(gateway.application()) as server:
         with pytest.raises(ConfigError, match=r"set LLAMA_GATEWAY_KEY$"):
             await Remote.of(gateway.settings, str(server.make_url(""))).ask("/status")
+
+
+@pytest.mark.parametrize("at_first", [{}, {"keys": "name=ann\n"}], ids=["missing", "faulty"])
+async def test_a_refused_config_is_read_again_when_the_file_that_it_names_is_mended(door, at_first):
+    running = door(HEAD)
+    async with running.gateway.running(), asyncio.timeout(30):
+        await asyncio.sleep(0)  # the watcher takes its first look
+        running.write(FROM_FILE, **at_first)
+        while not running.gateway.journal.config_error:
+            await asyncio.sleep(0.05)
+        running.write(keys=LINES)
+        while running.gateway.journal.config_error:
+            await asyncio.sleep(0.05)
+    assert (running.caller(), running.caller(BOB).name) == (None, "bob")
