@@ -149,13 +149,14 @@ class Answer:
             if self.policy.decide(self._violations, request.reply.began) is Action.GIVE_UP:
                 raise
         request.observation.incident(Incident("retry", "output"))
-        self._ask_anew(_varied(request))
-        self.transcript = Transcript(self.request)
+        self.transcript = Transcript(request := _varied(request))
+        self._ask_anew(request)
         return Event.VIOLATED
 
     def _ask_anew(self, request: Prepared, ahead: bool = True) -> None:
         """`ahead` is for an answer that has had its turn in the queue."""
-        self.request, self._tries = request, Tries(request.demand, ahead)
+        demand = request.demand._replace(generated=self.transcript.tokens())
+        self.request, self._tries = request, Tries(demand, ahead)
         request.observation.count_anew()
 
     def _end(self) -> bytes:

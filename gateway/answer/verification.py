@@ -33,7 +33,8 @@ async def _contract(request: Prepared, ending: Ending) -> Contract | None:
     # A front's nodes verify for themselves, but none has seen all of an answer that was resumed.
     if request.settings.is_front and found.output and ending.carried.text and not ending.held:
         output, limit = Constraints(output=found.output), request.settings.limits.constraint
-        return await Check[Contract](lambda checker: checker.admit({}, output, NO_BACKEND, limit))
+        target = replace(NO_BACKEND, owner=request.owner)
+        return await Check[Contract](lambda checker: checker.admit({}, output, target, limit))
     if contract and found.grammar and thinking.is_in_grammar(found.grammar, request.capabilities.traits):
         return replace(contract, grammar=None)  # part of its text was taken out as reasoning
     return contract if found else None
