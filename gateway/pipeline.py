@@ -21,7 +21,7 @@ from gateway.fleet.base import Fleet, Lease
 from gateway.fleet.blame import NoQuarantine, Quarantine
 from gateway.promptcache.misses import MissExplainer
 from gateway.request import admission, grammar_route
-from gateway.request.chores import Chores
+from gateway.request.chores import SlotlessQueue
 from gateway.request.leasing import caching, metering, retry
 from gateway.request.leasing.channel import Channel
 from gateway.request.leasing.failover import Failover
@@ -127,7 +127,7 @@ class NodePipeline(Pipeline):
 
     def __init__(self, fleet: Fleet, checker: Checker, suspects: Quarantine) -> None:
         super().__init__(fleet, checker, Failover(fleet, retry.NODE, suspects))
-        self._chores, self._sketches = Chores(), MissExplainer()
+        self._chores, self._sketches = SlotlessQueue(), MissExplainer()
         self._length = Length(self._failover, self._chores)
         self._preparer = Preparer(self._failover, self._length)
 

@@ -10,7 +10,7 @@ import orjson
 
 from gateway.answer.commands import Ask, Generate
 from gateway.answer.holding import holding_for
-from gateway.answer.progress import Progress
+from gateway.answer.progress import PromptProgress
 from gateway.answer.relay import Gatherer, Relay
 from gateway.answer.splice import Diverged, Splice
 from gateway.answer.stopper import Stopped, Stopper
@@ -140,7 +140,7 @@ class Attempt:
         sent = self.dialect.for_backend(body) | self.lease.fields
         if _needs_progress(request) and not request.settings.is_front:
             sent["return_progress"], tell = True, None if transcript.opening else transcript.open
-            reader = Progress(
+            reader = PromptProgress(
                 reader, tell, len(request.reading.prompts), request.reading.slots, transcript.shows_progress
             )
         return Generate(self.dialect.path_for(body), sent, reader)

@@ -31,7 +31,7 @@ def holding_for(reading: Reading, body: Json) -> Holding:
 
 
 class Hold:
-    """Once it has taken one event it takes all that follow, so their order is kept."""
+    """Decides which events wait for verification: a tool call's first, and all after it, to keep order."""
 
     def __init__(self, dialect: Generative, holding: Holding) -> None:
         self._dialect, self._holding = dialect, holding

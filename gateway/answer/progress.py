@@ -15,8 +15,8 @@ PROGRESS = b'"prompt_progress":'  # in a string, its quotes would be escaped
 MAX_EVENT = 2**20
 
 
-class Progress:
-    """Stands before another reader, which gets these events only if it `keeps` them."""
+class PromptProgress:
+    """Counts a prompt's tokens from a stream, and hands it on: with those events only if `keeps` is set."""
 
     def __init__(
         self, reader: Reader, tell: Callable[[Usage], None] | None, prompts: int, slots: int, keeps: bool

@@ -23,7 +23,7 @@ HOLD_STEP, PACKING = 64 * 1024, 8  # events are kept packed, at least this many 
 
 
 class Relay:
-    """`feed` raises the error that the stream carries, if it carries one."""
+    """Forwards a backend's stream to the client, all but its ending. `feed` raises any error in it."""
 
     prompt_read = False
 

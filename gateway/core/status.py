@@ -42,7 +42,7 @@ class BackendLog:
 
 @dataclass(frozen=True, slots=True)
 class LoadProgress:
-    """A download counts bytes. A load counts seconds, against those of the load before it, or against 0."""
+    """How far a model is: in bytes of a download, or in seconds against its last load's (else 0)."""
 
     stage: Literal["download", "load"]
     label: str  # what is being fetched or converted

@@ -12,7 +12,7 @@ MAX_ANSWERS = 8192
 
 
 class ProbeCache:
-    """Texts on disk, by question. Processes may share it, and if it is read-only that only costs time."""
+    """Keeps on disk what llama.cpp's programs answered. It may be shared, or read-only at a cost in time."""
 
     def __init__(self, folder: Path, about: str = "") -> None:
         self.folder, self._about = folder, about  # with which each question begins

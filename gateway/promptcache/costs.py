@@ -19,7 +19,7 @@ BUDGET_SHARE, FIRST_BUDGET, MAX_BUDGET = 0.015, 0.25, 30
 
 @dataclass(slots=True)
 class Rate:
-    """Seconds for each unit. Large samples count for more, and old ones fade."""
+    """The measured time that a token or a byte takes. Large samples count for more, and old ones fade."""
 
     seconds: float
     units: float

@@ -19,7 +19,7 @@ T = TypeVar("T")
 LONG_TEXT = 256 * 1024
 
 
-class Chores:
+class SlotlessQueue:
     def __init__(self) -> None:
         self._share = FairShare((os.cpu_count() or 1) // 2 + 1)
 

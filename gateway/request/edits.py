@@ -24,7 +24,7 @@ _WINDOWS = ("repeat_last_n", "dry_penalty_last_n")  # where -1 means the whole c
 
 
 class Given(NamedTuple):
-    """All that an edit may look at."""
+    """What is known of a request and its model when its body is edited. An edit may look at no more."""
 
     dialect: Dialect
     sender: Sender

@@ -14,7 +14,7 @@ from gateway.dialects.base import Dialect, Generative, Prompt
 from gateway.dialects.chat import Chat
 from gateway.dialects.conversation import MAX_MESSAGES, media_of
 from gateway.fleet.prefix import marks
-from gateway.request.chores import Chores
+from gateway.request.chores import SlotlessQueue
 from gateway.request.counting import Measure, PromptCounts
 from gateway.request.edits import prepared_body
 from gateway.request.images import ImageCounts
@@ -26,7 +26,7 @@ from gateway.request.stages import Prepared
 class Length:
     """Holds prompts against the context, and remembers the counts of those that were served."""
 
-    def __init__(self, failover: Failover, chores: Chores) -> None:
+    def __init__(self, failover: Failover, chores: SlotlessQueue) -> None:
         self._failover, self._chores = failover, chores
         self._counts, self._images = PromptCounts(), ImageCounts()
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.answer.holding import Holding
-from gateway.answer.progress import Progress
+from gateway.answer.progress import PromptProgress
 from gateway.answer.relay import Gatherer, Relay
 from gateway.answer.splice import Splice
 from gateway.core.usage import Usage
@@ -81,7 +81,7 @@ def test_a_gathered_answer_never_counts_its_ending_as_tokens():
 def test_progress_is_read_and_taken_out_however_the_bytes_arrive(words, cuts, keeps):
     steps = [chunk(prompt_progress={"total": 9, "cache": 2, "processed": done}) for done in (2, 9)]
     raw, deliveries, told = b"".join([*steps, *whole(*words)]), [], []
-    progress = Progress(Relay(Chat(), deliveries.append, 2**20), told.append, 1, 1, keeps)
+    progress = PromptProgress(Relay(Chat(), deliveries.append, 2**20), told.append, 1, 1, keeps)
     for start, stop in pairwise(sorted({0, len(raw), *cuts})):
         progress.feed(raw[start:stop])
     assert (told, said(deliveries), progress.prompt_read) == ([Usage(9, 2)], words, True)

@@ -42,7 +42,7 @@ class Revision:
         label, size = f"{self.repository}/{name}", self.sizes[name]
         tell = report or (lambda step: None)
 
-        class Reporting(tqdm):  # type: ignore[type-arg]
+        class ProgressBar(tqdm):  # type: ignore[type-arg]
             """huggingface_hub tells of its progress only through a tqdm class."""
 
             def __init__(self, *, initial: int = 0, **options: Any) -> None:
@@ -55,7 +55,7 @@ class Revision:
         tell(Progress(label, 0, size))
         with explained(self.repository):
             hf_hub_download(
-                self.repository, name, revision=self.commit, local_dir=folder, tqdm_class=Reporting
+                self.repository, name, revision=self.commit, local_dir=folder, tqdm_class=ProgressBar
             )
         tell(Progress(label, size, size))
         return folder / name

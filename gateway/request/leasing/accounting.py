@@ -17,7 +17,7 @@ class NoRoom(GatewayError):
 
 
 class Accounting:
-    """Claims those two around all of a request's attempts, and gives them back however it ends."""
+    """Reserves a request's tokens of budget and its answer's memory, and frees both however it ends."""
 
     def __init__(self) -> None:
         self._answers = FairShare(0)
