@@ -110,7 +110,8 @@ def test_no_request_fails_while_nodes_and_the_api_server_come_and_go(cluster, to
         "LLAMA_GATEWAY_CLUSTER_SECRET": secret["cluster-secret"],
     }
     front = Served(config | {"host": "127.0.0.1", "port": 0}, env, key=secret["api-keys"])
-    for name, value in secret.items():
+    # Only an admin sees the nodes' URLs.
+    for name, value in (secret | {"api-keys": f"{secret['api-keys']} admin=true\n"}).items():
         (front.folder / name).write_text(value)
 
     with contextlib.ExitStack() as running:

@@ -103,11 +103,12 @@ def mixed_load(front):
     assert codes == [None, None, "invalid_grammar", "model_unavailable", None]
 
 
-def faults(front, node):
+def faults(front, node, prometheus):
     conversation = Conversation(0, "long", tokens=7000)  # a puppet reads fewer faster than a restore
-    for _ in range(2):
+    for _ in range(ROUNDS):
         conversation.turn(front)
         unload(node, "long")
+        prometheus.catch_up()
 
     resumed = stream(front, COMPLETIONS, COUNT, after=2, then=lambda: node.signal_busy("chat"))
     assert resumed.done and not resumed.error
@@ -145,7 +146,7 @@ def prometheus(fetched, tmp_path_factory):
         for _ in range(ROUNDS):
             mixed_load(front)
             prometheus.catch_up()
-        faults(front, node)
+        faults(front, node, prometheus)
         prometheus.catch_up()
         yield prometheus
 

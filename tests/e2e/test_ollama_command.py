@@ -15,7 +15,7 @@ SHORT_ANSWERS = [*ONE_THREAD, "--n-predict", "12"]  # the command has no flag fo
 
 
 @pytest.fixture(scope="module")
-def ollama(fetched, tmp_path_factory):
+def ollama(fetched, tmp_path_factory, request):
     prefix = Store().root / "tools" / "ollama"
     asyncio.run(conda.install(["ollama 0.24.* cpu*"], prefix))
     config = {
@@ -24,10 +24,9 @@ def ollama(fetched, tmp_path_factory):
             "embed": {"source": EMBED, "args": ONE_THREAD},
             "hidden": chat_model(),
         },
-        "api_keys": ["secret"],
-        "anonymous": {"models": ["chat", "embed"]},
     }
-    with Served(config) as served:
+    guards = {"api_keys": ["secret"], "anonymous": {"models": ["chat", "embed"]}}
+    with Served(config | getattr(request, "param", guards)) as served:
         env = {"OLLAMA_HOST": served.url, "HOME": str(tmp_path_factory.mktemp("home"))}
 
         def run(*words, text="", code=0):
@@ -62,6 +61,7 @@ def test_run_fails_on_a_prompt_that_is_too_long(ollama):
     assert "prompt is too long" in ollama("run", "chat", text="apples and oranges " * 400, code=1).stderr
 
 
+@pytest.mark.parametrize("ollama", [{}], indirect=True, ids=["keyless"])  # or these would need an admin
 def test_ps_shows_a_model_from_run_until_stop(ollama):
     assert len(json.loads(ollama("run", "embed", "--keepalive", "2h", "a cat").stdout)) == 384
     running = ollama("ps").stdout

@@ -201,7 +201,8 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damage_costs_a_miss_and_a_log_line(served, folder, damage):
-    conversation, logged = stored(served, Conversation(damage, tokens=1000)), len(served.log)
+    """It is long, or a puppet would read it faster than a restore, and the damage would go unseen."""
+    conversation, logged = stored(served, Conversation(damage, tokens=6000)), len(served.log)
     served.post(CHAT, chat())
     pids, before = served.pids("chat"), saves(served)
     DAMAGE[damage](*folder.glob("*/*.state"))
