@@ -14,7 +14,7 @@ from benchmarks.figures import Result, against_targets
 
 PAGE = Path("docs/benchmarks.md")
 RESULTS = Path("benchmarks/results.json")
-WITH_TABLES = ("speed", "overhead")
+WITH_TABLES = ("speed", "model", "overhead")
 # The page has these figures, all those of `speed`, and any that misses its target.
 HEADLINES = (
     "Real model: added time to first token, median",
