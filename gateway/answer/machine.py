@@ -155,7 +155,7 @@ class Answer:
 
     def _ask_anew(self, request: Prepared, ahead: bool = True) -> None:
         """`ahead` is for an answer that has had its turn in the queue."""
-        demand = request.demand._replace(generated=self.transcript.tokens())
+        demand = request.demand._replace(generated=self.transcript.tokens()) if ahead else request.demand
         self.request, self._tries = request, Tries(demand, ahead)
         request.observation.count_anew()
 
