@@ -9,6 +9,7 @@ from collections.abc import Awaitable
 from contextlib import suppress
 from pathlib import Path
 
+from gateway.backend.tasks import Tasks
 from gateway.cli.tables import indented_json, table
 from gateway.config.settings import Settings
 from gateway.config.units import format_size
@@ -66,13 +67,13 @@ async def refreshing(settings: Settings, serving: Awaitable[int]) -> int:
     """Serves, and meanwhile fetches any engine that should succeed one in use."""
     choices = {settings.engine_of(model) for model in settings.models.values() if model.source}
     choices |= {settings.usual_engine} if settings.models_dir or settings.allow_pull else set()
-    tasks = [asyncio.create_task(Store().engines.refresh(choice)) for choice in choices]
+    tasks = Tasks(Exception)  # the installed engine serves, whatever becomes of these
+    for choice in choices:
+        tasks.spawn(Store().engines.refresh(choice))
     try:
         return await serving
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await tasks.cancel()
 
 
 def _parse(what: str, action: str) -> int | str | Path:

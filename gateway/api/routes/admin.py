@@ -10,6 +10,7 @@ from aiohttp import web
 from gateway.api.door.call import Call, Gate, Route
 from gateway.api.routes import listing
 from gateway.api.routes.nodes import ask_node
+from gateway.backend.tasks import Tasks
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.sender import ANONYMOUS
 from gateway.dialects.fields import required
@@ -26,7 +27,7 @@ class AdminRoutes:
     fleet: Fleet
     pipeline: Pipeline
     reload: Callable[[], str | None]  # returns what is wrong with the config, if anything
-    _loads: set[asyncio.Task[bytes]] = field(default_factory=set)
+    _loads: Tasks = field(default_factory=lambda: Tasks(Exception))  # /status shows one that failed
 
     def routes(self) -> list[Route]:
         post = partial(Route, "POST", gate=Gate.ADMIN)
@@ -59,17 +60,10 @@ class AdminRoutes:
         # A question that takes no slot, and not a bare lease: on a front it has to reach a node.
         question = call.request_for(Tokenize(), {"model": model.name, "content": ""})
         # In a task of its own, since a download can outlast the caller, or a proxy's patience.
-        load = asyncio.create_task(self.pipeline.run(replace(question, observation=call.observation.aside())))
-        self._loads.add(load)
-        load.add_done_callback(self._forget)
+        load = self._loads.spawn(self.pipeline.run(replace(question, observation=call.observation.aside())))
         await asyncio.wait([load])
         load.result()
         return call.json({"status": "loaded", "model": model.name})
-
-    def _forget(self, load: asyncio.Task[bytes]) -> None:
-        self._loads.discard(load)
-        if not load.cancelled():
-            load.exception()  # or asyncio complains, if the caller has left; /status shows a failed load
 
     async def _clear(self, call: Call) -> web.Response:
         body = await call.read_json() if call.request.body_exists else {}
