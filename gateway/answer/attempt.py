@@ -96,7 +96,7 @@ class Attempt:
             response = orjson.dumps(answer)
         elif "choices" not in answer and request.body.get("response_fields"):
             response = orjson.dumps(dialect.assemble([], closing, request.body))
-        usage = dialect.usage(closing, request.reading.slots // len(request.reading.prompts))
+        usage = dialect.usage(closing, request.reading.choices_per_prompt)
         return Ending(closing, finishes, usage, plain=response)
 
     async def _complete_usage(self, answer: Json, finishes: dict[int, bool]) -> None:
@@ -149,9 +149,7 @@ class Attempt:
         finishes = self.dialect.finishes(reader.closing)
         if len(finishes) < self.request.reading.slots:
             raise TransportError("the stream stopped before its last event")
-        usage = self.dialect.usage(
-            reader.closing, self.request.reading.slots // len(self.request.reading.prompts)
-        )
+        usage = self.dialect.usage(reader.closing, self.request.reading.choices_per_prompt)
         if carried.text:
             if opening := self.transcript.opening:  # a template may have put more around the prefill
                 carried = replace(carried, prefilled=usage.prompt - opening.prompt)

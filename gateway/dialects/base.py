@@ -45,6 +45,10 @@ class Reading(NamedTuple):
     prefill: str = ""
     slots: int = 0  # how many it would keep busy; for generation, the number of choices
 
+    @property
+    def choices_per_prompt(self) -> int:
+        return self.slots // len(self.prompts)
+
 
 class Dialect:
     """The adapter for one API route, with one request and one JSON response."""

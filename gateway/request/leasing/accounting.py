@@ -65,7 +65,7 @@ class Accounting:
         known = (
             self.contexts.get(request.model.name) if request.settings.is_front else request.capabilities.n_ctx
         )
-        context, choices = known or UNKNOWN_CONTEXT, reading.slots // len(reading.prompts)
+        context, choices = known or UNKNOWN_CONTEXT, reading.choices_per_prompt
         most = (
             min(dialect.max_tokens(request.body) or context, context)
             if isinstance(dialect, Generative)
