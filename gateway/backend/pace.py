@@ -63,5 +63,6 @@ def pace_of(timings: object) -> tuple[int, float]:
     """The tokens that llama-server's `timings` say it read, and the seconds that this took."""
     said = timings if isinstance(timings, dict) else {}
     tokens, ms = said.get("prompt_n"), said.get("prompt_ms")
-    valid = isinstance(tokens, int) and isinstance(ms, (float, int)) and 0 < ms < math.inf
-    return (said["prompt_n"], said["prompt_ms"] / 1000) if valid else (0, 0)
+    if isinstance(tokens, int) and isinstance(ms, (float, int)) and 0 < ms < math.inf:
+        return tokens, ms / 1000
+    return 0, 0
