@@ -64,6 +64,7 @@ class Record:
     replica: str | None = None  # of the latest lease; on a front, the node
     attempts: int = 0
     incidents: tuple[Incident, ...] = ()
+    repaired: tuple[str, ...] = ()  # the kinds of repair made to its answer, such as `misplaced_call`
     trace_headers: dict[str, str] | None = None  # for its backends
     outcome: str = RUNNING
     error: GatewayError | None = None
@@ -218,6 +219,10 @@ class Observation:
         self.record.incidents = (*self.record.incidents, incident)[-MAX_INCIDENTS:]
         for sink in self._observer.sinks:
             sink.on_incident(self.record, incident)
+
+    def repaired(self, kind: str) -> None:
+        if kind not in self.record.repaired:
+            self.record.repaired += (kind,)
 
     def ended(self, outcome: str, error: GatewayError | None = None) -> None:
         self._observer.generating.pop(self, None)

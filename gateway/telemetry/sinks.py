@@ -47,6 +47,7 @@ class LogSink(Sink):
             cached_tokens=cache.tokens,
             cache_source=cache.source,
             cache_reason=cache.reason,
+            **({"repaired": list(record.repaired)} if record.repaired else {}),
         )
 
 

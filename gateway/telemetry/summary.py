@@ -77,4 +77,5 @@ def describe(record: Record) -> Json:
         "replica": record.replica,
         "usage": usage and dict(zip(_USAGE_FIELDS, usage, strict=False)),
         "cache": record.cache._asdict(),
+        **({"repaired": list(record.repaired)} if record.repaired else {}),
     }

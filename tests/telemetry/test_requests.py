@@ -6,13 +6,15 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from structlog.testing import capture_logs
 
 from gateway.backend.errors import translate
 from gateway.checks.schema import verify
 from gateway.core.errors import GatewayError, invalid
 from gateway.telemetry import recent
 from gateway.telemetry.observer import Observer
-from gateway.telemetry.summary import message_of
+from gateway.telemetry.sinks import LogSink
+from gateway.telemetry.summary import describe, message_of
 from tests.support.answers import chat
 from tests.support.cluster import SECRET, front_config
 from tests.support.models.puppet import puppet_model
@@ -125,6 +127,17 @@ async def test_a_retry_is_told(fronted):
         [record] = await listed(client)
     assert record["attempts"] == 2
     assert [incident["kind"] for incident in record["incidents"]] == ["attempt_failed", "retry"]
+
+
+def test_each_kind_of_repair_is_told_once_and_only_if_there_was_one():
+    with capture_logs() as lines:
+        plain, mended = (Observer([LogSink()]).begin("id", "chat", PATH) for _ in range(2))
+        for kind in ("misplaced_call", "other", "misplaced_call"):
+            mended.repaired(kind)
+        for observation in (plain, mended):
+            observation.ended("ok")
+    for told in (lines, [describe(plain.record), describe(mended.record)]):
+        assert "repaired" not in told[0] and told[1]["repaired"] == ["misplaced_call", "other"]
 
 
 def test_a_message_stops_where_it_would_quote_the_answer():

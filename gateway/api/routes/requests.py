@@ -80,6 +80,7 @@ def _joined(front: Json, node: Json) -> Json:
         for name in ("prepare_seconds", "load_seconds", "queue_seconds")
     }
     generation = max(front["generation_seconds"], node["generation_seconds"])
+    repaired = list(dict.fromkeys([*node.get("repaired", ()), *front.get("repaired", ())]))
     return front | {
         **waits,
         "prompt_seconds": round(max(front["seconds"] - sum(waits.values()) - generation, 0), 4),
@@ -88,4 +89,5 @@ def _joined(front: Json, node: Json) -> Json:
         "incidents": front["incidents"] + node["incidents"],
         "replica": "/".join(filter(None, (front["replica"], node["replica"]))),
         "cache": node["cache"],
+        **({"repaired": repaired} if repaired else {}),
     }
