@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ STARTER = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 ENV_PREFIX = "LLAMA_GATEWAY_"
 _ENV_ACCESS = ("allow_keyless", "cluster_secret", "api_keys")
 ENV_KEYS = ("host", "port", "log_level", "llama_server", *_ENV_ACCESS, "state")
+MAX_EXPANDED = 2**24  # characters that anchors, or the macros of an imported file, may come to
 _PLAIN_WORDS = {
     "tuple_type": "write a list, like [a, b]",
     "dict_type": "write `key: value` entries here",
@@ -212,16 +214,28 @@ class _Loader(yaml.SafeLoader):
             for written, item in zip(node.value, items, strict=True)
         ]
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """Refuses a key that is given twice, where YAML would drop the first in silence."""
-        seen = set()
+        node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     problem = f"`{key.value}` is given twice"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
-        return super().construct_mapping(node, deep)
+        return node
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Refuses anchors that hold themselves, or that multiply a few lines into gigabytes."""
+        pending, size = [node], 0
+        while pending:
+            each = pending.pop()
+            size += 16 + len(each.value)
+            if size > MAX_EXPANDED:
+                raise yaml.MarkedYAMLError(problem="it is too large once its anchors are written out")
+            if isinstance(each, yaml.CollectionNode):
+                pending += chain(*each.value) if isinstance(each, yaml.MappingNode) else each.value
+        return super().construct_document(node)
 
 
 def read_text(path: Path) -> str:
@@ -248,7 +262,8 @@ def parse_yaml(text: str, path: Path) -> Json:
     keys = [str(key).lower() for key in data or ()]
     if repeated := [key for key in keys if keys.count(key) > 1]:
         raise ConfigError(f"{path}: `{repeated[0]}` is given twice")
-    return dict(zip(keys, (data or {}).values(), strict=True))
+    entries = zip(keys, (data or {}).values(), strict=True)
+    return {key: value for key, value in entries if not key.startswith("x-")}
 
 
 def _odd_space(text: str, file: Path | None) -> str:

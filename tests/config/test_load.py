@@ -216,3 +216,20 @@ def test_units():
         2 * 10**6,
         2**20,
     ]
+
+
+def test_keys_that_begin_with_x_hold_anchors(load):
+    model = load("""
+        X-Small: &small {slots: 2, context: 512}
+        x-more: {deep: {larger: &larger {<<: *small, context: 1024}}}
+        models:
+          a: {<<: *larger, source: a.gguf}
+        """).models["a"]
+    assert (model.slots, model.context) == (2, 1024)
+
+
+@pytest.mark.parametrize("doubling", ["[*a{0}, *a{0}]", "{{<<: [*a{0}, *a{0}]}}"])
+def test_anchors_cannot_multiply_without_bound(load, doubling):
+    lines = [f"x-{n + 1}: &a{n + 1} {doubling.format(n)}" for n in range(60)]
+    with pytest.raises(ConfigError, match="too large once its anchors"):
+        load("\n".join([f"x-0: &a0 {{k: {'v' * 999}}}", *lines]))
