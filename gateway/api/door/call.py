@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Any
 
 import orjson
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
 from gateway.accounts.access import Caller
 from gateway.api.door.bodies import BodyBudget, Upload
@@ -23,6 +23,8 @@ from gateway.telemetry.observer import Observation
 from gateway.wire.json import SMALL, decode_body
 
 Handler = Callable[["Call"], Awaitable[web.StreamResponse]]
+_LOOPBACK = re.compile(r"::1|(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])(:\d+)?")
+_OF_A_PROXY = re.compile(r"(?i)(x-)?forwarded|via$|x-real-ip$|x-envoy-|[\w-]*-(client|connecting)-ip$")
 
 
 class Gate(Enum):
@@ -59,6 +61,19 @@ class Call:
     headers: dict[str, str] = field(default_factory=dict)  # of the response
     stream: EventStream | None = None
     upload: Upload | None = None
+
+    @property
+    def is_local(self) -> bool:
+        """Whether a program on this machine, or the gateway's own page, sent it with no proxy between."""
+        request = self.request
+        headers, host = request.headers, request.headers.get("Host", "").lower()
+        return (
+            all(_LOOPBACK.fullmatch(each) for each in (request.remote or "", host))
+            and request.version >= HttpVersion11  # nginx adds no header unless told to, but speaks 1.0
+            and not any(_OF_A_PROXY.match(name) for name in headers)
+            and headers.get("Origin", f"//{host}").lower().partition("//")[2] == host
+            and headers.get("Sec-Fetch-Site", "none") in ("none", "same-origin")
+        )
 
     async def read(self) -> bytes:
         """The body, whatever its Content-Type says: people use `curl -d`."""
