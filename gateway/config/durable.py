@@ -24,7 +24,7 @@ def replace_file(path: Path, content: bytes) -> None:
     """To be called within `exclusively(path.parent)`. Only the folder's owner can read the file."""
     partial = path.with_name(f".{path.name}.partial")
     partial.unlink(missing_ok=True)
-    with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+    with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         if os.geteuid() == 0:  # a command under sudo must not lock the service out
             os.fchown(file.fileno(), path.parent.stat().st_uid, -1)
         file.write(content)
