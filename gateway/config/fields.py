@@ -20,12 +20,16 @@ from pydantic import (
     model_validator,
 )
 
+_PART = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,79}"
+OLLAMA_NAME = rf"(?:(?:({_PART}(?::[0-9]{{1,5}})?)/)?({_PART})/)?({_PART})(?::({_PART}))?"
+DIGEST = r"sha256:[0-9a-f]{64}"
 # The sources of models that are no path: what may follow the colon, and the advice if something else does.
 SCHEMES = {
     "hf": (
         r"[\w.-]+/[\w.-]+(:[\w.+/ -]+)?",
         "write a Hugging Face model as hf:owner/repo or hf:owner/repo:quant",
     ),
+    "ollama": (OLLAMA_NAME, "write a model of Ollama's as `ollama list` shows it, like ollama:qwen3:8b"),
 }
 
 

@@ -19,6 +19,8 @@ _NO_MODEL = re.compile(r"mmproj|^(mtp|eagle3|dflash|dspark)-|-(?!00001)\d{5}-of-
 
 def default_name(source: str) -> str:
     """The name of a model that was given only by its source."""
+    if scheme_of(source) == "ollama":
+        return source.partition(":")[2]
     name = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", source.rpartition("/")[2], flags=re.IGNORECASE)
     return re.sub(r"\s+", "-", name)
 

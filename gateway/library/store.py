@@ -12,6 +12,7 @@ from gateway.library.answers import ProbeCache
 from gateway.library.engines.engines import Engines
 from gateway.library.failure import unavailable, writing_to
 from gateway.library.models.huggingface import HubModel
+from gateway.library.models.ollama import OllamaModel
 
 LAYOUT = "v1"  # see docs/reference/storage.md. A layout that older releases would misread takes a new name
 
@@ -29,7 +30,10 @@ class Source(Protocol):
 
 
 # By scheme. Each takes the source, the cache's folder, whether a projector is meant, and `Store._scratch`.
-SOURCES: dict[str, Callable[[str, Path, bool, Path | None], Source]] = {"hf": HubModel.open}
+SOURCES: dict[str, Callable[[str, Path, bool, Path | None], Source]] = {
+    "hf": HubModel.open,
+    "ollama": OllamaModel.open,
+}
 
 
 def default_root() -> Path:
