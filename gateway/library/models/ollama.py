@@ -26,11 +26,11 @@ class OllamaModel:
 
     def find(self) -> Path | None:
         found = self.modelfile()
-        return found and (found.projector if self.projector else found.weights)
+        return (found.projector if self.projector else found.weights) if found else None
 
     def own_projector(self) -> Path | None:
         found = self.modelfile()
-        return found and found.projector
+        return found.projector if found else None
 
     async def fetch(self, report: OnProgress | None, with_projector: bool, engine: Engine | None) -> Path:
         if found := self.find():
