@@ -153,10 +153,18 @@ class Exchange(asyncio.Protocol):
 class Endpoint:
     """Where a backend listens: a Unix socket, or an http or https URL."""
 
-    def __init__(self, address: Path | str, headers: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        address: Path | str,
+        headers: Mapping[str, str] | None = None,
+        trust: ssl.SSLContext | None = None,
+        tls_name: str | None = None,
+    ) -> None:
+        """An https server's certificate must satisfy `trust`, and be for `tls_name` or the URL's host."""
         self.address = address
         self._url = urlsplit(address if isinstance(address, str) else "http://localhost")
-        self._tls = ssl.create_default_context() if self._url.scheme == "https" else None
+        self._tls = (trust or ssl.create_default_context()) if self._url.scheme == "https" else None
+        self._tls_name = tls_name if self._tls else None
         self._peer = self._url.hostname or "", self._url.port or (443 if self._tls else 80)
         fixed = {"Host": self._url.netloc, "Content-Type": "application/json"}
         self._headers = _header_lines(fixed | dict(headers or {}))
@@ -212,7 +220,9 @@ class Endpoint:
                 transport, _ = await loop.create_unix_connection(lambda: exchange, str(self.address))
             else:
                 async with asyncio.timeout(CONNECT_SECONDS):
-                    transport, _ = await loop.create_connection(lambda: exchange, *self._peer, ssl=self._tls)
+                    transport, _ = await loop.create_connection(
+                        lambda: exchange, *self._peer, ssl=self._tls, server_hostname=self._tls_name
+                    )
         except OSError as error:
             exchange.close()
             raise Unreachable(f"cannot connect: {error.strerror or 'timed out'}") from None
