@@ -9,7 +9,7 @@ _NO_HABITS = TemplateTraits()
 
 @dataclass(frozen=True, slots=True)
 class Capabilities:
-    n_ctx: int  # tokens that one request may use
+    n_ctx: int  # tokens that one request may use; 0 where a server of OpenAI's API does not say
     slots: int
     n_vocab: int | None = None
     trained_context: int | None = None
@@ -25,3 +25,4 @@ class Capabilities:
     kv_tokens: int | None = None  # of a shared cache, if known. It may hold more than one request can use
     traits: TemplateTraits = _NO_HABITS
     overflows_at: int = 0  # the server's own context, where it refuses a prompt and gives its count
+    llama_cpp: bool = True  # else it has only OpenAI's API: no grammar, prefill, tokenizer or template

@@ -88,6 +88,8 @@ class ModelStatus:
     pinned: bool = False
     base: str | None = None  # of a variant, which has that model's slots and no replicas of its own
     fallback: tuple[str, ...] = ()
+    spill_after: float | None = None
+    api: str = "llama.cpp"  # that its backends speak
     engine: str | None = None  # the name of one of the fleet's `engines`
     speculation: str | None = None  # as `--spec-type` names it
     speeds: Speeds = Speeds()
