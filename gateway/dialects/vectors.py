@@ -4,7 +4,7 @@ import base64
 import math
 from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -16,6 +16,38 @@ from gateway.dialects import prompts
 from gateway.dialects.base import SPECIAL_TOKENS, AskBackend, Dialect, Prompt, Reading, count_tokens
 from gateway.dialects.fields import optional, required
 from gateway.dialects.framing import LLAMA
+
+UNCUT = "uncut_documents"  # in a body whose documents were cut: those to send back
+_COUNTS = ("truncate_prompt_tokens", "max_tokens_per_query", "max_tokens_per_doc", "max_chunks_per_doc")
+_WORDS = {
+    "truncate": ("true", "false", "start", "end", "none"),
+    "truncation_side": ("left", "right"),
+    "truncation_direction": ("left", "right"),
+}
+
+
+class Cut(NamedTuple):
+    """How a request lets its inputs be cut. They are then cut to the context too; 0 sets no other limit."""
+
+    total: int  # tokens of an input, or of a query with a document
+    query: int
+    document: int
+    keeps_end: bool
+
+    @classmethod
+    def asked_by(cls, body: Json) -> "Cut | None":
+        """From the options of vLLM, Cohere and Text Embeddings Inference."""
+        counts = [optional(body, key, int) or 0 for key in _COUNTS]
+        for key, count, least in zip(_COUNTS, counts, (-1, 0, 0, 0), strict=True):
+            if count < least:
+                raise invalid(f"`{key}` must be at least {least}", key)
+        words = {key: str(body[key]).lower() for key in _WORDS if body.get(key) is not None}
+        for key, word in words.items():
+            if word not in _WORDS[key]:
+                raise invalid(f"`{key}` must be one of {', '.join(_WORDS[key])}", key)
+        if not any(counts) and words.get("truncate") in (None, "false", "none"):
+            return None
+        return cls(max(counts[0], 0), counts[1], counts[2], not {"start", "left"}.isdisjoint(words.values()))
 
 
 class Embeddings(Dialect):
@@ -33,6 +65,7 @@ class Embeddings(Dialect):
             raise invalid("`encoding_format` must be float or base64", "encoding_format")
         if (dimensions := optional(body, "dimensions", int)) is not None and dimensions < 1:
             raise invalid("`dimensions` must be positive", "dimensions")
+        Cut.asked_by(body)
         key = "content" if "content" in body and "input" not in body else "input"
         found, media = prompts.read_prompts(body.get(key), key)
         return Reading(body, prompts=found, token_ids=prompts.token_ids(found), media=media, slots=len(found))
@@ -72,7 +105,7 @@ class Rerank(Dialect):
 
     def read(self, body: Json) -> Reading:
         query = required(body, "query", str)
-        key = "texts" if "texts" in body and "documents" not in body else "documents"
+        key = documents_key(body)
         documents: list[Any] = [
             each.get("text") if isinstance(each, dict) else each for each in required(body, key, list)
         ]
@@ -81,7 +114,8 @@ class Rerank(Dialect):
             what = "strings, or objects with a `text`"
             raise invalid(f"`{key}` must be a list of one or more {what}", key)
         optional(body, "return_documents", bool)
-        body = without(body, "texts", "documents") | {key: documents}
+        Cut.asked_by(body)
+        body = without(body, "texts", "documents", UNCUT) | {key: documents}
         if (optional(body, "top_n", int) or 0) < 0:
             raise invalid("`top_n` must not be negative", "top_n")
         if body.get("top_n"):
@@ -95,15 +129,16 @@ class Rerank(Dialect):
 
     def for_backend(self, body: Json) -> Json:
         """The answer to `texts` would have no usage."""
-        return without(body, "texts") | {"documents": body["texts"]} if "texts" in body else body
+        return without(body, "texts", UNCUT) | {"documents": body[documents_key(body)]}
 
     def amended(self, response: bytes, body: Json) -> bytes:
         """llama-server ignores `return_documents`. `texts` get the shape of Text Embeddings Inference."""
+        sent = body.get(UNCUT) or body[documents_key(body)]
         if "texts" in body and response.startswith(b"{"):
             return orjson.dumps(
                 [
                     {"index": each["index"], "score": each["relevance_score"]}
-                    | ({"text": body["texts"][each["index"]]} if body.get("return_text") else {})
+                    | ({"text": sent[each["index"]]} if body.get("return_text") else {})
                     for each in orjson.loads(response)["results"]
                 ]
             )
@@ -111,11 +146,19 @@ class Rerank(Dialect):
             return response
         answer = orjson.loads(response)
         for result in answer["results"]:
-            result["document"] = {"text": body["documents"][result["index"]]}
+            result["document"] = {"text": sent[result["index"]]}
         return orjson.dumps(answer)
 
     async def count(self, body: Json, prompt: Prompt, ask: AskBackend) -> int:
+        return await self.around(ask) + sum(
+            [await count_tokens(text, ask, special=False) for text in prompt.value]
+        )
+
+    async def around(self, ask: AskBackend) -> int:
         """No route shows what a build puts around a query and a document, so a tiny pair measures it."""
         sample = await ask(self.path, {"query": "a", "documents": ["a"]})
-        around: int = sample["usage"]["prompt_tokens"] - 2 * await count_tokens("a", ask, special=False)
-        return around + sum([await count_tokens(text, ask, special=False) for text in prompt.value])
+        return int(sample["usage"]["prompt_tokens"]) - 2 * await count_tokens("a", ask, special=False)
+
+
+def documents_key(body: Json) -> str:
+    return "texts" if "texts" in body and "documents" not in body else "documents"
