@@ -1,18 +1,24 @@
 """The routes that reach a backend as they are."""
 
+import math
+from dataclasses import replace
 from functools import partial
 
+import orjson
 from aiohttp import web
 
 from gateway.api.door.call import Call, Gate, Route
+from gateway.core.edits import without
 from gateway.core.errors import Code, GatewayError
+from gateway.core.types import Json
 from gateway.dialects import lookups
 from gateway.dialects.base import Dialect, Generative
 from gateway.dialects.chat import Chat
 from gateway.dialects.completions import Completions, Infill, Native
 from gateway.dialects.framing import LLAMA
-from gateway.dialects.vectors import Embeddings, NativeEmbeddings, Rerank
+from gateway.dialects.vectors import Cut, Embeddings, NativeEmbeddings, Rerank
 from gateway.pipeline import Pipeline
+from gateway.request.truncation import cut_to_fit
 
 DIALECTS: dict[Dialect, str] = {
     Chat(): "OpenAI chat completions",
@@ -36,6 +42,8 @@ _CLOSED = (
     ("lora", "GET", "/lora-adapters", "A backend's LoRA adapters"),
     ("lora", "POST", "/lora-adapters", "Set the scale of LoRA adapters"),
 )
+COHERE_TOKENS_PER_DOCUMENT = 4096
+_UNRELATED = {"query": "Who wrote Hamlet?", "documents": ["Tin melts at 232 degrees."]}
 
 
 def routes(pipeline: Pipeline) -> list[Route]:
@@ -43,6 +51,8 @@ def routes(pipeline: Pipeline) -> list[Route]:
         Route("POST", each.path, partial(_forward, pipeline, each), summary, each.api, each.framing)
         for each, summary in DIALECTS.items()
     ]
+    cohere = partial(_cohere_rerank, pipeline)
+    found.append(Route("POST", "/v2/rerank", cohere, "Cohere's rerank", Rerank.api, Rerank.framing))
     props = partial(_pass, pipeline, None)
     found.append(Route("GET", "/props", props, "A backend's properties", "props", LLAMA))
     for name, method, path, summary in _CLOSED:
@@ -56,7 +66,33 @@ async def _forward(pipeline: Pipeline, dialect: Dialect, call: Call) -> web.Stre
         stream = call.open_stream()
         await pipeline.run(call.request_for(dialect, body, stream.send))
         return await stream.finish()
-    return call.json(await pipeline.run(call.request_for(dialect, body)))
+    return call.json(await _answer(pipeline, dialect, call, body))
+
+
+async def _answer(pipeline: Pipeline, dialect: Dialect, call: Call, body: Json) -> bytes:
+    if isinstance(dialect, Embeddings | Rerank) and Cut.asked_by(body):
+        return await cut_to_fit(lambda each: pipeline.run(call.request_for(dialect, each)), body)
+    return await pipeline.run(call.request_for(dialect, body))
+
+
+async def _cohere_rerank(pipeline: Pipeline, call: Call) -> web.StreamResponse:
+    """As at Cohere, long documents are cut, and scores lie between 0 and 1."""
+    body, record = without(await call.read_json(), "texts"), call.observation.record
+    if body.get("max_tokens_per_doc") is None:
+        body["max_tokens_per_doc"] = COHERE_TOKENS_PER_DOCUMENT
+    answer = orjson.loads(await _answer(pipeline, Rerank(), call, body))
+    if not (are_logits := _has_logits(answer)):  # perhaps by chance, which an unrelated pair rules out
+        probe = call.request_for(Rerank(), _UNRELATED | {"model": record.model})
+        are_logits = _has_logits(
+            orjson.loads(await pipeline.run(replace(probe, observation=call.observation.aside())))
+        )
+    for result in answer["results"] if are_logits else ():
+        result["relevance_score"] = (1 + math.tanh(result["relevance_score"] / 2)) / 2  # the sigmoid
+    return call.json(answer | {"id": record.id, "meta": {"api_version": {"version": "2"}}})
+
+
+def _has_logits(answer: Json) -> bool:
+    return any(not 0 <= each["relevance_score"] <= 1 for each in answer["results"])
 
 
 async def _pass(pipeline: Pipeline, opening: str | None, call: Call) -> web.StreamResponse:
