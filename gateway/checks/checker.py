@@ -5,11 +5,12 @@ from functools import partial
 
 import orjson
 
+from gateway.checks import lint
 from gateway.checks import schema as schemas
 from gateway.checks.cache import VerdictCache
 from gateway.checks.contract import CheckedSchema, Contract
 from gateway.checks.grammars import Grammars, GrammarTarget
-from gateway.checks.sandbox.sandbox import Sandbox
+from gateway.checks.sandbox.sandbox import Sandbox, SandboxExceeded
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.dialects.answer import Choice
@@ -43,7 +44,10 @@ class Checker:
         output = await self._check_schema(site, target.owner, limit, tool=False) if site else None
         tools, left = {}, limit
         for name, site in found.tools.items():
-            tools[name] = await self._check_schema(site, target.owner, left, tool=True)
+            try:
+                tools[name] = await self._check_schema(site, target.owner, left, tool=True)
+            except GatewayError as error:
+                raise GatewayError(error.code, f"tool '{name[:100]}': {error}", **error.details) from None
             left -= len(tools[name].original)
         return Contract(target, grammar, for_backend, tuple(banned), output, tools, found.must_call)
 
@@ -96,6 +100,13 @@ class Checker:
             else {"valid": True}
             for each in found
         ]
+
+    async def warnings(self, contract: Contract) -> list[Json]:
+        schema = contract.output.original if contract.output else None
+        try:
+            return await self._sandbox.run(lint.warnings, contract.grammar, schema)
+        except SandboxExceeded:
+            return []  # the verdict stands without them
 
     async def _check_schema(self, site: SchemaSite, owner: str, limit: int, tool: bool) -> CheckedSchema:
         # A copy, since what orjson returns holds at least 4 KiB, and the cache would keep it.

@@ -35,4 +35,5 @@ async def report(fleet: Fleet, failover: Failover, checker: Checker, request: Re
         return orjson.dumps(verdict | {"checked": False})
     samples = await checker.test_samples(contract, grammar, reading.body["samples"])
     schema = contract.output and orjson.Fragment(contract.output.rewrite.schema)
-    return orjson.dumps(verdict | {"relaxed": contract.relaxed, "schema": schema, "samples": samples})
+    notes = {"relaxed": contract.relaxed, "warnings": await checker.warnings(contract)}
+    return orjson.dumps(verdict | notes | {"schema": schema, "samples": samples})

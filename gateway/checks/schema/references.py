@@ -15,13 +15,13 @@ _IN_PLACE = frozenset(
 _LEADS_ON = _IN_PLACE.union(REFERENCES)
 _DEFINITIONS = frozenset({"$defs", "definitions"})
 _BY_NAME = _DEFINITIONS | {"properties", "patternProperties", "dependentSchemas", "dependencies"}
-_HOLDERS = (
+HOLDERS = (
     _IN_PLACE
     | _BY_NAME
     | {"items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"}
     | {"additionalProperties", "unevaluatedProperties", "propertyNames"}
 )
-_APPLIED = _HOLDERS - _DEFINITIONS
+_APPLIED = HOLDERS - _DEFINITIONS
 _SCHEMA = (dict, bool)
 
 
@@ -72,9 +72,9 @@ class Place:
         return [place for step in steps if isinstance((place := holder / step).value, _SCHEMA)]
 
     def subschemas(self) -> list[tuple[str, "Place"]]:
-        if _HOLDERS.isdisjoint(self.keywords):
+        if HOLDERS.isdisjoint(self.keywords):
             return []
-        return [(key, member) for key in self.keywords if key in _HOLDERS for member in self.members(key)]
+        return [(key, member) for key in self.keywords if key in HOLDERS for member in self.members(key)]
 
 
 class Resolver:
