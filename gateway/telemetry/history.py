@@ -60,8 +60,9 @@ class TrafficHistory(Sink):
 
     async def sample_forever(self, observer: Observer) -> None:
         while True:
-            await asyncio.sleep(STEP)
-            observer.catch_up()
+            for _ in range(STEP):  # stalls are timed to the second
+                await asyncio.sleep(1)
+                observer.catch_up()
             self.close_step()
 
     def close_step(self) -> None:

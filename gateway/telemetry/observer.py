@@ -13,6 +13,8 @@ from gateway.core.usage import Usage
 OK, CLIENT_CLOSED, RUNNING = "ok", "client_closed", "running"  # the outcomes that are no error code
 MAX_INCIDENTS = 16  # that a record keeps
 MAX_RELAYED = 4096  # requests whose count a front can still ask for
+# An answer is stalled once no token has come for this many seconds, and for this many times its usual gap.
+STALL_SECONDS, STALL_GAPS = 2, 5
 _NOTHING = Usage()
 
 
@@ -61,6 +63,7 @@ class Record:
     preparation: float = 0  # before the first attempt, less the waits
     before_output: float | None = None  # from the first attempt to the first token, less the waits
     first_token: float | None = None
+    stalled: float = 0  # in which its backend wrote nothing, or worked on a prompt and then failed
     replica: str | None = None  # of the latest lease; on a front, the node
     attempts: int = 0
     incidents: tuple[Incident, ...] = ()
@@ -96,12 +99,14 @@ class Sink:
 
 
 class Observer:
-    def __init__(self, sinks: Sequence[Sink]) -> None:
+    def __init__(self, sinks: Sequence[Sink], times_stalls: bool = True) -> None:
+        """A front cannot time stalls: to it, a tool call that its node holds back would look like one."""
+
         def takers(event: str) -> list[Callable[..., None]]:
             overriding = (each for each in sinks if getattr(type(each), event) is not getattr(Sink, event))
             return [getattr(each, event) for each in overriding]
 
-        self.sinks = sinks
+        self.sinks, self.times_stalls = sinks, times_stalls
         self.on_start, self.on_tokens, self.on_end = takers("on_start"), takers("on_tokens"), takers("on_end")
         self.generating: dict[Observation, Callable[[], int]] = {}  # and how many tokens each has so far
         self.relayed: OrderedDict[tuple[str, str, int], Observation] = OrderedDict()
@@ -116,18 +121,19 @@ class Observer:
     def catch_up(self) -> None:
         """Gives the sinks the tokens of the answers that are running. Call it before reading a count."""
         for observation, generated in self.generating.items():
-            observation.count(Usage(generated=generated()))
+            observation.sample(generated())
 
 
 class Observation:
     """Takes one request's events, updates its record, and tells the sinks."""
 
-    __slots__ = ("_observer", "counted", "counting", "record")
+    __slots__ = ("_moved", "_observer", "_sampled", "_stalled_until", "counted", "counting", "record")
 
     def __init__(self, observer: Observer, record: Record) -> None:
         self._observer, self.record = observer, record
         self.counted = _NOTHING  # of the present answer, whose attempts count once together
         self.counting = 0  # tasks that may yet count more
+        self._sampled, self._moved, self._stalled_until = 0, 0.0, 0.0  # its tokens, and when they last grew
 
     def started(self, headers: Mapping[str, str]) -> None:
         if forwarded := headers.get("X-Forwarded-For"):  # each proxy adds to the end
@@ -151,6 +157,7 @@ class Observation:
         record, now = self.record, time.monotonic()
         since, record.waiting_since = record.waiting_since or now, None
         record.queue_wait += now - since
+        self._moved = now
         if model_up_since > since:
             record.load_wait += min(model_up_since, now) - since
 
@@ -172,8 +179,25 @@ class Observation:
         record = self.record
         if record.first_token is None:
             record.first_token = time.monotonic() - record.arrived
-            record.before_output = record.first_token - record.queue_wait - record.preparation
-        self._observer.generating[self] = generated
+            record.before_output = (
+                record.first_token - record.queue_wait - record.preparation - record.stalled
+            )
+        self._observer.generating[self], self._moved = generated, time.monotonic()
+
+    def sample(self, generated: int) -> None:
+        """Counts a running answer's tokens, and the time in which they have stopped coming."""
+        record, now = self.record, time.monotonic()
+        self.count(Usage(generated=generated))
+        writing = self._moved - record.arrived - (record.first_token or 0) - record.stalled
+        if generated != self._sampled or record.waiting_since is not None:
+            self._sampled, self._moved = generated, now
+        elif now - self._moved > max(STALL_SECONDS, STALL_GAPS * writing / max(generated, 1)):
+            self._stall()
+
+    def _stall(self) -> None:
+        if self._observer.times_stalls:
+            since, self._stalled_until = max(self._moved, self._stalled_until), time.monotonic()
+            self.record.stalled += self._stalled_until - since
 
     def used(self, usage: Usage, n_ctx: int = 0) -> None:
         self._observer.generating.pop(self, None)
@@ -216,6 +240,8 @@ class Observation:
         return self._observer.relayed.get((self.record.id, sender.identity, sender.seed))
 
     def incident(self, incident: Incident) -> None:
+        if incident.kind == "attempt_failed" and self.record.attempts and self.record.first_token is None:
+            self._stall()
         self.record.incidents = (*self.record.incidents, incident)[-MAX_INCIDENTS:]
         for sink in self._observer.sinks:
             sink.on_incident(self.record, incident)

@@ -22,7 +22,7 @@ class LogSink(Sink):
     def on_end(self, record: Record) -> None:
         """Every request pays for this, and `round` costs four times the arithmetic that stands for it."""
         usage, error, cache = record.usage, record.error, record.cache
-        prepare, load, queue, prompt, generation = stages(record, record.seconds)
+        prepare, load, queue, prompt, generation, stalled = stages(record, record.seconds)
         self._log.info(
             "request",
             request_id=record.id,
@@ -40,6 +40,7 @@ class LogSink(Sink):
             queue_seconds=queue * 1e4 // 1 / 1e4,
             prompt_seconds=prompt * 1e4 // 1 / 1e4,
             generation_seconds=generation * 1e4 // 1 / 1e4,
+            stalled_seconds=stalled and round(stalled, 4),
             attempts=record.attempts,
             replica=record.replica,
             prompt_tokens=usage.prompt if usage else None,

@@ -26,6 +26,7 @@ class Stages(NamedTuple):
     queue: float
     prompt: float
     generation: float
+    stalled: float = 0
 
 
 def stages(record: Record, seconds: float) -> Stages:
@@ -36,12 +37,12 @@ def stages(record: Record, seconds: float) -> Stages:
         queue, rest = queue + waiting, rest - waiting
     if not record.attempts:
         return Stages(rest, load, queue, 0, 0)
-    work = max(rest - record.preparation, 0)
+    work = max(rest - record.preparation - record.stalled, 0)
     if record.before_output is not None:
         prompt = min(record.before_output, work)
     else:  # it has no output, or that came in one piece
         prompt = min(record.usage.prompt_seconds or work, work) if record.usage else work
-    return Stages(record.preparation, load, queue, prompt, work - prompt)
+    return Stages(record.preparation, load, queue, prompt, work - prompt, record.stalled)
 
 
 def status_of(record: Record) -> int | None:
@@ -57,6 +58,8 @@ def message_of(error: GatewayError) -> str:
 
 def describe(record: Record) -> Json:
     age, usage = time.monotonic() - record.arrived, record.usage
+    if any(record.total) and not (usage and usage.prompt):  # it has not ended, or no backend reported on it
+        usage = record.total
     seconds = age if record.outcome == RUNNING else record.seconds
     return {
         "id": record.id,

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -11,6 +12,7 @@ from structlog.testing import capture_logs
 from gateway.backend.errors import translate
 from gateway.checks.schema import verify
 from gateway.core.errors import GatewayError, invalid
+from gateway.telemetry import observer as observer_module
 from gateway.telemetry import recent
 from gateway.telemetry.observer import Observer
 from gateway.telemetry.sinks import LogSink
@@ -18,12 +20,12 @@ from gateway.telemetry.summary import describe, message_of
 from tests.support.answers import chat
 from tests.support.cluster import SECRET, front_config
 from tests.support.models.puppet import puppet_model
-from tests.support.scripted import CUT, Scripted, text, whole
+from tests.support.scripted import CUT, HANG, Scripted, text, whole
 from tests.support.served import Served, until
 
 PATH = "/v1/chat/completions"
 KEYS = [{"name": name, "key": f"{name}-key", "admin": name == "boss"} for name in ("boss", "ann", "bob")]
-STAGES = [f"{name}_seconds" for name in ("prepare", "load", "queue", "prompt", "generation")]
+STAGES = [f"{name}_seconds" for name in ("prepare", "load", "queue", "prompt", "generation", "stalled")]
 
 
 def sent_by(name, request_id=""):
@@ -127,6 +129,41 @@ async def test_a_retry_is_told(fronted):
         [record] = await listed(client)
     assert record["attempts"] == 2
     assert [incident["kind"] for incident in record["incidents"]] == ["attempt_failed", "retry"]
+
+
+@pytest.mark.parametrize(
+    ("tokens_each_second", "stalled"),
+    [([9] * 3 + [0] * 20 + [9] * 3, 20), ([1, 0, 0, 0] * 8, 0), ([9, 0, 9, 0, 0, 9], 0)],
+    ids=["frozen", "slow", "uneven"],
+)
+def test_time_without_tokens_is_not_called_generating(monkeypatch, tokens_each_second, stalled):
+    now, tokens = 100, 0
+    monkeypatch.setattr(observer_module, "time", SimpleNamespace(monotonic=lambda: now))
+    observer = Observer([])
+    observation = observer.begin("id", "chat", PATH)
+    observation.attempted()
+    observation.generating(lambda: tokens)
+    for more in tokens_each_second:
+        now, tokens = now + 1, tokens + more
+        observer.catch_up()
+    observation.ended("ok")
+    record = describe(observation.record)
+    assert record["stalled_seconds"] == stalled and adds_up(record)
+
+
+async def test_a_backend_that_hangs_before_its_first_token_is_not_said_to_read_the_prompt(fronted):
+    async with fronted(Scripted([HANG], whole("a")), timeouts={"stall": 0.4}) as client:
+        await client.post(PATH, json=chat())
+        [record] = await listed(client)
+    assert record["stalled_seconds"] >= 0.4 and adds_up(record)
+
+
+async def test_a_refusal_is_counted_however_often_it_comes(fronted):
+    async with fronted(Scripted(whole("a")), api_keys=KEYS) as client:
+        for name in ["ann", "nobody"] * 60:
+            await client.post(PATH, json=chat(model="nope"), headers=sent_by(name))
+        events = (await (await client.get("/status", headers=sent_by("boss"))).json())["events"]
+    assert [(each["key"], each["times"]) for each in events] == [(None, 60), ("ann", 60)]
 
 
 def test_each_kind_of_repair_is_told_once_and_only_if_there_was_one():

@@ -76,10 +76,10 @@ def _shown(record: Json, call: Call, of_nodes: bool) -> Json:
 def _joined(front: Json, node: Json) -> Json:
     """To a front, all that its node did before the first token looks like reading the prompt."""
     waits = {
-        name: round(front[name] + node[name], 4)
-        for name in ("prepare_seconds", "load_seconds", "queue_seconds")
+        name: round(front[name] + node.get(name, 0), 4)
+        for name in ("prepare_seconds", "load_seconds", "queue_seconds", "stalled_seconds")
     }
-    generation = max(front["generation_seconds"], node["generation_seconds"])
+    generation = max(front["generation_seconds"] - waits["stalled_seconds"], node["generation_seconds"])
     repaired = list(dict.fromkeys([*node.get("repaired", ()), *front.get("repaired", ())]))
     return front | {
         **waits,

@@ -18,6 +18,8 @@ from gateway.core.status import ModelStatus
 from gateway.core.types import Json
 from gateway.dialects.ollama.listings import capabilities
 from gateway.fleet.base import Fleet, not_found
+from gateway.placement.advice import speed_advice
+from gateway.placement.devices import host_cores
 from gateway.telemetry.history import SPAN, TrafficHistory
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
@@ -41,7 +43,8 @@ class StatusRoutes:
     journal: Journal
     observer: Observer
     history: TrafficHistory
-    started: int = field(default_factory=lambda: int(time.time()))
+    started: float = field(default_factory=time.time)
+    cores: int = field(default_factory=host_cores)
 
     def routes(self) -> list[Route]:
         public, keyed = partial(Route, "GET", gate=Gate.OPEN), partial(Route, "GET", gate=Gate.LOOK)
@@ -87,7 +90,12 @@ class StatusRoutes:
             fault = getattr(self.journal, name)
             fields[name] = fault if caller.admin or not fault else FOR_ADMINS
         fields["prompt_cache"] = self._disk_cache(call)
-        return call.json(fields | {"draining": self.edge.draining, "events": events})
+        if caller.front:
+            fields["crashes"] = self.journal.latest_crashes()
+        elif caller.admin:
+            cores = self.cores if status.role == "node" else None
+            fields["advice"] = {each.name: speed_advice(each, None, cores) for each in status.models}
+        return call.json(fields | {"started": self.started, "draining": self.edge.draining, "events": events})
 
     async def _history(self, call: Call) -> web.Response:
         if not sees_traffic(call):
@@ -130,7 +138,7 @@ class StatusRoutes:
         return {
             "id": model.name,
             "object": "model",
-            "created": self.started,
+            "created": int(self.started),
             "owned_by": "llama-gateway",
             "aliases": model.aliases,
             "kind": model.kind,

@@ -36,6 +36,7 @@ async def _usage(ledger: Ledger, access: Access, call: Call) -> web.Response:
     if (form := query.get("format", "json").lower()) not in ("json", "csv"):
         raise invalid("`format` is `json` or `csv`", "format")
     key, model = query.get("key") or None, query.get("model")
+    key = next((each.identity for each in access.callers if each.name == key), key)
     if not caller.admin:
         if key not in (None, caller.identity):
             raise GatewayError(Code.FORBIDDEN, "another key's usage needs a key with `admin: true`")
@@ -58,7 +59,9 @@ async def _usage(ledger: Ledger, access: Access, call: Call) -> web.Response:
         | {"period": each.window.period, "resets_at": each.window.ends}
         for owner, each in balances.items()
     ]
-    return call.json({"usage": usage, "budgets": budgets})
+    # Usage is kept under a key's identity, which need not be the name that it has everywhere else.
+    names = {each.identity: each.name for each in access.callers if key in (None, each.identity)}
+    return call.json({"usage": usage, "budgets": budgets, "names": names})
 
 
 async def _used_by_relayed(call: Call) -> list[float]:
