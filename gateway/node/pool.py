@@ -119,6 +119,13 @@ class Pool:
                 return deployment.ready_at
         return math.inf
 
+    def spare_slots(self, model: str) -> int | None:
+        if model in self.scheduler.deployments:
+            return self.scheduler.spare_slots(model)
+        if (entry := self.catalog.entries.get(model)) and not entry.preparing:
+            self.tasks.spawn(self._prepare(entry))
+        return None
+
     async def unload(self, model: str) -> None:
         """Returns once its idle replicas are gone. Busy ones follow when their requests end."""
         self.scheduler.unload(model)

@@ -135,6 +135,14 @@ class Scheduler:
             self._stop_if_drained(replica)
         self._dispatch(ticket.model)
 
+    def spare_slots(self, name: str) -> int | None:
+        """Free slots that nobody waits for. A model that is not up has None, and starts once it has room."""
+        deployment = self.deployments[name]
+        if serving := deployment.in_state(State.READY):
+            return sum(each.capacity.slots - each.busy for each in serving) - len(self.queues.get(name, ()))
+        deployment.preload_due |= not deployment.wanted
+        return None
+
     def settle(self, ticket: Ticket, prompt: int) -> None:
         """Its prompt has been counted, so it gives back what it had claimed beyond that."""
         if ticket.replica and ticket.demand.growth and prompt < ticket.demand.tokens:
