@@ -31,7 +31,7 @@ _REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 _EXPOSED = (
     f"X-Request-Id, X-Should-Retry, Retry-After, {', '.join(limits.HEADERS)}, "
     "X-Gateway-Relaxed, X-Gateway-Truncated-Turns, X-Gateway-Dropped-Tools, "
-    "X-Gateway-Adapted, X-Gateway-Model"
+    "X-Gateway-Truncated-Inputs, X-Gateway-Adapted, X-Gateway-Model"
 )
 # llama-server's other spellings of the same routes.
 _ALIASES = {
@@ -43,6 +43,10 @@ _ALIASES = {
     "/embeddings": ["/embedding"],
     "/health": ["/v1/health"],
 }
+_FOR_OLLAMA = (
+    "this gateway needs a valid API key, which the `ollama` command cannot send; use a client that can, "
+    "or list models under `anonymous` in the gateway's config"
+)
 _KEY_PARTS = 7  # a key may have this many requests in flight for each place that it leaves free
 _NOBODY = Caller("", models=frozenset(), keyed=False)
 _PRIORITIES = {each.name.lower(): each for each in Priority}
@@ -216,6 +220,8 @@ class Edge:
             return await call.stream.finish()
         if not call.request.content.is_eof() or call.request.content.exception():
             call.headers["Connection"] = "close"  # aiohttp may drop it, and the client must know
+        if error.status == 401 and call.request.headers.get("User-Agent", "").startswith("ollama/"):
+            error = GatewayError(Code.FORBIDDEN, _FOR_OLLAMA)  # it drops the body of a 401
         if error.status in (429, 503):
             call.headers["Retry-After"] = str(max(error.details.get("retry_after", 1), 1))
         elif error.status == 401:
@@ -233,7 +239,7 @@ class Edge:
         async def answer(call: Call) -> web.StreamResponse:
             if request.method == "OPTIONS" and "Access-Control-Allow-Origin" in call.headers:
                 asked = request.headers.get("Access-Control-Request-Headers", "")
-                allowed = {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Allow-Headers": asked}
+                allowed = {"Access-Control-Allow-Methods": "GET, POST, DELETE", "Access-Control-Allow-Headers": asked}
                 allowed["Access-Control-Max-Age"] = "600"
                 return web.Response(status=204, headers=call.headers | allowed)
             if not here:
