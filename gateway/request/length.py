@@ -13,6 +13,7 @@ from gateway.core.types import Json
 from gateway.dialects.base import Dialect, Generative, Prompt
 from gateway.dialects.chat import Chat
 from gateway.dialects.conversation import MAX_MESSAGES, media_of
+from gateway.dialects.vectors import Embeddings, Rerank
 from gateway.fleet.prefix import marks
 from gateway.request.chores import SlotlessQueue
 from gateway.request.counting import Measure, PromptCounts
@@ -21,6 +22,7 @@ from gateway.request.images import ImageCounts
 from gateway.request.leasing.failover import Failover
 from gateway.request.rendering import LEAST_BYTES, loops
 from gateway.request.stages import Prepared
+from gateway.request.truncation import with_inputs_cut
 
 
 class Length:
@@ -35,6 +37,8 @@ class Length:
 
         Raises `context_length_exceeded` if all are.
         """
+        if isinstance(request.dialect, Embeddings | Rerank):
+            request = await with_inputs_cut(request, partial(self._ask, request))
         bounds, reserve = (
             [self._bound(request, prompt) for prompt in request.reading.prompts],
             _reserve(request),
