@@ -135,7 +135,8 @@ def prepared_body(request: Admitted, reading: Reading, capabilities: Capabilitie
     given = Given(
         request.dialect, request.sender, reading, request.model.settings, capabilities, request.contract
     )
-    body = reduce(lambda body, edit: edit(body, given), EDITS, reading.body)
+    edits = EDITS if capabilities.llama_cpp else (history, tools_first)  # the rest speak to llama-server
+    body = reduce(lambda body, edit: edit(body, given), edits, reading.body)
     request.reply.headers.pop("X-Gateway-Adapted", None)
     if body.get("messages") is not reading.body.get("messages") and (
         changes := history_edits.edited(reading.body["messages"], _needed_edits(given))[1]
