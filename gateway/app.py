@@ -38,7 +38,7 @@ from gateway.telemetry.sinks import JournalSink, LogSink, MetricsSink
 from gateway.telemetry.tracing import trace_sinks
 
 log = structlog.get_logger()
-_NEED_RESTART = ("host", "port", "log_level", "kubernetes", "state", "prompt_cache")
+_NEED_RESTART = ("host", "port", "tls", "log_level", "kubernetes", "state", "prompt_cache")
 
 
 class Gateway:

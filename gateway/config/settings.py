@@ -227,18 +227,34 @@ class PromptCacheSettings(Section):
         return self
 
 
+class Tls(Section):
+    cert: Located | None = None  # The certificate and its chain, as PEM. With it, only HTTPS is served.
+    key: Located | None = None  # Its private key, without a passphrase.
+    ca: Located | None = None  # On a front: who signs the nodes' certificates; by default the system's CAs.
+
+    @model_validator(mode="after")
+    def _paired(self) -> Self:
+        if bool(self.cert) != bool(self.key):
+            raise ValueError("give both `cert` and `key`; they may name the same file")
+        return self
+
+
 class Kubernetes(Section):
     service: str  # The Service whose EndpointSlices list the nodes.
     namespace: str | None = None  # Where that Service is; by default the front's own.
     port: str = "http"  # The name of its port, or the number that the pods listen on.
+    tls_name: str | None = None  # Calls the nodes by HTTPS, and expects this name in their certificates.
 
 
 Opening = Annotated[Literal["metrics", "media_urls", "lora", "slots", "props"], AnyCase]
+
+KeyStoreState = Literal["unused", "used", "unreadable"]  # of the keys that were made by command or API
 
 
 class Settings(Section):
     host: str = "127.0.0.1"  # Where to listen. Beyond loopback it needs keys, or `allow_keyless`.
     port: Annotated[int, Field(ge=0, le=65535)] = 8080  # 0 picks a free one.
+    tls: Tls = Tls()  # See HTTPS.
     # `debug`, `info`, `warning` or `error`.
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
 
@@ -258,7 +274,7 @@ class Settings(Section):
     allowed_hosts: tuple[Annotated[str, AnyCase], ...] = ()  # More host names for callers with no key.
     cors_origins: tuple[Origin, ...] = ()  # Web origins that may call the gateway, or `"*"`.
     open: tuple[Opening, ...] = ()  # What to open of the things that are closed by default.
-    state: State | None = None  # Where usage is kept: a folder, a `redis://` URL or `off`.
+    state: State | None = None  # Where usage and made keys are kept: a folder, a `redis://` URL or `off`.
 
     timeouts: Timeouts = Timeouts()  # See the timeouts.
     limits: Limits = Limits()  # See the limits.
@@ -271,6 +287,7 @@ class Settings(Section):
     _folder: Path = Path()
     _searched: tuple[Path, ...] = ()  # `models_dir` and the folders in it
     _text: str = ""  # of the config file
+    _key_store: KeyStoreState = "unused"
 
     @property
     def text(self) -> str:
@@ -296,7 +313,11 @@ class Settings(Section):
     @property
     def is_guarded(self) -> bool:
         """Whether it says who may do what. Otherwise every caller is an admin."""
-        return bool(self.api_keys or self.anonymous or self.key_of_fronts)
+        return bool(self.api_keys or self.anonymous or self.key_of_fronts or self._key_store != "unused")
+
+    @property
+    def keys_unreadable(self) -> bool:
+        return self._key_store == "unreadable"
 
     @property
     def on_loopback(self) -> bool:
@@ -336,6 +357,11 @@ class Settings(Section):
     def having_searched(self, folders: Sequence[Path]) -> Self:
         copy = self.model_copy()
         copy._searched = tuple(folders)
+        return copy
+
+    def with_stored_keys(self, keys: Sequence[ApiKey], store: KeyStoreState) -> Self:
+        copy = self.model_copy(update={"api_keys": (*self.api_keys, *keys)})
+        copy._key_store = store
         return copy
 
     def without_variants(self) -> Self:

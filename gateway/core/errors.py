@@ -25,6 +25,7 @@ class Code(StrEnum):
     MODEL_NOT_FOUND = "model_not_found", 404  # The message names the nearest model.
     ROUTE_NOT_FOUND = "route_not_found", 404  # An unknown path.
     REQUEST_NOT_FOUND = "request_not_found", 404  # `/requests/{id}` has no such record, or no longer.
+    KEY_NOT_FOUND = "key_not_found", 404  # No key has this name.
     METHOD_NOT_ALLOWED = "method_not_allowed", 405  # A wrong HTTP method.
     REQUEST_TOO_LARGE = "request_too_large", 413  # Past a configured or fixed limit.
     UNSAFE_GRAMMAR = "unsafe_grammar", 422  # The grammar parses, but would hang or kill the backend.
@@ -41,6 +42,7 @@ class Code(StrEnum):
     BACKEND_FAILED = "backend_failed", 502  # Backends failed, and retries are spent. Try again.
     MODEL_UNAVAILABLE = "model_unavailable", 503  # It does not load, no slot came in time, or a shutdown.
     USAGE_UNAVAILABLE = "usage_unavailable", 503  # Only from `/usage`: the `state` is down or off.
+    KEYS_UNAVAILABLE = "keys_unavailable", 503  # The keys under `state` cannot be read or written.
     BACKEND_STALLED = "backend_stalled", 504  # As `backend_failed`, after a stall.
 
 

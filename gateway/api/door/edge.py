@@ -239,7 +239,10 @@ class Edge:
         async def answer(call: Call) -> web.StreamResponse:
             if request.method == "OPTIONS" and "Access-Control-Allow-Origin" in call.headers:
                 asked = request.headers.get("Access-Control-Request-Headers", "")
-                allowed = {"Access-Control-Allow-Methods": "GET, POST, DELETE", "Access-Control-Allow-Headers": asked}
+                allowed = {
+                    "Access-Control-Allow-Methods": "GET, POST, DELETE",
+                    "Access-Control-Allow-Headers": asked,
+                }
                 allowed["Access-Control-Max-Age"] = "600"
                 return web.Response(status=204, headers=call.headers | allowed)
             if not here:
