@@ -51,7 +51,7 @@ class Gateway:
         self.metrics, self.journal, self.history = Metrics(), Journal(), TrafficHistory()
         self.recent, self.ledger = RecentRequests(), Ledger(usage_store(settings.state), self.journal)
         sinks = [MetricsSink(self.metrics), JournalSink(self.journal), LogSink(), self.recent, self.ledger]
-        self.observer = Observer([*sinks, self.history, *trace_sinks(os.environ)])
+        self.observer = Observer([*sinks, self.history, *trace_sinks(os.environ)], not settings.is_front)
         self._sandbox = Sandbox()
         verdicts = VerdictCache(settings.limits.verdict_cache, self.metrics.count_verdict)
         self._checker = Checker(self._sandbox, verdicts)
