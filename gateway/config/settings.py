@@ -7,6 +7,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -38,6 +39,19 @@ from gateway.core.names import Names
 MIB = 2**20
 _OF_A_VARIANT = {"base", "aliases", "defaults", "overrides", "fallback"}
 _OF_A_PROCESS = {"mmproj", "replicas", "args", "speculate", "llama_server", "llama_build", "env"}
+
+_OF_ONE_MODEL = {
+    "source",
+    "urls",
+    "base",
+    "aliases",
+    "mmproj",
+    "kind",
+    "api",
+    "remote_model",
+    "api_key",
+    "api_key_env",
+}
 
 
 class Timeouts(Section):
@@ -213,6 +227,37 @@ class ModelSettings(Section):
         return self
 
 
+class ModelDefaults(ModelSettings):
+    """The keys of a model, for each model that does not set them."""
+
+    def applied(self, model: ModelSettings, names: Sequence[str]) -> ModelSettings:
+        """A key is left out where the model could not have set it. A variant inherits from its `base`."""
+        keys = self.model_fields_set.copy()
+        if model.loads_at_start or model.urls:  # they say how long they stay
+            keys.discard("keep_alive")
+        if model.llama_build:
+            keys.discard("llama_server")
+        if not set(map(name_key, names)).isdisjoint(map(name_key, self.fallback)):
+            keys.discard("fallback")
+        for key in sorted(keys & {"fallback", "spill_after"} if model.base else keys):
+            value = getattr(self, key)
+            if isinstance(value, dict):
+                value = value | getattr(model, key)
+            elif key in model.model_fields_set:
+                continue
+            with suppress(ValueError):
+                model = ModelSettings.model_validate(model.model_copy(update={key: value}))
+        return model
+
+    @model_validator(mode="after")
+    def _local_or_remote(self) -> Self:
+        if misplaced := sorted(self.model_fields_set & _OF_ONE_MODEL):
+            raise ValueError(f"`{misplaced[0]}` belongs to one model; set it under `models`")
+        given = {key: getattr(self, key) for key in self.model_fields_set}
+        ModelSettings.model_validate(ModelSettings(source="any", fallback=("any",)).model_copy(update=given))
+        return self
+
+
 class PromptCacheSettings(Section):
     size: Size | None = None  # The most that the files take. Without it, nothing goes to a disk.
     dir: Located | None = None  # By default `prompts` in the model cache. Use a local SSD.
@@ -261,7 +306,9 @@ class Settings(Section):
     llama_server: Program | None = None  # Your own llama-server: a path, or a name on PATH.
     llama_build: BuildName | None = None  # A tag of llama.cpp, `latest`, or a conda-forge build's number.
     models: dict[Name, ModelSettings] = Field(default_factory=dict)  # The models, by name.
-    models_dir: Located | None = None  # Offers each GGUF in this folder, with default settings.
+    models_dir: Located | None = None  # Offers each GGUF in this folder.
+    # A model's keys, for each model that does not set them.
+    model_defaults: ModelDefaults = Field(default_factory=ModelDefaults)
     max_loaded: Count | None = None  # Models that may be loaded at once; by default, what memory allows.
     memory: dict[str, Size] = Field(default_factory=dict)  # Caps by device: `{CUDA0: 20GiB, CPU: 32GiB}`.
     allow_pull: tuple[str, ...] = ()  # Repositories that `/api/pull` may add, such as `[bartowski/*]`.
@@ -381,7 +428,12 @@ class Settings(Section):
 
     def with_models(self, models: dict[str, ModelSettings]) -> Self:
         """A copy with these models too. Raises ValueError if they do not go with the rest."""
+        models = {name: self.with_defaults(name, model) for name, model in models.items()}
         return self.model_copy(update={"models": self.models | models})._consistent() if models else self
+
+    def with_defaults(self, name: str, model: ModelSettings) -> ModelSettings:
+        """The model, with `model_defaults` where it is silent."""
+        return self.model_defaults.applied(model, (name, *model.aliases))
 
     @field_validator("models", mode="before")
     @classmethod
@@ -410,6 +462,7 @@ class Settings(Section):
     @model_validator(mode="after")
     def _complete(self, info: ValidationInfo) -> Self:
         self._folder, self._text = folder_of(info), (info.context or {}).get("text", "")
+        self.models.update({name: self.with_defaults(name, model) for name, model in self.models.items()})
         return self._consistent()
 
     def _consistent(self) -> Self:
