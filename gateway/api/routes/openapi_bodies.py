@@ -46,6 +46,7 @@ _STRICT = _field("boolean", "Whether a call's arguments are verified against the
 _CHAT_TOOLS = _list(type=_TEXT, function=_field("object", properties=_FUNCTION | {"strict": _STRICT}))
 _MESSAGES = _list(role=_TEXT, content=_field("string array null"))
 _DROPPED = "Tools that the vendor would run are dropped, and named in the header X-Gateway-Dropped-Tools."
+_CUT = {"truncate_prompt_tokens": _INTEGER, "truncation_side": _field("string", enum=["right", "left"])}
 _ANTHROPIC = {
     "messages": _MESSAGES,
     "system": _field("string array"),
@@ -131,6 +132,7 @@ BODIES = {
         input=_INPUT,
         dimensions=_INTEGER,
         encoding_format=_field("string", enum=["float", "base64"]),
+        **_CUT,
     ),
     "/v1/rerank": _body(
         "query documents",
@@ -139,6 +141,17 @@ BODIES = {
         documents=_field("array", items={"type": ["string", "object"], "properties": {"text": _TEXT}}),
         return_documents=_FLAG,
         top_n=_INTEGER,
+        max_tokens_per_doc=_INTEGER,
+        max_tokens_per_query=_INTEGER,
+        **_CUT,
+    ),
+    "/v2/rerank": _body(
+        "query documents",
+        {"model": "rerank", "query": "Who purrs?", "documents": ["A cat.", "A dog."]},
+        query=_TEXT,
+        documents=_field("array", items=_TEXT),
+        top_n=_INTEGER,
+        max_tokens_per_doc=_field("integer", default=4096),
     ),
     "/completion": _body(
         "prompt", _ONCE | {"n_predict": 8}, prompt=_PROMPT, n_predict=_LIMIT, json_schema=_SCHEMA, **_DECODING
