@@ -122,7 +122,7 @@ class Supervisor:
             error = GatewayError(Code.MODEL_UNAVAILABLE, f"model '{model.name}' failed to load: {failure}")
             by_chance = failure.by_chance
             self._pool.metrics.loads.labels(model.name, "error").inc()
-            self._pool.journal.note("load_failure", model.name, error.code, str(failure))
+            self._pool.journal.note("load_failure", model.name, error.code, str(failure), pid=instance.pid)
             log.error("load failed", replica=replica.id, reason=str(failure))
         finally:
             if instance.failure:
@@ -130,7 +130,7 @@ class Supervisor:
                 self._scheduler.condemn(replica)
                 cause, detail = instance.failure
                 self._pool.metrics.restarts.labels(model.name, cause).inc()
-                self._pool.journal.note("crash", model.name, cause, detail)
+                self._pool.journal.note("crash", model.name, cause, detail, pid=instance.pid)
                 log.warning("backend failed", replica=replica.id, cause=cause, detail=detail)
             await instance.end()
             if (error or instance.failure) and instance.pid:
