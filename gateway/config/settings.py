@@ -6,11 +6,12 @@ import ipaddress
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, SecretStr, ValidationInfo, field_validator, model_validator
 
@@ -37,21 +38,10 @@ from gateway.core.model import EngineChoice, Kind, name_key
 from gateway.core.names import Names
 
 MIB = 2**20
-_OF_A_VARIANT = {"base", "aliases", "defaults", "overrides", "fallback"}
+_OF_A_VARIANT = {"base", "aliases", "defaults", "overrides", "fallback", "spill_after"}
 _OF_A_PROCESS = {"mmproj", "replicas", "args", "speculate", "llama_server", "llama_build", "env"}
-
-_OF_ONE_MODEL = {
-    "source",
-    "urls",
-    "base",
-    "aliases",
-    "mmproj",
-    "kind",
-    "api",
-    "remote_model",
-    "api_key",
-    "api_key_env",
-}
+_OF_A_SERVER = {"api", "remote_model", "api_key", "api_key_env"}
+_OF_ONE_MODEL = {"source", "urls", "base", "aliases", "mmproj", "kind", *_OF_A_SERVER}
 
 
 class Timeouts(Section):
@@ -138,14 +128,18 @@ class ApiKey(Grant):
 
 class ModelSettings(Section):
     source: Source | None = None  # A GGUF path, or `hf:owner/repo[:quant]`.
-    urls: tuple[Url, ...] = ()  # In place of `source`: llama.cpp servers that you already run.
+    # What the servers under `urls` speak: `llama.cpp`, or `openai` for any server of OpenAI's API.
+    api: Annotated[Literal["llama.cpp", "openai"], AnyCase] = "llama.cpp"
+    urls: tuple[Url, ...] = ()  # In place of `source`: servers that run already.
+    remote_model: Name | None = None  # With `api: openai`, the model's name there; by default this one's.
     api_key: Secret | None = None  # The key that those servers demand.
     api_key_env: str | None = None  # In place of `api_key`: a variable that holds it.
     mmproj: Source | None = None  # A vision projector, written like `source`.
     kind: Annotated[Kind, AnyCase] | None = None  # `chat`, `embedding` or `rerank`; by default the GGUF's.
     aliases: tuple[Name, ...] = ()  # More names, or patterns such as `claude-*`.
     context: Count | None = None  # Tokens that one request may use; by default, what fits.
-    slots: Annotated[int, Field(gt=0, le=4096)] | None = None  # Requests at once in a replica; by default 4.
+    # Requests at once in a replica; by default 4, or 64 with `api: openai`.
+    slots: Annotated[int, Field(gt=0, le=4096)] | None = None
     replicas: Annotated[int, Field(gt=0, le=64)] = 1  # Processes. As many start as fit.
     shared_kv: bool | None = None  # Whether the slots share one KV cache; by default, if no `context` is set.
     preload: bool = False  # Load at start, and stay. `/ready` waits for it.
@@ -159,6 +153,8 @@ class ModelSettings(Section):
     defaults: Preset = Field(default_factory=dict)  # Parameters for a request that does not set them.
     overrides: Preset = Field(default_factory=dict)  # Parameters that hold whatever a request says.
     fallback: tuple[Name, ...] = ()  # The models to try when this one cannot take a request.
+    spill_after: Duration | None = None  # A request that has queued this long goes to a `fallback` with room.
+    repair: bool = True  # `false` leaves what the model wrote as it is.
     speculate: bool | None = None  # Turns speculation off or on; by default it is on where it pays.
     llama_server: Program | None = None  # As at the top level, for this model alone.
     llama_build: BuildName | None = None  # Likewise.
@@ -175,6 +171,18 @@ class ModelSettings(Section):
         if self.keep_alive is not None:
             return self.keep_alive
         return math.inf if self.loads_at_start or self.urls else 300
+
+    @field_validator("urls", mode="wrap")
+    @classmethod
+    def _base_urls(cls, given: Any, check: Callable[[Any], tuple[str, ...]], info: ValidationInfo) -> Any:
+        """With `api: openai`, a URL is what an SDK takes as `base_url`, and not every one ends in /v1."""
+        urls = check(given)
+        if info.data.get("api") != "openai":
+            return urls
+        if any("?" in url for url in urls):
+            raise ValueError("a URL cannot hold a query; a key goes in `api_key`")
+        bases = (url.rstrip("/").removesuffix("/chat/completions") for url in given)
+        return tuple(url if urlsplit(url).path else f"{url}/v1" for url in bases)
 
     @field_validator("args")
     @classmethod
@@ -204,6 +212,8 @@ class ModelSettings(Section):
 
     @model_validator(mode="after")
     def _local_or_remote(self) -> Self:
+        if self.spill_after is not None and not self.fallback:
+            raise ValueError("`spill_after` needs a `fallback` to spill to")
         if self.base:
             if misplaced := sorted(self.model_fields_set - _OF_A_VARIANT):
                 key = type(self).model_fields[misplaced[0]].alias or misplaced[0]
@@ -213,9 +223,13 @@ class ModelSettings(Section):
             return self
         if bool(self.source) == bool(self.urls):
             raise ValueError("give either `source` (a GGUF path or hf:owner/repo) or `urls`")
-        other = _OF_A_PROCESS if self.urls else {"api_key", "api_key_env"}
+        other = _OF_A_PROCESS if self.urls else _OF_A_SERVER
         if misplaced := sorted(other & self.model_fields_set):
             raise ValueError(f"`{misplaced[0]}` has no effect with `{'urls' if self.urls else 'source'}`")
+        if self.remote_model and self.api != "openai":
+            raise ValueError("`remote_model` needs `api: openai`")
+        if self.api == "openai" and (self.shared_kv or self.overflow == "truncate"):
+            raise ValueError("`shared_kv` and `overflow: truncate` need llama.cpp, and not `api: openai`")
         if self.api_key and self.api_key_env:
             raise ValueError("give either `api_key` or `api_key_env`")
         if self.pinned and self.lifetime != math.inf:
