@@ -33,6 +33,7 @@ class Report:
     draining: bool
     models: dict[str, ModelStatus]  # by `name_key`
     saved: str = ""  # the conversations in its prompt cache
+    crashes: tuple[Json, ...] = ()  # its latest, for the front's journal
 
 
 class _Envelope(BaseModel):
@@ -41,6 +42,7 @@ class _Envelope(BaseModel):
     draining: bool
     models: list[Any]
     saved: str = ""
+    crashes: tuple[Json, ...] = ()
 
 
 class ReportReader:
@@ -54,7 +56,7 @@ class ReportReader:
         """Raises ValueError if it is not a node's status."""
         envelope = _Envelope.model_validate(orjson.loads(body))
         models = dict(map(self._parse, envelope.models))
-        return Report(envelope.ready, envelope.draining, models, envelope.saved)
+        return Report(envelope.ready, envelope.draining, models, envelope.saved, envelope.crashes)
 
     def _parse(self, model: Any) -> tuple[str, ModelStatus]:
         loaded = isinstance(model, dict) and model.get("loaded")

@@ -82,6 +82,7 @@ class Poller:
                 # The report was made at some time in between, and counts the requests of that time.
                 for offer in self.table.record(node, outcome, held | node.held):
                     self._metrics.declare(offer.model.name)
+                self._journal.adopt(node.url, outcome.crashes)
                 if not was_answering:
                     log.info("node found", node=node.url, models=len(outcome.models))
         self._unasked.discard(node)

@@ -10,10 +10,10 @@ from dataclasses import replace
 from gateway.accounts.access import Caller
 from gateway.core.status import FleetStatus, ModelStatus
 from gateway.core.types import Json
+from gateway.telemetry.journal import OF_BACKENDS
 from gateway.telemetry.metrics import Snapshot
 
 FOR_ADMINS = "an admin can see why"
-_SHARED = ("crash", "load_failure")  # events that concern everyone who uses the model
 
 
 def visible_status(caller: Caller, status: FleetStatus) -> FleetStatus:
@@ -28,8 +28,8 @@ def visible_events(caller: Caller, events: Iterable[Json]) -> Iterator[Json]:
     for event in map(dict, events):
         if event.pop("identity") == caller.identity or caller.admin:
             yield event
-        elif event["topic"] in _SHARED and caller.may_use(event["model"]):
-            yield event | {"message": FOR_ADMINS}
+        elif event["topic"] in OF_BACKENDS and caller.may_use(event["model"]):
+            yield event | {"message": FOR_ADMINS, "node": None}
 
 
 def visible_metrics(caller: Caller, snapshot: Snapshot) -> Snapshot:
