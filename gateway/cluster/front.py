@@ -117,6 +117,10 @@ class Front:
     def up_since(self, model: str) -> float:
         return 0  # a load is waited for on the node
 
+    def spare_slots(self, model: str) -> int | None:
+        offer = self._table.find(model)
+        return self._table.spare_slots(offer) if offer else None
+
     async def unload(self, model: str) -> None:
         """Tells every node that offers it, since a report may be too old to show where it is loaded."""
         offer, nodes = self._table.find(model), self._table.nodes.values()

@@ -51,6 +51,8 @@ class Offer:
     def describe(self, status: ModelStatus) -> None:
         """Takes the latest word, but forgets nothing for a node that has not fetched the model yet."""
         old = self.described
+        if status.spill_after != self.model.settings.spill_after:
+            self.model.settings = _CHECKED_BY_NODE.model_copy(update={"spill_after": status.spill_after})
         self.model.kind = status.kind or old.kind
         if status.loaded or not old.loaded or status.aliases != old.aliases:
             card, context = status.card or old.card, status.context or old.context
@@ -200,7 +202,18 @@ class RoutingTable:
 
     def capabilities(self, offer: Offer, node: Node) -> Capabilities:
         status = offer.active.get(node, offer.described)
-        return Capabilities(status.context or 0, status.slots, vision=status.vision, traits=_KNOWN_TO_NODE)
+        context, ours = status.context or 0, status.api == "llama.cpp"
+        return Capabilities(
+            context, status.slots, vision=status.vision, traits=_KNOWN_TO_NODE, llama_cpp=ours
+        )
+
+    def spare_slots(self, offer: Offer) -> int | None:
+        """Where it is not loaded, an idle node has room for the one request that loads it."""
+        usable, load = self._ready & offer.offered & ~offer.broken, offer.ours + offer.theirs
+        if (warm := usable & (offer.slots > 0)).any():
+            return int(np.maximum(offer.slots - load, 0) @ warm)
+        idle = any(not self.statuses[self._by_row[int(row)].url].busy for row in usable.nonzero()[0])
+        return 1 - int(load @ usable) if idle else None
 
     def summaries(self) -> Iterator[ModelStatus]:
         for offer in self.offers.values():
