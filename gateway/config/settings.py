@@ -298,6 +298,12 @@ class Tls(Section):
         return self
 
 
+class ResponsesSettings(Section):
+    store: Literal["memory", "state"] = "memory"  # In `state` they outlive a restart, and fronts share them.
+    size: Size = 128 * 2**20  # For all keys. The key that has most loses its least recently used.
+    max_age: Duration = 30 * 86400  # A response is removed this long after a request last built on it.
+
+
 class Kubernetes(Section):
     service: str  # The Service whose EndpointSlices list the nodes.
     namespace: str | None = None  # Where that Service is; by default the front's own.
@@ -336,6 +342,7 @@ class Settings(Section):
     cors_origins: tuple[Origin, ...] = ()  # Web origins that may call the gateway, or `"*"`.
     open: tuple[Opening, ...] = ()  # What to open of the things that are closed by default.
     state: State | None = None  # Where usage and made keys are kept: a folder, a `redis://` URL or `off`.
+    responses: ResponsesSettings = ResponsesSettings()  # How Responses and Messages threads are stored.
 
     timeouts: Timeouts = Timeouts()  # See the timeouts.
     limits: Limits = Limits()  # See the limits.
@@ -494,6 +501,8 @@ class Settings(Section):
             )
         if self.is_front and (self.models or self.models_dir):
             raise ValueError("a front (`nodes` or `kubernetes`) runs no models; configure them on the nodes")
+        if self.responses.store == "state" and self.state == "off":
+            raise ValueError("`responses.store` is `state`, but `state` is off")
         if self.is_front and self.prompt_cache and self.prompt_cache.size:
             raise ValueError("a front keeps no `prompt_cache`; set it on the nodes")
         if self.nodes and self.kubernetes:

@@ -20,12 +20,14 @@ class Code(StrEnum):
     INVALID_SCHEMA = "invalid_schema", 400  # The schema breaks its draft, or a reference leads nowhere.
     CONFLICTING_CONSTRAINTS = "conflicting_constraints", 400  # Two constraints cannot both hold.
     CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded", 400  # Has `n_prompt_tokens` and `n_ctx`.
+    PREVIOUS_RESPONSE_NOT_FOUND = "previous_response_not_found", 400  # It is gone; send the whole history.
     INVALID_API_KEY = "invalid_api_key", 401  # No key, a wrong one, or one that has expired.
     FORBIDDEN = "forbidden", 403  # Not this key's model, an admin's action, a closed route or another site.
     MODEL_NOT_FOUND = "model_not_found", 404  # The message names the nearest model.
     ROUTE_NOT_FOUND = "route_not_found", 404  # An unknown path.
     REQUEST_NOT_FOUND = "request_not_found", 404  # `/requests/{id}` has no such record, or no longer.
     KEY_NOT_FOUND = "key_not_found", 404  # No key has this name.
+    RESPONSE_NOT_FOUND = "response_not_found", 404  # This key has no such stored response, item or thread.
     METHOD_NOT_ALLOWED = "method_not_allowed", 405  # A wrong HTTP method.
     REQUEST_TOO_LARGE = "request_too_large", 413  # Past a configured or fixed limit.
     UNSAFE_GRAMMAR = "unsafe_grammar", 422  # The grammar parses, but would hang or kill the backend.
@@ -43,6 +45,7 @@ class Code(StrEnum):
     MODEL_UNAVAILABLE = "model_unavailable", 503  # It does not load, no slot came in time, or a shutdown.
     USAGE_UNAVAILABLE = "usage_unavailable", 503  # Only from `/usage`: the `state` is down or off.
     KEYS_UNAVAILABLE = "keys_unavailable", 503  # The keys under `state` cannot be read or written.
+    STORE_UNAVAILABLE = "store_unavailable", 503  # Stored responses are in a `state` that is down.
     BACKEND_STALLED = "backend_stalled", 504  # As `backend_failed`, after a stall.
 
 

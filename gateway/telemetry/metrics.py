@@ -92,6 +92,7 @@ class Metrics:
         self.state_up = gauge("state_up", "0 while usage cannot be written, and each gateway counts alone.")
         self.usage_unsaved = gauge("usage_rows_unsaved", "Rows of usage that wait to be written.")
         self.body_bytes = gauge("body_bytes", "What the bodies in flight hold of `limits.bodies`.")
+        self.stored_bytes = gauge("stored_response_bytes", "What stored responses hold of `responses.size`.")
         self.bodies_waiting = gauge("bodies_waiting", "Requests whose bodies wait for room.")
         self.tasks = gauge("tasks", "Tasks on the event loop; a number that only grows is a leak.")
         self.config_valid.set(1)
