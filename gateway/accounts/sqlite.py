@@ -43,37 +43,23 @@ _READ_METER = "SELECT coalesce(sum(tokens), 0) FROM meters WHERE key = ? AND per
 _READ_ROWS = "SELECT * FROM usage WHERE day >= :since AND key = coalesce(:key, key)"
 
 
-class SqliteStore:
-    def __init__(self, folder: Path) -> None:
-        self.file = folder / "usage.sqlite"
-        self.name = str(self.file)
-        self._thread = ThreadPoolExecutor(1, "ledger")
+class Database:
+    """An SQLite file, or without one a database in memory. It is opened when it is first used."""
+
+    def __init__(self, file: Path | None, schema: str, version: int) -> None:
+        self._file, self._schema, self._version = file, schema, version
+        self._thread = ThreadPoolExecutor(1, "sqlite")
         self._connection: sqlite3.Connection | None = None
 
     @property
     def exists(self) -> bool:
-        return os.access(self.file, os.F_OK)
-
-    async def settle(self, batch: Batch, meters: Sequence[Meter]) -> list[int]:
-        def work(db: sqlite3.Connection) -> list[int]:
-            with db:
-                if batch.rows:
-                    db.executemany(_ADD_ROW, [(*row, *counts) for row, counts in batch.rows.items()])
-                    db.executemany(_ADD_TOKENS, [(key, *at, n) for (key, at), n in batch.tokens.items()])
-                    db.execute("DELETE FROM meters WHERE ends < ?", [time.time()])
-                return [db.execute(_READ_METER, (key, *window)).fetchone()[0] for key, window in meters]
-
-        return await self._run(work)
-
-    async def rows(self, since: str, key: str | None) -> list[Row]:
-        wanted = {"since": since, "key": key}
-        return await self._run(lambda db: [Row(*each) for each in db.execute(_READ_ROWS, wanted)])
+        return not self._file or os.access(self._file, os.F_OK)
 
     async def close(self) -> None:
         self._thread.submit(self._disconnect)
         self._thread.shutdown(wait=False)
 
-    async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    async def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
         def connected() -> T:
             try:
                 if self._connection is None or not self.exists:
@@ -87,16 +73,19 @@ class SqliteStore:
         return await asyncio.get_running_loop().run_in_executor(self._thread, connected)
 
     def _connect(self) -> sqlite3.Connection:
-        self.file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self._file:
+            self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with contextlib.ExitStack() as on_failure:
-            db = sqlite3.connect(self.file, timeout=2)
+            db = sqlite3.connect(self._file or ":memory:", timeout=2)
             on_failure.callback(db.close)
-            if (version := db.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
-                raise Unavailable(f"a later release wrote it (format {version}); this one reads {VERSION}")
+            if (version := db.execute("PRAGMA user_version").fetchone()[0]) > self._version:
+                raise Unavailable(
+                    f"a later release wrote it (format {version}); this one reads {self._version}"
+                )
             # A commit then outlives the process, and does not wait for the disk.
             db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
             if not version:
-                db.executescript(_SCHEMA)
+                db.executescript(self._schema)
             on_failure.pop_all()
         return db
 
@@ -104,3 +93,25 @@ class SqliteStore:
         if self._connection:
             self._connection.close()
             self._connection = None
+
+
+class SqliteStore(Database):
+    def __init__(self, folder: Path) -> None:
+        self.file = folder / "usage.sqlite"
+        self.name = str(self.file)
+        super().__init__(self.file, _SCHEMA, VERSION)
+
+    async def settle(self, batch: Batch, meters: Sequence[Meter]) -> list[int]:
+        def work(db: sqlite3.Connection) -> list[int]:
+            with db:
+                if batch.rows:
+                    db.executemany(_ADD_ROW, [(*row, *counts) for row, counts in batch.rows.items()])
+                    db.executemany(_ADD_TOKENS, [(key, *at, n) for (key, at), n in batch.tokens.items()])
+                    db.execute("DELETE FROM meters WHERE ends < ?", [time.time()])
+                return [db.execute(_READ_METER, (key, *window)).fetchone()[0] for key, window in meters]
+
+        return await self.run(work)
+
+    async def rows(self, since: str, key: str | None) -> list[Row]:
+        wanted = {"since": since, "key": key}
+        return await self.run(lambda db: [Row(*each) for each in db.execute(_READ_ROWS, wanted)])

@@ -93,6 +93,10 @@ class ValkeyStore:
                     found[owner, model, day][name] = int(count)
         return [Row(*row, *counts.values()) for row, counts in found.items()]
 
+    async def evaluate(self, script: str, *arguments: str | float) -> Any:
+        async with _reachable():
+            return await self._client.eval(script, 0, *arguments)
+
     async def take_request(self, key: str, size: int, per_second: float) -> tuple[float, float]:
         async with _reachable():
             wait, spent = await self._take([f"{PREFIX}:rate:{key}"], [size, per_second])

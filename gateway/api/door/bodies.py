@@ -62,7 +62,7 @@ class Upload:
         limit, content = self._settings.limits.body, self._request.content
         announced, body = self._request.content_length or 0, io.BytesIO()  # which needs no copy at the end
         while (expected := max(body.tell(), announced)) <= limit:
-            await self._hold(expected, min(GRACE_SECONDS, self._settings.timeouts.queue))
+            await self.hold(expected, min(GRACE_SECONDS, self._settings.timeouts.queue))
             if content.at_eof():
                 return body.getvalue()
             if body.tell() > READ_BUFFER:
@@ -84,7 +84,7 @@ class Upload:
 
         await turn.acquire()
         try:
-            await self._hold(await weigh(raw))
+            await self.hold(await weigh(raw))
             yield
         finally:
             loop.call_soon(end_turn, time.monotonic(), self._held)
@@ -104,7 +104,7 @@ class Upload:
         except (web.RequestPayloadError, HttpProcessingError, TimeoutError):
             raise invalid("the body did not arrive whole, or its encoding is broken") from None
 
-    async def _hold(self, amount: int, grace: float = 0) -> None:
+    async def hold(self, amount: int, grace: float = 0) -> None:
         share = self._bodies.share
         if amount <= max(self._held, SMALL):
             return

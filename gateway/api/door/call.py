@@ -91,6 +91,11 @@ class Call:
         async with self.upload.turn(raw):
             return await decode_body(raw)
 
+    async def hold(self, size: int) -> None:
+        """Counts a body that has grown to this size against `limits.bodies`."""
+        self.upload = self.upload or Upload(self.bodies, self.request, self.sender.key, self.settings)
+        await self.upload.hold(size)
+
     def whole_number(self, name: str, default: int) -> int:
         """From the query string."""
         given = self.request.query.get(name) or str(default)
