@@ -12,7 +12,7 @@ from gateway.app import Gateway
 from gateway.cli.check_engines import check_engines
 from gateway.config import unlisted
 from gateway.config.fields import scheme_of
-from gateway.config.load import ConfigError, read_text
+from gateway.config.load import ConfigError, import_advice, read_text
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
 from gateway.core.sender import Sender
@@ -59,6 +59,10 @@ def _unreadable(settings: Settings) -> Iterator[str]:
 
 
 def _about_keys(settings: Settings) -> Iterator[str]:
+    named = [key.key_env for key in settings.api_keys] + [m.api_key_env for m in settings.models.values()]
+    for name in dict.fromkeys(named):
+        if name and not os.environ.get(name):
+            yield f"the environment variable {name} is not set here; the gateway will not start without it"
     for key in settings.api_keys:
         if key.expired:
             yield f"the key `{key.name}` has expired"
@@ -88,7 +92,7 @@ def _fault(key: str, missing: Path, folder: Path) -> str | None:
     if key.endswith(".source") and _LIBRARY_NAME.fullmatch(name):
         repository = name.removeprefix("hf.co/").removeprefix("huggingface.co/")
         return (
-            f"`{name}` is no file, and Ollama's library is not available; write a GGUF path, or "
+            f"`{name}` is no file; write a GGUF path, a model of Ollama's as ollama:{name}, or "
             f"a Hugging Face repository as hf:{repository if '/' in repository else 'owner/repo:Q4_K_M'}"
         )
     return None
@@ -96,6 +100,8 @@ def _fault(key: str, missing: Path, folder: Path) -> str | None:
 
 def _unsearched(models_dir: Path | None) -> Iterator[str]:
     listing = unlisted.search(models_dir) if models_dir else {}
+    if models_dir and (advice := import_advice(models_dir)):
+        yield f"models_dir: warning: {advice}"
     if len(listing) == unlisted.MAX_FOLDERS:
         yield f"models_dir: warning: only the first {unlisted.MAX_FOLDERS} folders are searched"
     for folder in listing:

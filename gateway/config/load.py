@@ -1,5 +1,6 @@
 """Reads the settings: flags win over the environment, which wins over the file."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Mapping
@@ -54,11 +55,17 @@ class Sources:
     flags: Json = field(default_factory=dict)
     models: tuple[str, ...] = ()
     named_files: list[Path] = field(default_factory=list)  # by the config last read, even if it was refused
+    elsewhere: bool = False  # it is only being checked, perhaps where its variables are not set
 
     def load(self) -> Settings:
+        if self.file and (advice := import_advice(self.file)):
+            raise ConfigError(advice)
         text = read_text(self.file) if self.file else ""
         try:
             data = parse_yaml(text, self.file) if self.file else {}
+            if tool := written_for(data):
+                advice = f"`llama-gateway import {tool} {self.file}` prints one for the gateway"
+                raise ConfigError(f"{self.file}: this is a config of {tool}; {advice}")
             if self.file and not (data or self.models):
                 raise ConfigError(f"{self.file}: it is empty; list your `models` in it")
             return self._settings(data, text)
@@ -79,6 +86,8 @@ class Sources:
             folder = self.file.absolute().parent if self.file else Path.cwd()
             settings = Settings.model_validate(data, context={"folder": folder, "text": text})
             settings = unlisted.with_models_dir(settings)
+            if settings.models_dir and not settings.models and (advice := import_advice(settings.models_dir)):
+                raise ValueError(f"models_dir: {advice}")
             arguments = self.models or (() if self.file else (STARTER,))
             return self._with_keys(settings.with_models(unlisted.on_command_line(settings, arguments)))
         except ValidationError as error:
@@ -121,8 +130,33 @@ class Sources:
 
     def _variable(self, name: str, where: str) -> SecretStr:
         if not self.environ.get(name):
+            if self.elsewhere:
+                return SecretStr(f"the value of {name}")
             raise ValueError(f"{where}: the environment variable {name} is not set")
         return _secret(self.environ[name], f"{where}: the environment variable {name}")
+
+
+def written_for(data: Json) -> str | None:
+    """The other program whose config this is, if it is one."""
+    top = {str(key).lower(): value for key, value in data.items()}
+    models = top["models"].values() if isinstance(top.get("models"), dict) else ()
+    keys = {str(key).lower() for model in models if isinstance(model, dict) for key in model}
+    if "peers" in top or ("cmd" in keys and not keys & {"source", "urls"}):
+        return "llama-swap"
+    return "litellm" if top.keys() & {"model_list", "litellm_settings", "general_settings"} else None
+
+
+def ollama_store_at(path: Path) -> Path | None:
+    """Ollama's store, if the path is that, the folder above it, or one of the two in it."""
+    near = (path, path / "models", *([path.parent] if path.name in ("blobs", "manifests") else ()))
+    return next((each for each in near if all(os.path.isdir(each / x) for x in ("blobs", "manifests"))), None)  # noqa: PTH112
+
+
+def import_advice(path: Path) -> str | None:
+    store = ollama_store_at(path)
+    return (
+        f"{path} is Ollama's store; `llama-gateway import ollama {store}` prints a config" if store else None
+    )
 
 
 def cut_short(file: Path) -> ConfigError:
@@ -196,7 +230,7 @@ def _key(entry: Json, origin: str) -> ApiKey:
     except ValidationError as error:
         fault = error.errors()[0]
         fields = [part for part in fault["loc"] if isinstance(part, str) and part not in ("key", "limits")]
-        raise ValueError(": ".join((origin, *fields, _message(fault)))) from None
+        raise ValueError(": ".join((origin, *fields, message_of(fault)))) from None
 
 
 class _Loader(yaml.SafeLoader):
@@ -247,7 +281,7 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"{path}: not UTF-8 text; save it as UTF-8") from None
 
 
-def parse_yaml(text: str, path: Path) -> Json:
+def read_yaml(text: str, path: Path) -> Json:
     try:
         data = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -259,10 +293,16 @@ def parse_yaml(text: str, path: Path) -> Json:
         raise ConfigError(f"{path}: not YAML: {str(error).splitlines()[0]}") from None
     if not isinstance(data, dict | None):
         raise ConfigError(f"{path}: expected `key: value` entries, such as `models:`")
-    keys = [str(key).lower() for key in data or ()]
+    return data or {}
+
+
+def parse_yaml(text: str, path: Path) -> Json:
+    """Its top-level keys in lower case, without those that only hold anchors."""
+    data = read_yaml(text, path)
+    keys = [str(key).lower() for key in data]
     if repeated := [key for key in keys if keys.count(key) > 1]:
         raise ConfigError(f"{path}: `{repeated[0]}` is given twice")
-    entries = zip(keys, (data or {}).values(), strict=True)
+    entries = zip(keys, data.values(), strict=True)
     return {key: value for key, value in entries if not key.startswith("x-")}
 
 
@@ -279,9 +319,9 @@ def _odd_space(text: str, file: Path | None) -> str:
 def _describe(fault: ErrorDetails, origins: Mapping[str, str], file: Path | None) -> str:
     path = [str(part) for part in fault["loc"]]
     origin = origins.get(path[0] if path else "") or str(file or "the command line")
-    return ": ".join(filter(None, (origin, ".".join(path), _message(fault))))
+    return ": ".join(filter(None, (origin, ".".join(path), message_of(fault))))
 
 
-def _message(fault: ErrorDetails) -> str:
+def message_of(fault: ErrorDetails) -> str:
     message = fault["msg"].removeprefix("Value error, ").replace("Input should", "it must")
     return _PLAIN_WORDS.get(fault["type"], message)

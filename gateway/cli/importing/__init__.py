@@ -1,0 +1,44 @@
+"""`llama-gateway import`: prints a config from Ollama's store, or from the file of llama-swap or LiteLLM.
+
+Each of those has a module that fills in a `Draft`. The draft validates what it is given, and turns what is
+refused, or was never read, into a comment. So what it prints loads, and nothing is lost in silence.
+"""
+
+import os
+from pathlib import Path
+
+from gateway.cli.check_engines import refusals
+from gateway.cli.importing import litellm, llama_swap
+from gateway.cli.importing.draft import Draft, Foreign
+from gateway.config import flags
+from gateway.config.load import ConfigError
+from gateway.library.store import Store
+
+FILES = {"llama-swap": llama_swap.convert, "litellm": litellm.convert}
+TOOLS = tuple(FILES)
+
+
+async def run(tool: str, path: Path | None) -> int:
+    draft = Draft()
+    if path is None:
+        raise ConfigError(f"name the file: llama-gateway import {tool} config.yaml")
+    FILES[tool](Foreign.read(path, tool), os.environ, draft)
+    await _drop_refused_flags(draft)
+    print(draft.render(), end="")
+    return 0
+
+
+async def _drop_refused_flags(draft: Draft) -> None:
+    """Flags come and go between builds. Only our own engine is asked: no program that a file names is run."""
+    engine = Store().engines.find(None)
+    for name, model in draft.models.items():
+        args, kept = model.get("args"), []
+        if engine and args and "llama_server" not in model and await refusals(engine, args, Path()):
+            for group in flags.grouped(args):
+                if await refusals(engine, group, Path()):
+                    draft.note(
+                        f"Not carried over: {group[0]}, which {engine.name} refuses as it was given.", name
+                    )
+                else:
+                    kept += group
+            model["args"] = kept
