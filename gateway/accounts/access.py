@@ -1,6 +1,5 @@
 """Who is calling, and what they may do."""
 
-import hashlib
 import ipaddress
 import re
 import time
@@ -8,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+from gateway.accounts.keys import PREFIX, StoredKey, digest
 from gateway.config.settings import ApiKey, Grant, Settings
 from gateway.core.bucket import Bucket
 from gateway.core.errors import Code, GatewayError
@@ -61,7 +61,7 @@ class Caller:
 
 
 class Access:
-    """Authenticates requests against the keys in the config."""
+    """Authenticates requests against the keys in the settings: the config's, and those that were made."""
 
     def __init__(self, settings: Settings, names: Callable[[], Names] = Names) -> None:
         self._names = names
@@ -79,31 +79,41 @@ class Access:
         self._beyond_loopback = not settings.on_loopback
         # By digest, so the time that a lookup takes says nothing about which key is near.
         self._keys = {
-            _digest(key.key.get_secret_value()): self._caller(key.name, key, admin=key.admin)
+            known: self._caller(key.name, key, admin=key.admin)
             for key in settings.api_keys
-            if key.key and key.name
+            if (known := _digest_of(key)) and key.name
         }
         if settings.key_of_fronts:
             secret = settings.key_of_fronts.get_secret_value()
-            self._keys.setdefault(_digest(secret), Caller("front", admin=True, front=True))
+            self._keys.setdefault(digest(secret), Caller("front", admin=True, front=True))
         self._stranger = None
-        self._was_guarded |= settings.is_guarded
+        # A store that could not be read may turn out to be empty, so that alone closes nothing for good.
+        self._was_guarded |= bool(self._keys or settings.anonymous) or (
+            settings.is_guarded and not settings.keys_unreadable
+        )
         if settings.anonymous:
             self._stranger = self._caller(ANONYMOUS, settings.anonymous, keyed=False)
-        elif not self._keys and (settings.allow_keyless or not self._was_guarded):
+        elif not (self._keys or settings.keys_unreadable) and (
+            settings.allow_keyless or not self._was_guarded
+        ):
             self._stranger = self._caller(ANONYMOUS, Grant(), admin=True, keyed=False)
 
     def identify(self, headers: Mapping[str, str]) -> Caller:
         scheme, _, token = headers.get("Authorization", "").partition(" ")
         offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", "").strip()]
         for secret in offered if self._keys else ():
-            if secret and (caller := self._keys.get(_digest(secret))):
+            if secret and (caller := self._keys.get(digest(secret))):
                 if caller.expires and time.time() > caller.expires:
                     ended = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(caller.expires))
                     raise _refused(f"the API key `{caller.name}` expired at {ended}")
                 return caller
         # SDKs insist on some key, so a gateway with none ignores it. Otherwise a wrong key is an error.
         if self._stranger is None or (self._keys and any(offered)):
+            may_be_valid = not self._keys or any(each.startswith(PREFIX) for each in offered)
+            if self._settings.keys_unreadable and may_be_valid:
+                raise GatewayError(
+                    Code.KEYS_UNAVAILABLE, "the gateway cannot read its keys; its log says why"
+                )
             problem = "the API key is not valid" if any(offered) else "an API key is required"
             raise _refused(f"{problem}; send it as `Authorization: Bearer` or `x-api-key`")
         self.refuse_foreign_pages(headers)
@@ -112,6 +122,11 @@ class Access:
     @property
     def needs_key(self) -> bool:
         return self._stranger is None
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether its last key has gone."""
+        return not (self.callers or self._settings.keys_unreadable)
 
     def allows_origin(self, origin: str) -> bool:
         return origin.lower() in self._settings.cors_origins or "*" in self._settings.cors_origins
@@ -161,5 +176,7 @@ def too_many_in_flight(most: int) -> GatewayError:
     return GatewayError(Code.RATE_LIMITED, f"this key may have {most} requests in flight", retry_after=1)
 
 
-def _digest(secret: str) -> bytes:
-    return hashlib.sha256(secret.encode(errors="replace")).digest()
+def _digest_of(key: ApiKey) -> str | None:
+    if isinstance(key, StoredKey):
+        return key.sha256
+    return digest(key.key.get_secret_value()) if key.key else None

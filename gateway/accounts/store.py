@@ -1,4 +1,4 @@
-"""The interface of a store for usage, and the batches that are written to it."""
+"""The interfaces of the stores for usage and for keys, and the batches of usage that are written."""
 
 import os
 import secrets
@@ -64,6 +64,20 @@ class UsageStore(Protocol):
 
     async def rows(self, since: str, key: str | None) -> list[Row]:
         """From that day on, in any order."""
+
+    async def close(self) -> None: ...
+
+
+class KeyDocument(Protocol):
+    """Where made keys are kept. Every method but `close` may raise Unavailable or OSError."""
+
+    name: str  # for people
+
+    async def read_keys(self) -> str | None:
+        """None if no key was ever made."""
+
+    async def swap_keys(self, old: str | None, new: str) -> bool:
+        """Writes `new` durably, unless what is there is no longer `old`."""
 
     async def close(self) -> None: ...
 

@@ -53,6 +53,13 @@ end
 redis.call('ZADD', KEYS[1], now + ARGV[3], ARGV[1])
 return redis.call('EXPIRE', KEYS[1], ARGV[3])
 """
+# If the answer is lost, this is sent again, and finds its own work.
+_SWAP = """
+local kept = redis.call('GET', KEYS[1]) or ''
+if kept ~= ARGV[1] and kept ~= ARGV[2] then return 0 end
+redis.call('SET', KEYS[1], ARGV[2])
+return 1
+"""
 
 
 class ValkeyStore:
@@ -112,6 +119,15 @@ class ValkeyStore:
     async def leave_seat(self, key: str, seat: str) -> None:
         async with _reachable():
             await self._client.zrem(f"{PREFIX}:seats:{key}", seat)
+
+    async def read_keys(self) -> str | None:
+        async with _reachable():
+            text: str | None = await self._client.get(f"{PREFIX}:keys")
+        return text
+
+    async def swap_keys(self, old: str | None, new: str) -> bool:
+        async with _reachable():
+            return bool(await self._client.eval(_SWAP, 1, f"{PREFIX}:keys", old or "", new))
 
     async def close(self) -> None:
         with contextlib.suppress(Unavailable):

@@ -32,6 +32,10 @@ class Keyring:
         self._text = settings.text  # the latest that was not blank: a file being replaced says nothing
         self._names = {key.identity: key.name for key in settings.api_keys}  # of every key so far
 
+    @property
+    def in_force(self) -> Settings:
+        return self._in_force
+
     def accept(self, new: Settings, file: Path | None) -> Settings:
         """The settings to apply. Raises ConfigError if they give rights and may be cut short."""
         old = self._good
