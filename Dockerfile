@@ -43,7 +43,8 @@ ENV PATH=/opt/gateway/bin:${PATH} \
 USER 10001:10001
 WORKDIR /tmp
 EXPOSE 8080
-HEALTHCHECK --start-period=30s CMD ["curl", "-fsS", "-o", "/dev/null", "http://127.0.0.1:8080/health"]
+HEALTHCHECK --start-period=30s CMD curl -fs -o /dev/null http://127.0.0.1:8080/health \
+    || curl -fsSk -o /dev/null https://127.0.0.1:8080/health
 # tini reaps what a dead backend leaves, and sends SIGTERM to the gateway alone, which drains.
 ENTRYPOINT ["tini", "--", "llama-gateway"]
 CMD ["serve"]

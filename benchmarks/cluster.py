@@ -27,6 +27,7 @@ import psutil
 import uvloop
 from aiohttp import web
 
+from gateway.backend.http import Endpoint
 from gateway.cluster.node import Node, ReportReader
 from gateway.cluster.table import RoutingTable
 from gateway.core.model import Card, Kind
@@ -55,7 +56,7 @@ def node_status(number: int, models: int) -> bytes:
 def roster_of(statuses: list[bytes]) -> RoutingTable:
     roster, reader = RoutingTable(), ReportReader()
     for number, status in enumerate(statuses):
-        node = Node(f"http://node-{number}", None)
+        node = Node(url := f"http://node-{number}", Endpoint(url))
         node.listed = State.READY
         roster.add(node)
         roster.record(node, reader.read(status), {})

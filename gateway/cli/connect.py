@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from urllib.parse import quote
 
 from gateway.cli.agents import AGENTS, Target
 from gateway.cli.remote import KEY_VARIABLE, NoGateway, Remote
+from gateway.cli.serving.serve import own_url
 from gateway.config.load import ConfigError
 from gateway.config.settings import Settings
 from gateway.core.model import Kind
@@ -21,6 +23,8 @@ async def connect(settings: Settings, name: str, url: str | None, model: str | N
             raise
         target = configured
         _remark(f"No gateway answers at {remote.url} yet, so the context is the one in the config.")
+    if not url:
+        target = replace(target, url=own_url(settings, named=True))
     if target.context < agent.least_context:
         _remark(
             f"Warning: `{target.model}` has a context of {target.context} tokens, and {name} needs about "

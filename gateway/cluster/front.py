@@ -68,6 +68,8 @@ class Front:
 
             watch = SliceWatch(self._settings.kubernetes, self._poller.enlist)
             self._poller.tasks.spawn(watch.run())
+        if ca := self._settings.tls.ca:
+            self._poller.tasks.spawn(self._poller.follow_ca(ca))
         self.configure(self._settings)
 
     def configure(self, settings: Settings) -> None:

@@ -107,7 +107,8 @@ class SliceWatch:
         self._publish()
 
     def _publish(self) -> None:
-        nodes = nodes_in(self._slices.values(), self._settings.port)
+        scheme = "https" if self._settings.tls_name else "http"
+        nodes = nodes_in(self._slices.values(), self._settings.port, scheme)
         if nodes != self._nodes:
             if not nodes:
                 log.warning("the Service has no endpoints on this port", **self._settings.model_dump())

@@ -1,6 +1,7 @@
 """A node as a front sees it: how to call it, and what it last said."""
 
 import asyncio
+import ssl
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -9,12 +10,13 @@ from functools import lru_cache
 from typing import Any, Literal
 
 import orjson
-from pydantic import BaseModel, SecretStr, TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 
 from gateway.backend.backend import Backend
 from gateway.backend.errors import checked
 from gateway.backend.http import Endpoint, HeaderReader, TransportError
 from gateway.backend.watchdog import Watchdog
+from gateway.config.settings import Settings
 from gateway.core.capabilities import Capabilities
 from gateway.core.model import name_key
 from gateway.core.sender import Sender
@@ -67,10 +69,15 @@ class ReportReader:
         return name_key(model.name), model
 
 
+def node_endpoint(url: str, settings: Settings, trust: ssl.SSLContext) -> Endpoint:
+    secret, cluster = settings.cluster_secret, settings.kubernetes
+    headers = {"Authorization": f"Bearer {secret.get_secret_value()}"} if secret else None
+    return Endpoint(url, headers, trust, cluster.tls_name if cluster else None)
+
+
 class Node:
-    def __init__(self, url: str, secret: SecretStr | None) -> None:
-        self.url = url
-        self.endpoint = Endpoint.with_key(url, secret)
+    def __init__(self, url: str, endpoint: Endpoint) -> None:
+        self.url, self.endpoint = url, endpoint
         self.listed: State | None = State.STARTING  # as discovery has it; None once it is off the list
         self.report: Report | None = None
         self.failure: str | None = None  # why the last poll failed

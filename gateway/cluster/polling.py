@@ -5,14 +5,18 @@ import contextlib
 import random
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import structlog
 
-from gateway.backend.http import Endpoint, TransportError
+from gateway.backend.http import TransportError
 from gateway.backend.tasks import Tasks
-from gateway.cluster.node import Node, ReportReader
+from gateway.cluster.node import Node, ReportReader, node_endpoint
 from gateway.cluster.table import RoutingTable
+from gateway.config.load import ConfigError
 from gateway.config.settings import Settings
+from gateway.config.tls import trust_in_nodes
+from gateway.config.watch import changes
 from gateway.core.status import State
 from gateway.fleet.blame import Cause
 from gateway.telemetry.journal import Journal
@@ -32,7 +36,7 @@ class Poller:
         self.table = RoutingTable()
         self._settings, self._metrics, self._journal = settings, metrics, journal
         self._on_change = on_change
-        self._reader = ReportReader()
+        self._reader, self._trust = ReportReader(), trust_in_nodes(settings.tls)
         self.tasks = Tasks()
         self._unasked: set[Node] = set()
 
@@ -42,16 +46,28 @@ class Poller:
         return not self._unasked and self.table.any_ready
 
     def configure(self, settings: Settings) -> None:
-        if settings.cluster_secret != self._settings.cluster_secret:
-            for node in self.table.nodes.values():
-                node.endpoint = Endpoint.with_key(node.url, settings.cluster_secret)
-                node.poll_due.set()
-        self._settings = settings
+        before, self._settings = self._settings, settings
+        if settings.cluster_secret != before.cluster_secret:
+            self._reconnect()
+
+    async def follow_ca(self, file: Path) -> None:
+        async for _ in changes(lambda: [file]):
+            try:
+                self._trust = trust_in_nodes(self._settings.tls)
+            except ConfigError as error:
+                log.error("the old CA stays in use", reason=str(error))
+            else:
+                self._reconnect()
+
+    def _reconnect(self) -> None:
+        for node in self.table.nodes.values():
+            node.endpoint = node_endpoint(node.url, self._settings, self._trust)
+            node.poll_due.set()
 
     def enlist(self, listed: Mapping[str, State]) -> None:
         """Takes the whole list of nodes. One that has left it is followed until its streams end."""
         for url in listed.keys() - self.table.nodes.keys():
-            node = Node(url, self._settings.cluster_secret)
+            node = Node(url, node_endpoint(url, self._settings, self._trust))
             self.table.add(node)
             self.tasks.spawn(self._follow(node, len(self._unasked) / FIRST_POLLS_PER_SECOND))
             self._unasked.add(node)

@@ -9,13 +9,14 @@ from gateway.core.types import Json
 _PRECEDENCE = (State.STARTING, State.READY, State.DRAINING)
 
 
-def nodes_in(slices: Iterable[Json], port: str) -> dict[str, State]:
+def nodes_in(slices: Iterable[Json], port: str, scheme: str = "http") -> dict[str, State]:
     """The state of each node, by URL. `port` is the name or the number of a port in the slices."""
     nodes: dict[str, State] = {}
     families: dict[str, str] = {}  # by pod
     # A dual-stack Service lists each pod twice; IPv4 sorts first, so every front takes the same one.
     for each in sorted(slices, key=lambda each: each["addressType"]):
-        for pod, url, state in _endpoints(each, port):
+        for pod, address, state in _endpoints(each, port):
+            url = f"{scheme}://{address}"
             if families.setdefault(pod, each["addressType"]) == each["addressType"]:
                 nodes[url] = max(state, nodes.get(url, state), key=_PRECEDENCE.index)
     return nodes
@@ -26,9 +27,9 @@ def _endpoints(slice_: Json, port: str) -> Iterator[tuple[str, str, State]]:
     number = next((each.get("port") for each in ports), None)
     for endpoint in (slice_.get("endpoints") or ()) if number else ():
         address = endpoint["addresses"][0]  # the API gives the others no meaning
-        url = f"http://[{address}]:{number}" if ":" in address else f"http://{address}:{number}"
-        pod = (endpoint.get("targetRef") or {}).get("uid") or url
-        yield pod, url, _state(endpoint.get("conditions") or {})
+        address = f"[{address}]:{number}" if ":" in address else f"{address}:{number}"
+        pod = (endpoint.get("targetRef") or {}).get("uid") or address
+        yield pod, address, _state(endpoint.get("conditions") or {})
 
 
 def _state(conditions: Json) -> State:

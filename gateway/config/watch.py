@@ -28,5 +28,5 @@ def _stamps(paths: list[Path]) -> dict[Path, tuple[int, int, int]]:
     for path in paths:
         with contextlib.suppress(OSError):
             found = path.stat()
-            stamps[path] = found.st_ino, found.st_mtime_ns, found.st_size
+            stamps[path] = found.st_ino, found.st_ctime_ns, found.st_size  # a chmod counts too
     return stamps

@@ -3,8 +3,9 @@
 import asyncio
 import errno
 import socket
+import ssl
 import time
-from collections.abc import Set
+from collections.abc import Callable, Set
 
 from aiohttp import web
 
@@ -14,11 +15,13 @@ IDLE_SECONDS = 1  # how long a connection may be without a request while others 
 
 
 class Listener:
-    def __init__(self, server: web.Server, most: int, serving: Set[object]) -> None:
-        self._server, self._most, self._serving = server, most, serving
+    def __init__(
+        self, server: web.Server, most: int, serving: Set[object], tls: Callable[[], ssl.SSLContext | None]
+    ) -> None:
+        self._server, self._most, self._serving, self._tls = server, most, serving, tls
         self._loop = asyncio.get_running_loop()
         self._sockets: list[socket.socket] = []
-        self._opening: set[asyncio.Task[object]] = set()
+        self._opening: dict[asyncio.Task[None], float] = {}  # and since when: a handshake may never end
         self._room = 0  # at least; it is counted again when it has run out
         self._idle_since: dict[web.RequestHandler, float] = {}
 
@@ -59,12 +62,12 @@ class Listener:
             return
         self._room -= 1
         task = self._loop.create_task(self._open(connection))
-        self._opening.add(task)
-        task.add_done_callback(self._opening.discard)
+        self._opening[task] = time.monotonic()
+        task.add_done_callback(self._opening.pop)
 
     async def _open(self, connection: socket.socket) -> None:
         try:
-            await self._loop.connect_accepted_socket(self._server, connection)
+            await self._loop.connect_accepted_socket(self._server, connection, ssl=self._tls())
         except OSError:
             connection.close()
 
@@ -78,6 +81,9 @@ class Listener:
         for each, since in self._idle_since.items():
             if now - since > IDLE_SECONDS and each.transport:
                 each.transport.abort()
+        for task, since in self._opening.items():
+            if now - since > IDLE_SECONDS:
+                task.cancel()
 
     def _resume(self) -> None:
         for listening in self._sockets:

@@ -14,10 +14,12 @@ from prometheus_client import disable_created_metrics
 
 from gateway.app import Gateway
 from gateway.cli.serving import descriptors, memory
+from gateway.cli.serving.certificate import Certificate
 from gateway.cli.serving.listener import Listener
 from gateway.cli.tables import printable
 from gateway.config.load import ConfigError, Sources
 from gateway.config.settings import Settings
+from gateway.config.tls import host_in
 from gateway.core.model import Kind, OnProgress
 from gateway.core.status import ModelStatus
 from gateway.core.types import Json
@@ -48,6 +50,7 @@ async def serve(settings: Settings, sources: Sources) -> int:
 
 
 async def _run(gateway: Gateway) -> None:
+    certificate = Certificate(gateway.settings.tls, gateway.journal)
     runner = web.AppRunner(
         gateway.application(),
         handler_cancellation=True,  # a client that hangs up frees its slot
@@ -58,21 +61,22 @@ async def _run(gateway: Gateway) -> None:
     await runner.setup()
     assert runner.server is not None
     gateway.edge.capacity, connections = descriptors.divide(descriptors.raise_limit())
-    listener = Listener(runner.server, connections, gateway.edge.serving)
-    stopping = _handle_signals(gateway)
+    listener = Listener(runner.server, connections, gateway.edge.serving, lambda: certificate.context)
+    stopping, renewing = _handle_signals(gateway), asyncio.create_task(certificate.follow())
     with progress_bars() as on_progress:
         async with gateway.running(on_progress):
             try:
-                url = await _listen(listener, gateway.settings)
-                log.info("listening", url=url, role=gateway.fleet.status().role)
+                port = await _listen(listener, gateway.settings)
+                log.info("listening", url=own_url(gateway.settings, port), role=gateway.fleet.status().role)
                 tidying = asyncio.create_task(memory.give_back_when_quiet(gateway.edge.activity))
-                greeting = asyncio.create_task(_greet(gateway, url))
+                greeting = asyncio.create_task(_greet(gateway, own_url(gateway.settings, port, named=True)))
                 await stopping.wait()
                 greeting.cancel()
                 tidying.cancel()
                 log.info("draining")
                 await gateway.edge.drain()
             finally:
+                renewing.cancel()
                 listener.close()
                 await runner.cleanup()
     log.info("stopped")
@@ -95,25 +99,27 @@ async def private_gateway(
     try:
         await web.TCPSite(runner, "127.0.0.1", 0).start()
         async with gateway.running(on_progress):
-            yield gateway, url_of("127.0.0.1", runner.addresses[0][1])
+            yield gateway, f"http://127.0.0.1:{runner.addresses[0][1]}"
     finally:
         await runner.cleanup()
 
 
-def url_of(host: str, port: int) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def own_url(settings: Settings, port: int = 0, named: bool = False) -> str:
+    """Where this machine reaches the gateway. If `named`, the host is one that its certificate is for."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    if (cert := settings.tls.cert) and named:
+        host = host_in(cert, host)
+    return f"{'https' if cert else 'http'}://{f'[{host}]' if ':' in host else host}:{port or settings.port}"
 
 
-async def _listen(listener: Listener, settings: Settings) -> str:
+async def _listen(listener: Listener, settings: Settings) -> int:
     try:
-        port = await listener.start(settings.host, settings.port)
+        return await listener.start(settings.host, settings.port)
     except OSError as error:
         where = f"{settings.host}:{settings.port}"
         raise ConfigError(
             f"cannot listen on {where}: {error.strerror}; choose another --host or --port"
         ) from None
-    return url_of(settings.host, port)
 
 
 def _handle_signals(gateway: Gateway) -> asyncio.Event:
@@ -130,7 +136,8 @@ async def _greet(gateway: Gateway, url: str) -> None:
         await asyncio.sleep(0.1)
     if status.models:
         model = min(status.models, key=lambda each: (not each.loaded, each.kind is not Kind.CHAT))
-        print(f"\nReady at {url}. Try:\n\n  {_curl_line(url, model, gateway.settings)}\n", flush=True)
+        keyed = any(each.keyed and not each.front for each in gateway.edge.access.callers)
+        print(f"\nReady at {url}. Try:\n\n  {_curl_line(url, model, keyed)}\n", flush=True)
     # Without a preloaded model, no engine is known until the first request.
     while status.role == "node" and not status.engines:
         await asyncio.sleep(1)
@@ -140,7 +147,7 @@ async def _greet(gateway: Gateway, url: str) -> None:
             print(printable(slow_engine(engine.name, engine.advice)), end="\n\n", flush=True)
 
 
-def _curl_line(url: str, model: ModelStatus, settings: Settings) -> str:
+def _curl_line(url: str, model: ModelStatus, keyed: bool) -> str:
     hello = {"role": "user", "content": "Hello!"}
     examples: dict[Kind, tuple[str, Json]] = {
         Kind.CHAT: ("chat/completions", {"messages": [hello], "max_tokens": 64}),
@@ -148,5 +155,9 @@ def _curl_line(url: str, model: ModelStatus, settings: Settings) -> str:
         Kind.RERANK: ("rerank", {"query": "llama", "documents": ["a camelid", "a teapot"]}),
     }
     path, body = examples[model.kind or Kind.CHAT]
-    key = ' -H "Authorization: Bearer $KEY"' if settings.api_keys else ""
+    key = ' -H "Authorization: Bearer $KEY"' if keyed else ""
     return f"curl {url}/v1/{path}{key} -d {shlex.quote(orjson.dumps({'model': model.name, **body}).decode())}"
+
+
+def url_of(host: str, port: int) -> str:
+    return own_url(Settings(host=host, port=port))
