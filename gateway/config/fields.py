@@ -30,6 +30,7 @@ SCHEMES = {
         "write a Hugging Face model as hf:owner/repo or hf:owner/repo:quant",
     ),
     "ollama": (OLLAMA_NAME, "write a model of Ollama's as `ollama list` shows it, like ollama:qwen3:8b"),
+    "sha256": (DIGEST.partition(":")[2], "write an upload as sha256: and 64 hex digits in lower case"),
 }
 
 

@@ -11,11 +11,11 @@ from gateway.config.fields import unknown
 from gateway.core.errors import GatewayError
 from gateway.core.types import Json
 from gateway.dialects import thinking
-from gateway.dialects.fields import optional
+from gateway.dialects.fields import objects, optional, required
 
-_KNOWN = sorted({*TUNING, "system", "reasoning_effort", "chat_template_kwargs"})
+_KNOWN = sorted({*TUNING, "system", "messages", "reasoning_effort", "chat_template_kwargs"})
 _NUMBER = re.compile(r"false|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d\d?)?", re.ASCII)
-_TEXTS = ("system", "stop", "dry_sequence_breakers")
+_TEXTS = ("system", "messages", "stop", "dry_sequence_breakers")
 
 
 def _numbers(value: Any) -> Any:
@@ -26,7 +26,7 @@ def _numbers(value: Any) -> Any:
     return orjson.loads(value) if is_json else value
 
 
-def _checked(given: Json) -> Json:
+def checked_preset(given: Json) -> Json:
     for key, value in given.items():
         if key.lower() not in _KNOWN:
             raise unknown(
@@ -43,10 +43,16 @@ def _checked(given: Json) -> Json:
         thinking.check_effort(values)
         optional(values, "system", str)
         optional(values, "chat_template_kwargs", dict)
+        for turn in objects(values, "messages"):
+            if turn.keys() != {"role", "content"} or turn["role"] not in ("system", "user", "assistant"):
+                raise ValueError(
+                    "each of `messages` has a `role` (system, user or assistant) and a `content`"
+                )
+            required(turn, "content", str)
         check_parameters(values)
     except (GatewayError, orjson.JSONEncodeError) as error:
         raise ValueError(str(error)) from None
     return dict(values)
 
 
-Preset = Annotated[Json, AfterValidator(_checked)]
+Preset = Annotated[Json, AfterValidator(checked_preset)]

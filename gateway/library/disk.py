@@ -6,6 +6,8 @@ from pathlib import Path
 
 from gateway.library.failure import unavailable
 
+_SPARE = 2**26  # left for the state and the logs
+
 
 def publish(finished: Path, target: Path) -> None:
     """Move a file or a folder into place, so that not even a power cut leaves half of it there."""
@@ -24,8 +26,14 @@ def discard(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
+def free_space(folder: Path) -> int:
+    """What may be taken of the disk that the folder is on, or would be on."""
+    existing = next(each for each in (folder, *folder.parents) if each.exists())
+    return max(shutil.disk_usage(existing).free - _SPARE, 0)
+
+
 def check_space(what: object, folder: Path, needed: int) -> None:
-    free = shutil.disk_usage(folder).free
+    free = free_space(folder)
     if needed > free:
         raise unavailable(
             f"{what} needs {needed / 2**30:.1f} GiB, and the disk of {folder.parent} has "

@@ -10,6 +10,7 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import NamedTuple
 
+from gateway.core.errors import Code, GatewayError
 from gateway.core.model import OnProgress, Progress
 from gateway.core.types import Json
 from gateway.library.disk import discard
@@ -62,7 +63,7 @@ async def _run(job: str, arguments: Json, lock: int, scratch: Path, on_progress:
             async for line in worker.stdout:
                 event = json.loads(line)
                 if "error" in event:
-                    raise unavailable(event["error"])
+                    raise GatewayError(Code(event["code"]), event["error"])
                 if "result" in event:
                     result = event["result"]
                 elif on_progress:

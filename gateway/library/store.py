@@ -1,8 +1,10 @@
 """The cache of engines and models: what the rest of the gateway asks for a file."""
 
+import hashlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import AsyncIterable, Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -11,8 +13,9 @@ from gateway.core.model import Engine, EngineChoice, OnProgress
 from gateway.library.answers import ProbeCache
 from gateway.library.engines.engines import Engines
 from gateway.library.failure import unavailable, writing_to
-from gateway.library.models.huggingface import HubModel
-from gateway.library.models.ollama import OllamaModel
+from gateway.library.models import huggingface, ollama, rerankers
+from gateway.library.models.ollama_store import Modelfile
+from gateway.library.models.source import Wanted, shards_of
 
 LAYOUT = "v1"  # see docs/reference/storage.md. A layout that older releases would misread takes a new name
 
@@ -26,13 +29,17 @@ class Source(Protocol):
     def own_projector(self) -> Path | None:
         """The projector that came with it."""
 
-    async def fetch(self, report: OnProgress | None, with_projector: bool, engine: Engine | None) -> Path: ...
+    def files(self) -> list[Path]:
+        """What it has or may have in the cache, beginning with the file that makes the others count."""
+
+    async def fetch(self, report: OnProgress | None, wanted: Wanted) -> Path: ...
 
 
 # By scheme. Each takes the source, the cache's folder, whether a projector is meant, and `Store._scratch`.
 SOURCES: dict[str, Callable[[str, Path, bool, Path | None], Source]] = {
-    "hf": HubModel.open,
-    "ollama": OllamaModel.open,
+    "hf": huggingface.HubModel.open,
+    "ollama": ollama.OllamaModel.open,
+    "sha256": ollama.Upload.open,
 }
 
 
@@ -63,17 +70,12 @@ class Store:
         on_progress: OnProgress | None = None,
         *,
         projector: bool = False,
-        with_projector: bool = False,
-        engine: Engine | None = None,
+        wanted: Wanted = Wanted(),  # noqa: B008
     ) -> Path:
-        """The GGUF (its first shard) for a path or for `hf:owner/repo[:quant]`.
-
-        `projector` picks a projector in place of a model, and `with_projector` brings a model's own along.
-        A model whose architecture `engine` lacks is refused before its weights are downloaded.
-        """
+        """The GGUF (its first shard) of a source. `projector` picks a projector in place of a model."""
         if remote := self._source(source, projector):
             with writing_to(self.root):
-                return await remote.fetch(on_progress, with_projector, engine)
+                return await remote.fetch(on_progress, wanted)
         if found := self.cached(source):
             return found
         raise unavailable(f"{source} is not a file. Name a GGUF file, or a repository as hf:owner/repo.")
@@ -92,6 +94,50 @@ class Store:
         remote = self._source(source, False)
         return remote.own_projector() if remote else None
 
+    def modelfile(self, source: str | None) -> Modelfile | None:
+        """Of a model of Ollama's that is here."""
+        with suppress(GatewayError):
+            if isinstance(model := self._source(source or "", False), ollama.OllamaModel):
+                return model.modelfile()
+        return None
+
+    async def receive(self, digest: str, chunks: AsyncIterable[bytes], size: int) -> None:
+        with writing_to(self.root):
+            await ollama.Upload.open(digest, self._home, False, None).receive(chunks, size)
+
+    def sources(self) -> list[str]:
+        """Of all that the cache holds."""
+        return [*dict.fromkeys(huggingface.stored_sources(self._home)), *ollama.stored_sources(self._home)]
+
+    def files(self, source: str) -> list[Path]:
+        """What a source has in the cache, or for a path its shards."""
+        found: list[Path] = []
+        with suppress(GatewayError, OSError, LookupError, TypeError, ValueError):
+            for remote in filter(None, (self._source(source, projector) for projector in (False, True))):
+                found += remote.files()
+            found = found or [*map(Path(source).with_name, shards_of(Path(source).name))]
+        if first := self.cached(source):
+            found += rerankers.folder_of(first, self._home / "rerankers").glob("*.gguf")
+        return [path for path in dict.fromkeys(found) if os.path.lexists(path)]
+
+    def owns(self, path: Path) -> bool:
+        return Path(os.path.normpath(path)).is_relative_to(self._home)
+
+    def note_use(self, source: str) -> None:
+        with suppress(OSError):  # the cache may be read-only
+            self._use_marker(source).parent.mkdir(parents=True, exist_ok=True)
+            self._use_marker(source).touch()
+
+    def last_use(self, source: str) -> float | None:
+        with suppress(OSError):
+            return self._use_marker(source).stat().st_mtime
+        return None
+
+    def _use_marker(self, source: str) -> Path:
+        return (
+            self._home / "used" / hashlib.sha256(os.fsencode(self.cached(source) or source)).hexdigest()[:16]
+        )
+
     def _source(self, source: str, projector: bool) -> Source | None:
         """None for a path."""
         scheme, colon, _ = source.strip().lower().partition(":")
@@ -102,6 +148,6 @@ class Store:
 class HeaderStore(Store):
     """A store for planning, which fetches only the headers of models that are not cached, into `scratch`."""
 
-    def __init__(self, scratch: Path) -> None:
-        super().__init__()
+    def __init__(self, scratch: Path, root: Path | None = None) -> None:
+        super().__init__(root)
         self._scratch = scratch

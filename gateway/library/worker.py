@@ -52,7 +52,7 @@ def main(job: str, scratch: Path, arguments: Json) -> int:
             result = pkgutil.resolve_name(f"gateway.library.{job}")(scratch, events.progress, **arguments)
             events.send({"result": result or ""})
     except GatewayError as error:
-        events.send({"error": error.message[:4000]})
+        events.send({"error": error.message[:4000], "code": error.code})
         return 1
     return 0
 

@@ -16,8 +16,9 @@ from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Card, Engine, EngineChoice, Kind, OnProgress, Progress
 from gateway.core.names import Names
 from gateway.fleet.base import Allowed, Model, check_kind, forbidden, not_found, only_of_kind, removed
-from gateway.library.models.files import fetch_files, own_projector
+from gateway.library.models.files import fetch_files, gives_template, own_projector
 from gateway.library.models.header import identify
+from gateway.library.models.modelfile import check_usable, with_modelfile
 from gateway.library.store import Store
 from gateway.node.changes import Change, check_flags, named_files
 from gateway.node.entry import WITHOUT_RESTART
@@ -65,6 +66,7 @@ class Catalog:
         self.entries, self.changes = {}, {}
         pulled = {name: model for name, model in self._pulled.items() if self._hub_source(name)}
         for name, model in (pulled | settings.models).items():
+            model = with_modelfile(model, self._store.modelfile(model.source))
             entry = self.entries[name] = self._follow(name, model, before.get(name), changes.get(name))
             entry.model.pinned = model.pinned
             if name in before:
@@ -249,6 +251,7 @@ class Catalog:
                     entry.engine = await self._store.engine(entry.choice, report)
                     self._installed[entry.choice] = entry.engine
                 await fetch_files(self._store, settings, report, entry.engine)
+                await self._read_modelfile(entry)
                 self._revision += not here
                 basis = self._basis
                 plan, launches = await self._plan(entry, {})
@@ -268,6 +271,15 @@ class Catalog:
                 log.error("model unavailable", model=model.name, reason=str(error))
         else:
             entry.error = None
+
+    async def _read_modelfile(self, entry: Entry) -> None:
+        """Takes up the settings that came with a model of Ollama's, and refuses one that cannot be served."""
+        name, settings = entry.model.name, entry.model.settings
+        if (modelfile := self._store.modelfile(settings.source)) and modelfile.weights:
+            if name not in self.changes and not entry.processes:
+                self._update(entry, with_modelfile(self._settings.models[name], modelfile))
+            header = await self._planner.header(modelfile.weights, settings.kind)
+            check_usable(modelfile, header.card, gives_template(settings))
 
     async def _plan(self, entry: Entry, cap: Shares, context_only: bool = False) -> Planned:
         local = {name: each for name, each in self.entries.items() if each.model.settings.source}

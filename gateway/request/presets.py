@@ -1,6 +1,6 @@
 """Applies a model's `defaults` and `overrides` to a request, before it is read. Pure."""
 
-from itertools import dropwhile
+from itertools import dropwhile, takewhile
 
 from gateway.core.edits import without
 from gateway.core.types import Json
@@ -11,12 +11,13 @@ from gateway.dialects.fields import objects, optional
 
 _LIMITS = Generative.limit_keys
 _ARGUMENTS = "chat_template_kwargs"
-_CHAT_ONLY = ("system", "reasoning_effort", _ARGUMENTS)
+_TURNS = ("system", "messages")
+_CHAT_ONLY = (*_TURNS, "reasoning_effort", _ARGUMENTS)
 
 
 def with_defaults(body: Json, defaults: Json, is_chat: bool) -> Json:
     """Where the request is silent, under any name."""
-    said = [key for key in defaults if key != _ARGUMENTS and body.get(key) is not None]
+    said = [key for key in defaults if key not in (_ARGUMENTS, "messages") and body.get(key) is not None]
     said += _LIMITS if any(body.get(key) is not None for key in _LIMITS) else ()
     arguments = optional(body, _ARGUMENTS, dict) or {}
     said += ["reasoning_effort"] if thinking.SWITCH in arguments else []
@@ -39,10 +40,12 @@ def with_overrides(body: Json, overrides: Json, is_chat: bool) -> Json:
 
 
 def _with(body: Json, values: Json, is_chat: bool) -> Json:
-    body = body | without(values, *(("system",) if is_chat else _CHAT_ONLY))
+    body = body | without(values, *(_TURNS if is_chat else _CHAT_ONLY))
     body |= {key: limit_left(body, values[key]) for key in _LIMITS if values.get(key, 0) > 0}
     if is_chat and "system" in values and (given := objects(body, "messages")):
         body["messages"] = [{"role": "system", "content": values["system"]}, *dropwhile(_is_system, given)]
+    if is_chat and "messages" in values and (given := objects(body, "messages")):
+        body["messages"] = [*takewhile(_is_system, given), *values["messages"], *dropwhile(_is_system, given)]
     return body
 
 

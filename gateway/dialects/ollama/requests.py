@@ -16,14 +16,14 @@ from gateway.dialects.ollama import history
 
 MAX_TOP_LOGPROBS = 20
 # Other options are ignored. They size or place a model, as `num_ctx` does, and that is the config's business.
-_OPTIONS = {
+OPTIONS = {
     "n_predict": "num_predict",
     **{name: name for name in ("seed", "stop", "temperature", "top_k", "top_p", "min_p", "typical_p")},
     **{name: name for name in ("repeat_last_n", "repeat_penalty", "presence_penalty", "frequency_penalty")},
     **{name: name for name in ("mirostat", "mirostat_tau", "mirostat_eta")},
 }
 _NAMES = dict.fromkeys(("json_schema", "response_format.json_schema.schema"), "format") | {
-    ours: f"options.{theirs}" for ours, theirs in _OPTIONS.items()
+    ours: f"options.{theirs}" for ours, theirs in OPTIONS.items()
 }
 _EFFORTS = ("low", "medium", "high", "max")
 _NO_TEMPLATE = "{{.Prompt}}"  # how editors ask for raw mode
@@ -87,7 +87,7 @@ def _translation(
 ) -> OllamaTranslation:
     fields = {"model": request.get("model"), "stream": streams(request)}
     fields |= {"service_tier": request["service_tier"]} if "service_tier" in request else {}
-    fields |= _sampling(optional(request, "options", dict) or {}) | _constraint(request)
+    fields |= sampling(optional(request, "options", dict) or {}) | _constraint(request)
     top = optional(request, "top_logprobs", int) or 0
     if not 0 <= top <= MAX_TOP_LOGPROBS:
         raise invalid(f"`top_logprobs` must be from 0 to {MAX_TOP_LOGPROBS}", "top_logprobs")
@@ -99,8 +99,8 @@ def _translation(
     return OllamaTranslation(dialect, body | fields, {**_NAMES, **names}, top)
 
 
-def _sampling(options: Json) -> Json:
-    found = {ours: options[theirs] for ours, theirs in _OPTIONS.items() if options.get(theirs) is not None}
+def sampling(options: Json) -> Json:
+    found = {ours: options[theirs] for ours, theirs in OPTIONS.items() if options.get(theirs) is not None}
     if type(limit := found.get("n_predict")) in (int, float) and limit is not None and limit <= 0:
         del found["n_predict"]  # to Ollama, 0 is no limit either
     return found

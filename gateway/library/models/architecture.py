@@ -23,7 +23,7 @@ def refusal(log: str) -> str | None:
     )
 
 
-def check_architecture(server: Path, architecture: str) -> None:
+def check_architecture(server: Path, architecture: str, advice: str = "") -> None:
     """Blocks. A server that cannot say passes, since the real load will tell."""
 
     def string(text: str) -> bytes:
@@ -46,4 +46,4 @@ def check_architecture(server: Path, architecture: str) -> None:
         except (OSError, subprocess.TimeoutExpired):
             return
     if message := refusal(log.decode(errors="replace")):
-        raise unavailable(message)
+        raise unavailable(f"{message} {advice}".strip())

@@ -1,8 +1,10 @@
 """Parses the keys and the tensor table of one GGUF file, in bounded time and memory."""
 
+import io
 import math
 import os
 import struct
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,6 +71,21 @@ def read_past_header(stream: BinaryIO, size: int) -> None:
     """Reads the start of a file of `size` bytes: little more than its header, or up to a fault in that."""
     with suppress(_Malformed):
         _HeaderParser(stream, size).container()
+
+
+class CopyingStream(io.BytesIO):
+    """Takes chunks only as they are read, and writes each to `copy`."""
+
+    def __init__(self, chunks: Iterator[bytes], copy: BinaryIO) -> None:
+        super().__init__()
+        self._chunks, self._copy, self._unread = chunks, copy, bytearray()
+
+    def read(self, size: int | None = 0, /) -> bytes:
+        while len(self._unread) < (size or 0) and (chunk := next(self._chunks, b"")):
+            self._copy.write(chunk)
+            self._unread += chunk
+        taken, self._unread = self._unread[:size], self._unread[size:]
+        return bytes(taken)
 
 
 class _HeaderParser:

@@ -14,6 +14,7 @@ from gateway.library.models.hollow import HollowRevision
 from gateway.library.models.hub import Revision
 from gateway.library.models.huggingface import HubModel
 from gateway.library.models.source import HubSource, is_gguf, pick_files, projector_for
+from gateway.library.models.vetting import capped
 
 
 def download(
@@ -36,7 +37,7 @@ def download(
     names = pick_files(stored.source, revision.sizes, projector=projector)
     home = stored.folder / revision.commit
     if server:
-        start = HollowRevision(revision.repository, revision.commit, revision.sizes)
+        start = HollowRevision(revision.repository, revision.commit, revision.sizes, revision.cached)
         header = _read(start.download(names[0], scratch / "header"), revision)
         architecture = header.keys.get("general.architecture")
         if isinstance(architecture, str) and architecture != "clip":  # `read_card` explains those
@@ -46,7 +47,8 @@ def download(
     _download_ggufs([*names, *filter(None, [own])], home, revision, scratch, report)
     first = home / names[0]
     if not projector:
-        read_card(first)
+        with capped():
+            read_card(first)
     elif not _is_projector(first):
         raise unavailable(f"{first.name} is not a projector. Write `mmproj: hf:{stored.source.repository}`.")
     sees = home / own if own and _is_projector(home / own) else None
@@ -79,7 +81,8 @@ def _download_ggufs(
 
 def _read(file: Path, revision: Revision) -> Container:
     try:
-        return read_container(file)
+        with capped():
+            return read_container(file)
     except GatewayError as error:
         raise unavailable(
             f"{file.name} in {revision.repository} is damaged or is not GGUF. Choose another file."

@@ -8,6 +8,7 @@ from gateway.config import flags
 from gateway.config.settings import ModelSettings
 from gateway.core.errors import GatewayError
 from gateway.core.model import Engine, OnProgress
+from gateway.library.models.source import Wanted, on_hub
 from gateway.library.store import Store
 
 log = structlog.get_logger()
@@ -18,11 +19,11 @@ async def fetch_files(
 ) -> tuple[Path, Path | None]:
     """`engine` is the one that is to run them."""
     assert settings.source is not None
-    sees = _wants_own_projector(settings)
+    wanted = Wanted(_wants_own_projector(settings), engine, gives_template(settings))
     try:
-        file = await store.fetch(settings.source, on_progress, with_projector=sees, engine=engine)
+        file = await store.fetch(settings.source, on_progress, wanted=wanted)
     except GatewayError as error:
-        if (cached := store.cached(settings.source)) is None:
+        if (cached := store.cached(settings.source)) is None or not on_hub(settings.source):
             raise
         file = cached
         log.warning("serving without its projector", source=settings.source, reason=error.message)
@@ -34,6 +35,10 @@ async def fetch_files(
 def own_projector(store: Store, settings: ModelSettings) -> Path | None:
     wanted = _wants_own_projector(settings)
     return store.own_projector(settings.source) if settings.source and wanted else None
+
+
+def gives_template(settings: ModelSettings) -> bool:
+    return flags.has(settings.args, flags.TEMPLATE + flags.TEMPLATE_FILE)
 
 
 def _wants_own_projector(settings: ModelSettings) -> bool:

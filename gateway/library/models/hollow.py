@@ -1,17 +1,15 @@
 """A revision whose weights are not downloaded: each file is its header, and then a hole of the right size."""
 
-import io
-from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 from huggingface_hub import get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from gateway.core.model import OnProgress
-from gateway.library.models.container import MAX_HEADER_BYTES, read_past_header
+from gateway.library.models.container import MAX_HEADER_BYTES, CopyingStream, read_past_header
 from gateway.library.models.hub import Revision, explained
 from gateway.library.models.source import is_gguf
+from gateway.library.models.vetting import capped
 
 _SECONDS = 30
 
@@ -21,7 +19,7 @@ class HollowRevision(Revision):
         return min(self.sizes[name], MAX_HEADER_BYTES)
 
     def download(self, name: str, folder: Path, report: OnProgress | None = None) -> Path:
-        if not (is_gguf(name) or name.endswith(".safetensors")):
+        if name in self.cached or not (is_gguf(name) or name.endswith(".safetensors")):
             return super().download(name, folder, report)
         url, path = hf_hub_url(self.repository, name, revision=self.commit), folder / name
         headers = build_hf_headers() | {"Range": f"bytes=0-{self.cost(name) - 1}"}
@@ -32,25 +30,11 @@ class HollowRevision(Revision):
             path.open("wb") as file,
         ):
             hf_raise_for_status(got)
-            start = _Copying(got.iter_bytes(), file)
+            start = CopyingStream(got.iter_bytes(), file)
             if is_gguf(name):
-                read_past_header(start, self.sizes[name])
+                with capped():
+                    read_past_header(start, self.sizes[name])
             else:
                 start.read(min(int.from_bytes(start.read(8), "little"), MAX_HEADER_BYTES))
             file.truncate(self.sizes[name])
         return path
-
-
-class _Copying(io.BytesIO):
-    """Takes chunks only as they are read, and writes each to `copy`."""
-
-    def __init__(self, chunks: Iterator[bytes], copy: BinaryIO) -> None:
-        super().__init__()
-        self._chunks, self._copy, self._unread = chunks, copy, bytearray()
-
-    def read(self, size: int | None = 0, /) -> bytes:
-        while len(self._unread) < (size or 0) and (chunk := next(self._chunks, b"")):
-            self._copy.write(chunk)
-            self._unread += chunk
-        taken, self._unread = self._unread[:size], self._unread[size:]
-        return bytes(taken)

@@ -3,14 +3,15 @@
 import errno
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_download
 from tqdm import tqdm
 
+from gateway.core.errors import GatewayError
 from gateway.core.model import OnProgress, Progress
 from gateway.library.failure import unavailable
 
@@ -22,23 +23,48 @@ class Revision:
     repository: str
     commit: str  # pinned, so that a push in mid-download cannot mix the shards of two models
     sizes: dict[str, int]
+    cached: dict[str, Path] = field(default_factory=dict)  # the files that Hugging Face's own cache has
 
     @classmethod
     def latest(cls, repository: str) -> Self:
-        with explained(repository):
-            commit = HfApi().model_info(repository, timeout=_LOOKUP_SECONDS).sha or ""
-            tree = HfApi().list_repo_tree(repository, recursive=True)  # some mirrors list only branches
-            sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+        """Where the hub cannot be asked, the one in Hugging Face's cache."""
+        folder = _cache_folder(repository)
+        try:
+            with explained(repository):
+                commit = HfApi().model_info(repository, timeout=_LOOKUP_SECONDS).sha or ""
+                tree = HfApi().list_repo_tree(repository, recursive=True)  # some mirrors list only branches
+                files = [entry for entry in tree if isinstance(entry, RepoFile)]
+        except GatewayError:
+            with suppress(OSError, ValueError):
+                commit = (folder / "refs" / "main").read_text().strip()
+                snapshot = folder / "snapshots" / commit
+                found = {str(it.relative_to(snapshot)): it for it in snapshot.rglob("*") if it.is_file()}
+                if found and commit.isalnum():
+                    return cls(repository, commit, {it: found[it].stat().st_size for it in found}, found)
+            raise
+        sizes = {entry.path: entry.size for entry in files}
         # Both become paths in the cache.
         if not commit.isalnum() or any({"", ".", ".."} & set(name.split("/")) for name in sizes):
             raise unavailable(f"The hub lists invalid names for {repository}. Check HF_ENDPOINT.")
-        return cls(repository, commit, sizes)
+        cached: dict[str, Path] = {}
+        for entry in files:
+            # A blob is named by its content, so it counts whichever commit brought it.
+            blobs = [folder / "blobs" / entry.lfs.sha256] if entry.lfs and entry.lfs.sha256.isalnum() else []
+            for path in (folder / "snapshots" / commit / entry.path, *blobs):
+                with suppress(OSError):
+                    cached |= {entry.path: path} if path.stat().st_size == entry.size else {}
+        return cls(repository, commit, sizes, cached)
 
     def cost(self, name: str) -> int:
         """The bytes of disk that a download takes."""
-        return self.sizes[name]
+        return 0 if name in self.cached else self.sizes[name]
 
     def download(self, name: str, folder: Path, report: OnProgress | None = None) -> Path:
+        if name in self.cached:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).unlink(missing_ok=True)
+            (folder / name).symlink_to(self.cached[name].resolve())
+            return folder / name
         label, size = f"{self.repository}/{name}", self.sizes[name]
         tell = report or (lambda step: None)
 
@@ -59,6 +85,12 @@ class Revision:
             )
         tell(Progress(label, size, size))
         return folder / name
+
+
+def _cache_folder(repository: str) -> Path:
+    """It is named in the letter case that was first typed."""
+    usual = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    return next((it for it in usual.parent.glob("models--*") if it.name.lower() == usual.name.lower()), usual)
 
 
 @contextmanager

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from gateway.core.model import Engine, OnProgress
+from gateway.core.model import OnProgress
 from gateway.core.types import Json
 from gateway.library.disk import publish
 from gateway.library.failure import unavailable
 from gateway.library.job import worker_in
-from gateway.library.models.source import HubSource, shards_of
+from gateway.library.models.source import HubSource, Wanted, shards_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +50,12 @@ class HubModel:
         name = self._read_ref().get("projector")
         return self.folder / str(name) if name else None
 
-    async def fetch(self, report: OnProgress | None, with_projector: bool, engine: Engine | None) -> Path:
+    def files(self) -> list[Path]:
+        return [self.ref, *(self.folder / file["path"] for file in self._read_ref().get("files", ()))]
+
+    async def fetch(self, report: OnProgress | None, wanted: Wanted) -> Path:
+        with_projector, engine = wanted.with_projector, wanted.engine
+
         def here() -> Path | None:
             # A hollow projector must never join a real model.
             partly = with_projector and not self.hollow and self._read_ref().get("projector_skipped")
@@ -93,3 +98,11 @@ class HubModel:
         draft = scratch / "ref.json"
         draft.write_text(json.dumps(ref, indent=2))
         publish(draft, self.ref)
+
+
+def stored_sources(home: Path) -> list[str]:
+    sources = []
+    for ref in sorted(home.glob("models/*/*/refs/*.json")):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            sources.append(str(json.loads(ref.read_bytes())["source"]))
+    return sources

@@ -110,6 +110,14 @@ class OllamaStore:
             raise invalid("a digest is `sha256:` and 64 hex digits in lower case", "digest")
         return self.folder / "blobs" / digest.replace(":", "-")
 
+    def partial(self, digest: str) -> Path:
+        """Where the gateway keeps a blob until all of it has come."""
+        return self.blob(digest).with_suffix(".partial")
+
+    def lock(self, digest: str) -> Path:
+        """What the writer of that file holds."""
+        return self.blob(digest).with_name(f".{digest[7:]}.lock")
+
     def blobs(self, name: OllamaName) -> list[Blob]:
         """Those that its manifest lists; none if that is missing or damaged."""
         with suppress(OSError, ValueError):

@@ -45,8 +45,12 @@ def _has_token_types(model: ModelFile) -> bool:
     return True
 
 
+def folder_of(path: Path, copies: Path) -> Path:
+    return copies / _digest(str(path))
+
+
 async def _copy(model: ModelFile, copies: Path) -> Path:
-    folder = copies / _digest(str(model.path))
+    folder = folder_of(model.path, copies)
     if not (target := folder / f"{FORMAT}-{_digest(model.identity)}.gguf").exists():
         async with worker_in(folder / ".lock", folder / ".partial", None) as worker:
             if not target.exists():

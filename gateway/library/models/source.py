@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
+from gateway.core.model import Engine
 from gateway.library.failure import unavailable
 
 _NAME = r"\w[\w.-]{0,95}"
@@ -19,6 +20,15 @@ _DEFAULT_QUANTS = (
     *("Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16", "F32"),
 )
 _DEFAULT_PROJECTOR_QUANTS = ("F16", "BF16", "Q8_0", "F32")
+
+
+class Wanted(NamedTuple):
+    """What a fetch from any source is to bring, and to hold the model to before its weights come."""
+
+    with_projector: bool = False
+    engine: Engine | None = None  # which must know its architecture
+    templated: bool = False  # the config gives it a chat template
+    newest: bool = False  # a model from Ollama's registry is brought up to date
 
 
 @dataclass(frozen=True, slots=True)
