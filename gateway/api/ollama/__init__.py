@@ -44,6 +44,7 @@ def routes(pipeline: Pipeline, fleet: Fleet) -> list[Route]:
         route("POST", "/api/embeddings", embed_one, "Ollama's older embeddings", api="ollama_embed"),
         route("GET", "/api/tags", models.tags, "The models that this key may use", gate=Gate.LOOK),
         route("GET", "/api/ps", models.ps, "Those of them that are loaded", gate=Gate.LOOK),
+        route("GET", "/api/status", _status, "Says that there is no cloud", gate=Gate.LOOK),
         route("POST", "/api/show", models.show, "One model's details", gate=Gate.LOOK),
         route("POST", "/api/pull", models.pull, "Download a model", gate=Gate.ADMIN),
         *(route(each, "/", _heartbeat, "What Ollama's clients ask first", gate=Gate.OPEN) for each in reads),
@@ -57,6 +58,10 @@ def routes(pipeline: Pipeline, fleet: Fleet) -> list[Route]:
 
 async def _heartbeat(call: Call) -> web.Response:
     return web.Response(text="Ollama is running", headers=call.headers)  # some clients compare the text
+
+
+async def _status(call: Call) -> web.Response:
+    return call.json({"cloud": {"disabled": True, "source": "config"}})
 
 
 async def _version(call: Call) -> web.Response:
