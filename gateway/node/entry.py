@@ -16,7 +16,7 @@ from gateway.placement.plan import Plan
 
 # These change how requests are treated, and not what runs.
 WITHOUT_RESTART = {"aliases", "overflow", "checked", "keep_alive", "preload", "pinned"}
-WITHOUT_RESTART |= {"defaults", "overrides", "fallback"}
+WITHOUT_RESTART |= {"defaults", "overrides", "fallback", "spill_after"}
 
 
 @dataclass(eq=False, slots=True)

@@ -51,6 +51,9 @@ class PoolWithVariants(Pool):
         base = await self.catalog.resolve(self._bases[found], kind, lambda _: True)
         return Model(found, settings, base.kind, pinned=base.pinned, base=base)
 
+    def spare_slots(self, model: str) -> int | None:
+        return super().spare_slots(self._bases.get(model, model))
+
     async def unload(self, model: str) -> None:
         await super().unload(self._bases.get(model, model))
 
@@ -67,8 +70,15 @@ class PoolWithVariants(Pool):
         models = {each.name: each for each in status.models}
         for name, base in self._bases.items():
             if base in models:
-                aliases = self._whole.models[name].aliases
-                models[name] = replace(models[base], name=name, aliases=aliases, base=base, replicas=())
+                own = self._whole.models[name]
+                models[name] = replace(
+                    models[base],
+                    name=name,
+                    aliases=own.aliases,
+                    base=base,
+                    replicas=(),
+                    spill_after=own.spill_after,
+                )
         for name in self._fallbacks.keys() & models.keys():
             models[name] = replace(models[name], fallback=self._fallbacks[name])
         return replace(status, models=tuple(models.values()))
