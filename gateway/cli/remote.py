@@ -6,13 +6,18 @@ from typing import Self
 
 import aiohttp
 
-from gateway.cli.serving.serve import url_of
+from gateway.cli.serving.serve import own_url
 from gateway.config.load import ENV_PREFIX, ConfigError
-from gateway.config.settings import Settings
+from gateway.config.settings import Settings, Tls
+from gateway.config.tls import trust_in_gateway
 from gateway.core.types import Json
 
 KEY_VARIABLE = ENV_PREFIX + "KEY"
 _STRANGE_ANSWER = (ValueError, LookupError, TypeError, AttributeError)  # of some other server
+
+
+class Refused(ConfigError):
+    """The gateway wants another key."""
 
 
 class NoGateway(ConfigError):
@@ -26,6 +31,7 @@ class Remote:
     url: str
     key: str | None
     configured: bool = False  # the address is the config's, so its keys may be used
+    tls: Tls = Tls()  # noqa: RUF009  # it is frozen
 
     @classmethod
     def of(cls, settings: Settings, url: str | None) -> Self:
@@ -33,23 +39,32 @@ class Remote:
         keys = [key.key for key in sorted(settings.api_keys, key=lambda each: (each.expired, not each.admin))]
         secret = None if url else next(filter(None, (*keys, settings.cluster_secret)), None)
         key = os.environ.get(KEY_VARIABLE) or (secret.get_secret_value() if secret else None)
-        return cls(
-            (url or url_of(settings.host, settings.port)).rstrip("/").removesuffix("/v1"), key, not url
-        )
+        return cls((url or own_url(settings)).rstrip("/").removesuffix("/v1"), key, not url, settings.tls)
 
-    async def ask(self, path: str, body: Json | None = None, seconds: float | None = 10) -> Json:
-        """With a body, it is a POST."""
+    async def ask(
+        self, path: str, body: Json | None = None, seconds: float | None = 10, method: str = ""
+    ) -> Json:
+        """With a body and no `method`, it is a POST."""
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        method, url, limit = "POST" if body else "GET", self.url + path, aiohttp.ClientTimeout(total=seconds)
+        method, url = method or ("POST" if body else "GET"), self.url + path
+        trust = url.lower().startswith("https:") and trust_in_gateway(self.tls, self.configured)
+        limit = aiohttp.ClientTimeout(total=seconds)
         try:
-            async with aiohttp.request(method, url, json=body, headers=headers, timeout=limit) as got:
+            async with aiohttp.request(
+                method, url, json=body, headers=headers, timeout=limit, ssl=trust or True
+            ) as got:
                 if got.status == 401:
                     or_config = " or pass --config" if self.configured else ""
-                    raise ConfigError(f"{self.url} needs a valid key; set {KEY_VARIABLE}{or_config}")
+                    raise Refused(f"{self.url} needs a valid key; set {KEY_VARIABLE}{or_config}")
                 answer: Json = await got.json()
-                if not got.ok:
-                    fault = NoGateway if answer["error"].get("code") == 404 else ConfigError  # a llama-server
+                if not got.ok:  # a code of 404 is a llama-server's
+                    fault: type[ConfigError] = (
+                        NoGateway if answer["error"].get("code") == 404 else ConfigError
+                    )
+                    fault = Refused if got.status == 403 else fault
                     raise fault(f"{self.url}: {answer['error']['message']}")
                 return answer
+        except aiohttp.ClientSSLError as error:
+            raise ConfigError(f"{self.url}: {error}; SSL_CERT_FILE names a CA to trust") from None
         except (aiohttp.ClientError, TimeoutError, *_STRANGE_ANSWER) as error:
             raise NoGateway(f"no gateway answers at {self.url} ({error}); pass --url or --config") from None
