@@ -4,8 +4,6 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 
-import orjson
-
 from gateway.api.door.call import Call
 from gateway.api.routes.listing import look_up
 from gateway.config.units import parse_lifetime
@@ -61,11 +59,6 @@ class OllamaCall:
             return await self.pipeline.run(request)
         except GatewayError as error:
             raise requests.renamed(error, names) from None
-
-    async def tokenize(self, text: str, special: bool = False) -> list[int]:
-        body = {"model": self.record.model, "content": text, "add_special": special}
-        request = replace(self.call.request_for(Tokenize(), body), observation=self.call.observation.aside())
-        return list(orjson.loads(await self.pipeline.run(request))["tokens"])
 
     async def load_or_unload(self) -> str:
         """What a request without input does. Returns the reason that its answer gives."""

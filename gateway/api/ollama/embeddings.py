@@ -1,19 +1,18 @@
 """/api/embed and the older /api/embeddings."""
 
+from functools import partial
+
 from aiohttp import web
 
 from gateway.api.ollama.call import OllamaCall
-from gateway.core.errors import Code, GatewayError, invalid
+from gateway.core.errors import invalid
 from gateway.core.model import Kind
 from gateway.core.types import Json
 from gateway.core.usage import Usage
-from gateway.dialects.base import SPECIAL_TOKENS
 from gateway.dialects.fields import optional
 from gateway.dialects.ollama import vectors
 from gateway.dialects.vectors import Embeddings, shortened_vector
-
-CHARACTERS_PER_TOKEN = 8  # a first guess at how much of a text fills the context
-MAX_CHARACTERS = 2**20  # of a text that is to be cut, no more is read
+from gateway.request.truncation import cut_to_fit
 
 
 async def embed(ollama: OllamaCall) -> web.Response:
@@ -44,30 +43,5 @@ async def _vectors(
         await ollama.resolve(Kind.EMBEDDING)
         await ollama.load_or_unload()
         return []
-    inputs: list[str | list[int]] = list(texts)
-    most = None
-    while True:
-        try:
-            return vectors.read(await ollama.run(Embeddings(), {"input": inputs} | extra, names))
-        except GatewayError as error:
-            # A remote server may reveal a lower limit, its physical batch, only on the second try.
-            limit = error.details.get("n_ctx") if error.code is Code.CONTEXT_LENGTH_EXCEEDED else None
-            if not truncate or not limit or (most and limit >= most):
-                raise
-            most = limit
-        bare, framed = await ollama.tokenize("a"), await ollama.tokenize("a", special=True)
-        frame = vectors.SpecialTokens.around(bare, framed)
-        inputs = [await _fitted(ollama, text, frame, most) for text in texts]
-
-
-async def _fitted(ollama: OllamaCall, text: str, frame: vectors.SpecialTokens, most: int) -> str | list[int]:
-    """Tokens, since text that is cut and tokenized again need not give the same ones."""
-    if len(text.encode()) + SPECIAL_TOKENS <= most:
-        return text
-    window = min(most * CHARACTERS_PER_TOKEN, MAX_CHARACTERS)
-    while True:
-        tokens = await ollama.tokenize(text[:window])
-        # The window may end within a word, so its last tokens are not to be kept.
-        if len(tokens) > most + SPECIAL_TOKENS or window >= min(len(text), MAX_CHARACTERS):
-            return frame.fit(tokens, most)
-        window = min(window * 4, MAX_CHARACTERS)
+    run, body = partial(ollama.run, Embeddings(), names=names), {"input": texts} | extra
+    return vectors.read(await (cut_to_fit(run, body) if truncate else run(body)))
