@@ -14,6 +14,7 @@ from gateway.config import unlisted
 from gateway.config.fields import scheme_of
 from gateway.config.load import ConfigError, import_advice, read_text
 from gateway.config.settings import Settings
+from gateway.config.tls import server_context, trust_in_nodes
 from gateway.core.errors import GatewayError
 from gateway.core.sender import Sender
 from gateway.core.types import Json
@@ -35,6 +36,14 @@ async def check_config(settings: Settings, file: Path) -> int:
         else:
             advice = "" if ".args: " in key else " (a repository is written hf:owner/repo)"
             warnings.append(f"{key}: warning: there is no file {path} on this machine{advice}")
+    for given, read in ((settings.tls.key, server_context), (settings.tls.ca, trust_in_nodes)):
+        try:
+            if given and not (given.is_relative_to(settings.folder) or os.access(given.parent, os.X_OK)):
+                warnings.append(f"tls: warning: {given} cannot be checked, as its folder is not open here")
+            elif given:
+                read(settings.tls)
+        except ConfigError as error:
+            faults.append(f"{file}: {error}")
     refused, unchecked = await check_engines(settings)
     faults += [f"{file}: {fault}" for fault in (*_unreadable(settings), *refused)]
     remarks = (*_about_keys(settings), *_about_models(settings), *unchecked)
