@@ -9,12 +9,14 @@ from collections.abc import AsyncIterator
 import structlog
 from aiohttp import web
 
+from gateway.accounts.key_store import KeyStore
 from gateway.accounts.ledger import Ledger, usage_store
 from gateway.api import ollama, ui
 from gateway.api.door.call import Route
 from gateway.api.door.edge import Edge
 from gateway.api.routes import inference, openapi, requests, translated, usage
 from gateway.api.routes.admin import AdminRoutes
+from gateway.api.routes.keys import KeyRoutes
 from gateway.api.routes.status import StatusRoutes
 from gateway.checks.cache import VerdictCache
 from gateway.checks.checker import Checker
@@ -46,7 +48,7 @@ class Gateway:
         self, settings: Settings, sources: Sources | None = None, store: Store | None = None
     ) -> None:
         self.settings, self._sources = settings, sources
-        self._keyring = Keyring(settings)
+        self._keyring, self._keys = Keyring(settings), KeyStore(settings.state, self._apply)
         _withhold_keys(settings)
         self.metrics, self.journal, self.history = Metrics(), Journal(), TrafficHistory()
         self.recent, self.ledger = RecentRequests(), Ledger(usage_store(settings.state), self.journal)
@@ -76,6 +78,7 @@ class Gateway:
             *status.routes(),
             *requests.routes(self.recent, of_nodes=self.settings.is_front),
             *AdminRoutes(self.fleet, self.pipeline, self.reload).routes(),
+            *KeyRoutes(self._keys, self.edge.access).routes(),
             *usage.routes(self.ledger, self.edge.access),
             *ui.routes(self.edge.access),
         ]
@@ -87,6 +90,7 @@ class Gateway:
     @contextlib.asynccontextmanager
     async def running(self, on_progress: OnProgress | None = None) -> AsyncIterator[None]:
         self.metrics.tasks.set_function(lambda: len(asyncio.all_tasks()))
+        await self._keys.start()
         self._warn_if_closed()
         await self.fleet.start(on_progress)
         watcher = asyncio.create_task(self._follow_config())
@@ -97,6 +101,7 @@ class Gateway:
         finally:
             watcher.cancel()
             sampler.cancel()
+            await self._keys.aclose()
             await self.fleet.close()
             await self._sandbox.close()
             await asyncio.to_thread(self.observer.close)
@@ -107,7 +112,7 @@ class Gateway:
             settings = self._reread()
         except ConfigError as error:
             assert self._sources is not None
-            self.edge.configure(self._keyring.revoke(self._sources))
+            self.edge.configure(self._keys.joined(self._keyring.revoke(self._sources)))
             self.metrics.reloads.labels("error").inc()
             self.metrics.config_valid.set(0)
             self.journal.note("config", "", "invalid_config", str(error))
@@ -117,17 +122,21 @@ class Gateway:
             return str(error)
         self.settings = settings
         _withhold_keys(settings)
-        for part in (self.edge, self.fleet):
-            part.configure(settings)
+        self._apply()
         self.metrics.reloads.labels("ok").inc()
         self.metrics.config_valid.set(1)
         self.journal.config_error = None
         log.info("config reloaded", models=len(settings.models), keys=len(settings.api_keys))
-        self._warn_if_closed()
         return None
 
+    def _apply(self) -> None:
+        """Puts the config into force, together with the keys that were made by command or API."""
+        self.edge.configure(self._keys.joined(self._keyring.in_force))
+        self.fleet.configure(self._keys.joined(self.settings))
+        self._warn_if_closed()
+
     def _warn_if_closed(self) -> None:
-        if self.edge.access.needs_key and not self.settings.is_guarded:
+        if self.edge.access.is_closed:
             log.warning("no key is left, so every caller is refused; add one, or set `allow_keyless: true`")
 
     def _node(self, store: Store) -> tuple[Fleet, Pipeline]:
@@ -157,7 +166,7 @@ class Gateway:
         if changed or resized:
             log.warning("these keys take effect at the next start", keys=changed + resized)
         new = new.model_copy(update={key: getattr(old, key) for key in changed})
-        check_exposure(new)
+        check_exposure(self._keys.joined(new))
         return self._keyring.accept(new, self._sources.file)
 
     async def _follow_config(self) -> None:
