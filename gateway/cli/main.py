@@ -10,7 +10,7 @@ from pathlib import Path
 
 import uvloop
 
-from gateway.cli import bench, check, check_gpu, connect, engine, logs, plan, pull, status, usage
+from gateway.cli import bench, check, check_gpu, connect, engine, importing, logs, plan, pull, status, usage
 from gateway.cli.agents import AGENTS
 from gateway.cli.serving import descriptors, serve
 from gateway.config.load import ENV_PREFIX, ConfigError, Sources, check_exposure, check_guarded
@@ -46,6 +46,11 @@ def build_parser() -> argparse.ArgumentParser:
     text = "Check a configuration, and name each fault with its fix."
     sub = commands.add_parser("check-config", help=text, description=text)
     sub.add_argument("config", type=Path, metavar="FILE")
+
+    text = "Print a config from another program's, with a comment for what it lacks. Changes no file."
+    sub = commands.add_parser("import", help=text, description=text)
+    sub.add_argument("tool", choices=importing.TOOLS, type=str.lower)
+    sub.add_argument("path", nargs="?", type=Path, metavar="PATH", help="its config, or Ollama's store")
 
     sub = command("check", "Check a grammar or a JSON Schema. Exits with 1 if it, or a sample, is refused.")
     sub.add_argument("file", type=Path, metavar="FILE", help="a schema if it ends in .json or starts with {")
@@ -104,11 +109,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     flags = {key: value for key in ("host", "port", "allow_keyless") if (value := getattr(args, key, None))}
     models = tuple(getattr(args, "models", ()) or filter(None, [getattr(args, "model", None)]))
-    sources = Sources(getattr(args, "config", None), dict(os.environ), flags, models)
+    sources = Sources(
+        getattr(args, "config", None),
+        dict(os.environ),
+        flags,
+        models,
+        elsewhere=args.command == "check-config",
+    )
     try:
         configure_logs("warning")
         if args.command == "engine":
             return uvloop.run(engine.run(args))
+        if args.command == "import":
+            return uvloop.run(importing.run(args.tool, args.path))
         settings = sources.load()
         match args.command:
             case "serve":
