@@ -157,7 +157,3 @@ def _curl_line(url: str, model: ModelStatus, keyed: bool) -> str:
     path, body = examples[model.kind or Kind.CHAT]
     key = ' -H "Authorization: Bearer $KEY"' if keyed else ""
     return f"curl {url}/v1/{path}{key} -d {shlex.quote(orjson.dumps({'model': model.name, **body}).decode())}"
-
-
-def url_of(host: str, port: int) -> str:
-    return own_url(Settings(host=host, port=port))
