@@ -15,7 +15,9 @@ from gateway.cluster import kubernetes
 from gateway.config.settings import Kubernetes
 from gateway.core.status import State
 from tests.support.answers import chat, stream
-from tests.support.cluster import node, served_by, states
+from tests.support.certificates import Authority
+from tests.support.cluster import SECRET, node, served_by, states
+from tests.support.models.puppet import puppet_model
 from tests.support.served import Served, until
 from tests.support.services.kube import READY, TERMINATING, UNREADY, ControlPlane
 
@@ -78,6 +80,22 @@ async def test_a_pod_finds_its_credentials_and_its_namespace(cluster, token, tmp
         assert await lists.get() == {"http://127.0.0.1:1": State.STARTING}
     watch.cancel()
     await asyncio.gather(watch, return_exceptions=True)
+
+
+def test_nodes_are_called_by_https_under_one_name_whatever_their_addresses(cluster, token, tmp_path):
+    ca = Authority(tmp_path)
+    models = {"models": {"chat": puppet_model()}, "cluster_secret": SECRET}
+    config = {"kubernetes": {"service": "secure", "namespace": NAMESPACE, "tls_name": "nodes"}}
+    config |= {"tls": {"ca": str(ca.cert)}, "cluster_secret": SECRET}
+    with (
+        Served(models | {"tls": ca.issue("ours", "DNS:nodes")}, wait_ready=False) as ours,
+        Served(models | {"tls": ca.issue("other", "DNS:other")}, wait_ready=False) as other,
+    ):
+        for name, each in (("ours", ours), ("other", other)):
+            cluster.publish(NAMESPACE, "secure", name, each.url, READY)
+        with Served(config, {"KUBECONFIG": str(cluster.kubeconfig("front", token))}) as front:
+            assert states(front) == {ours.url: "ready", other.url: "failed"}
+            assert stream(front, "/v1/chat/completions", chat()).text
 
 
 @contextlib.contextmanager

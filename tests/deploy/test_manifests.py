@@ -16,8 +16,10 @@ from gateway.accounts.store import default_folder
 from gateway.cli.main import build_parser, main
 from gateway.config.load import ENV_PREFIX, Sources
 from gateway.config.settings import Timeouts
+from gateway.config.tls import server_context
 from gateway.library.store import default_root
 from tests.chaos.neighbour import MEMORY_BOUND
+from tests.support.certificates import Authority
 from tests.support.served import Served
 from tests.support.services.valkey import Valkey
 
@@ -63,8 +65,8 @@ class Objects(list):
             else:
                 data, items = secrets[source["secret"]["name"]], source["secret"].get("items")
                 files |= {item["path"]: data[item["key"]] for item in items} if items else data
-        folder.mkdir(exist_ok=True)
         for path, text in files.items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / path).write_text(text)
         container = pod["containers"][0]
         environ = {}
@@ -214,6 +216,27 @@ def test_a_node_gets_the_key_files_that_it_names_and_no_others(render, tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {"gateway.yaml", "metrics-key", "ops-key"}
     secret = objects.pod("llama-gateway-node-other")["volumes"][0]["projected"]["sources"][1]["secret"]
     assert [item["key"] for item in secret["items"]] == ["metrics-key"]
+
+
+@pytest.mark.parametrize("fronts_too", [False, True])
+def test_with_a_certificate_fronts_probes_and_prometheus_use_https(render, tmp_path, fronts_too):
+    monitoring = {"serviceMonitor": {"enabled": True}}
+    objects = render({"tls": {"secret": "issued", "front": fronts_too}, "monitoring": monitoring})
+    ca = Authority(tmp_path)
+    files = zip(("ca.crt", "tls.crt", "tls.key"), (ca.cert, *ca.issue("nodes").values()), strict=True)
+    data = {entry: base64.b64encode(Path(file).read_bytes()) for entry, file in files}
+    objects.append({"kind": "Secret", "metadata": {"name": "issued"}, "data": data})
+    [scrape] = objects.of("ServiceMonitor")["llama-gateway"]["spec"]["endpoints"]
+    [by_https] = [each["regex"] for each in scrape["relabelings"] if each["targetLabel"] == "__scheme__"]
+    for name, role, serves in ((NODE, "node", True), (FRONT, "front", fronts_too)):
+        sources = objects.mount(name, tmp_path / name)
+        settings, container = sources.load(), objects.pod(name)["containers"][0]
+        assert bool(server_context(settings.tls)) == (tmp_path / name / "tls/tls.key").exists() == serves
+        probes = (container[f"{each}Probe"]["httpGet"] for each in ("startup", "liveness", "readiness"))
+        assert {each.get("scheme") for each in probes} == {"HTTPS" if serves else None}
+        assert bool(re.fullmatch(by_https, role)) == serves
+    assert settings.tls.ca.read_text() == ca.cert.read_text()
+    assert settings.kubernetes.tls_name == scrape["tlsConfig"]["serverName"] == "llama-gateway-nodes"
 
 
 def test_a_value_left_blank_is_empty(render, default):

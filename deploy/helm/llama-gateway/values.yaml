@@ -11,6 +11,12 @@ auth:
   # Clients' keys, in place of a made-up one. Each is a line of a file of keys, such as "SECRET name=ann".
   apiKeys: []
 
+tls:
+  # A Secret with tls.crt, tls.key and ca.crt, as cert-manager makes. With it, fronts call nodes by HTTPS.
+  # The certificate must be for the name of the nodes' Service, such as llama-gateway-nodes.
+  secret: ""
+  front: false  # fronts serve HTTPS with it too; add the names that clients use
+
 # In a rollout a pod serves on for `delaySeconds`, until everyone has seen that it is leaving.
 # Then it refuses new work, and its streams have `seconds` to finish.
 drain:
@@ -88,8 +94,8 @@ node:
 # By name, what each pool changes in `node`. With none there is one pool, `default`.
 pools: {}
 
-# A Valkey in which the fronts share usage and keys' limits. Without one, each front counts alone, and forgets
-# with its pod. For a server of your own, set LLAMA_GATEWAY_STATE in `front.env`.
+# A Valkey in which the fronts share usage, made keys and keys' limits. Without one, each front has its own, and
+# forgets them with its pod. For a server of your own, set LLAMA_GATEWAY_STATE in `front.env`.
 valkey:
   enabled: false
   image: docker.io/valkey/valkey:8.1

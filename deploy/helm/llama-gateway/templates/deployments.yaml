@@ -1,6 +1,7 @@
 {{- $secret := include "gateway.secretName" . }}
 {{- range $name, $workload := include "gateway.workloads" . | fromYaml }}
 {{- $front := eq .role "front" }}
+{{- $https := include "gateway.servesTls" (dict "root" $ "workload" .) }}
 {{- if and (has (toString .rollout.maxSurge) (list "0" "0%")) (has (toString .rollout.maxUnavailable) (list "0" "0%")) }}
 {{- fail (printf "%s could never roll out; with rollout.maxSurge 0, set rollout.maxUnavailable to 1 or more" $name) }}
 {{- end }}
@@ -89,17 +90,17 @@ spec:
               containerPort: 8080
           # /health answers while models download and load, so only readiness waits for them.
           startupProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /health, port: http{{ if $https }}, scheme: HTTPS{{ end }} }
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 60
           livenessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /health, port: http{{ if $https }}, scheme: HTTPS{{ end }} }
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /ready, port: http}
+            httpGet: {path: /ready, port: http{{ if $https }}, scheme: HTTPS{{ end }} }
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 3
@@ -147,6 +148,18 @@ spec:
                     - {key: {{ quote . }}, path: {{ quote . }}}
                     {{- end }}
                   {{- end }}
+              {{- with ($.Values.tls).secret }}
+              - secret:
+                  name: {{ quote . }}
+                  items:
+                    {{- if $front }}
+                    - {key: ca.crt, path: tls/ca.crt}
+                    {{- end }}
+                    {{- if $https }}
+                    - {key: tls.crt, path: tls/tls.crt}
+                    - {key: tls.key, path: tls/tls.key}
+                    {{- end }}
+              {{- end }}
         - name: tmp
           emptyDir: {}
         {{- if not $front }}

@@ -21,7 +21,19 @@ spec:
         credentials:
           name: {{ include "gateway.secretName" $ }}
           key: metrics-key
+      {{- with ($.Values.tls).secret }}
+      tlsConfig:
+        serverName: {{ $name }}-nodes
+        ca:
+          secret: {name: {{ quote . }}, key: ca.crt}
+      {{- end }}
       relabelings:
+        {{- if ($.Values.tls).secret }}
+        - sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component]
+          regex: {{ if $.Values.tls.front }}node|front{{ else }}node{{ end }}
+          targetLabel: __scheme__
+          replacement: https
+        {{- end }}
         - targetLabel: job
           replacement: {{ include "gateway.job" $ }}
         # Both roles count a request. Dashboards and alerts choose one of them by this label.
