@@ -18,12 +18,14 @@ FOLDER = "llama-gateway-tests"
 
 @cache
 def use_own_cache():
-    """For this process and its children. In place of the release site they get a port that refuses them."""
+    """For this process and its children. In place of the release site and registry they get a closed port."""
     if (parent := default_root().parent).name != FOLDER:
         os.environ["XDG_CACHE_HOME"] = str(parent / FOLDER)
     closed = socket.socket()
     closed.bind(("127.0.0.1", 0))
     os.environ["LLAMA_GATEWAY_RELEASES_URL"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
+    os.environ["LLAMA_GATEWAY_OLLAMA_REGISTRY"] = os.environ["LLAMA_GATEWAY_RELEASES_URL"]
+    os.environ["OLLAMA_MODELS"] = str(default_root() / "no-ollama")
     return closed  # which stays bound, so that nothing else listens there
 
 
