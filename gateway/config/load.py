@@ -70,7 +70,7 @@ class Sources:
                 raise ConfigError(f"{self.file}: it is empty; list your `models` in it")
             return self._settings(data, text)
         except ConfigError as error:
-            raise ConfigError(f"{_odd_space(text, self.file)}{error}") from None
+            raise ConfigError(f"{odd_space(text, self.file)}{error}") from None
 
     def _settings(self, data: Json, text: str) -> Settings:
         origins = {}
@@ -306,7 +306,7 @@ def parse_yaml(text: str, path: Path) -> Json:
     return {key: value for key, value in entries if not key.startswith("x-")}
 
 
-def _odd_space(text: str, file: Path | None) -> str:
+def odd_space(text: str, file: Path | None) -> str:
     """Text from a web page often has them. It may still be YAML, with other keys than it seems to have."""
     for number, line in enumerate(text.split("\n"), start=1):
         if found := re.search(r"[^\S \t\r]|\u200b", line.partition("#")[0]):

@@ -6,6 +6,9 @@ import cohere
 import pytest
 
 from tests.support.answers import read
+from tests.support.bare_server import bare_server
+from tests.support.cluster import SECRET, front_config
+from tests.support.served import RERANK, Served
 
 START, END = "berlin has many people ", " the old dog sleeps"
 LONG = START + "red house " * 600 + END
@@ -98,3 +101,17 @@ def test_coheres_sdk_gets_long_documents_ranked_with_scores_from_0_to_1(gateway)
     assert short[0].relevance_score == pytest.approx(short[1].relevance_score, abs=0.01)
     with pytest.raises(cohere.NotFoundError, match="model_not_found"):
         client.rerank(model="other", query=QUERY, documents=documents)
+
+
+def test_a_front_cuts_to_the_batch_that_a_remote_server_hides(fetched):
+    with bare_server(None, "-m", str(fetched[RERANK]), "--reranking", "-b", "128", "-ub", "128") as server:
+        models = {"rerank": {"urls": [f"http://127.0.0.1:{server.port}"]}}
+        with (
+            Served({"models": models, "cluster_secret": SECRET}, key=SECRET) as node,
+            Served(front_config([node.url])) as front,
+        ):
+            body = {"model": "rerank", "query": QUERY, "documents": [LONG], "return_documents": True}
+            response = front.post("/v2/rerank", body)
+    assert response.json()["usage"]["prompt_tokens"] == 128
+    assert response.json()["results"][0]["document"]["text"] == LONG
+    assert response.headers["X-Gateway-Truncated-Inputs"] == "1"

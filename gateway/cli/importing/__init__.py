@@ -8,22 +8,25 @@ import os
 from pathlib import Path
 
 from gateway.cli.check_engines import refusals
-from gateway.cli.importing import litellm, llama_swap
+from gateway.cli.importing import litellm, llama_swap, ollama
 from gateway.cli.importing.draft import Draft, Foreign
 from gateway.config import flags
 from gateway.config.load import ConfigError
 from gateway.library.store import Store
 
 FILES = {"llama-swap": llama_swap.convert, "litellm": litellm.convert}
-TOOLS = tuple(FILES)
+TOOLS = ("ollama", *FILES)
 
 
 async def run(tool: str, path: Path | None) -> int:
     draft = Draft()
-    if path is None:
+    if tool not in FILES:
+        ollama.convert(path, draft)
+    elif path is None:
         raise ConfigError(f"name the file: llama-gateway import {tool} config.yaml")
-    FILES[tool](Foreign.read(path, tool), os.environ, draft)
-    await _drop_refused_flags(draft)
+    else:
+        FILES[tool](Foreign.read(path, tool), os.environ, draft)
+        await _drop_refused_flags(draft)
     print(draft.render(), end="")
     return 0
 

@@ -11,7 +11,7 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from gateway.config.fields import Name
-from gateway.config.load import ConfigError, message_of, read_text, read_yaml, written_for
+from gateway.config.load import ConfigError, message_of, odd_space, read_text, read_yaml, written_for
 from gateway.config.settings import ModelSettings, Settings
 from gateway.core.types import Json
 
@@ -37,8 +37,11 @@ class Foreign:
 
     @classmethod
     def read(cls, file: Path, tool: str) -> "Foreign":
+        text = read_text(file)
         try:
-            data = json.loads(json.dumps(read_yaml(read_text(file), file)))  # for keys that are all text
+            data = json.loads(json.dumps(read_yaml(text, file)))  # for keys that are all text
+        except ConfigError as error:
+            raise ConfigError(f"{odd_space(text, file)}{error}") from None
         except (TypeError, RecursionError) as error:
             raise ConfigError(f"{file}: it holds what no config does: {error}") from None
         if (other := written_for(data)) != tool:

@@ -53,7 +53,7 @@ def convert(config: Foreign, environ: Mapping[str, str], draft: Draft) -> None:
     if seconds := config.take("healthCheckTimeout", int):
         draft.set("timeouts", {"load": max(seconds, 15)})
     if level := config.take("logLevel", str):
-        draft.set("log_level", "warning" if level == "warn" else level)
+        draft.set("log_level", "warning" if level.lower() == "warn" else level)
     for name, given in models.items():
         model = Foreign(given, config.file, f"models.{name}.")
         # Comments go first, or a macro of several lines in one would become part of the command.
