@@ -17,9 +17,9 @@ SEAMS = 4  # tokens that a reranker's template may gain where it meets the two t
 
 
 async def with_inputs_cut(request: Prepared, ask: AskBackend) -> Prepared:
-    """The reply's headers say how many were cut."""
+    """The reply's headers say how many were cut. A server of OpenAI's API gets the options instead."""
     body, prompts, dialect = request.body, request.reading.prompts, request.dialect
-    if not (cut := Cut.asked_by(body)) or request.reading.media:
+    if not (cut := Cut.asked_by(body)) or request.reading.media or not request.capabilities.llama_cpp:
         return request
     most = min(filter(None, (cut.total, request.capabilities.n_ctx)))
     least = min(filter(None, (most, cut.query, cut.document)))

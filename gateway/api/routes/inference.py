@@ -6,6 +6,7 @@ from functools import partial
 
 import orjson
 from aiohttp import web
+from cachetools import TTLCache
 
 from gateway.api.door.call import Call, Gate, Route
 from gateway.core.edits import without
@@ -51,7 +52,7 @@ def routes(pipeline: Pipeline) -> list[Route]:
         Route("POST", each.path, partial(_forward, pipeline, each), summary, each.api, each.framing)
         for each, summary in DIALECTS.items()
     ]
-    cohere = partial(_cohere_rerank, pipeline)
+    cohere = partial(_cohere_rerank, pipeline, TTLCache(1024, ttl=600))
     found.append(Route("POST", "/v2/rerank", cohere, "Cohere's rerank", Rerank.api, Rerank.framing))
     props = partial(_pass, pipeline, None)
     found.append(Route("GET", "/props", props, "A backend's properties", "props", LLAMA))
@@ -75,17 +76,17 @@ async def _answer(pipeline: Pipeline, dialect: Dialect, call: Call, body: Json) 
     return await pipeline.run(call.request_for(dialect, body))
 
 
-async def _cohere_rerank(pipeline: Pipeline, call: Call) -> web.StreamResponse:
+async def _cohere_rerank(pipeline: Pipeline, probed: TTLCache[str, bool], call: Call) -> web.StreamResponse:
     """As at Cohere, long documents are cut, and scores lie between 0 and 1."""
     body, record = without(await call.read_json(), "texts"), call.observation.record
     if body.get("max_tokens_per_doc") is None:
         body["max_tokens_per_doc"] = COHERE_TOKENS_PER_DOCUMENT
     answer = orjson.loads(await _answer(pipeline, Rerank(), call, body))
-    if not (are_logits := _has_logits(answer)):  # perhaps by chance, which an unrelated pair rules out
+    # Logits may lie between 0 and 1 by chance, but not those of an unrelated pair.
+    if (are_logits := _has_logits(answer) or probed.get(record.model)) is None:
         probe = call.request_for(Rerank(), _UNRELATED | {"model": record.model})
-        are_logits = _has_logits(
-            orjson.loads(await pipeline.run(replace(probe, observation=call.observation.aside())))
-        )
+        response = await pipeline.run(replace(probe, observation=call.observation.aside()))
+        are_logits = probed[record.model] = _has_logits(orjson.loads(response))
     for result in answer["results"] if are_logits else ():
         result["relevance_score"] = (1 + math.tanh(result["relevance_score"] / 2)) / 2  # the sigmoid
     return call.json(answer | {"id": record.id, "meta": {"api_version": {"version": "2"}}})
