@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import partial
 
 from aiohttp import web
@@ -117,16 +118,17 @@ class StatusRoutes:
     async def _models(self, call: Call) -> web.Response:
         await self.fleet.described()
         models = listing.offered(self.fleet, call)
-        return call.json({"object": "list", "data": [self._describe(model) for model in models]})
+        data = [self._describe(model, call) for model in models]
+        return call.json({"object": "list", "data": data, "has_more": False})
 
     async def _model(self, call: Call) -> web.Response:
         await self.fleet.described()
         name = call.request.match_info["name"]
         if model := listing.named(self.fleet, call, name):
-            return call.json(self._describe(model))
+            return call.json(self._describe(model, call))
         raise not_found(name, (model.name for model in listing.offered(self.fleet, call)))
 
-    def _describe(self, model: ModelStatus) -> Json:
+    def _describe(self, model: ModelStatus, call: Call) -> Json:
         card = model.card
         meta = card and {
             "n_vocab": card.n_vocab,
@@ -135,7 +137,7 @@ class StatusRoutes:
             "n_params": card.parameters,
             "size": card.file_bytes,
         }
-        return {
+        described = {
             "id": model.name,
             "object": "model",
             "created": int(self.started),
@@ -147,3 +149,9 @@ class StatusRoutes:
             "capabilities": capabilities(model),
             "meta": {"n_ctx": model.context} | (meta or {}),
         }
+        if "anthropic-version" not in call.request.headers:
+            return described
+        # Anthropic's SDK asks the same route for other fields, and has another shape of `capabilities`.
+        created = datetime.fromtimestamp(int(self.started), UTC)
+        about = {"type": "model", "display_name": model.name, "created_at": created, "lifecycle": "active"}
+        return described | about | {"max_input_tokens": model.context, "capabilities": None}
