@@ -73,7 +73,13 @@ async def _learn_reasoning(render: Render) -> Json:
     for name in (thinking.SWITCH, "thinking"):
         if not switch and await with_argument(name, True) != await with_argument(name, False):
             switch = name
-    efforts = [each for each in TemplateTraits().efforts if await with_argument("reasoning_effort", each)]
+    other = (await with_argument("reasoning_effort", _word(8))).lower()
+    efforts = []
+    for each in thinking.EFFORTS:
+        rendered = (await with_argument("reasoning_effort", each)).lower()
+        # A template that treats any word alike says nothing about its model, which knows only the usual ones.
+        alike = rendered == other.replace(_word(8), each)
+        efforts += [each] if rendered and (each in TemplateTraits().efforts or not alike) else []
     return {
         "continues_text": prompt.endswith(text),
         "continues_reasoning": thinks,

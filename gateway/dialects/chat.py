@@ -7,7 +7,7 @@ from itertools import chain
 from gateway.core.edits import without
 from gateway.core.errors import invalid
 from gateway.core.types import Json
-from gateway.dialects import constraints, conversation, thinking
+from gateway.dialects import constraints, conversation, custom_tools, thinking
 from gateway.dialects.answer import Channel, Piece
 from gateway.dialects.base import AskBackend, Prompt, Reading
 from gateway.dialects.choices import ChoiceStream, count_choices
@@ -119,6 +119,9 @@ class _History:
         param = f"messages[{at}]"
         required(message, "role", str, f"{param}.role")
         message = _without_legacy_calls(message, at)
+        for theirs, ours in (("reasoning", "reasoning_content"), ("refusal", "content")):
+            if isinstance(message.get(theirs), str) and not message.get(ours):
+                message = without(message, theirs) | {ours: message[theirs]}
         if "tool_calls" in message:
             calls = [
                 self._call(each, param) for each in objects(message, "tool_calls", f"{param}.tool_calls")
@@ -140,6 +143,8 @@ class _History:
         return message | {"content": "\n".join(texts)} if len(texts) == len(parts) else message
 
     def _call(self, call: Json, param: str) -> Json:
+        if call.get("type") == "custom":
+            call = custom_tools.as_function_call(call, f"{param}.tool_calls[].custom")
         function = required(call, "function", dict, f"{param}.tool_calls[].function")
         arguments = conversation.whole_arguments(function.get("arguments") or "", self._limit)
         if type(call.get("id")) is int:
@@ -180,7 +185,7 @@ def _read_constraints(body: Json) -> tuple[Json, Constraints]:
 def _offer(given: list[Json], only: list[str] | None) -> tuple[list[Json], dict[str, SchemaSite]]:
     tools, sites, names = list[Json](), {}, set()
     for at, tool in enumerate(given):
-        param = f"tools[{at}].function"
+        tool, param = _function_tool(tool, f"tools[{at}]"), f"tools[{at}].function"
         function = constraints.completed(required(tool, "function", dict, param), "parameters")
         if (name := required(function, "name", str, f"{param}.name")) in names:
             raise invalid("two tools have the same name", "tools")
@@ -192,9 +197,14 @@ def _offer(given: list[Json], only: list[str] | None) -> tuple[list[Json], dict[
     return tools, sites
 
 
+def _function_tool(tool: Json, param: str) -> Json:
+    return custom_tools.as_function(tool, f"{param}.custom") if tool.get("type") == "custom" else tool
+
+
 def _chosen(choice: Json) -> tuple[str, list[str]]:
     allowed = optional(choice, "allowed_tools", dict, "tool_choice.allowed_tools")
     named = objects(allowed, "tools", "tool_choice.allowed_tools.tools") if allowed else [choice]
+    named = [_function_tool(each, "tool_choice") for each in named]
     functions = [required(each, "function", dict, "tool_choice.function") for each in named]
     names = [required(function, "name", str, "tool_choice.function.name") for function in functions]
     return required(allowed, "mode", str, "tool_choice.allowed_tools.mode") if allowed else "required", names

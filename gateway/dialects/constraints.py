@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import orjson
+
 from gateway.core.edits import JsonPath, without
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
@@ -108,7 +110,8 @@ def with_chat_schema(body: Json, found: tuple[Any, str] | None) -> tuple[Json, S
     if found is None:
         return _unspelt(body), None
     schema, param = found
-    spelling = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    about = _about((body.get("response_format") or {}).get("json_schema"))
+    spelling = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema} | about}
     site = SchemaSite(schema, ("response_format", "json_schema", "schema"), param)
     return _unspelt(body) | {"response_format": spelling}, site
 
@@ -126,9 +129,23 @@ def with_format(body: Json, spellings: dict[str, Any]) -> tuple[Json, dict[str, 
         if (schema := spelling.get("schema")) is None and kind == "json_schema":
             raise invalid(f"`{param}.schema` is required", f"{param}.schema")
         formatted = {"type": "json_object"} if schema is None else {"type": "json_object", "schema": schema}
+        formatted |= {"json_schema": about} if (about := _about(spelling)) else {}
         names = {"response_format": param, "response_format.schema": f"{param}.schema"}
         return body | {"response_format": formatted}, names
     return body, {}
+
+
+def _about(wrapper: Json | None) -> Json:
+    return {"description": wrapper["description"]} if wrapper and wrapper.get("description") else {}
+
+
+def schema_note(body: Json) -> str:
+    """A read chat's schema for the model, if it has descriptions. llama-server makes only its grammar."""
+    wrapper = body["response_format"]["json_schema"]
+    schema, about = orjson.dumps(wrapper["schema"]).decode(), wrapper.get("description", "")
+    if not about and '"description":"' not in schema:
+        return ""
+    return f"{about}\nGive your final answer as JSON that follows this schema:\n{schema}".lstrip()
 
 
 def _unspelt(body: Json) -> Json:

@@ -8,21 +8,12 @@ from gateway.core.types import Json
 OFF = "none"
 SWITCH = "enable_thinking"
 ARGUMENTS = (SWITCH, "thinking", "reasoning_effort")  # of a template, which an effort stands for
-# Each effort that an API knows, and the ones to give a template for it, the best first.
-_EFFORTS = {
-    OFF: ("low",),  # for a template that has no switch
-    "minimal": ("low", "medium"),
-    "low": ("low", "medium"),
-    "medium": ("medium", "high", "low"),
-    "high": ("high", "medium"),
-    "xhigh": ("high", "medium"),
-    "max": ("high", "medium"),
-}
+EFFORTS = (OFF, "minimal", "low", "medium", "high", "xhigh", "max")  # all that an API knows, in order
 
 
 def check_effort(body: Json) -> None:
-    if (effort := body.get("reasoning_effort")) is not None and effort not in list(_EFFORTS):
-        raise invalid(f"`reasoning_effort` must be one of {', '.join(_EFFORTS)}", "reasoning_effort")
+    if (effort := body.get("reasoning_effort")) is not None and effort not in EFFORTS:
+        raise invalid(f"`reasoning_effort` must be one of {', '.join(EFFORTS)}", "reasoning_effort")
 
 
 def with_arguments(body: Json, traits: TemplateTraits) -> Json:
@@ -32,10 +23,15 @@ def with_arguments(body: Json, traits: TemplateTraits) -> Json:
     if on is None:
         return body
     arguments: Json = {SWITCH: on, traits.switch or SWITCH: on}
-    nearest = [each for each in _EFFORTS.get(effort or "" if on else OFF, ()) if each in traits.efforts]
-    if nearest and (on or not traits.switch):
-        arguments["reasoning_effort"] = nearest[0]
+    known = [each for each in traits.efforts if each != OFF or not on]
+    if known and (effort not in (None, OFF) if on else not traits.switch):
+        arguments["reasoning_effort"] = _nearest(str(effort) if on else OFF, known)
     return without(body, "reasoning_effort") | {"chat_template_kwargs": arguments | given}
+
+
+def _nearest(effort: str, known: list[str]) -> str:
+    """Of two that are as near, the higher."""
+    return min(reversed(known), key=lambda each: abs(EFFORTS.index(each) - EFFORTS.index(effort)))
 
 
 def is_off(body: Json) -> bool:

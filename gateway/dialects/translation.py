@@ -5,17 +5,16 @@ llama-server does the same with them, but loses schemas, seeds, tools and images
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import orjson
 
-from gateway.core.errors import Code, GatewayError
+from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
 from gateway.core.usage import Usage
 from gateway.dialects.answer import Channel
-from gateway.dialects.chat import whole_calls
 from gateway.wire import sse
 
 _NOTHING: Json = {}
@@ -27,26 +26,63 @@ UNREAD_FILE = "[A file was returned here, but this model can read only its text.
 class ChatTools:
     """A request's tools as chat functions."""
 
-    functions: list[Json] = field(default_factory=list)
-    names: dict[str, str] = field(default_factory=dict)  # what the client calls each one's schema
+    declared: dict[str, tuple[Json, str]] = field(default_factory=dict)  # each function, and its `param`
+    withdrawn: set[str] = field(default_factory=set)  # by the history, which may offer them again
     dropped: list[str] = field(default_factory=list)  # tools that the API's vendor would run
 
-    def add(self, name: str, tool: Json, schema: object, param: str, strict: bool) -> None:
-        self.names[f"tools[{len(self.functions)}].function.parameters"] = param
-        function = {"name": name, "description": tool.get("description"), "parameters": schema}
-        self.functions.append({"type": "function", "function": function | {"strict": strict}})
+    @property
+    def functions(self) -> list[Json]:
+        return [{"type": "function", "function": function} for function, _ in self._offered()]
+
+    @property
+    def names(self) -> dict[str, str]:
+        """What the client calls each one's schema."""
+        return {f"tools[{at}].function.parameters": param for at, (_, param) in enumerate(self._offered())}
+
+    def _offered(self) -> Iterator[tuple[Json, str]]:
+        return (each for name, each in self.declared.items() if name not in self.withdrawn)
+
+    def add(self, name: str, description: object, schema: object, param: str, strict: bool) -> None:
+        """The history may define a tool anew."""
+        if name in self.declared and param.startswith("tools"):
+            raise invalid("two tools have the same name", "tools")
+        function = {"name": name, "description": description, "parameters": schema, "strict": strict}
+        self.declared[name] = function, param
+        self.withdrawn.discard(name)
 
     def drop(self, tool: Json) -> None:
         self.dropped.append(str(tool.get("name") or tool.get("type")))
 
 
+class Call(NamedTuple):
+    """A tool call in an answer, as far as it has come."""
+
+    id: str
+    name: str
+    pieces: list[str]
+
+    @property
+    def arguments(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def parsed(self) -> Json:
+        try:
+            return dict(orjson.loads(self.arguments))
+        except (ValueError, TypeError):
+            return {}  # it was cut, and the answer says so
+
+
 class ReplyTranslator(ABC):
-    """Translates a chat's answer for another API. Tool calls wait until the end has verified them."""
+    """Translates a chat's answer for another API, as it comes.
+
+    Agents run a call as soon as it is closed, so one that was cut or ended in an error never is.
+    """
 
     def __init__(self) -> None:
         self._head: Json = _NOTHING  # the first event
         self._texts: defaultdict[Channel, list[str]] = defaultdict(list)
-        self._call_deltas: list[Json] = []
+        self._calls: dict[int, Call] = {}  # by their index in the chat
         self._finish: Json = _NOTHING  # the choice that ended it
         self._usage = Usage()
 
@@ -59,28 +95,29 @@ class ReplyTranslator(ABC):
     def ending(self) -> bytes:
         return b"".join(sse.encode(each, each["type"]) for each in self._close())
 
-    def whole(self, response: bytes) -> Json:
+    def take_whole(self, response: bytes) -> None:
         for _ in self._take(orjson.loads(response)):
             pass
-        return self._whole()
 
     @abstractmethod
     def _add(self, channel: Channel, text: str) -> Iterator[Json]:
         """The events for more text or reasoning."""
 
     @abstractmethod
-    def _close(self) -> Iterator[Json]:
-        """The calls and the last events."""
+    def _add_arguments(self, index: int, text: str) -> Iterator[Json]:
+        """The events for a new call, or for more of one."""
 
     @abstractmethod
-    def _whole(self) -> Json: ...
+    def _close(self) -> Iterator[Json]:
+        """The last events."""
+
+    @abstractmethod
+    def whole(self) -> Json:
+        """The response, once all of the answer has been taken."""
 
     @property
-    def _cut(self) -> bool:
+    def cut(self) -> bool:
         return self._finish.get("finish_reason") == "length"
-
-    def _calls(self) -> list[Json]:
-        return whole_calls(self._call_deltas)
 
     def _take(self, event: Json) -> Iterator[Json]:
         self._head = self._head or event
@@ -94,8 +131,12 @@ class ReplyTranslator(ABC):
             if text := delta.get("content"):
                 self._texts[Channel.TEXT].append(text)
                 yield from self._add(Channel.TEXT, text)
-            if calls := delta.get("tool_calls"):
-                self._call_deltas += [{"index": at} | call for at, call in enumerate(calls)]
+            for at, call in enumerate(delta.get("tool_calls") or ()):
+                index, function = call.get("index", at), call.get("function") or _NOTHING
+                if index not in self._calls:
+                    self._calls[index] = Call(call.get("id") or "", function.get("name") or "", [])
+                self._calls[index].pieces.append(text := function.get("arguments") or "")
+                yield from self._add_arguments(index, text)
             if choice.get("finish_reason"):
                 self._finish = choice
 
@@ -103,7 +144,8 @@ class ReplyTranslator(ABC):
 class Translation(NamedTuple):
     body: Json  # a chat request
     names: Mapping[str, str]  # what the client calls its fields
-    dropped: list[str]
+    dropped: list[str]  # tools
+    left_out: Collection[str]  # the types of blocks and items, and the fields, that the model does not get
     reply: ReplyTranslator
 
 
@@ -131,11 +173,8 @@ def now_callable(name: str) -> str:
     return f"The tool {name} can now be called."
 
 
-def parsed_arguments(call: Json) -> object:
-    try:
-        return orjson.loads(call["function"]["arguments"])
-    except orjson.JSONDecodeError:
-        return {}  # it was cut, and the answer says so
+def summary_message(summary: str) -> Json:
+    return {"role": "user", "content": f"A summary of the conversation so far:\n\n{summary}"}
 
 
 def image_part(url: str) -> Json:

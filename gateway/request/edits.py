@@ -14,8 +14,9 @@ from gateway.core.capabilities import Capabilities
 from gateway.core.edits import replaced, without
 from gateway.core.sender import Sender
 from gateway.core.types import Json
-from gateway.dialects import history_edits, thinking, tool_schemas
+from gateway.dialects import constraints, history_edits, thinking, tool_schemas
 from gateway.dialects.base import Dialect, Generative, Reading, limit_left
+from gateway.dialects.history_edits.base import joined, leading_system
 from gateway.request.stages import Admitted
 from gateway.wire.headers import header_list
 
@@ -79,6 +80,25 @@ def history(body: Json, given: Given) -> Json:
     return body | {"messages": messages} if changes else body
 
 
+def descriptions(body: Json, given: Given) -> Json:
+    """Ends the system prompt with a schema that has descriptions."""
+    note, change = _schema_note(given)
+    if change != "schema-shown":
+        return body
+    messages, shown = body["messages"], {"role": "system", "content": note}
+    count = leading_system(messages)
+    at = max(count - 1, 0)
+    return body | {"messages": [*messages[:at], joined([*messages[at:count], shown]), *messages[count:]]}
+
+
+def _schema_note(given: Given) -> tuple[str, str]:
+    """The note, and its name in a header. One that could take over a quarter of the context is left out."""
+    if not (given.dialect.templated and given.reading.constraints.output):
+        return "", ""
+    note = constraints.schema_note(given.reading.body)
+    return note, note and ("schema-shown" if len(note) <= given.capabilities.n_ctx else "schema-not-shown")
+
+
 def reasoning(body: Json, given: Given) -> Json:
     """Under a grammar the model does not reason, or the grammar would hold for the thought instead."""
     if not given.dialect.templated:
@@ -123,6 +143,7 @@ EDITS: tuple[Callable[[Json, Given], Json], ...] = (
     limit,
     ranges,
     seed,
+    descriptions,
     history,
     reasoning,
     constraint,
@@ -138,9 +159,11 @@ def prepared_body(request: Admitted, reading: Reading, capabilities: Capabilitie
     edits = EDITS if capabilities.llama_cpp else (history, tools_first)  # the rest speak to llama-server
     body = reduce(lambda body, edit: edit(body, given), edits, reading.body)
     request.reply.headers.pop("X-Gateway-Adapted", None)
-    if body.get("messages") is not reading.body.get("messages") and (
-        changes := history_edits.edited(reading.body["messages"], _needed_edits(given))[1]
-    ):
+    changes = [change] if (change := _schema_note(given)[1]) else []
+    if body.get("messages") is not reading.body.get("messages"):
+        described = descriptions(reading.body, given)
+        changes += history_edits.edited(described["messages"], _needed_edits(given))[1]
+    if changes:
         request.reply.headers["X-Gateway-Adapted"] = header_list(changes)
     return body
 

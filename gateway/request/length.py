@@ -95,8 +95,9 @@ class Length:
             return request, [await self._size(request, measure, each) for each in request.reading.prompts]
         except GatewayError as error:
             too_long = error.code in (Code.CONTEXT_LENGTH_EXCEEDED, Code.REQUEST_TOO_LARGE)
-            truncates = too_long and request.model.settings.overflow == "truncate"
-            if not (truncates and (shorter := await _truncated(request, measure, most))):
+            if not (
+                too_long and _may_truncate(request) and (shorter := await _truncated(request, measure, most))
+            ):
                 raise
         return shorter, [await self._size(shorter, measure, shorter.reading.prompts[0])]
 
@@ -147,7 +148,11 @@ def _must_count_media(request: Prepared) -> bool:
     if not (request.dialect.templated and widest.vision):
         return False
     unequal = any(each.n_ctx < widest.n_ctx for each in request.replicas.values())
-    return unequal or widest.shared_kv or request.model.settings.overflow == "truncate"
+    return unequal or widest.shared_kv or _may_truncate(request)
+
+
+def _may_truncate(request: Prepared) -> bool:
+    return request.model.settings.overflow == "truncate" or request.asked.get("truncation") == "auto"
 
 
 async def _truncated(request: Prepared, measure: Measure, most: int) -> Prepared | None:

@@ -73,8 +73,7 @@ def test_what_cannot_be_honoured_is_refused(fields, param):
 
 
 def test_a_level_of_thinking_reaches_the_template():
-    body = requests.chat({"messages": HI, "think": "low"}).body
-    assert body["chat_template_kwargs"] == {"enable_thinking": True, "reasoning_effort": "low"}
+    assert requests.chat({"messages": HI, "think": "xhigh"}).body["reasoning_effort"] == "xhigh"
 
 
 def test_an_image_that_was_wrapped_into_lines_is_joined():

@@ -121,10 +121,10 @@ def test_a_file_that_a_tool_returned_becomes_a_note():
     ("body", "param"),
     [
         ({}, "input"),
-        (request(previous_response_id="resp_1"), "previous_response_id"),
+        (request(conversation="conv_1"), "conversation"),
         (request(background=True), "background"),
         (request(n=2), "n"),
-        (request({"type": "item_reference", "id": "1"}), "input[0].type"),
+        (request({"type": "mesage", "content": "x"}), "input[0].type"),
         (request({"role": "robot", "content": "x"}), "input[0].role"),
         (request({"role": "user", "content": [{"type": "input_file"}]}), "input[0].content"),
         (request(CALL | {"arguments": {"x": 1}}), "input[0].arguments"),

@@ -40,5 +40,5 @@ def play(translate, request, thoughts=(), words=(), calls=(), **finish):
     ]
     reply = translate(request).reply
     streamed = b"".join(reply.relay(sse.encode(each)) for each in events + closing) + reply.ending()
-    whole = translate(request).reply.whole(json.dumps(Chat().assemble(events, closing, {})).encode())
-    return sse.decode_all(streamed), whole
+    (plain := translate(request).reply).take_whole(json.dumps(Chat().assemble(events, closing, {})).encode())
+    return sse.decode_all(streamed), plain.whole()

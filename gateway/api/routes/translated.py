@@ -35,7 +35,8 @@ async def _answer(
     translation = translate(await call.read_json())
     reply = translation.reply
     if translation.body.get("stream") is not True:
-        return call.json(reply.whole(await _run(pipeline, call, Chat(), translation)))
+        reply.take_whole(await _run(pipeline, call, Chat(), translation))
+        return call.json(reply.whole())
     stream = call.open_stream()
 
     def send(events: bytes) -> None:
@@ -56,6 +57,8 @@ async def _run(
 ) -> bytes:
     if translation.dropped:
         call.headers["X-Gateway-Dropped-Tools"] = header_list(translation.dropped)
+    if translation.left_out:
+        call.headers["X-Gateway-Dropped-Input"] = header_list(sorted(translation.left_out))
     try:
         return await pipeline.run(call.request_for(dialect, translation.body, send))
     except GatewayError as error:

@@ -1,6 +1,7 @@
 """The system prompt and the messages of an Anthropic request, as chat messages."""
 
 import re
+from collections.abc import Iterator
 from itertools import dropwhile
 from typing import Any
 
@@ -9,21 +10,52 @@ import orjson
 from gateway.core.errors import invalid
 from gateway.core.types import Json
 from gateway.dialects.fields import objects, optional, required
-from gateway.dialects.translation import UNREAD_FILE, image_part, now_callable, text_part, tool_call
+from gateway.dialects.translation import (
+    UNREAD_FILE,
+    image_part,
+    now_callable,
+    summary_message,
+    text_part,
+    tool_call,
+)
 
 # Claude Code opens its system prompt with a line that is new in each conversation and means nothing to a
 # model. Left in, it would keep conversations from sharing a cached prompt.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: ?[\w-]+=[^;\s]*;?)*\s*")
+_TOOL_CHANGES = ("tool_addition", "tool_removal")
 
 
-def messages(request: Json) -> list[Json]:
+def messages(request: Json, left_out: set[str]) -> list[Json]:
+    """Adds to `left_out` the types of the blocks that the model does not get."""
     given = objects(request, "messages")
     if not given:
         raise invalid("`messages` must hold at least one message", "messages")
-    found = [{"role": "system", "content": system}] if (system := _system(request)) else []
+    last_user = max((at for at, each in enumerate(given) if each.get("role") == "user"), default=0)
+    found: list[Json] = []
     for at, message in enumerate(given):
-        found += _message(message, f"messages[{at}]")
-    return found
+        param = f"messages[{at}]"
+        for where, block in _blocks(message, param):
+            if block.get("type") == "compaction" and optional(block, "content", str, f"{where}.content"):
+                found = [summary_message(block["content"])]  # it stands for all that came before
+        if message.get("clear_at") != "next_user_message" or at > last_user:
+            found += _message(message, param, left_out)
+    return [{"role": "system", "content": system}, *found] if (system := _system(request)) else found
+
+
+def tool_changes(request: Json) -> Iterator[tuple[str, Json]]:
+    """The blocks that add and remove tools, in order, each with its `param`."""
+    for at, message in enumerate(objects(request, "messages")):
+        for where, block in _blocks(message, f"messages[{at}]"):
+            for each in (block, *objects(block, "tool_changes", f"{where}.tool_changes")):
+                if each.get("type") in _TOOL_CHANGES:
+                    yield where, each
+
+
+def _blocks(message: Json, param: str) -> list[tuple[str, Json]]:
+    blocks = (
+        [] if isinstance(message.get("content"), str) else objects(message, "content", f"{param}.content")
+    )
+    return [(f"{param}.content[{at}]", block) for at, block in enumerate(blocks)]
 
 
 def _system(request: Json) -> str:
@@ -35,34 +67,35 @@ def _system(request: Json) -> str:
     return "\n".join(filter(None, (_BILLING_LINE.sub("", text) for text in texts)))
 
 
-def _message(message: Json, param: str) -> list[Json]:
+def _message(message: Json, param: str, left_out: set[str]) -> list[Json]:
     """Results of tools come in a user's message. In a chat they are messages of their own, and come first."""
     role = required(message, "role", str, f"{param}.role")
     if isinstance(message.get("content"), str):
         return [{"role": role, "content": message["content"]}]
-    required(message, "content", list, f"{param}.content")
+    if role != "system":  # which may have only an `output_config`
+        required(message, "content", list, f"{param}.content")
     results, parts, calls, thoughts = [], [], [], []
-    for at, block in enumerate(objects(message, "content", f"{param}.content")):
-        where, kind = f"{param}.content[{at}]", block.get("type")
-        if kind == "tool_result":
-            results.append(_result(block, where))
+    for where, block in (blocks := _blocks(message, param)):
+        if (kind := block.get("type")) == "tool_result":
+            results.append(_result(block, where, left_out))
         elif kind == "tool_use":
             call_id, name = (optional(block, key, str, f"{where}.{key}") or "" for key in ("id", "name"))
             calls.append(tool_call(call_id, name, _arguments(block.get("input"))))
         elif kind == "thinking":
             thoughts.append(optional(block, "thinking", str, f"{where}.thinking") or "")
-        else:
-            parts += _parts(block, where, from_tool=bool(results))
+        elif kind != "compaction" and kind not in _TOOL_CHANGES:
+            parts += _parts(block, where, left_out, from_tool=bool(results))
     said: Json = {"role": role, "content": list(dropwhile(text_part("").__eq__, parts))}
     said |= {"tool_calls": calls} if calls else {}
     said |= {"reasoning_content": "".join(thoughts)} if any(thoughts) else {}
-    return [*results, said] if said["content"] or calls or any(thoughts) or not results else results
+    is_turn = not results and role != "system" and all(each.get("type") != "compaction" for _, each in blocks)
+    return [*results, said] if said["content"] or calls or any(thoughts) or is_turn else results
 
 
-def _result(block: Json, param: str) -> Json:
+def _result(block: Json, param: str, left_out: set[str]) -> Json:
     content = block.get("content")
     if not isinstance(content, str):
-        content = _inner_parts(block, param, from_tool=True)
+        content = _inner_parts(block, param, left_out, from_tool=True)
     if block.get("is_error") is True:  # for which a chat has no field
         parts = [text_part(content)] if isinstance(content, str) else content
         content = [text_part("[The tool failed.]"), *parts]
@@ -70,23 +103,24 @@ def _result(block: Json, param: str) -> Json:
     return {"role": "tool", "tool_call_id": call_id, "content": content}
 
 
-def _inner_parts(block: Json, param: str, from_tool: bool) -> list[Json]:
+def _inner_parts(block: Json, param: str, left_out: set[str], from_tool: bool) -> list[Json]:
     inner = objects(block, "content", f"{param}.content")
-    return [part for each in inner for part in _parts(each, f"{param}.content[]", from_tool)]
+    return [part for each in inner for part in _parts(each, f"{param}.content[]", left_out, from_tool)]
 
 
-def _parts(block: Json, param: str, from_tool: bool = False) -> list[Json]:
+def _parts(block: Json, param: str, left_out: set[str], from_tool: bool) -> list[Json]:
     """Nothing for a block that only Anthropic's own models can read, such as redacted thinking."""
-    kind = block.get("type")
+    kind = required(block, "type", str, f"{param}.type")
     if kind == "text":
         return [text_part(required(block, "text", str, f"{param}.text"))]
     if kind == "tool_reference":
         name = required(block, "tool_name", str, f"{param}.tool_name")
         return [text_part(now_callable(name))]
+    about = [text_part(block[key]) for key in ("title", "source", "context") if type(block.get(key)) is str]
     if kind == "search_result":
-        about = [str(block[key]) for key in ("title", "source") if block.get(key)]
-        return [*map(text_part, about), *_inner_parts(block, param, from_tool=False)]
+        return about + _inner_parts(block, param, left_out, from_tool=False)
     if kind not in ("image", "document"):
+        left_out.add(kind)
         return []
     source = optional(block, "source", dict, f"{param}.source") or {}
 
@@ -94,9 +128,12 @@ def _parts(block: Json, param: str, from_tool: bool = False) -> list[Json]:
         return required(source, key, str, f"{param}.source.{key}")
 
     if kind == "document":
-        if source.get("type") == "text":
-            return [text_part(field("data"))]
+        if source.get("type") == "text" or isinstance(source.get("content"), str):
+            return [*about, text_part(field("data" if source.get("type") == "text" else "content"))]
+        if source.get("type") == "content":
+            return about + _inner_parts(source, f"{param}.source", left_out, from_tool)
         if from_tool:
+            left_out.add(kind)
             return [text_part(UNREAD_FILE)]
         raise invalid("llama.cpp reads only documents of plain text; send this one's text", param)
     if source.get("type") == "url":

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gateway.core.types import Json
 from gateway.dialects.answer import Channel
-from gateway.dialects.translation import ReplyTranslator, parsed_arguments
+from gateway.dialects.translation import Call, ReplyTranslator
 
 _BLOCKS = {Channel.REASONING: "thinking", Channel.TEXT: "text"}
 
@@ -17,6 +17,7 @@ class MessageReply(ReplyTranslator):
         self._id = f"msg_{secrets.token_hex(16)}"
         self._index = -1  # of the latest block
         self._open: str | None = None  # its type, until it stops
+        self._blocks: dict[int, int] = {}  # the index of each call's block
 
     def _add(self, channel: Channel, text: str) -> Iterator[Json]:
         kind = _BLOCKS[channel]
@@ -24,21 +25,29 @@ class MessageReply(ReplyTranslator):
             yield from self._start({"type": kind, kind: ""})
         yield self._delta({"type": f"{kind}_delta", kind: text})
 
+    def _add_arguments(self, index: int, text: str) -> Iterator[Json]:
+        if index not in self._blocks:
+            if self._one_call and self._blocks:
+                return
+            yield from self._start(_tool_use(self._calls[index], {}))
+            self._blocks[index] = self._index
+        if text:
+            delta = {"type": "input_json_delta", "partial_json": text}
+            yield self._delta(delta) | {"index": self._blocks[index]}
+
     def _close(self) -> Iterator[Json]:
-        for call in self._offered_calls():
-            yield from self._start(_tool_use(call, {}))
-            yield self._delta({"type": "input_json_delta", "partial_json": call["function"]["arguments"]})
-        yield from self._stop()
+        if not (self.cut and self._open == "tool_use" and len(self._blocks) == len(self._calls)):
+            yield from self._stop()
         yield {"type": "message_delta", "delta": self._why(), "usage": self._counts()}
         yield {"type": "message_stop"}
 
-    def _whole(self) -> Json:
+    def whole(self) -> Json:
         blocks: list[Json] = []
         if thinking := "".join(self._texts[Channel.REASONING]):
             blocks.append({"type": "thinking", "thinking": thinking, "signature": ""})
         if text := "".join(self._texts[Channel.TEXT]):
             blocks.append({"type": "text", "text": text})
-        blocks += [_tool_use(call, parsed_arguments(call)) for call in self._offered_calls()]
+        blocks += [_tool_use(self._calls[index], self._calls[index].parsed) for index in self._blocks]
         return self._message() | {"content": blocks} | self._why()
 
     def _start(self, block: Json) -> Iterator[Json]:
@@ -60,9 +69,6 @@ class MessageReply(ReplyTranslator):
     def _delta(self, delta: Json) -> Json:
         return {"type": "content_block_delta", "index": self._index, "delta": delta}
 
-    def _offered_calls(self) -> list[Json]:
-        return self._calls()[: 1 if self._one_call else None]
-
     def _message(self) -> Json:
         return {
             "id": self._id,
@@ -76,14 +82,14 @@ class MessageReply(ReplyTranslator):
         }
 
     def _why(self) -> Json:
-        sequence = None if self._cut else self._finish.get("stop_sequence")
-        natural = "tool_use" if self._call_deltas else "stop_sequence" if sequence else "end_turn"
-        return {"stop_reason": "max_tokens" if self._cut else natural, "stop_sequence": sequence}
+        sequence = None if self.cut else self._finish.get("stop_sequence")
+        natural = "tool_use" if self._calls else "stop_sequence" if sequence else "end_turn"
+        return {"stop_reason": "max_tokens" if self.cut else natural, "stop_sequence": sequence}
 
     def _counts(self) -> Json:
         prompt, cached, made, *_ = self._usage
         return {"input_tokens": prompt - cached, "cache_read_input_tokens": cached, "output_tokens": made}
 
 
-def _tool_use(call: Json, arguments: object) -> Json:
-    return {"type": "tool_use", "id": call["id"], "name": call["function"]["name"], "input": arguments}
+def _tool_use(call: Call, arguments: object) -> Json:
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}

@@ -3,7 +3,7 @@
 from gateway.core.edits import without, without_nulls
 from gateway.core.errors import invalid
 from gateway.core.types import Json
-from gateway.dialects import constraints
+from gateway.dialects import built_in_tools, constraints
 from gateway.dialects.anthropic import history
 from gateway.dialects.anthropic.reply import MessageReply
 from gateway.dialects.fields import objects, optional, required
@@ -13,15 +13,20 @@ DEFAULT_LIMIT = 4096  # as llama-server has it; Anthropic demands one
 # Any other field is passed on, so llama-server's samplers and `grammar` work here too.
 _TRANSLATED = ("system", "tools", "tool_choice", "thinking", "output_config", "output_format")
 _NOT_IN_A_MESSAGE = ("n", "n_cmpl", "logprobs", "top_logprobs")
+# What Anthropic's own servers would do with the conversation.
+_NOT_DONE = frozenset({"context_management", "mcp_servers", "container"})
 # A template may know efforts and no budget. These are the least budgets that stand for each.
 _BUDGETS = ((16_384, "high"), (4096, "medium"), (0, "low"))
 
 
 def translate(request: Json) -> Translation:
     request = without_nulls(request)
-    config = optional(request, "output_config", dict) or {}
+    if "compaction" in request:
+        raise invalid("`compaction` is not offered; ask the model for a summary instead", "compaction")
+    config, left_out = _output_config(request), {key for key in _NOT_DONE if request.get(key)}
     offer, choice = _offer(request), _tool_choice(request)
-    body = without(request, *_TRANSLATED, *_NOT_IN_A_MESSAGE) | {"messages": history.messages(request)}
+    body = without(request, *_TRANSLATED, *_NOT_IN_A_MESSAGE, *_NOT_DONE)
+    body = body | {"messages": history.messages(request, left_out)}
     body = {"max_tokens": DEFAULT_LIMIT} | body
     body |= {"tools": offer.functions} if offer.functions else {}
     body |= choice | _reasoning(request, config)
@@ -31,21 +36,47 @@ def translate(request: Json) -> Translation:
     body, names = constraints.with_format(body, formats)
     reply = MessageReply(one_call=choice.get("parallel_tool_calls") is False)
     names = offer.names | names | {"reasoning_effort": "output_config.effort"}
-    return Translation(body, names, offer.dropped, reply)
+    return Translation(body, names, offer.dropped, left_out, reply)
+
+
+def _output_config(request: Json) -> Json:
+    """A system message may change the effort."""
+    config = optional(request, "output_config", dict) or {}
+    for at, message in enumerate(objects(request, "messages")):
+        config = config | without_nulls(
+            optional(message, "output_config", dict, f"messages[{at}].output_config") or {}
+        )
+    return config
 
 
 def _offer(request: Json) -> ChatTools:
     """A tool with `defer_loading` is offered at once, since adding it later would change the prefix."""
     offer = ChatTools()
     for at, tool in enumerate(objects(request, "tools")):
-        if tool.get("type") in (None, "custom"):
-            name = required(tool, "name", str, f"tools[{at}].name")
-            offer.add(
-                name, tool, tool.get("input_schema"), f"tools[{at}].input_schema", tool.get("strict") is True
-            )
-        else:
+        _add(offer, tool, f"tools[{at}]")
+    for param, block in history.tool_changes(request):
+        tool = required(block, "tool", dict, f"{param}.tool")
+        if tool.get("type") == "tool_definition":
+            param += ".tool.definition"
+            _add(offer, required(tool, "definition", dict, param), param)
+        elif tool.get("type") != "tool_reference":
             offer.drop(tool)
+        elif block["type"] == "tool_removal":
+            offer.withdrawn.add(str(tool.get("name")))
+        else:
+            offer.withdrawn.discard(str(tool.get("name")))
     return offer
+
+
+def _add(offer: ChatTools, tool: Json, param: str) -> None:
+    if tool.get("type") in (None, "custom"):
+        about, schema = tool.get("description"), tool.get("input_schema")
+    elif known := built_in_tools.ANTHROPIC.get(str(tool["type"]).rpartition("_")[0]):
+        about, schema = known["description"], known["parameters"]
+    else:
+        return offer.drop(tool)
+    name = required(tool, "name", str, f"{param}.name")
+    return offer.add(name, about, schema, f"{param}.input_schema", tool.get("strict") is True)
 
 
 def _tool_choice(request: Json) -> Json:

@@ -6,7 +6,7 @@ from typing import Any
 
 from gateway.core.errors import GatewayError, invalid
 from gateway.core.types import Json
-from gateway.dialects import translation
+from gateway.dialects import thinking, translation
 from gateway.dialects.base import Generative
 from gateway.dialects.chat import Chat
 from gateway.dialects.completions import Completions, Infill
@@ -25,7 +25,6 @@ OPTIONS = {
 _NAMES = dict.fromkeys(("json_schema", "response_format.json_schema.schema"), "format") | {
     ours: f"options.{theirs}" for ours, theirs in OPTIONS.items()
 }
-_EFFORTS = ("low", "medium", "high", "max")
 _NO_TEMPLATE = "{{.Prompt}}"  # how editors ask for raw mode
 
 
@@ -129,7 +128,6 @@ def _thinking(request: Json) -> Json:
         return {}
     if isinstance(think, bool):
         return {"chat_template_kwargs": {"enable_thinking": think}}
-    if think not in _EFFORTS:
-        raise invalid(f"`think` must be true, false or one of {', '.join(_EFFORTS)}", "think")
-    effort = "high" if think == "max" else think  # the highest that templates know
-    return {"chat_template_kwargs": {"enable_thinking": True, "reasoning_effort": effort}}
+    if think not in thinking.EFFORTS:
+        raise invalid(f"`think` must be true, false or one of {', '.join(thinking.EFFORTS)}", "think")
+    return {"reasoning_effort": think}

@@ -4,26 +4,41 @@ import orjson
 
 from gateway.core.errors import invalid
 from gateway.core.types import Json
+from gateway.dialects import custom_tools
 from gateway.dialects.fields import objects, optional, required
-from gateway.dialects.responses.tools import SEARCH, found_by_search, function_name
-from gateway.dialects.translation import UNREAD_FILE, image_part, now_callable, text_part, tool_call
+from gateway.dialects.responses.tools import BUILT_IN, SEARCH, found_by_search, function_name
+from gateway.dialects.translation import (
+    UNREAD_FILE,
+    image_part,
+    now_callable,
+    summary_message,
+    text_part,
+    tool_call,
+)
 
 _ROLES = ("user", "assistant", "system", "developer")
-_TEXTS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}  # the key, by a part's type
+# Where a part has its text. What a local model wrote for another agent is not in fact encrypted.
+_TEXTS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
+_TEXTS |= {"encrypted_content": "encrypted_content"}
 _CALLS = ("function_call", "custom_tool_call")
-_RESULTS = ("function_call_output", "custom_tool_call_output")
-_SEARCHES = ("tool_search_call", "tool_search_output")
+_BUILT_IN_CALLS = {f"{name}_call": name for name in BUILT_IN}
+_RESULTS = ("tool_search_output", *(f"{call}_output" for call in (*_CALLS, *_BUILT_IN_CALLS)))
+SUMMARY = "llama-gateway:v1:"  # opens a compaction's `encrypted_content`; the rest is plain text
 
 
-def messages(request: Json) -> list[Json]:
+def items(request: Json) -> list[Json]:
     text = request.get("input")
-    items = [{"role": "user", "content": text}] if isinstance(text, str) else objects(request, "input")
+    return [{"role": "user", "content": text}] if isinstance(text, str) else objects(request, "input")
+
+
+def messages(request: Json, left_out: set[str]) -> list[Json]:
+    """Adds to `left_out` the types of the items and parts that the model does not get."""
     found: list[Json] = []
-    for at, item in enumerate(items):
-        if message := _message(item, f"input[{at}]"):
+    for at, item in enumerate(items(request)):
+        if message := _message(item, f"input[{at}]", left_out):
             _append(found, message)
     if not found:
-        raise invalid("`input` must be a string, or a list with at least one item", "input")
+        raise invalid("`input` must be a string, or a list with at least one message", "input")
     instructions = optional(request, "instructions", str)
     return [{"role": "system", "content": instructions}, *found] if instructions else found
 
@@ -39,64 +54,84 @@ def _append(found: list[Json], message: Json) -> None:
         found.append(message)
 
 
-def _message(item: Json, param: str) -> Json | None:
-    kind = item.get("type") or "message"
+def _message(item: Json, param: str, left_out: set[str]) -> Json | None:
+    kind = optional(item, "type", str, f"{param}.type") or "message"
     if kind == "message":
         if item.get("role") not in _ROLES:
             raise invalid(f"`{param}.role` must be user, assistant, system or developer", f"{param}.role")
-        return {"role": item["role"], "content": _content(item, "content", param)}
-    if kind in _CALLS:
+        return {"role": item["role"], "content": _content(item, "content", param, left_out)}
+    if kind == "agent_message":
+        about, said = f"[From agent {item.get('author')}]", _content(item, "content", param, left_out)
+        return {
+            "role": "user",
+            "content": [text_part(about), *([text_part(said)] if isinstance(said, str) else said)],
+        }
+    if kind == "compaction":
+        if not (summary := required(item, "encrypted_content", str, param)).startswith(SUMMARY):
+            raise invalid(f"`{param}` was compacted by another server, and only that one can read it", param)
+        return summary_message(summary.removeprefix(SUMMARY))
+    if kind in ("additional_tools", "configuration_update"):
+        return None
+    # A search that the vendor ran has no id, and leaves only its tools.
+    hosted = kind.startswith(SEARCH) and not item.get("call_id")
+    if not hosted and (kind in _CALLS or kind in _BUILT_IN_CALLS):
         return {"role": "assistant", "content": "", "tool_calls": [_call(item, param)]}
-    if kind in _RESULTS:
-        call_id = required(item, "call_id", str, f"{param}.call_id")
-        return {"role": "tool", "tool_call_id": call_id, "content": _content(item, "output", param)}
-    if kind in _SEARCHES:
-        return _search(item, param)
+    if not hosted and kind in _RESULTS:
+        key = "id" if kind == "local_shell_call_output" and not item.get("call_id") else "call_id"
+        call_id = required(item, key, str, f"{param}.{key}")
+        return {"role": "tool", "tool_call_id": call_id, "content": _result(item, param, left_out)}
     if kind == "reasoning":
         # Reasoning that comes back encrypted or as a summary holds nothing that a local model wrote.
         parts = objects(item, "content", f"{param}.content")
-        thought = "".join(required(part, "text", str, f"{param}.content[].text") for part in parts)
-        return {"role": "assistant", "content": "", "reasoning_content": thought} if thought else None
-    if kind == "additional_tools":
-        return None
-    kinds = ", ".join(("message", *_CALLS, *_RESULTS, *_SEARCHES, "reasoning"))
-    raise invalid(f"`{param}.type` must be one of {kinds} and additional_tools", f"{param}.type")
+        if thought := "".join(required(part, "text", str, f"{param}.content[].text") for part in parts):
+            return {"role": "assistant", "content": "", "reasoning_content": thought}
+    elif kind == "compaction_trigger":
+        raise invalid("`compaction_trigger` is not offered; use /v1/responses/compact", f"{param}.type")
+    elif not (hosted or kind.endswith("_call") or item.get("id") or item.get("call_id")):
+        raise invalid(f"`{param}.type` is not the type of an input item", f"{param}.type")
+    left_out.add(kind)  # the record of something that the vendor did, such as a web search
+    return None
 
 
 def _call(item: Json, param: str) -> Json:
-    def field(key: str) -> str:
-        return optional(item, key, str, f"{param}.{key}") or ""
-
-    call_id, name = (required(item, key, str, f"{param}.{key}") for key in ("call_id", "name"))
-    custom = item["type"] == "custom_tool_call"
-    arguments = orjson.dumps({"input": field("input")}).decode() if custom else field("arguments")
-    return tool_call(call_id, function_name(name, field("namespace")), arguments)
-
-
-def _search(item: Json, param: str) -> Json | None:
-    """A search for tools, or what it found. One that the vendor ran has no id, and leaves only its tools."""
-    if not (call_id := optional(item, "call_id", str, f"{param}.call_id")):
-        return None
-    if item["type"] == "tool_search_call":
-        call = tool_call(call_id, SEARCH, orjson.dumps(item.get("arguments") or {}).decode())
-        return {"role": "assistant", "content": "", "tool_calls": [call]}
-    text = "\n".join(map(now_callable, found_by_search(item, param))) or "No tool was found."
-    return {"role": "tool", "tool_call_id": call_id, "content": text}
+    call_id = required(item, "call_id", str, f"{param}.call_id")
+    if name := _BUILT_IN_CALLS.get(item["type"]):
+        return tool_call(call_id, name, orjson.dumps(item.get(BUILT_IN[name]) or {}).decode())
+    name, namespace = (
+        required(item, "name", str, f"{param}.name"),
+        optional(item, "namespace", str, f"{param}.namespace"),
+    )
+    arguments = optional(item, "arguments", str, f"{param}.arguments") or ""
+    if item["type"] == "custom_tool_call":
+        arguments = custom_tools.arguments(item, param)
+    return tool_call(call_id, function_name(name, namespace), arguments)
 
 
-def _content(item: Json, key: str, param: str) -> str | list[Json]:
+def _result(item: Json, param: str, left_out: set[str]) -> str | list[Json]:
+    match item["type"]:
+        case "tool_search_output":
+            return "\n".join(map(now_callable, found_by_search(item, param))) or "No tool was found."
+        case "shell_call_output":
+            return orjson.dumps(objects(item, "output", f"{param}.output")).decode()
+        case "apply_patch_call_output":
+            return "\n".join(str(item[key]) for key in ("status", "output") if item.get(key))
+    return _content(item, "output", param, left_out)
+
+
+def _content(item: Json, key: str, param: str, left_out: set[str]) -> str | list[Json]:
     param = f"{param}.{key}"
     if isinstance(text := item.get(key), str):
         return text
     required(item, key, list, param)
-    return [_part(part, item.get("role"), param) for part in objects(item, key, param)]
+    return [_part(part, item.get("role"), param, left_out) for part in objects(item, key, param)]
 
 
-def _part(part: Json, role: str | None, param: str) -> Json:
+def _part(part: Json, role: str | None, param: str, left_out: set[str]) -> Json:
     kind = required(part, "type", str, f"{param}[].type")
     if kind in _TEXTS:
         return text_part(required(part, _TEXTS[kind], str, f"{param}[].text"))
-    if kind == "input_file" and role is None:  # in a tool's result
+    if kind in ("input_file", "input_audio") and role is None:  # in a tool's result
+        left_out.add(kind)
         return text_part(UNREAD_FILE)
     if kind != "input_image" or role == "assistant":
         raise invalid(f"`{param}` may hold only text and input images; send a file's text", param)

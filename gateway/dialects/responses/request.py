@@ -10,28 +10,30 @@ from gateway.dialects.responses.reply import ResponseReply
 from gateway.dialects.responses.tools import RequestTools
 from gateway.dialects.translation import Translation
 
-_STATELESS = "the gateway stores nothing; send the whole conversation in `input`"
 _REFUSED = {
-    "previous_response_id": _STATELESS,
-    "conversation": _STATELESS,
-    "prompt": _STATELESS,
-    "background": "the gateway stores nothing; wait for the response or stream it",
+    "conversation": "use `previous_response_id`, or send the whole conversation in `input`",
+    "prompt": "the gateway stores no prompts; send `instructions`",
+    "background": "wait for the response, or stream it",
 }
 # Any other field is passed on, so llama-server's samplers and `grammar` work here too.
 _TRANSLATED = ("input", "instructions", "tools", "tool_choice", "text", "reasoning", "max_output_tokens")
+_OF_THE_RESPONSE = ("store", "previous_response_id", "context_management")
 _NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "reasoning_effort": "reasoning.effort"}
 
 
 def translate(request: Json) -> Translation:
-    request = without_nulls(request)
+    request = _updated(without_nulls(request))
     for param, reason in _REFUSED.items():
         if request.get(param):
             raise invalid(f"`{param}` cannot be used: {reason}", param)
     if request.get("n", 1) != 1 or request.get("n_cmpl", 1) != 1:
         raise invalid("a response has one answer; for `n`, use /v1/chat/completions", "n")
-    toolbox = RequestTools(request)
-    body = without(request, *_TRANSLATED, "logprobs", "top_logprobs")
-    body |= {"messages": history.messages(request), "stream_options": {"include_usage": True}}
+    toolbox, left_out = (
+        RequestTools(request),
+        {"context_management"} if request.get("context_management") else set(),
+    )
+    body = without(request, *_TRANSLATED, "logprobs", "top_logprobs", *_OF_THE_RESPONSE)
+    body |= {"messages": history.messages(request, left_out), "stream_options": {"include_usage": True}}
     body |= {"tools": toolbox.offer.functions} if toolbox.offer.functions else {}
     body |= {"tool_choice": toolbox.choice(request["tool_choice"])} if request.get("tool_choice") else {}
     body |= {"max_tokens": request["max_output_tokens"]} if "max_output_tokens" in request else {}
@@ -40,12 +42,22 @@ def translate(request: Json) -> Translation:
     text = optional(request, "text", dict) or {}
     body, names = constraints.with_format(body, {"text.format": text.get("format")})
     reply = ResponseReply(toolbox.by_function, _echo(request, body, toolbox))
-    return Translation(body, _NAMES | toolbox.offer.names | names, toolbox.offer.dropped, reply)
+    return Translation(body, _NAMES | toolbox.offer.names | names, toolbox.offer.dropped, left_out, reply)
+
+
+def _updated(request: Json) -> Json:
+    """With the settings that its `configuration_update` items leave in force."""
+    for at, item in enumerate(history.items(request)):
+        for key in ("reasoning", "text") if item.get("type") == "configuration_update" else ():
+            update = without_nulls(optional(item, key, dict, f"input[{at}].{key}") or {})
+            request = request | {key: (optional(request, key, dict) or {}) | update}
+    return request
 
 
 def _echo(request: Json, body: Json, toolbox: RequestTools) -> Json:
     """What a response repeats of its request: the tools that the model may call, and how."""
     choice, tools = body.get("tool_choice", "auto"), toolbox.by_function
+    tools = {name: tool for name, tool in tools.items() if name not in toolbox.offer.withdrawn}
     if isinstance(choice, dict):
         allowed = choice.get("allowed_tools") or {"mode": "required", "tools": [choice]}
         names = {each["function"]["name"] for each in allowed["tools"]}

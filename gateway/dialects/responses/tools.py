@@ -4,13 +4,15 @@ from typing import Any, NamedTuple
 
 from gateway.core.errors import invalid
 from gateway.core.types import Json
+from gateway.dialects import built_in_tools, custom_tools
 from gateway.dialects.fields import objects, optional, required
 from gateway.dialects.translation import ChatTools
 
 SEARCH = "tool_search"  # a type of tool, and the function that stands for it
-_CALLABLE = ("function", "custom")
+# The built-in tools that a client runs, and where the item of a call to each has its arguments.
+BUILT_IN = {"shell": "action", "local_shell": "action", "apply_patch": "operation", SEARCH: "arguments"}
+_CALLABLE = ("function", "custom", *BUILT_IN)
 _DEFAULT_NAMESPACE = "functions"
-_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 class Tool(NamedTuple):
@@ -21,12 +23,8 @@ class Tool(NamedTuple):
     given: Json
 
     @property
-    def is_custom(self) -> bool:
-        return self.given.get("type") == "custom"
-
-    @property
-    def is_search(self) -> bool:
-        return self.given.get("type") == SEARCH
+    def kind(self) -> str:
+        return str(self.given.get("type", "function"))
 
 
 class RequestTools:
@@ -35,8 +33,11 @@ class RequestTools:
         self.by_function: dict[str, Tool] = {}
         self.add_all(request, "tools")
         for at, item in enumerate(request["input"] if isinstance(request.get("input"), list) else ()):
-            if isinstance(item, dict) and item.get("type") in ("additional_tools", "tool_search_output"):
-                self.add_all(item, f"input[{at}].tools")
+            kind, param = isinstance(item, dict) and item.get("type"), f"input[{at}].tools"
+            if kind in ("additional_tools", "tool_search_output"):
+                self.add_all(item, param)
+            elif kind == "configuration_update":
+                self._update(optional(item, "tools", dict, param) or {}, param)
 
     def choice(self, given: Any) -> Any:
         """`tool_choice`, for the chat."""
@@ -53,37 +54,58 @@ class RequestTools:
         allowed = [_chosen(each, "tool_choice.tools[]") for each in tools if each.get("type") in _CALLABLE]
         return {"type": kind, kind: {"mode": given.get("mode") or "auto", "tools": allowed}}
 
-    def add_all(self, holder: Json, param: str, namespace: str | None = None) -> None:
-        for at, tool in enumerate(objects(holder, "tools", param)):
-            where, kind = f"{param}[{at}]", tool.get("type")
-            searches = kind == SEARCH and tool.get("execution") == "client"
-            if not searches and kind not in ("function", "custom", "namespace"):
-                self.offer.drop(tool)
-                continue
-            name = SEARCH if searches else required(tool, "name", str, f"{where}.name")
-            if kind == "namespace":
-                first = len(self.offer.functions)
-                self.add_all(tool, f"{where}.tools", name)
-                self._introduce(first, optional(tool, "description", str, f"{where}.description"))
-                continue
-            function = function_name(name, namespace)
-            known = self.by_function.get(function)
-            if known and known.given == tool and not param.startswith("tools"):
-                continue  # a later turn may bring a tool again
-            self.by_function[function] = Tool(name, namespace, tool)
-            if kind == "custom":
-                self.offer.add(
-                    function, {"description": _described(tool, where)}, _FREE_TEXT, where, strict=True
-                )
-            else:
-                strict = tool.get("strict") in (None, True)
-                self.offer.add(function, tool, tool.get("parameters"), f"{where}.parameters", strict)
-
-    def _introduce(self, first: int, about: str | None) -> None:
+    def add_all(self, holder: Json, param: str, namespace: str | None = None, about: str = "") -> None:
         """A namespace's description, such as an MCP server's instructions, opens its first tool's."""
-        if about and first < len(self.offer.functions):
-            function = self.offer.functions[first]["function"]
-            function["description"] = f"{about}\n\n{function['description'] or ''}".rstrip()
+        for at, tool in enumerate(objects(holder, "tools", param)):
+            self._add(tool, f"{param}[{at}]", namespace, "" if at else about)
+
+    def _add(self, tool: Json, param: str, namespace: str | None = None, about: str = "") -> None:
+        kind, description = tool.get("type"), optional(tool, "description", str, f"{param}.description") or ""
+        if kind == "namespace":
+            name = required(tool, "name", str, f"{param}.name")
+            return self.add_all(tool, f"{param}.tools", name, description)
+        place = optional(tool, "environment", dict, f"{param}.environment") if kind == "shell" else None
+        hosted = (
+            tool.get("execution") != "client" if kind == SEARCH else place and place.get("type") != "local"
+        )
+        if hosted or kind not in _CALLABLE:
+            return self.offer.drop(tool)
+        name, schema = _name(tool, param), tool.get("parameters")
+        function = function_name(name, namespace)
+        if (known := self.by_function.get(function)) and known.given == tool and param.startswith("input"):
+            return self.offer.withdrawn.discard(function)  # a later turn may bring a tool again
+        self.by_function[function] = Tool(name, namespace, tool)
+        if kind == "custom":
+            description, schema = custom_tools.description(tool, param), custom_tools.PARAMETERS
+        elif built_in := built_in_tools.OPENAI.get(str(kind)):
+            description, schema = built_in["description"], built_in["parameters"]
+            for skill in objects(place or {}, "skills", f"{param}.environment.skills"):
+                description += (
+                    f"\nSkill {skill.get('name')}, in {skill.get('path')}: {skill.get('description')}"
+                )
+        description = f"{about}\n\n{description}".rstrip() if about else description
+        strict = tool.get("strict") in (None, True)
+        return self.offer.add(function, description, schema, f"{param}.parameters", strict)
+
+    def _update(self, update: Json, param: str) -> None:
+        """Applies the `tools` of a `configuration_update`."""
+        if update.get("replace") is not None:
+            self.offer.withdrawn.update(self.by_function)
+        for reference in objects(update, "remove", f"{param}.remove"):
+            self.offer.withdrawn.update(self._referred_to(reference))
+        for key in ("replace", "add"):
+            for entry in objects(update, key, where := f"{param}.{key}"):
+                if definition := optional(entry, "definition", dict, f"{where}[].definition"):
+                    self._add(definition, f"{where}[].definition")
+                else:
+                    reference = required(entry, "reference", dict, f"{where}[].reference")
+                    self.offer.withdrawn.difference_update(self._referred_to(reference))
+
+    def _referred_to(self, reference: Json) -> list[str]:
+        name = str(reference.get("name") or reference.get("type"))
+        if reference.get("type") == "namespace":
+            return [function for function, tool in self.by_function.items() if tool.namespace == name]
+        return [function_name(name, str(reference.get("namespace") or ""))]
 
 
 def found_by_search(output: Json, param: str) -> list[str]:
@@ -99,18 +121,11 @@ def function_name(name: str, namespace: str | None) -> str:
     return f"{namespace.rstrip('_')}__{name}"
 
 
+def _name(tool: Json, param: str) -> str:
+    return str(tool["type"]) if tool["type"] in BUILT_IN else required(tool, "name", str, f"{param}.name")
+
+
 def _chosen(tool: Json, param: str) -> Json:
-    name = required(tool, "name", str, f"{param}.name")
+    name = _name(tool, param)
     namespace = optional(tool, "namespace", str, f"{param}.namespace")
     return {"type": "function", "function": {"name": function_name(name, namespace)}}
-
-
-def _described(tool: Json, param: str) -> str:
-    """The model is told the format of a custom tool's text. Nothing enforces it."""
-    description = optional(tool, "description", str, f"{param}.description") or ""
-    form = optional(tool, "format", dict, f"{param}.format") or {}
-    if not form.get("definition"):
-        return description
-    return (
-        f"{description}\n\n`input` must follow this {form.get('syntax', '')} grammar:\n{form['definition']}"
-    )
