@@ -119,9 +119,12 @@ class _History:
         param = f"messages[{at}]"
         required(message, "role", str, f"{param}.role")
         message = _without_legacy_calls(message, at)
-        for theirs, ours in (("reasoning", "reasoning_content"), ("refusal", "content")):
-            if isinstance(message.get(theirs), str) and not message.get(ours):
-                message = without(message, theirs) | {ours: message[theirs]}
+        if isinstance(message.get("reasoning"), str) and not message.get("reasoning_content"):
+            message = without(message, "reasoning") | {"reasoning_content": message["reasoning"]}
+        if isinstance(refusal := message.get("refusal"), str) and isinstance(
+            message.get("content"), str | None
+        ):
+            message = without(message, "refusal") | {"content": (message.get("content") or "") + refusal}
         if "tool_calls" in message:
             calls = [
                 self._call(each, param) for each in objects(message, "tool_calls", f"{param}.tool_calls")

@@ -85,6 +85,7 @@ class ReplyTranslator(ABC):
         self._calls: dict[int, Call] = {}  # by their index in the chat
         self._finish: Json = _NOTHING  # the choice that ended it
         self._usage = Usage()
+        self.stored = True  # unless that was asked for and failed
 
     def relay(self, events: bytes) -> bytes:
         """Takes whole events and gives whole events."""

@@ -93,7 +93,7 @@ def descriptions(body: Json, given: Given) -> Json:
 
 def _schema_note(given: Given) -> tuple[str, str]:
     """The note, and its name in a header. One that could take over a quarter of the context is left out."""
-    if not (given.dialect.templated and given.reading.constraints.output):
+    if not (given.dialect.templated and given.reading.constraints.output and given.capabilities.llama_cpp):
         return "", ""
     note = constraints.schema_note(given.reading.body)
     return note, note and ("schema-shown" if len(note) <= given.capabilities.n_ctx else "schema-not-shown")

@@ -184,3 +184,41 @@ def test_any_answer_becomes_its_blocks(thoughts, words, calls):
     whole = answer(thoughts=thoughts, words=words, calls=[("a", '{"x":', "1}")] * calls)
     assert whole["content"] == expected
     assert whole["usage"] == {"input_tokens": 7, "cache_read_input_tokens": 3, "output_tokens": 4}
+
+
+def test_a_compaction_stands_for_what_came_before_it():
+    summary, failed = ({"type": "compaction", "content": each} for each in ("We chose oak.", None))
+    history = [HELLO, {"role": "assistant", "content": [summary]}, {"role": "assistant", "content": [failed]}]
+    system, said, hello = read(translate, {"system": "Be brief.", "messages": [*history, HELLO]}).body[
+        "messages"
+    ]
+    assert (system["content"], said["content"].endswith("We chose oak."), hello) == ("Be brief.", True, HELLO)
+
+
+def test_system_messages_change_the_tools_and_the_effort():
+    def change(kind, **tool):
+        return {"role": "system", "content": [{"type": f"tool_{kind}", "tool": tool}]}
+
+    gone = [change("removal", type="tool_reference", name=name) for name in "ab"]
+    back = change("addition", type="tool_reference", name="b")
+    new = change("addition", type="tool_definition", definition={"name": "c"})
+    effort = {"role": "system", "output_config": {"effort": "max"}}
+    once = {"role": "system", "content": "Only for that turn.", "clear_at": "next_user_message"}
+    asked = {"tools": TOOLS, "output_config": {"effort": "low"}}
+    body, found, *_ = read(
+        translate, asked | {"messages": [HELLO, once, *gone, back, new, effort, HELLO, once]}
+    )
+    assert (list(found.tools), body["reasoning_effort"]) == (["b", "c"], "max")
+    assert [each["role"] for each in body["messages"]] == ["user", "user", "system"]
+
+
+@pytest.mark.parametrize(("finish", "stopped"), [("tool_calls", [0, 1]), ("length", [0])])
+def test_arguments_flow_and_a_cut_call_is_not_closed(finish, stopped):
+    calls = [("a", "{}"), ("b", '{"x":', "1}")]
+    events, _ = play(translate, request(tools=TOOLS), calls=calls, finish_reason=finish)
+    assert [each["delta"]["partial_json"] for each in events if "partial_json" in str(each)] == [
+        "{}",
+        '{"x":',
+        "1}",
+    ]
+    assert [each["index"] for each in events if each["type"] == "content_block_stop"] == stopped

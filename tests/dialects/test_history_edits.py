@@ -41,3 +41,13 @@ async def test_a_new_edit_is_probed_for_once_it_is_listed():
         assert (await probe_template(render, "")).edits == {"turn-between"}
     finally:
         HISTORY_EDITS.pop()
+
+
+def test_a_system_message_after_a_result_opens_no_users_turn():
+    loop = [{"role": "assistant", "tool_calls": [{"id": "1"}]}, {"role": "tool", "content": "ok"}]
+    count = {"role": "system", "content": "9 tokens left"}
+    history, _ = edited(
+        [{"role": "user", "content": "Go"}, *loop, count, *loop, count], {"late-system-as-user"}
+    )
+    assert [each["role"] for each in history] == ["user", "assistant", "tool", "assistant", "tool"]
+    assert history[2]["content"] == history[4]["content"] == "ok\n\n<system>\n9 tokens left\n</system>"

@@ -1,5 +1,7 @@
 """OpenAI's Responses: the chat that a request becomes, and the response that its answer becomes."""
 
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,6 +12,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from gateway.core.errors import Code
 from gateway.dialects.chat import Chat
+from gateway.dialects.custom_tools import FreeText
 from gateway.dialects.responses.request import translate
 from gateway.dialects.translation import UNREAD_FILE
 from tests.support.translated import play, read, refusal
@@ -191,3 +194,58 @@ def test_the_sdk_follows_any_answer(thoughts, words, calls):
     assert texts(whole) == ["".join(each) for each in (thoughts, words) if each] + [
         f"[{at}]" for at in range(calls)
     ]
+
+
+def test_arguments_flow_and_a_cut_call_is_not_closed():
+    calls = [("a", "{", "}"), ("patch", '{"in', 'put": "one\\', "ntw")]
+    events, whole = play(translate, request(tools=[*TOOLS, PATCH]), calls=calls, finish_reason="length")
+    assert [each["delta"] for each in events if "delta" in each] == ["{", "}", "one", "\ntw"]
+    assert {each["output_index"] for each in events if each["type"].endswith(".done")} == {0}
+    assert [each["status"] for each in whole["output"]] == ["completed", "incomplete"]
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.text('a"\\u\n\té😀/'), st.booleans(), st.integers(1, 9))
+def test_free_text_is_the_same_however_its_arguments_are_divided(text, escaped, size):
+    arguments, decoder = json.dumps({"input": text, "other": "x"}, ensure_ascii=escaped), FreeText()
+    assert "".join(decoder.feed(arguments[at : at + size]) for at in range(0, len(arguments), size)) == text
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments"),
+    [
+        ("shell", {"commands": ["ls"]}),
+        ("local_shell", {"type": "exec", "env": {}, "command": ["ls"]}),
+        ("apply_patch", {"type": "create_file", "path": "a", "diff": "+b"}),
+    ],
+)
+def test_a_built_in_tools_call_goes_out_as_its_own_item_and_comes_back(tool, arguments):
+    tools = [{"type": tool}, TOOLS[0]]
+    events, whole = play(translate, request(tools=tools), calls=[(tool, *json.dumps(arguments)), ("a", "{}")])
+    added = [each["item"] for each in events if each["type"] == "response.output_item.added"]
+    assert [each.type for each in Response.model_validate(whole).output] == [f"{tool}_call", "function_call"]
+    assert arguments in added[0].values()
+    body = read(translate, request(HELLO, *whole["output"], tools=tools, tool_choice={"type": tool})).body
+    function = body["messages"][-1]["tool_calls"][0]["function"]
+    assert (function["name"], json.loads(function["arguments"]), len(body["tools"])) == (tool, arguments, 1)
+
+
+def test_a_shell_in_the_vendors_container_is_left_out():
+    hosted = {"type": "shell", "environment": {"type": "container_auto"}}
+    assert translate(request(tools=[hosted])).dropped == ["shell"]
+
+
+@pytest.mark.parametrize(
+    ("change", "offered"),
+    [
+        ({"remove": [TOOLS[0], {"type": "namespace", "name": MAIL["name"]}]}, ["b"]),
+        ({"add": [{"definition": PATCH}]}, ["a", "b", "mcp__mail__count", "patch"]),
+        ({"replace": [{"reference": TOOLS[1]}, {"definition": PATCH}]}, ["b", "patch"]),
+    ],
+)
+def test_an_update_changes_the_tools_and_the_effort(change, offered):
+    update = {"type": "configuration_update", "tools": change, "reasoning": {"effort": "high"}}
+    body, found, *_ = read(
+        translate, request(HELLO, update, tools=[*TOOLS, MAIL], reasoning={"effort": "low"})
+    )
+    assert (list(found.tools), body["reasoning_effort"]) == (offered, "high")

@@ -1,5 +1,6 @@
 """History edits for system and developer messages."""
 
+from gateway.core.types import Json
 from gateway.dialects.conversation import SYSTEM_ROLES
 from gateway.dialects.history_edits.base import History, Probe, history_edit, joined, leading_system, wrapped
 
@@ -17,18 +18,25 @@ def system_merged(history: History) -> History:
 
 @history_edit(Probe(7, "SUSASUAUS", in_place=True))
 def late_system_as_user(history: History) -> History:
-    """One that stands between a call and its results waits until after them."""
+    """One that follows a call joins its last result: at a user's turn, templates drop earlier thoughts."""
     start = leading_system(history)
-    edited, waiting = history[:start], []
+    edited, waiting = history[:start], list[Json]()
+
+    def flush() -> None:
+        edited.extend(
+            [joined([edited.pop(), *waiting])] if edited[-1:] and edited[-1]["role"] == "tool" else waiting
+        )
+        waiting.clear()
+
     for message in history[start:]:
         if message["role"] in SYSTEM_ROLES:
             waiting.append(wrapped(message, "<system>\n", "\n</system>"))
-        elif message["role"] == "tool":
-            edited.append(message)
-        else:
-            edited += [*waiting, message]
-            waiting = []
-    return edited + waiting
+            continue
+        if message["role"] != "tool":
+            flush()
+        edited.append(message)
+    flush()
+    return edited
 
 
 @history_edit(Probe(3, "SU"), Probe(9, "SUCT"))

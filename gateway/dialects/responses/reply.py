@@ -123,8 +123,12 @@ class ResponseReply(ReplyTranslator):
         return {"type": name, **fields, "sequence_number": self._sequence}
 
     def _response(self) -> Json:
-        about = {"created_at": self._created, "model": self._head.get("model")}
-        return {"id": f"resp_{self._id}", "object": "response"} | about | self._echo
+        about = {"created_at": self._created, "model": self._head.get("model")} | self._echo
+        return (
+            {"id": f"resp_{self._id}", "object": "response"}
+            | about
+            | ({} if self.stored else {"store": False})
+        )
 
     def _prose(self, channel: Channel, text: str) -> Json:
         own = self._places[channel]["item_id"]

@@ -55,7 +55,7 @@ def _updated(request: Json) -> Json:
 
 
 def _echo(request: Json, body: Json, toolbox: RequestTools) -> Json:
-    """What a response repeats of its request: the tools that the model may call, and how."""
+    """What a response repeats of its request. Its tools are those that the model may call."""
     choice, tools = body.get("tool_choice", "auto"), toolbox.by_function
     tools = {name: tool for name, tool in tools.items() if name not in toolbox.offer.withdrawn}
     if isinstance(choice, dict):
@@ -64,6 +64,9 @@ def _echo(request: Json, body: Json, toolbox: RequestTools) -> Json:
         choice, tools = allowed["mode"], {name: tool for name, tool in tools.items() if name in names}
     return {
         "parallel_tool_calls": request.get("parallel_tool_calls") is not False,
+        "previous_response_id": request.get("previous_response_id"),
+        "store": request.get("store") is not False,
+        "metadata": request.get("metadata"),
         "tool_choice": choice,
         "tools": [tool.given for tool in tools.values()],
     }

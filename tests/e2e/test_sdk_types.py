@@ -1,0 +1,186 @@
+"""Each block, item and tool of the installed SDKs reaches the prompt, is named as left out or is refused."""
+
+import collections.abc
+import itertools
+import re
+import typing
+
+import ollama
+import pytest
+from anthropic import types as claude
+from anthropic.types import beta as claude_beta
+from openai.types import beta as openai_beta
+from openai.types import chat, responses
+from typing_extensions import is_typeddict
+
+from tests.support.served import Served
+from tests.support.templates import OWN, SHOW_PROMPTS, last_prompt, model_with
+
+# The fields that are written for the model to read. Any other is an id, a setting or a signature.
+WORDS = {"text", "content", "data", "thinking", "refusal", "output", "input", "title", "context", "name"}
+WORDS |= {"description", "command", "commands", "diff", "path", "stdout", "stderr", "tool_name", "author"}
+HELLO, MORE = {"role": "user", "content": "Hello"}, {"role": "user", "content": "Go on."}
+USED = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "a", "input": {}}]}
+CALLED = {"type": "function_call", "call_id": "1", "name": "a", "arguments": "{}"}
+PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
+_numbers = itertools.count()
+
+
+def members(hint):
+    """The typed dictionaries in a union or a list, in order."""
+    if is_typeddict(hint):
+        return [hint]
+    return [each for inner in typing.get_args(hint) for each in members(inner)]
+
+
+def field(kind, name):
+    return typing.get_type_hints(kind)[name]
+
+
+def sample(hint, key=""):
+    """A value with all that is required, and a word of its own in each field that the model should read."""
+    origin, inner = typing.get_origin(hint), typing.get_args(hint)
+    if is_typeddict(hint):
+        hints = typing.get_type_hints(hint, include_extras=True)
+        wanted = WORDS - {"name"} | {"type", "image_url"}
+        return {
+            name: sample(each, name)
+            for name, each in hints.items()
+            if typing.get_origin(each) is typing.Required or name in wanted
+        }
+    if origin is typing.Literal:
+        return inner[0]
+    if origin is dict or hint is object:
+        return {}
+    if origin in (list, collections.abc.Iterable, collections.abc.Sequence) or "Sequence" in str(origin):
+        return [sample(inner[0], key)]
+    if inner:
+        return sample(inner[0], key)
+    if hint is str:
+        return "{}" if key == "arguments" else f"word{next(_numbers)}x" if key in WORDS else "1"
+    return {bool: True, int: 1, float: 1.0}.get(hint, "1")
+
+
+def turn(role, *blocks):
+    return {"messages": [HELLO, {"role": role, "content": list(blocks)}, MORE]}
+
+
+def block(each):
+    if each["type"] in ("tool_addition", "tool_removal"):
+        return turn("system", each) | {"tools": [{"name": each["tool"]["name"]}]}
+    mine = each["type"] in ("text", "image", "document", "search_result", "tool_result")
+    return turn("user", each) if mine else {"messages": [HELLO, {"role": "assistant", "content": [each]}]}
+
+
+def result(each):
+    results = [{"type": "tool_result", "tool_use_id": "1", "content": [each]}]
+    return {"messages": [HELLO, USED, {"role": "user", "content": results}]}
+
+
+def item(each):
+    return {"input": [HELLO, each, CALLED, {"type": "function_call_output", "call_id": "1", "output": ""}]}
+
+
+# Where the types of each union can stand in a request.
+SITES = {
+    "chat": [
+        (chat.ChatCompletionMessageParam, lambda each: {"messages": [HELLO, each, MORE]}),
+        (chat.ChatCompletionContentPartParam, lambda each: turn("user", each)),
+        (field(chat.ChatCompletionAssistantMessageParam, "content"), lambda each: turn("assistant", each)),
+        (chat.ChatCompletionToolUnionParam, lambda each: {"messages": [HELLO], "tools": [each]}),
+        (
+            chat.ChatCompletionMessageToolCallUnionParam,
+            lambda each: {"messages": [HELLO, {"role": "assistant", "tool_calls": [each]}, MORE]},
+        ),
+    ],
+    "responses": [
+        (responses.ResponseInputItemParam | openai_beta.BetaResponseInputItemParam, item),
+        (responses.ResponseInputContentParam, lambda each: item({"role": "user", "content": [each]})),
+        (
+            responses.ResponseFunctionCallOutputItemParam,
+            lambda each: item({"type": "function_call_output", "call_id": "1", "output": [each]}),
+        ),
+        (responses.ToolParam, lambda each: {"input": "Hello", "tools": [each]}),
+    ],
+    "messages": [
+        (claude.ContentBlockParam | claude_beta.BetaContentBlockParam, block),
+        (field(claude_beta.BetaToolResultBlockParam, "content"), result),
+        (
+            field(claude_beta.BetaRequestDocumentBlockParam, "source"),
+            lambda each: turn("user", {"type": "document", "source": each}),
+        ),
+        (
+            field(claude_beta.BetaRequestToolAdditionBlockParam, "tool"),
+            lambda each: (
+                turn("system", {"type": "tool_addition", "tool": each})
+                | {"tools": [{"name": each["name"]}] if each["type"] == "tool_reference" else []}
+            ),
+        ),
+        (
+            claude.ToolUnionParam | claude_beta.BetaToolUnionParam,
+            lambda each: {"messages": [HELLO], "tools": [each]},
+        ),
+    ],
+}
+# So that refusing or leaving out everything does not pass.
+MUST_REACH = {
+    "chat": "text refusal function custom",
+    "responses": "message input_text function custom namespace local_shell apply_patch shell reasoning "
+    "additional_tools agent_message function_call custom_tool_call custom_tool_call_output shell_call "
+    "shell_call_output local_shell_call local_shell_call_output apply_patch_call apply_patch_call_output",
+    "messages": "text content search_result thinking tool_use tool_result tool_reference compaction custom "
+    "tool_addition tool_definition bash_20250124 text_editor_20250728 memory_20250818",
+}
+
+
+@pytest.fixture(scope="module")
+def served(fetched):
+    model = model_with(OWN / "xml-thinking.jinja")
+    with Served({"models": {"chat": model}, "open": ["slots"]}, env=SHOW_PROMPTS) as served:
+        yield served
+
+
+def fate(served, api, value, request):
+    response = served.post(PATHS[api], request | {"model": "chat", "max_tokens": 1})
+    if response.status_code != 200:
+        error = response.json()["error"]
+        is_clear = response.status_code in (400, 404) and (error["param"] or "support" in error["message"])
+        return "refused" if is_clear else f"failed: {response.text}"
+    if {"x-gateway-dropped-tools", "x-gateway-dropped-input"} & response.headers.keys():
+        return "left out"
+    prompt, kind = last_prompt(served, "chat"), value.get("type", "")
+    if kind in ("tool_removal", "configuration_update"):  # settings, which tests/dialects follows
+        return "applied"
+    if "cannot see images" in prompt:
+        return "left out" if "tool-images-as-notes" in response.headers["X-Gateway-Adapted"] else "lost"
+    words = re.findall(r"word\d+x", str(value)) or [value.get("name") or kind.removesuffix("_call")]
+    return "reached" if all(word in prompt for word in words) else f"lost: {value}"
+
+
+@pytest.mark.parametrize("api", SITES)
+def test_nothing_is_lost_in_silence(served, api):
+    fates, seen = collections.defaultdict(set), set()
+    for at, (union, place) in enumerate(SITES[api]):
+        assert members(union)
+        for value in map(sample, members(union)):
+            if value.get("type") == "reasoning":
+                value["summary"] = []  # it only repeats the content
+            if value.get("role") == "function":
+                value["name"] = "a"  # which pairs it with its call
+            if (shape := (at, re.sub(r"word\d+x", "", str(value)))) not in seen:
+                seen.add(shape)
+                fates[fate(served, api, value, place(value))].add(value.get("type") or value["role"])
+    assert {key: kinds for key, kinds in fates.items() if key.startswith(("lost", "failed"))} == {}
+    assert set(MUST_REACH[api].split()) - fates["reached"] == set()
+
+
+def test_every_field_of_an_ollama_message_is_read(served):
+    call = {"function": {"name": "word1x", "arguments": {"a": "word2x"}}}
+    said = {"role": "assistant", "content": "word3x", "thinking": "word4x", "tool_calls": [call]}
+    answered = {"role": "tool", "tool_name": "word1x", "content": "word5x"}
+    assert ollama.Message.model_fields.keys() == {*said, *answered, "images"}
+    body = {"model": "chat", "messages": [HELLO, said, answered], "options": {"num_predict": 1}}
+    assert served.post("/api/chat", body).status_code == 200
+    assert len(set(re.findall(r"word\dx", last_prompt(served, "chat")))) == 5
+    seeing = served.post("/api/chat", body | {"messages": [HELLO | {"images": ["AAAA"]}]})
+    assert seeing.status_code == 400 and "image" in seeing.json()["error"]
