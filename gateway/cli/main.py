@@ -5,12 +5,27 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import uvloop
 
-from gateway.cli import bench, check, check_gpu, connect, engine, importing, logs, plan, pull, status, usage
+from gateway.cli import (
+    bench,
+    check,
+    check_gpu,
+    connect,
+    engine,
+    importing,
+    keys,
+    logs,
+    plan,
+    pull,
+    status,
+    usage,
+)
 from gateway.cli.agents import AGENTS
 from gateway.cli.serving import descriptors, serve
 from gateway.config.load import ENV_PREFIX, ConfigError, Sources, check_exposure, check_guarded
@@ -23,8 +38,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=version("llama-gateway"))
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, text: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=text, description=text)
+    def command(name: str, text: str, under: Any = commands) -> argparse.ArgumentParser:
+        sub: argparse.ArgumentParser = under.add_parser(name, help=text, description=text)
         default = os.environ.get(ENV_PREFIX + "CONFIG") or None
         sub.add_argument(
             "--config", type=Path, metavar="FILE", default=default, help="the YAML configuration"
@@ -98,6 +113,9 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--model", dest="served", metavar="NAME", help="the model to use, if several take tools")
     sub.add_argument("--url", help=url)
 
+    sub = commands.add_parser("keys", help="Make, list and revoke API keys.")
+    keys.add_arguments(partial(command, under=sub.add_subparsers(dest="action", required=True)))
+
     engine.add_arguments(commands.add_parser("engine", help="Install, compile and choose llama.cpp."))
     return parser
 
@@ -125,10 +143,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         settings = sources.load()
         match args.command:
             case "serve":
-                check_exposure(settings)
+                check_exposure(uvloop.run(keys.guarding(settings)))
                 return uvloop.run(engine.refreshing(settings, serve.serve(settings, sources)))
             case "check-config":
-                check_guarded(settings)  # a front's secret usually comes from an environment that is not here
+                # Not `check_exposure`: a front's secret usually comes from an environment that is not here.
+                check_guarded(uvloop.run(keys.guarding(settings)))
                 return uvloop.run(check.check_config(settings, args.config))
             case "check":
                 return uvloop.run(
@@ -140,6 +159,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return uvloop.run(pull.pull(settings, sources.named(settings)))
             case "usage":
                 return uvloop.run(usage.show(settings, args.url, args.since, args.form))
+            case "keys":
+                return uvloop.run(keys.run(settings, args))
             case "logs":
                 return uvloop.run(logs.show(settings, args.url, args.name, args.lines))
             case "plan":
