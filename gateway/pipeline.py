@@ -1,8 +1,9 @@
 """The way from a request to its response, on a node and on a front. Checks run once, on the node."""
 
 import re
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 
@@ -17,7 +18,7 @@ from gateway.core.errors import Code, GatewayError
 from gateway.dialects.base import Generative
 from gateway.dialects.lookups import GrammarCheck, InputTokens
 from gateway.dialects.vectors import Embeddings, Rerank
-from gateway.fleet.base import Fleet, Lease
+from gateway.fleet.base import Fleet, Lease, fallbacks
 from gateway.fleet.blame import NoQuarantine, Quarantine
 from gateway.promptcache.misses import MissExplainer
 from gateway.request import admission, grammar_route
@@ -25,7 +26,9 @@ from gateway.request.chores import SlotlessQueue
 from gateway.request.leasing import caching, metering, retry
 from gateway.request.leasing.channel import Channel
 from gateway.request.leasing.failover import Failover
+from gateway.request.leasing.spill import Spilled
 from gateway.request.length import Length
+from gateway.request.openai import preparation as openai
 from gateway.request.preparation import Preparer, for_node
 from gateway.request.stages import Prepared, Reply, Request
 from gateway.telemetry.observer import Incident
@@ -48,7 +51,7 @@ class Pipeline(ABC):
     async def run(self, request: Request) -> bytes:
         """The JSON response, or nothing once a stream has been sent."""
         try:
-            return await self._serve(request)
+            return await self._serve_or_spill(request)
         except GatewayError as error:
             answers = isinstance(request.dialect, Generative | Embeddings | Rerank)
             # A front falls back itself, since it knows the key and all the nodes.
@@ -60,34 +63,60 @@ class Pipeline(ABC):
             ):
                 raise
             return await self._fall_back(request, error)
+        finally:
+            self._failover.spills.forget(request.observation)
 
     @abstractmethod
     async def _serve(self, request: Request) -> bytes: ...
 
     async def _fall_back(self, request: Request, error: GatewayError) -> bytes:
         """If none can take it, the client gets the error of the model that it asked for."""
-        observation, reply = request.observation, request.reply
-        first = observation.record.model or self._fleet.names().find(str(request.asked.get("model"))) or ""
-        for name in filter(request.allowed, _chain(first, self._fleet.fallback_of, {first})):
-            _forget_headers(reply)
-            reply.headers[ANSWERED_BY], response = header_list([name]), None
-            try:
-                return (
-                    response := await self._serve(replace(request, asked=request.asked | {"model": name}))
-                )
-            except GatewayError as refusal:
-                if reply.began:
-                    raise
-                observation.incident(Incident("attempt_failed", refusal.code, f"the fallback {name}"))
-            finally:
-                if reply.began or response is not None:  # also if the client then leaves
-                    observation.incident(Incident("fallback", error.code, first))
-                    log.info(
-                        "fell back", request_id=observation.record.id, model=first, to=name, cause=error.code
-                    )
-            _forget_headers(reply)
-            observation.resolved(first)
+        first = (
+            request.observation.record.model
+            or self._fleet.names().find(str(request.asked.get("model")))
+            or ""
+        )
+        for name in filter(request.allowed, fallbacks(self._fleet, first)):
+            if (response := await self._serve_instead(request, first, name, error.code)) is not None:
+                return response
         raise error
+
+    async def _serve_or_spill(self, request: Request) -> bytes:
+        """It returns to its queue if the fallback that had room refuses it."""
+        observation, heading = request.observation, self._failover.spills.heading
+        while True:
+            try:
+                return await self._serve(request)
+            except Spilled:
+                first, name = observation.record.model, heading[observation]
+            if (response := await self._serve_instead(request, first, name, "spill_after")) is not None:
+                return response
+            heading.pop(observation, None)
+            waited = time.monotonic() - observation.record.arrived
+            request = replace(request, sender=request.sender._replace(waited=waited))
+
+    async def _serve_instead(self, request: Request, first: str, name: str, cause: str) -> bytes | None:
+        """The response of the model `name` in place of `first`, or None if it refuses."""
+        observation, reply = request.observation, request.reply
+        before, response = reply.headers.get(ANSWERED_BY), None
+        _reset_headers(reply, header_list([name]))
+        try:
+            return (
+                response := await self._serve_or_spill(
+                    replace(request, asked=request.asked | {"model": name})
+                )
+            )
+        except GatewayError as refusal:
+            if reply.began:
+                raise
+            observation.incident(Incident("attempt_failed", refusal.code, f"the fallback {name}"))
+        finally:
+            if reply.began or response is not None:  # also if the client then leaves
+                observation.incident(Incident("fallback", cause, first))
+                log.info("fell back", request_id=observation.record.id, model=first, to=name, cause=cause)
+        _reset_headers(reply, before)
+        observation.resolved(first)
+        return None
 
     async def _respond(self, request: Prepared, work: Callable[[Prepared], Awaitable[bytes]]) -> bytes:
         """Within its key's budget, and in the name of a variant or a fallback, which no backend knows."""
@@ -137,9 +166,11 @@ class NodePipeline(Pipeline):
             return await grammar_route.report(fleet, failover, checker, request)
         admitted = await admission.resolve(fleet, failover, request)
         admission.refuse_closed(admitted)
-        prepared = await self._preparer.prepare(
-            await admission.check_constraints(failover, checker, admitted)
-        )
+        admitted = await admission.check_constraints(failover, checker, admitted)
+        if admitted.model.settings.api == "openai":
+            prepared = await openai.prepare(failover, admitted)
+        else:
+            prepared = await self._preparer.prepare(admitted)
         if isinstance(request.dialect, InputTokens):
             return await self._length.report(prepared)
         work = self._generate if isinstance(request.dialect, Generative) else self._forward_in_turn
@@ -171,17 +202,10 @@ class FrontPipeline(Pipeline):
         return self._driver.run(Answer(request, self._failover.policy).run())
 
 
-def _chain(name: str, fallbacks: Callable[[str], tuple[str, ...]], seen: set[str]) -> Iterator[str]:
-    """Each fallback is followed by its own. Nodes that disagree may make a cycle."""
-    for each in fallbacks(name):
-        if each not in seen:
-            seen.add(each)
-            yield each
-            yield from _chain(each, fallbacks, seen)
-
-
-def _forget_headers(reply: Reply) -> None:
-    """Those about what another model made of the request."""
+def _reset_headers(reply: Reply, answered_by: str | None) -> None:
+    """Removes those about what another model made of the request."""
     for name in [each for each in reply.headers if each.lower().startswith("x-gateway-")]:
-        if name != "X-Gateway-Dropped-Tools":
+        if not name.startswith("X-Gateway-Dropped-"):
             del reply.headers[name]
+    if answered_by:
+        reply.headers[ANSWERED_BY] = answered_by

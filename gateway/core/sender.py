@@ -27,6 +27,7 @@ class Sender(NamedTuple):
     relayed: bool = False  # by a front
     identity: str = ""  # of its key; unlike a name that is a position in a list, it never passes to another
     conversation: int = 0  # as its front knows it, which a node's presets would change
+    waited: float = 0  # seconds in a queue that it left for a fallback, and to which it returns
 
     def as_headers(self) -> dict[str, str]:
         """A key goes by its identity, since fronts may number one that has no name differently."""
@@ -40,6 +41,8 @@ class Sender(NamedTuple):
         }
         if self.keep_alive is not None:
             headers["X-Gateway-Keep-Alive"] = str(self.keep_alive)
+        if self.waited:
+            headers["X-Gateway-Waited-Ms"] = str(round(self.waited * 1000))
         return headers
 
     def with_headers(self, headers: Mapping[str, str]) -> Self:
@@ -52,5 +55,6 @@ class Sender(NamedTuple):
             seed=int(headers.get("X-Gateway-Seed", self.seed)) % 2**31,
             keep_alive=float(keep_alive) if keep_alive else None,
             priority=Priority(int(headers.get("X-Gateway-Priority", self.priority))),
+            waited=int(headers.get("X-Gateway-Waited-Ms", 0)) % 2**31 / 1000,
             relayed="X-Gateway-Key" in headers,
         )

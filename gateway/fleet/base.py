@@ -3,7 +3,7 @@
 import asyncio
 import difflib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -42,6 +42,7 @@ class Model:
     load_began: float = 0
     load_seconds: float = 0  # that the latest load to succeed took
     base: "Model | None" = None  # of a variant, which is only a name and settings
+    paused_until: dict[str, float] = field(default_factory=dict)  # by URL, as a Retry-After has asked
 
     @property
     def widest(self) -> Capabilities | None:
@@ -113,6 +114,9 @@ class Fleet(Protocol):
     def up_since(self, model: str) -> float:
         """Since when it has had a backend, or infinity. A wait before that was for a load."""
 
+    def spare_slots(self, model: str) -> int | None:
+        """Free slots that nobody waits for. None if it is not up; a node then loads it, evicting nothing."""
+
     async def unload(self, model: str) -> None: ...
 
     async def clear_cache(self, model: str | None, key: str | None) -> int:
@@ -133,6 +137,16 @@ class Fleet(Protocol):
         """Waits a while for new requests to get what was last configured. Returns why not, by model."""
 
     async def close(self) -> None: ...
+
+
+def fallbacks(fleet: Fleet, name: str, seen: set[str] | None = None) -> Iterator[str]:
+    """Each fallback is followed by its own. Nodes that disagree may make a cycle."""
+    seen = seen or {name}
+    for each in fleet.fallback_of(name):
+        if each not in seen:
+            seen.add(each)
+            yield each
+            yield from fallbacks(fleet, each, seen)
 
 
 def not_found(name: str, known: Iterable[str]) -> GatewayError:

@@ -23,4 +23,5 @@ class Demand(NamedTuple):
     growth: float = 0
     generated: int = 0  # of those
     pauses: int = 0
+    returns: bool = False  # to its place in the queue, which it left for a fallback that refused it
     seeded: bool = False  # its client or its model chose a seed, and a pause would change what that gives

@@ -5,6 +5,7 @@ import contextlib
 import math
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import structlog
 from gateway.backend import log
 from gateway.backend.backend import Backend, answers, do_least_work, measure_pace, shows_slots, wait_until_up
 from gateway.backend.http import Endpoint, Stalled, TransportError, Unreachable
+from gateway.backend.openai import OpenAIBackend, listing
 from gateway.backend.pace import CORE_PRODUCTS, DEFAULT_BATCH, IMAGE_PRODUCTS, SAMPLE_TOKENS, Pace
 from gateway.backend.probe import read_capabilities
 from gateway.backend.process import LOG_LINES, Process, ProcessMeter, child_environment
@@ -22,6 +24,7 @@ from gateway.config.settings import ModelSettings
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError
 from gateway.core.model import Kind
+from gateway.fleet.base import Model
 from gateway.fleet.blame import Cause, cause_of_exit
 from gateway.library.answers import ProbeCache
 from gateway.library.models.architecture import refusal
@@ -110,9 +113,11 @@ class LocalInstance(Instance):
         threads: int | None,
         answers: ProbeCache,
         cache: PromptCache,
+        secrets: Collection[str | None],
     ) -> None:
+        """`secrets` name the variables that hold keys, which it must not inherit."""
         super().__init__()
-        self._answers = answers
+        self._answers, self._secrets = answers, secrets
         self.launch, self._hardware, self._folder, self._threads = launch, hardware, folder, threads
         self.threads = flags.number(launch.args, flags.THREADS) or threads
         self._cache = cache
@@ -132,7 +137,7 @@ class LocalInstance(Instance):
         started = replace(launch, args=setup.args, model=replace(launch.model, path=file))
         command = started.command(self._threads, tuning.tuning_flags(launch, cores))
         try:
-            environment = child_environment(launch.environment().items())
+            environment = child_environment(launch.environment().items(), self._secrets)
             process = Process(command, self._folder, environment, saves)
         except OSError as error:  # of the program, of its folder or of the socket's
             raise LoadFailed(f"cannot start llama-server: {error}") from None
@@ -253,8 +258,11 @@ class RemoteInstance(Instance):
     async def load(self, before: Capabilities | None) -> None:
         try:
             await self._connect(before)
-        except (TransportError, GatewayError, ValueError) as error:
+        except TransportError as error:
             raise LoadFailed(f"{self.address}: {error}") from None
+        except (GatewayError, ValueError) as error:
+            advice = "If it is not llama.cpp but another server of OpenAI's API, set `api: openai`"
+            raise LoadFailed(f"{self.address}: {str(error).rstrip('.')}. {advice}") from None
 
     async def _connect(self, before: Capabilities | None) -> None:
         give_up = time.monotonic() + KNOCK_SECONDS
@@ -305,6 +313,33 @@ class RemoteInstance(Instance):
         if stalled:
             return Cause.STALL, "the server made no progress"
         return None if await answers(self._endpoint, 2) else (Cause.LOST, "the server went away")
+
+
+class OpenAIInstance(Instance):
+    """A server under `urls` with `api: openai`."""
+
+    def __init__(self, url: str, model: Model) -> None:
+        super().__init__()
+        self.address, self._settings, self._name = (
+            url,
+            model.settings,
+            model.settings.remote_model or model.name,
+        )
+        self._endpoint = Endpoint.with_key(url, model.settings.api_key)
+
+    async def load(self, before: Capabilities | None) -> None:
+        try:
+            listed, given = await listing(self._endpoint, self._name), self._settings
+        except TransportError as error:
+            raise LoadFailed(f"{self.address}: {error}") from None
+        self.backend = OpenAIBackend(self._endpoint, listed, given.context, given.slots, given.kind)
+
+    async def diagnose(self, stalled: bool) -> tuple[Cause, str] | None:
+        try:
+            await listing(self._endpoint, self._name)
+        except TransportError:
+            return Cause.LOST, "the server went away"
+        return None
 
 
 def _pace(launch: Launch, cores: int) -> Pace:

@@ -62,12 +62,13 @@ def _model(
     if deployment and serving and math.isfinite(deployment.keep_alive):
         idle_for = time.monotonic() - deployment.used_at if deployment.idle else 0
         expires_in = max(deployment.keep_alive - idle_for, 0)
+    noted = serving and model.settings.api != "openai"  # whose cache is out of our hands
     return ModelStatus(
         name=model.name,
         aliases=model.settings.aliases,
         kind=model.kind,
         loaded=bool(serving),
-        context=widest.n_ctx if widest else entry.context or model.settings.context,
+        context=widest.n_ctx or None if widest else entry.context or model.settings.context,
         slots=sum(replica.capacity.slots for replica in serving),
         busy=sum(replica.busy for replica in replicas),
         queued=len(scheduler.queues.get(model.name, ())),
@@ -78,10 +79,12 @@ def _model(
         card=replace(entry.card, chat_template="") if entry.card else None,
         **_features(entry)._asdict(),
         pinned=model.settings.pinned,
+        spill_after=model.settings.spill_after,
+        api=model.settings.api,
         engine=entry.engine.name if entry.engine else None,
         speculation=_speculation(entry.launches[0]) if entry.launches else None,
         speeds=entry.speedometer.speeds,
-        cache_note=cache.note_on(instances[serving[0]].backend, not entry.launches) if serving else None,
+        cache_note=cache.note_on(instances[serving[0]].backend, not entry.launches) if noted else None,
         changing=bool(change and change.on_trial and (entry is change.old or instances.keys() & replicas)),
         change_error=change.refusal if change else None,
     )

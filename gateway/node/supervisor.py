@@ -18,6 +18,7 @@ from gateway.node.instances import (
     Instance,
     LoadFailed,
     LocalInstance,
+    OpenAIInstance,
     OutOfMemory,
     RemoteInstance,
 )
@@ -64,8 +65,12 @@ class Supervisor:
         if entry.launches:
             launch = entry.launch_on(replica.shares)
             threads = self._threads(entry) if launch.computes_on_host else None
-            hardware = self._catalog.hardware
-            instance = LocalInstance(launch, hardware, settings.folder, threads, self._answers, self._cache)
+            hardware, folder = self._catalog.hardware, settings.folder
+            secrets = {each.api_key_env for each in settings.models.values()}
+            secrets |= {each.key_env for each in settings.api_keys}
+            instance = LocalInstance(launch, hardware, folder, threads, self._answers, self._cache, secrets)
+        elif model.api == "openai":
+            instance = OpenAIInstance(model.urls[replica.index], entry.model)
         else:
             instance = RemoteInstance(model.urls[replica.index], model, settings.timeouts.stall)
         self.instances[replica] = instance

@@ -16,6 +16,7 @@ from gateway.fleet.prefix import marks
 from gateway.promptcache.spec import SAVE_PATH
 from gateway.request import presets
 from gateway.request.leasing.failover import Failover
+from gateway.request.openai import bodies
 from gateway.request.stages import Admitted, Request
 from gateway.wire.headers import header_list
 
@@ -41,13 +42,15 @@ async def resolve(fleet: Fleet, failover: Failover, request: Request) -> Admitte
 
 
 def refuse_closed(request: Admitted) -> None:
-    """Refuses what the config has not opened."""
+    """Refuses what the config has not opened, or the model's server could not honour."""
     reading, opened, model = request.reading, request.settings.open, request.model.settings
     if "media_urls" not in opened and not all(url.startswith("data:") for url in reading.media):
         raise invalid("media must be sent inline as a `data:` URL; the gateway fetches nothing", "messages")
     if reading.body.get("lora") and "lora" not in opened:
         raise GatewayError(Code.FORBIDDEN, "`lora` is closed; add it to `open` in the config", param="lora")
     refuse_extra_params(reading.body)
+    if model.api == "openai" and (unknown := bodies.check(request)):
+        request.reply.headers[bodies.IGNORED] = header_list(unknown)
     # Without a folder of the model's own, it would reach into the prompt cache's.
     moves_slot = request.dialect.api == "slots" and request.dialect.method == "POST"
     if moves_slot and not (model.urls or flags.has(model.args, [SAVE_PATH])):
@@ -59,6 +62,8 @@ async def check_constraints(failover: Failover, checker: Checker, request: Admit
     triggered = not _TRIGGERS.isdisjoint(reading.body)
     if not (model.settings.checked and (found.tools or found or triggered)):
         return request
+    if model.settings.api == "openai" and found.grammar:  # only /grammar comes this far with one
+        raise bodies.unsupported(request.offer.name, "a grammar")
     if not model.identity and (found.grammar or triggered):
         await failover.wait_for_replica(request)  # a remote server's build is known only once it has answered
     target = GrammarTarget(model.identity, model.library, model.n_vocab, partial(failover.ask, request))

@@ -40,6 +40,10 @@ class FairQueue:
             self.slotless.add(ticket)
         if ahead:
             self._lines[_line(ticket)] = {ticket: None} | line
+        elif ticket.demand.returns:
+            self._lines[_line(ticket)] = dict.fromkeys(
+                sorted([*line, ticket], key=lambda each: each.demand.arrived)
+            )
         else:
             line[ticket] = None
 

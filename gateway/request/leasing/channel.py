@@ -56,20 +56,11 @@ class Channel:
 
     async def send(self, method: str, path: str, payload: bytes, reader: Reader | None = None) -> bytes:
         """With a `reader`, the answer is to be a stream, and goes there."""
-        request, backend, record = self.request, self.backend, self.request.observation.record
+        request, backend, stall = self.request, self.backend, self.request.settings.timeouts.stall
         if backend.capabilities.token_types and path == "/v1/rerank":
             payload = await with_typed_documents(payload, self.ask)
-        headers = backend.headers(record.id, request.sender)
-        if record.trace_headers:
-            headers = headers | record.trace_headers
-        keep_idle, stall = 0 if reader else backend.capabilities.slots, request.settings.timeouts.stall
-        sent = self.latest = await backend.endpoint.send(
-            method, path, payload, reader.feed if reader else None, headers, keep_idle
-        )
-        sent.on_head = self._read_head
-        work = partial(self._work, path, len(payload), reader)
         try:
-            await Watchdog(sent, backend, stall, (lambda: reader.heard) if reader else float, work).wait()
+            sent = await self.exchange(method, path, payload, reader, stall)
         except Stalled:
             # Tokenizing runs beside the main loop and always ends, so a slow one is no reason to kill.
             if path == "/tokenize" and time.monotonic() - backend.answered_at < stall:
@@ -83,6 +74,23 @@ class Channel:
         if reader and reader.closing and not request.reading.media:
             backend.silence.pace.learn(*pace_of(reader.closing[-1].get("timings")))
         return sent.body
+
+    async def exchange(
+        self, method: str, path: str, payload: bytes, reader: Reader | None, stall: float
+    ) -> Exchange:
+        """Returns once the response has ended, whatever its status."""
+        backend, record = self.backend, self.request.observation.record
+        headers = backend.headers(record.id, self.request.sender)
+        if record.trace_headers:
+            headers = headers | record.trace_headers
+        keep_idle = 0 if reader else backend.capabilities.slots
+        sent = self.latest = await backend.endpoint.send(
+            method, path, payload, reader.feed if reader else None, headers, keep_idle
+        )
+        sent.on_head = self._read_head
+        work = partial(self._work, path, len(payload), reader)
+        await Watchdog(sent, backend, stall, (lambda: reader.heard) if reader else float, work).wait()
+        return sent
 
     def _read_head(self, headers: Mapping[bytes, bytes]) -> None:
         """Takes the headers of a response, and hangs up on one that there is no memory for."""

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from gateway.backend.backend import rule_out_a_hang
 from gateway.backend.http import Stalled, TransportError, Unreachable
+from gateway.backend.openai import OpenAIBackend
 from gateway.backend.tasks import Tasks
 from gateway.core.bucket import Bucket
 from gateway.core.errors import Code, Crowded, GatewayError
@@ -18,6 +19,8 @@ from gateway.request.leasing import caching, metering
 from gateway.request.leasing.accounting import Accounting, NoRoom
 from gateway.request.leasing.channel import Channel
 from gateway.request.leasing.retry import Action, Failure, Policy, Setback, Table, Tries, failure_of
+from gateway.request.leasing.spill import Spills
+from gateway.request.openai.channel import OpenAIChannel, Throttled, demand_of
 from gateway.request.stages import Admitted, Prepared
 from gateway.telemetry.observer import Incident
 
@@ -37,6 +40,7 @@ class Failover:
         self._budget = Bucket(BUDGET_RESERVE, BUDGET_PER_SECOND)
         self.policy = Policy(table, lambda: not self._budget.take(time.monotonic()))
         self.accounting = Accounting()
+        self.spills = Spills(fleet)
         self._leaving = Tasks()
 
     def admit(self, request: Admitted) -> None:
@@ -65,7 +69,10 @@ class Failover:
         demand = tries.demand
         counted = request if metered and demand.slots and isinstance(request, Prepared) else None
         lease, alone = await self._lease(request, tries)
-        channel, address = Channel(request, lease.backend), str(lease.backend.endpoint.address)
+        channel = (OpenAIChannel if isinstance(lease.backend, OpenAIBackend) else Channel)(
+            request, lease.backend
+        )
+        address = str(lease.backend.endpoint.address)
         at_work, undiagnosed = False, None
         try:
             if address in tries.refusals:  # there is no other
@@ -75,6 +82,8 @@ class Failover:
                 await lease.take_slot(partial(caching.prompt_of, request, demand))
             at_work = demand.slots > 0
             working = work(lease, channel)
+            if request.settings.is_front and _may_spill(request, tries):
+                working = self.spills.from_node(channel, working)
             result = await (_pausable(lease, working) if demand.growth else working)
             if counted:
                 await self._count(counted, channel)
@@ -88,6 +97,9 @@ class Failover:
         except Crowded as error:
             at_work = False
             raise Setback(Failure.CROWDED, address, error) from None
+        except Throttled as error:
+            at_work = False
+            raise Setback(Failure.UNREACHED, address, error) from None
         except TransportError as broken:
             at_work, undiagnosed = False, broken
             fault = await self._diagnose(request, lease, broken)
@@ -130,12 +142,21 @@ class Failover:
         """And whether the request is a suspect, which runs alone so that the next failure convicts it."""
         alone = bool(self._suspects) and self._suspects.must_run_alone(request.fingerprint)
         demand = tries.demand._replace(alone=True) if alone else tries.demand
+        if request.model.settings.api == "openai":
+            demand = demand_of(request, demand)
+        if waited := request.sender.waited:  # to a node, a front's request is a new one
+            demand = demand._replace(returns=True, arrived=demand.arrived - waited * request.sender.relayed)
+        leasing: Awaitable[Lease] = self._fleet.lease(request.model.name, demand, tries.ahead)
+        if _may_spill(request, tries) and not request.settings.is_front:
+            leasing = self.spills.from_queue(request, leasing)
         request.observation.waiting()
         try:
-            lease = await self._fleet.lease(request.model.name, demand, tries.ahead)
+            lease = await leasing
         finally:
             request.observation.waited(self._fleet.up_since(request.model.name))
         request.observation.leased(lease.name)
+        if demand.slots:
+            self.spills.heading.pop(request.observation, None)
         return lease, alone
 
     async def _clear_to_send(self, request: Admitted, lease: Lease, alone: bool) -> None:
@@ -170,7 +191,7 @@ class Failover:
         """Learns what happened to the backend, and holds it against the request."""
         fault = await lease.fault(isinstance(broken, Stalled), not isinstance(broken, Unreachable))
         request.observation.incident(Incident("attempt_failed", fault.cause, str(broken)))
-        if self._suspects.record(request.fingerprint, fault):
+        if lease.backend.capabilities.llama_cpp and self._suspects.record(request.fingerprint, fault):
             request.observation.incident(Incident("quarantine"))
         return fault
 
@@ -196,6 +217,13 @@ async def _pausable(lease: Lease, work: Awaitable[T]) -> T:
         raise
     finally:
         lease.allow_pause(False)
+
+
+def _may_spill(request: Admitted, tries: Tries) -> bool:
+    """Only while it waits for its first turn."""
+    return bool(
+        request.offer.settings.spill_after and tries.demand.slots and not (tries.ahead or request.reply.began)
+    )
 
 
 def _given_up(request: Admitted, fault: Fault, stalled: bool) -> GatewayError:

@@ -13,6 +13,7 @@ from gateway.backend.http import TransportError
 from gateway.core.errors import GatewayError
 from gateway.core.usage import Usage
 from gateway.request.leasing.channel import Channel, decode_answer
+from gateway.request.openai.events import estimated_prompt
 from gateway.request.stages import Prepared
 
 HEADER, FIELD = "x-gateway-usage", "tokens_used"
@@ -43,6 +44,8 @@ async def count_unreported(request: Prepared, backend: Backend) -> None:
         if request.settings.is_front:
             answer = await channel.send("GET", "/usage?relayed", b"")
             observation.count(Usage(*decode_answer(answer).get(FIELD, ())))
+        elif not (observation.counted.prompt or backend.capabilities.llama_cpp):
+            observation.count(Usage(estimated_prompt(request)))
         elif not observation.counted.prompt:
             dialect, prompts = request.dialect, request.reading.prompts
             observation.count(Usage(await dialect.count_all(request.body, prompts, channel.ask)))

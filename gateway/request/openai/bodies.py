@@ -1,0 +1,118 @@
+"""What a server of OpenAI's API is sent, and what is refused because it could not honour it. Pure."""
+
+from gateway.backend.openai import Spelling
+from gateway.checks.parameters import TUNING
+from gateway.core.edits import without, without_nulls
+from gateway.core.errors import Code, GatewayError, invalid
+from gateway.core.types import Json
+from gateway.dialects.base import Generative
+from gateway.dialects.thinking import OFF, SWITCH
+from gateway.request.stages import Admitted
+
+IGNORED = "X-Gateway-Ignored"
+PATHS = {f"/v1{path}": path for path in ("/chat/completions", "/completions", "/embeddings", "/rerank")}
+# A list, since strict providers refuse a field that they do not know, and others let one choose the model.
+_SENT = {"prompt", "tools", "tool_choice", "parallel_tool_calls", "response_format", "n", "stop", "user"}
+_SENT |= {"temperature", "top_p", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs"}
+_SENT |= {"top_logprobs", "verbosity", "prediction", "top_k", "min_p", "repetition_penalty", "min_tokens"}
+_SENT |= {"ignore_eos", "input", "encoding_format", "query", "documents", "top_n", "truncate_prompt_tokens"}
+_SENT |= {"max_tokens_per_doc", "input_type"}
+# The gateway acts on these itself, or restates them.
+_HANDLED = {"model", "messages", "stream", "stream_options", "seed", "stop_sequences", "json_schema"}
+_HANDLED |= {*Generative.limit_keys, "reasoning_effort", "chat_template_kwargs", "service_tier", "dimensions"}
+_HANDLED |= {"timings_per_token", "cache_prompt", "return_documents", "return_text", "embd_normalize"}
+_LLAMA_ONLY = TUNING | {"grammar", "grammar_triggers", "lora", "n_probs", "n_cmpl", "post_sampling_probs"}
+_LLAMA_ONLY |= {"id_slot", "reasoning_format", "continue_final_message", "add_generation_prompt"}
+_LLAMA_ONLY -= _SENT | _HANDLED
+_NO_EFFECT = {"repeat_penalty": 1, "typical_p": 1, "id_slot": -1, "add_generation_prompt": True}  # or else 0
+_OF_A_MESSAGE = ("role", "content", "name", "tool_calls", "tool_call_id")
+_ANY_IMAGE = "data:image/*;base64,"
+_IMAGE_TYPES = {"iVBO": "png", "R0lG": "gif", "UklG": "webp"}
+
+
+def unsupported(model: str, what: str) -> GatewayError:
+    return GatewayError(
+        Code.UNSUPPORTED_BY_BACKEND, f"{what} needs llama.cpp, and '{model}' has `api: openai`"
+    )
+
+
+def check(request: Admitted) -> list[str]:
+    """Raises for what cannot be honoured. Returns the fields that are unknown, and so are not sent."""
+    reading, path, name = request.reading, request.dialect.path, request.offer.name
+    if path not in PATHS:
+        raise unsupported(name, "counting tokens" if "tokens" in path else path)
+    body = without_nulls(reading.body)
+    if "reasoning_effort" in body:
+        body = without(body, "thinking_budget_tokens")  # the effort stands for it
+    for key in sorted(_LLAMA_ONLY & body.keys()):
+        if body[key] not in (_NO_EFFECT.get(key, 0), []):
+            raise invalid(unsupported(name, f"`{key}`").message, key)
+    if reading.prefill:
+        raise invalid(unsupported(name, "continuing an assistant's message").message, "messages")
+    if "prompt" in body and (len(reading.prompts) > 1 or body.get("logprobs")):
+        raise invalid(unsupported(name, "a list of prompts, or a prompt's `logprobs`,").message, "prompt")
+    return sorted(body.keys() - _SENT - _HANDLED - _LLAMA_ONLY)
+
+
+def restated(body: Json, request: Admitted, spelling: Spelling) -> Json:
+    """From a body for llama-server."""
+    dialect, model = request.dialect, request.model
+    sent = {key: body[key] for key in body if key in _SENT and body[key] not in (None, [])}
+    sent["model"] = model.settings.remote_model or model.name
+    if not isinstance(dialect, Generative):
+        return sent
+    sent |= {"stream": True, "stream_options": {"include_usage": True}} | _format(body, request.asked)
+    if (limit := dialect.max_tokens(body)) is not None:
+        sent[spelling.limit] = limit
+    if request.reading.body.get("seed") not in (None, -1):  # any other is the gateway's own
+        sent["seed"] = body["seed"]
+    if dialect.templated:
+        sent["messages"] = [_message(each, spelling.thought) for each in body["messages"]]
+        sent |= _reasoning(body, spelling, request.offer.name)
+    return sent if "tools" in sent else without(sent, "tool_choice", "parallel_tool_calls")
+
+
+def _format(body: Json, asked: Json) -> Json:
+    """More servers know `json_object` than know schemas, and `strict` is the client's to ask for."""
+    wrapper = (body.get("response_format") or {}).get("json_schema") or {}
+    if (schema := wrapper.get("schema", body.get("json_schema"))) is None:
+        return {}
+    if schema == {"type": "object"}:
+        return {"response_format": {"type": "json_object"}}
+    strict = ((asked.get("response_format") or {}).get("json_schema") or {}).get("strict") is True
+    wrapper = {"name": "answer", "schema": schema} | ({"strict": True} if strict else {})
+    return {"response_format": {"type": "json_schema", "json_schema": wrapper}}
+
+
+def _reasoning(body: Json, spelling: Spelling, name: str) -> Json:
+    arguments = body.get("chat_template_kwargs") or {}
+    effort = OFF if arguments.get(SWITCH) is False else body.get("reasoning_effort")
+    effort = effort or arguments.get("reasoning_effort")
+    if spelling.template_arguments:
+        arguments = ({SWITCH: effort != OFF} if effort else {}) | arguments
+        fields = {
+            "chat_template_kwargs": arguments or None,
+            "reasoning_effort": None if effort == OFF else effort,
+        }
+        return without_nulls(fields)
+    if arguments.keys() - {SWITCH, "reasoning_effort"}:
+        raise invalid(f"the server of '{name}' takes no `chat_template_kwargs`", "chat_template_kwargs")
+    return {"reasoning_effort": effort} if effort else {}
+
+
+def _message(message: Json, thought: str) -> Json:
+    sent = {key: message[key] for key in _OF_A_MESSAGE if key in message}
+    if isinstance(sent.get("content"), list):
+        sent["content"] = list(map(_part, sent["content"]))
+    if thought and message.get("reasoning_content"):
+        sent[thought] = message["reasoning_content"]
+    return without(sent, "name") if sent["role"] == "tool" else sent
+
+
+def _part(part: Json) -> Json:
+    """An image from Ollama's API has no type, and only llama-server finds that in the bytes."""
+    image = part.get("image_url")
+    if not (isinstance(image, dict) and (url := str(image.get("url"))).startswith(_ANY_IMAGE)):
+        return part
+    kind = _IMAGE_TYPES.get(url[len(_ANY_IMAGE) :][:4], "jpeg")
+    return part | {"image_url": image | {"url": url.replace("*", kind, 1)}}
