@@ -16,6 +16,7 @@ from gateway.dialects import lookups
 from gateway.dialects.base import Dialect, Generative
 from gateway.dialects.chat import Chat
 from gateway.dialects.completions import Completions, Infill, Native
+from gateway.dialects.custom_tools import CustomCalls
 from gateway.dialects.framing import LLAMA
 from gateway.dialects.vectors import Cut, Embeddings, NativeEmbeddings, Rerank
 from gateway.pipeline import Pipeline
@@ -63,11 +64,13 @@ def routes(pipeline: Pipeline) -> list[Route]:
 
 async def _forward(pipeline: Pipeline, dialect: Dialect, call: Call) -> web.StreamResponse:
     body = await call.read_json()
+    custom = CustomCalls(body if isinstance(dialect, Chat) else {})
     if isinstance(dialect, Generative) and body.get("stream") is True:
         stream = call.open_stream()
-        await pipeline.run(call.request_for(dialect, body, stream.send))
+        send = (lambda events: stream.send(custom.relay(events))) if custom.names else stream.send
+        await pipeline.run(call.request_for(dialect, body, send))
         return await stream.finish()
-    return call.json(await _answer(pipeline, dialect, call, body))
+    return call.json(custom.whole(await _answer(pipeline, dialect, call, body)))
 
 
 async def _answer(pipeline: Pipeline, dialect: Dialect, call: Call, body: Json) -> bytes:
