@@ -144,6 +144,12 @@ def test_a_faulty_file_prints_no_config(tmp_path, capsys, config, message):
     assert message in printed.err and not printed.out
 
 
+def test_a_command_that_macros_make_huge_is_left_out():
+    config = {"macros": DOUBLING, "models": {"a": {"cmd": "llama-server -m ${m11}"}}}
+    FILES["llama-swap"](Foreign(config, Path("file")), {}, draft := Draft())
+    assert not draft.models and "its command has over" in draft.render()
+
+
 @pytest.mark.parametrize("tool", FILES)
 def test_check_config_points_a_foreign_file_to_import(capsys, tool):
     assert main(["check-config", str(file := SAMPLES / f"{tool}.yaml")]) == 1

@@ -1,6 +1,9 @@
 """Long inputs of embeddings and reranking. Each word here is one token, and both models read 512."""
 
+import json
 import math
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
 import cohere
 import pytest
@@ -115,3 +118,32 @@ def test_a_front_cuts_to_the_batch_that_a_remote_server_hides(fetched):
     assert response.json()["usage"]["prompt_tokens"] == 128
     assert response.json()["results"][0]["document"]["text"] == LONG
     assert response.headers["X-Gateway-Truncated-Inputs"] == "1"
+
+
+@pytest.mark.parametrize(("unrelated", "expected"), [(0.001, 0.75), (-9, 1 / (1 + math.exp(-0.75)))])
+def test_a_score_between_0_and_1_is_converted_only_if_the_model_gives_logits(unrelated, expected):
+    """Scripted, since no real reranker at hand gives probabilities. It gets the options, too."""
+    asked = []
+
+    class Reranker(BaseHTTPRequestHandler):
+        def do_GET(self, answer=b'{"data": [{"id": "far"}]}'):
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(answer)))
+            self.end_headers()
+            self.wfile.write(answer)
+
+        def do_POST(self):
+            asked.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            result = {"index": 0, "relevance_score": 0.75 if body["query"] == QUERY else unrelated}
+            self.do_GET(json.dumps({"results": [result], "usage": {"prompt_tokens": 9}}).encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Reranker) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        far = {"api": "openai", "kind": "rerank", "urls": [f"http://127.0.0.1:{server.server_port}"]}
+        with Served({"models": {"far": far}}) as served:
+            body = {"model": "far", "query": QUERY, "documents": [LONG]}
+            found = [scores(served.post("/v2/rerank", body))[0] for _ in range(2)]
+        server.shutdown()
+    assert found == pytest.approx([expected] * 2)
+    assert [each.get("max_tokens_per_doc") for each in asked] == [4096, None, 4096]
+    assert asked[0]["documents"] == [LONG]

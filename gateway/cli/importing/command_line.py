@@ -11,6 +11,7 @@ from gateway.cli.importing.draft import Draft
 from gateway.config import flags
 from gateway.core.types import Json
 
+LONGEST = 2**14  # characters; splitting and checking a command take time by the square of its length
 _PROGRAM = re.compile(r"(.*/)?(llama[-_]server[\w.-]*|server)")
 _IMAGE = re.compile(r"[\w./-]{0,200}llama[.-]?cpp[\w./-]{0,200}[:@][\w.:-]+")
 _PATH, _REPOSITORY, _FILE = ("-m", "--model"), ("-hf", "-hfr", "--hf-repo"), ("-hff", "--hf-file")
@@ -24,6 +25,8 @@ _UNWANTED = re.compile(r"-a|-hft|--(alias|api-.*|ssl-.*|hf-token|sleep-idle-seco
 
 def add_server(draft: Draft, name: str, command: str, folder: Path) -> bool | None:
     """Whether the model was added; None if the command is not llama-server's. Raises ValueError."""
+    if len(command) > LONGEST:
+        raise ValueError(f"its command has over {LONGEST} characters")
     words = shlex.split(re.sub(r"(?m)\\[ \t]*$", " ", command))
     contained = bool(words) and Path(words[0]).name in ("docker", "podman")
     starts = (at for at, word in enumerate(words) if (_IMAGE if contained else _PROGRAM).fullmatch(word))
