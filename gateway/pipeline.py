@@ -119,9 +119,9 @@ class Pipeline(ABC):
         return None
 
     async def _respond(self, request: Prepared, work: Callable[[Prepared], Awaitable[bytes]]) -> bytes:
-        """Within its key's budget, and in the name of a variant or a fallback, which no backend knows."""
+        """Within its key's budget, and under our name for a variant, a fallback or a `remote_model`."""
         reply, send, accounted = request.reply, request.reply.send, self._failover.accounting.around
-        if not (request.offer.base or ANSWERED_BY in reply.headers):
+        if not (request.offer.base or request.offer.settings.remote_model or ANSWERED_BY in reply.headers):
             return await accounted(request, work)
         field = b'"model":' + orjson.dumps(request.offer.name)
         rename = partial(_MODEL.sub, lambda found: field)

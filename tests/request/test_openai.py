@@ -13,7 +13,8 @@ import pytest
 from aiohttp import web
 from pydantic import ValidationError
 
-from gateway.config.settings import ModelSettings
+from gateway.app import Gateway
+from gateway.config.settings import ModelSettings, Settings
 from gateway.request.openai.errors import pause_asked
 from tests.support.apis import _REQUESTS, APIS, PATHS, Said, _take, call, tool
 from tests.support.scripted import CUT, DONE, HANG, Scripted, chunk, eventually, text, whole
@@ -38,7 +39,7 @@ class Provider(Scripted):
     async def _serve(self, request):
         if request.path == "/api/v4/models":
             return web.json_response({"data": [{"id": "Big/Model"} | (self.listed or {})]})
-        if request.path not in ("/api/v4/chat/completions", "/api/v4/embeddings"):
+        if request.path not in ("/api/v4/chat/completions", "/api/v4/embeddings", "/api/v4/rerank"):
             self.paths.append(request.path)
             return web.Response(status=404, text="<html>")
         if extra := (await request.json()).keys() - KNOWN - self.props.keys():
@@ -261,7 +262,7 @@ async def test_many_requests_run_at_once_and_a_batch_takes_one_slot(over):
     async with over(provider) as client:
         chats = asyncio.gather(*(ask(client) for _ in range(40)))
         await eventually(lambda: provider.running == 40)
-        provider.scripts = [(200, {"data": [{"embedding": [3, 4, 5]}], "usage": {"prompt_tokens": 7}})]
+        provider.scripts = [(200, {"model": "Big/Model", "data": [{"embedding": [3, 4, 5]}]})]
         response = await client.post(
             "/v1/embeddings", json={"model": "chat", "input": ["a"] * 99, "dimensions": 2}
         )
@@ -283,6 +284,33 @@ async def test_no_request_is_sent_during_a_retry_after(over):
         assert (second.status, len(provider.bodies)) == (429, 1)
         await asyncio.sleep(int(second.headers["Retry-After"]))
         assert (await ask(client)).text == "Hi"
+
+
+async def test_a_front_serves_it_too(over, aiohttp_client):
+    provider = Provider(
+        whole("Hi"), [*text("a"), CUT], whole("x"), refusal("no", 429, **{"Retry-After": "30"})
+    )
+    async with over(provider) as node:
+        front = Gateway(Settings.model_validate({"nodes": [str(node.make_url(""))], "state": "off"}))
+        async with front.running():
+            client = await aiohttp_client(front.application())
+            said = await ask(client, "messages", stream=True)
+            assert (said.text, said.generated) == ("Hi", 1)
+            assert (await ask(client, stream=True)).error["code"] == "backend_failed"
+            said = await ask(client)
+            assert (said.status, said.headers["Retry-After"]) == (429, "30")
+            await client.close()
+    assert not any(name.startswith("X-Gateway") for each in provider.headers for name in each)
+
+
+async def test_rerank_is_passed_on_and_a_page_is_no_answer(over):
+    ranked = {"results": [{"index": 0, "relevance_score": 0.5}]}
+    provider = Provider((200, ranked), (200, "<html>"))
+    provider.props = {"query": True, "documents": True}
+    async with over(provider) as client:
+        body = {"model": "chat", "query": "a", "documents": ["b"]}
+        assert await (await client.post("/v1/rerank", json=body)).json() == ranked
+        assert (await client.post("/v1/rerank", json=body)).status == 502
 
 
 async def test_another_server_or_a_fallback_answers_meanwhile(over):

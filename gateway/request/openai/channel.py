@@ -13,12 +13,13 @@ from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.dialects.base import Generative
 from gateway.fleet.demand import Demand
-from gateway.request.leasing.channel import Channel, Reader, decode_answer
+from gateway.request.leasing.channel import Channel, Reader
 from gateway.request.openai import bodies, errors
 from gateway.request.openai.events import Events
 from gateway.request.stages import Admitted
 from gateway.wire import sse
 
+_VECTORS = re.compile(rb'"(data|results)": ?\[')  # they are large, so they are not parsed
 _LIMIT_TOO_HIGH = re.compile(r"max_(completion_|new_)?tokens.*(too large|less than|exceed|range|<=)")
 
 
@@ -51,12 +52,9 @@ class OpenAIChannel(Channel):
             raise bodies.unsupported(request.offer.name, path)
         body, gathered = orjson.loads(payload), list[bytes]()
         if not isinstance(dialect, Generative):
-            answer = decode_answer((await self._call(body, None)).body)
-            if not (
-                isinstance(answer, dict) and isinstance(answer.get("data") or answer.get("results"), list)
-            ):
-                raise errors.translated(answer, 200, request)
-            return orjson.dumps(answer | {"model": request.model.name})
+            if not _VECTORS.search(answer := (await self._call(body, None)).body):
+                raise errors.translated(errors.error_in(answer), 200, request)
+            return answer.lstrip()
         events = Events(request, self.backend.spelling, reader.feed if reader else gathered.append)
         if not (sent := await self._call(body, events)).streamed:
             events.feed(sse.encode(errors.error_in(sent.body)))  # some servers answer in one piece

@@ -44,13 +44,14 @@ def translated(said: Any, status: int, request: Admitted) -> GatewayError:
             return GatewayError(Code.CONTEXT_LENGTH_EXCEEDED, f"{phrases} of model '{name}': {message}")
         n_ctx, tokens = int(context[1]), int(prompt[1] or prompt[2]) if prompt else None
         return overflow(name, request.reading.prompts[0].param, tokens, Capabilities(n_ctx, 0), n_ctx)
-    message = f"the server of '{name}' said: {message}"
     if status in (400, 422):
-        return invalid(message)
+        return invalid(f"the server of '{name}' refused the request: {message}")
     codes = {413: Code.REQUEST_TOO_LARGE, 429: Code.QUEUE_FULL, 501: Code.UNSUPPORTED_BY_BACKEND}
     codes |= dict.fromkeys((503, 529), Code.MODEL_UNAVAILABLE)
     advice = "; check its `urls` and `remote_model`" if 300 <= status < 400 or status in (404, 405) else ""
-    return GatewayError(codes.get(status, Code.BACKEND_FAILED), message + advice)
+    return GatewayError(
+        codes.get(status, Code.BACKEND_FAILED), f"the server of '{name}' said: {message}{advice}"
+    )
 
 
 def pause_asked(status: int, headers: Mapping[bytes, bytes], now: float) -> int:
