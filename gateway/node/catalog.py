@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import fnmatch
-import re
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -32,7 +30,6 @@ from gateway.placement.plan import Plan
 from gateway.placement.planning import Planned, Planner, Recipe
 
 log = structlog.get_logger()
-_HUB_NAME = re.compile(r"(?:hf\.co|huggingface\.co)/([\w.-]+/[\w.-]+(?::[\w.-]+)?)", re.IGNORECASE)
 _SHRINK = 0.9
 
 
@@ -43,9 +40,8 @@ class Catalog:
         self, store: Store, settings: Settings, on_planned: Callable[[Entry], None], exact: bool = False
     ) -> None:
         self._store = store
-        self._settings = settings
+        self.settings = settings
         self._on_planned = on_planned
-        self._pulled: dict[str, ModelSettings] = {}
         self._revision = 0  # counts what may change a plan: reloads, and models that arrive
         self._installed: dict[EngineChoice, Engine | None] = {}
         self.entries: dict[str, Entry] = {}  # those that requests go to
@@ -58,15 +54,14 @@ class Catalog:
 
     def configure(self, settings: Settings) -> set[str]:
         """Applies the difference, and returns the names that are gone."""
-        self._settings = self._planner.settings = settings
+        self.settings = self._planner.settings = settings
         self._revision += 1
         self._installed = {}
         before, changes = self.entries, self.changes
         known = {*before.values(), *(each.new for each in changes.values())}
         self.entries, self.changes = {}, {}
-        pulled = {name: model for name, model in self._pulled.items() if self._hub_source(name)}
-        for name, model in (pulled | settings.models).items():
-            model = with_modelfile(model, self._store.modelfile(model.source))
+        for name, given in settings.models.items():
+            model = with_modelfile(given, self._store.modelfile(given.source))
             entry = self.entries[name] = self._follow(name, model, before.get(name), changes.get(name))
             entry.model.pinned = model.pinned
             if name in before:
@@ -78,7 +73,7 @@ class Catalog:
 
     def is_stale(self) -> bool:
         """Whether `configure` would do anything with the same settings. Call it at intervals."""
-        due = [each for each in self.changes.values() if each.is_due(self._settings.folder)]
+        due = [each for each in self.changes.values() if each.is_due(self.settings.folder)]
         for change in due:
             change.retry_at = 0
         find = self._store.engines.find
@@ -112,7 +107,7 @@ class Catalog:
 
     async def resolve(self, name: str | None, kind: Kind | None, allowed: Allowed) -> Model:
         if name:
-            found = self.names.exact(name) or self._pulled_before(name) or self.names.find(name)
+            found = self.names.find(name)
             if found is None:
                 raise not_found(name, filter(allowed, self.entries))
             if not allowed(found):
@@ -155,16 +150,8 @@ class Catalog:
             raise entry.error.with_details()
 
     async def pull(self, name: str, on_progress: OnProgress) -> None:
-        found = self.names.exact(name) if _HUB_NAME.match(name) else self.names.find(name)
-        if found is None:
-            if (source := self._hub_source(name)) is None:
-                if _HUB_NAME.fullmatch(name):
-                    raise GatewayError(Code.FORBIDDEN, f"`allow_pull` in the config does not cover '{name}'")
-                advice = "Ollama's library is not available; use hf.co/OWNER/REPO, or add it to the config"
-                raise GatewayError(Code.MODEL_NOT_FOUND, f"{not_found(name, self.entries)}. {advice}")
-            engine = await self._store.engine(self._settings.usual_engine, on_progress)
-            await fetch_files(self._store, ModelSettings(source=source), on_progress, engine)
-            found = self._add_pulled(name, source)
+        if (found := self.names.find(name)) is None:
+            raise not_found(name, self.entries)
         watchers = self.entries[found].watchers
         watchers.append(on_progress)
         try:
@@ -195,7 +182,7 @@ class Catalog:
 
     async def shrink(self, entry: Entry, shares: Shares) -> bool:
         """Plans again after a load that ran out of memory. False if nothing smaller is ours to choose."""
-        room, failed = self.hardware.room(self._settings.memory), entry.launches
+        room, failed = self.hardware.room(self.settings.memory), entry.launches
         smaller = {name: int(size * _SHRINK) for name, size in on_gpus(shares).items()}
         # Where another program has taken the memory, the room itself has shrunk.
         for cap in ({}, smaller) if entry.basis != self._basis else (smaller,):
@@ -218,6 +205,14 @@ class Catalog:
                 return True
         return False
 
+    def recipes(self) -> dict[str, Recipe]:
+        """Of the models that run here, and whose engine is installed."""
+        local = {name: each for name, each in self.entries.items() if each.model.settings.source}
+        return {name: recipe for name, each in local.items() if (recipe := self._recipe(each))}
+
+    def running(self) -> dict[str, Plan]:
+        return {name: each.plan for name, each in self.entries.items() if each.plan and each.processes}
+
     def close(self) -> None:
         self.hardware.close()
         for entry in (*self.entries.values(), *(each.new for each in self.changes.values())):
@@ -225,7 +220,7 @@ class Catalog:
 
     @property
     def usable(self) -> Shares:
-        return self.hardware.usable(self._settings.memory)
+        return self.hardware.usable(self.settings.memory)
 
     @property
     def _basis(self) -> tuple[int, int]:
@@ -256,7 +251,7 @@ class Catalog:
                 basis = self._basis
                 plan, launches = await self._plan(entry, {})
                 if self.change_to(entry):
-                    await check_flags(launches[0], self._settings.folder)
+                    await check_flags(launches[0], self.settings.folder)
                 if not entry.processes or entry.replaced:
                     self._adopt(entry, plan, launches, basis)
             else:
@@ -277,16 +272,14 @@ class Catalog:
         name, settings = entry.model.name, entry.model.settings
         if (modelfile := self._store.modelfile(settings.source)) and modelfile.weights:
             if name not in self.changes and not entry.processes:
-                self._update(entry, with_modelfile(self._settings.models[name], modelfile))
+                self._update(entry, with_modelfile(self.settings.models[name], modelfile))
             header = await self._planner.header(modelfile.weights, settings.kind)
             check_usable(modelfile, header.card, gives_template(settings))
 
     async def _plan(self, entry: Entry, cap: Shares, context_only: bool = False) -> Planned:
-        local = {name: each for name, each in self.entries.items() if each.model.settings.source}
-        recipes = {name: self._recipe(each) for name, each in (local | {entry.model.name: entry}).items()}
-        models = {name: recipe for name, recipe in recipes.items() if recipe}
-        running = {name: each.plan for name, each in local.items() if each.plan and each.processes}
-        return await self._planner.plan(entry.model.name, models, running, cap, context_only)
+        recipe = self._recipe(entry)
+        models = self.recipes() | ({entry.model.name: recipe} if recipe else {})
+        return await self._planner.plan(entry.model.name, models, self.running(), cap, context_only)
 
     def _adopt(self, entry: Entry, plan: Plan, launches: tuple[Launch, ...], basis: tuple[int, int]) -> None:
         model, first, entry.basis = entry.model, launches[0], basis
@@ -320,9 +313,9 @@ class Catalog:
 
     def _follow(self, name: str, model: ModelSettings, current: Entry | None, change: Change | None) -> Entry:
         """The entry that requests go to under these settings. Notes the change that they make, if any."""
-        old, choice = change.old if change else current, self._settings.engine_of(model)
+        old, choice = change.old if change else current, self.settings.engine_of(model)
         installed = self._engine(choice) if model.source else None
-        if old and old.runs(model, choice, installed):
+        if old and old.runs(model, choice, installed) and not self._has_moved(old):
             return self._update(old, model)
         if not (old and old.proven and old.launches and model.source):
             return self._entry(name, model)
@@ -333,7 +326,7 @@ class Catalog:
             self.changes[name] = change
             self._update(change.new, model)
             return current
-        new, files = self._entry(name, model), named_files(model, self._settings.folder)
+        new, files = self._entry(name, model), named_files(model, self.settings.folder)
         self.changes[name] = Change(old, new, files, change.refusal if change else None)
         # A model that is not loaded has nothing to interrupt, and is tried when it is next asked for.
         return old if old.processes or not self._is_here(new) else new
@@ -343,9 +336,14 @@ class Catalog:
 
     def _update(self, entry: Entry, model: ModelSettings) -> Entry:
         entry.model.settings, entry.model.pinned = model, model.pinned
-        entry.choice = self._settings.engine_of(model)
-        entry.template = given_template(model, self._settings.folder)
+        entry.choice = self.settings.engine_of(model)
+        entry.template = given_template(model, self.settings.folder)
         return entry
+
+    def _has_moved(self, entry: Entry) -> bool:
+        """Whether its name in Ollama's library has come to stand for other weights."""
+        found = self._store.modelfile(entry.model.settings.source)
+        return bool(found and entry.launches and found.weights != entry.launches[0].model.path)
 
     def _is_wanted(self, entry: Entry) -> bool:
         return self.entries.get(entry.model.name) is entry or self.change_to(entry) is not None
@@ -362,26 +360,6 @@ class Catalog:
         """None until its engine is installed."""
         engine = entry.engine or self._engine(entry.choice)
         return Recipe(entry.model.settings, engine, not entry.mtp_failed) if engine else None
-
-    def _hub_source(self, name: str) -> str | None:
-        """The source behind one of Ollama's Hugging Face names, if the config allows pulling it."""
-        match = _HUB_NAME.fullmatch(re.sub(r":latest$", "", name))
-        repository = match[1].partition(":")[0].lower() if match else ""
-        allowed = any(fnmatch.fnmatchcase(repository, each.lower()) for each in self._settings.allow_pull)
-        return f"hf:{match[1]}" if match and allowed else None
-
-    def _pulled_before(self, name: str) -> str | None:
-        source = self._hub_source(name)
-        return self._add_pulled(name, source) if source and self._store.cached(source) else None
-
-    def _add_pulled(self, name: str, source: str) -> str:
-        name = self.names.exact(name) or name.removesuffix(":latest")
-        if name not in self.entries:
-            self._pulled[name] = ModelSettings(source=source)
-            self.entries[name] = self._entry(name, self._pulled[name])
-            self._index()
-            self._revision += 1
-        return name
 
     def _index(self) -> None:
         self.names = Names({name: entry.model.settings.aliases for name, entry in self.entries.items()})

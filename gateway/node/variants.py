@@ -1,5 +1,7 @@
-"""A pool that also offers variants: other names for its models' processes. The pool never sees them."""
+"""A pool that also offers the added models, and variants: other names for its models' processes."""
 
+import asyncio
+import time
 from dataclasses import replace
 
 from gateway.config.settings import Settings
@@ -8,6 +10,7 @@ from gateway.core.names import Names
 from gateway.core.status import BackendLog, FleetStatus
 from gateway.fleet.base import Allowed, Model, forbidden
 from gateway.library.store import Store
+from gateway.node.library import Library
 from gateway.node.pool import Pool
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
@@ -18,17 +21,23 @@ class PoolWithVariants(Pool):
     _names: tuple[Names, Names]  # the pool's own, and those with the variants
 
     def __init__(self, settings: Settings, store: Store, metrics: Metrics, journal: Journal) -> None:
-        super().__init__(settings.without_variants(), store, metrics, journal)
-        self._note(settings)
+        self.library = Library(store, settings, self._offer)
+        super().__init__(self.library.offered.without_variants(), store, metrics, journal)
+        self._note(self.library.offered)
 
     async def start(self, on_progress: OnProgress | None = None) -> None:
-        whole = self._whole
+        self.settings = self.library.configured  # with which the pool configures itself
         await super().start(on_progress)
-        self._note(whole)
+        self.tasks.spawn(self._follow_library())
 
     def configure(self, settings: Settings) -> None:
-        super().configure(settings.without_variants())
-        self._note(settings)
+        self.library.configure(settings)
+        self._offer()
+
+    def fetch_later(self, name: str) -> None:
+        """Downloads a model in the background. The status shows its progress, or its failure."""
+        if entry := self.catalog.entries.get(self.names().exact(name) or ""):
+            self.tasks.spawn(self._prepare(entry))
 
     def names(self) -> Names:
         own = super().names()
@@ -82,6 +91,21 @@ class PoolWithVariants(Pool):
         for name in self._fallbacks.keys() & models.keys():
             models[name] = replace(models[name], fallback=self._fallbacks[name])
         return replace(status, models=tuple(models.values()))
+
+    def _offer(self) -> None:
+        super().configure(self.library.offered.without_variants())
+        self._note(self.library.offered)
+
+    async def _follow_library(self) -> None:
+        """Takes up what another process has added or removed, and notes which models are used."""
+        while True:
+            since = time.monotonic()
+            await asyncio.sleep(1)
+            for entry in self.catalog.entries.values():
+                if entry.resolved_at >= since and entry.model.settings.source:
+                    self.library.store.note_use(entry.model.settings.source)
+            if self.library.is_stale():
+                self.configure(self.library.configured)
 
     def _note(self, settings: Settings) -> None:
         exact, models = settings.names.exact, settings.models.items()

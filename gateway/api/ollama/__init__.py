@@ -8,6 +8,7 @@ from aiohttp import web
 from gateway.api.door.call import Call, Gate, Handler, Route
 from gateway.api.ollama import embeddings, generation
 from gateway.api.ollama.call import OllamaCall
+from gateway.api.ollama.library import ChangeRoutes
 from gateway.api.ollama.models import ModelRoutes
 from gateway.core.errors import Code, GatewayError
 from gateway.dialects.framing import OLLAMA
@@ -16,14 +17,6 @@ from gateway.pipeline import Pipeline
 
 # The release of Ollama whose API this is. Clients turn features on by it.
 VERSION = "0.24.0"
-_NOT_OFFERED = (
-    ("POST", "/api/create", "add the model to the config"),
-    ("POST", "/api/blobs/{digest}", "add the model to the config"),
-    ("HEAD", "/api/blobs/{digest}", "add the model to the config"),
-    ("POST", "/api/copy", "give the model an alias in the config"),
-    ("POST", "/api/push", "upload the model's GGUF file yourself"),
-    ("DELETE", "/api/delete", "remove the model from the config"),
-)
 
 
 def routes(pipeline: Pipeline, fleet: Fleet) -> list[Route]:
@@ -34,6 +27,7 @@ def routes(pipeline: Pipeline, fleet: Fleet) -> list[Route]:
         return handle
 
     models, route = ModelRoutes(fleet), partial(Route, api="ollama", framing=OLLAMA)
+    changes, admin = ChangeRoutes(fleet), partial(route, gate=Gate.ADMIN)
     chat, generate = reading(generation.chat), reading(generation.generate)
     embed, embed_one = reading(embeddings.embed), reading(embeddings.embed_one)
     reads, release = ("GET", "HEAD"), "The release of Ollama whose API this is"
@@ -46,13 +40,17 @@ def routes(pipeline: Pipeline, fleet: Fleet) -> list[Route]:
         route("GET", "/api/ps", models.ps, "Those of them that are loaded", gate=Gate.LOOK),
         route("GET", "/api/status", _status, "Says that there is no cloud", gate=Gate.LOOK),
         route("POST", "/api/show", models.show, "One model's details", gate=Gate.LOOK),
-        route("POST", "/api/pull", models.pull, "Download a model", gate=Gate.ADMIN),
+        admin("POST", "/api/pull", changes.pull, "Download a model, and add it"),
+        admin(
+            "POST", "/api/create", changes.create, "Add a model that is made from another, or from uploads"
+        ),
+        admin("POST", "/api/blobs/{digest}", changes.upload, "Upload a GGUF"),
+        admin("HEAD", "/api/blobs/{digest}", changes.has_blob, "Whether it was uploaded"),
+        admin("POST", "/api/copy", changes.copy, "Add a model under another name"),
+        admin("DELETE", "/api/delete", changes.delete, "Remove an added model, and free its files"),
         *(route(each, "/", _heartbeat, "What Ollama's clients ask first", gate=Gate.OPEN) for each in reads),
         *(route(each, "/api/version", _version, release, gate=Gate.OPEN) for each in reads),
-        *(
-            route(method, path, partial(_refuse, advice), f"Not offered; {advice}", gate=Gate.LOOK)
-            for method, path, advice in _NOT_OFFERED
-        ),
+        route("POST", "/api/push", _refuse_push, "Not offered", gate=Gate.LOOK),
     ]
 
 
@@ -68,5 +66,7 @@ async def _version(call: Call) -> web.Response:
     return call.json({"version": VERSION})
 
 
-async def _refuse(advice: str, call: Call) -> web.Response:
-    raise GatewayError(Code.UNSUPPORTED_BY_BACKEND, f"llama-gateway does not offer this route; {advice}")
+async def _refuse_push(call: Call) -> web.Response:
+    raise GatewayError(
+        Code.UNSUPPORTED_BY_BACKEND, "llama-gateway does not push; upload the GGUF file yourself"
+    )

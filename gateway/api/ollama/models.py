@@ -1,4 +1,4 @@
-"""/api/tags, /api/ps, /api/show and /api/pull."""
+"""/api/tags, /api/ps and /api/show."""
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -7,12 +7,16 @@ from aiohttp import web
 
 from gateway.api.door.call import Call
 from gateway.api.routes.listing import look_up, offered
+from gateway.config.settings import ModelSettings
 from gateway.core.errors import invalid
+from gateway.core.status import ModelStatus
 from gateway.core.types import Json
 from gateway.dialects.fields import optional
-from gateway.dialects.ollama import listings, requests
+from gateway.dialects.ollama import listings
 from gateway.dialects.ollama.replies import line
 from gateway.fleet.base import Fleet
+from gateway.library.models.modelfile import with_modelfile
+from gateway.node.variants import PoolWithVariants
 from gateway.placement.place import HOST
 
 
@@ -34,22 +38,29 @@ class ModelRoutes:
     async def show(self, call: Call) -> web.Response:
         """Front ends ask this of every model that is listed, so it must not download one."""
         await self.fleet.described()
-        model = await look_up(self.fleet, call, _name(await call.read_json()))
-        return call.json(line(listings.show(model, self.started)))
+        model = await look_up(self.fleet, call, model_name(await call.read_json()))
+        return call.json(line(listings.show(model, self.started, self._presets(call, model))))
 
-    async def pull(self, call: Call) -> web.StreamResponse:
-        request = await call.read_json()
-        name, success = _name(request), line({"status": "success"})
-        if not requests.streams(request):
-            await self.fleet.pull(name, lambda progress: None)
-            return call.json(success)
-        stream = call.open_stream()
-        await self.fleet.pull(name, lambda progress: stream.send(line(listings.step(progress))))
-        stream.send(success)
-        return await stream.finish()
+    def _presets(self, call: Call, model: ModelStatus) -> Json:
+        """What its requests are given. The config's system prompts are for admins to see."""
+        if not isinstance(pool := self.fleet, PoolWithVariants):
+            return {}
+        entry, own = (
+            pool.catalog.entries.get(model.base or model.name),
+            pool.library.offered.models.get(model.name),
+        )
+        if not (entry and own):
+            return {}
+        base, record = entry.model.settings, pool.library.record_of(model.name) or {}
+        if not call.caller.admin:
+            from_ollama = with_modelfile(
+                ModelSettings(source="any"), pool.library.store.modelfile(base.source)
+            )
+            return from_ollama.defaults | (record.get("defaults") or {})
+        return base.defaults | own.defaults | base.overrides | own.overrides
 
 
-def _name(request: Json) -> str:
+def model_name(request: Json) -> str:
     if name := optional(request, "model", str) or optional(request, "name", str):
         return name
     raise invalid("`model` is required", "model")

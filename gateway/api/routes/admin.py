@@ -9,6 +9,7 @@ from aiohttp import web
 
 from gateway.api.door.call import Call, Gate, Route
 from gateway.api.routes import listing
+from gateway.api.routes.library import LibraryRoutes
 from gateway.api.routes.nodes import ask_node
 from gateway.backend.tasks import Tasks
 from gateway.core.errors import Code, GatewayError, invalid
@@ -38,6 +39,7 @@ class AdminRoutes:
             post("/admin/load", self._load, "Load a model, and answer once it is up"),
             post("/admin/unload", self._unload, "Unload a model once it is idle"),
             post("/admin/clear-cache", self._clear, clear),
+            *LibraryRoutes(self.fleet).routes(),
             # Not Gate.ADMIN, which is for work: a log is wanted during a drain too, and may be polled.
             Route("GET", "/admin/logs", self._logs, logs, gate=Gate.LOOK),
         ]

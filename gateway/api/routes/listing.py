@@ -18,6 +18,6 @@ def named(fleet: Fleet, call: Call, name: str) -> ModelStatus | None:
 async def look_up(fleet: Fleet, call: Call, name: str) -> ModelStatus:
     if model := named(fleet, call, name):
         return model
-    # This says why not, unless it finds a model that was pulled before a restart, or waits for a node.
+    # This says why not, unless it waits for a node that has it.
     found = await fleet.resolve(name, None, call.caller.may_use)
     return named(fleet, call, found.name) or ModelStatus(found.name, kind=found.kind)

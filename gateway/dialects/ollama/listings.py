@@ -8,6 +8,7 @@ import orjson
 from gateway.core.model import Kind, Progress
 from gateway.core.status import ModelStatus, State
 from gateway.core.types import Json
+from gateway.dialects.ollama.requests import OPTIONS
 
 FOR_EVER = 200 * 365 * 86400  # the `ollama` command shows anything past 20 years as "Forever"
 # Clients older than `capabilities`, LiteLLM among them, look in the template for the word "tools".
@@ -40,7 +41,8 @@ def process(model: ModelStatus, now: datetime, host: str) -> Json:
     }
 
 
-def show(model: ModelStatus, modified: datetime) -> Json:
+def show(model: ModelStatus, modified: datetime, presets: Json) -> Json:
+    """`presets` are the parameters that its requests are given."""
     card, family = model.card, _family(model)
     info: Json = {"general.architecture": family}
     # Clients size their prompts by this, so it is what a request may use, not the trained context.
@@ -51,9 +53,24 @@ def show(model: ModelStatus, modified: datetime) -> Json:
         info[f"{family}.embedding_length"] = card.embedding_length
         info[f"{family}.vocab_size"] = card.n_vocab
     rendered = ".Messages and .Tools" if model.tools else ".Messages"
+    system, messages = presets.get("system", ""), presets.get("messages", [])
+    values = {"n_predict": presets.get("max_tokens")} | presets
+    options = {"num_ctx": model.context} | {theirs: values.get(ours) for ours, theirs in OPTIONS.items()}
+    parameters = [
+        (name, each)
+        for name, value in options.items()
+        for each in (value if isinstance(value, list) else [value])
+        if each is not None
+    ]
+    lines = [f"FROM {model.name}", *([f"SYSTEM {_quoted(system)}"] if system else [])]
+    # The context is left to FROM: it may be what fits today, and no choice of the user's.
+    lines += [f"PARAMETER {name} {_quoted(str(each))}" for name, each in parameters if name != "num_ctx"]
+    lines += [f"MESSAGE {each['role']} {_quoted(each['content'])}" for each in messages]
     return {
-        "modelfile": "",
-        "parameters": f"num_ctx {model.context}" if model.context else "",
+        "modelfile": "".join(f"{each}\n" for each in lines),
+        "system": system,
+        "messages": messages,
+        "parameters": "\n".join(f"{name:30} {orjson.dumps(each).decode()}" for name, each in parameters),
         "template": _TEMPLATE % rendered if model.kind in (Kind.CHAT, None) else "",
         "details": _details(model),
         "model_info": info,
@@ -66,7 +83,15 @@ def step(progress: Progress) -> Json:
     """The command draws one bar for each digest."""
     digest = hashlib.sha256(progress.label.encode()).hexdigest()
     counts = {"digest": f"sha256:{digest}", "total": progress.total, "completed": progress.done}
-    return {"status": f"pulling {progress.label}"} | (counts if progress.total else {})
+    status = f"pulling {progress.label}" if progress.unit else progress.label  # with no unit, it is a remark
+    return {"status": status} | (counts if progress.total else {})
+
+
+def _quoted(text: str) -> str:
+    """As a Modelfile has it."""
+    if text and text == text.strip() and not {"\n", "\r", '"'} & {*text}:
+        return text
+    return f'"""{text}"""'
 
 
 def _identity(model: ModelStatus) -> Json:

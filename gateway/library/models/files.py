@@ -15,11 +15,15 @@ log = structlog.get_logger()
 
 
 async def fetch_files(
-    store: Store, settings: ModelSettings, on_progress: OnProgress | None, engine: Engine | None = None
+    store: Store,
+    settings: ModelSettings,
+    on_progress: OnProgress | None,
+    engine: Engine | None = None,
+    newest: bool = False,
 ) -> tuple[Path, Path | None]:
     """`engine` is the one that is to run them."""
     assert settings.source is not None
-    wanted = Wanted(_wants_own_projector(settings), engine, gives_template(settings))
+    wanted = Wanted(_wants_own_projector(settings), engine, gives_template(settings), newest)
     try:
         file = await store.fetch(settings.source, on_progress, wanted=wanted)
     except GatewayError as error:

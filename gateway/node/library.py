@@ -1,0 +1,238 @@
+"""A node's library: adding models beside the config's, listing what is on disk, and removing both."""
+
+import asyncio
+import os
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+
+from gateway.config import flags
+from gateway.config.fields import scheme_of
+from gateway.config.load import STARTER
+from gateway.config.settings import ModelSettings, Settings
+from gateway.core.errors import Code, GatewayError, invalid
+from gateway.core.model import OnProgress, name_key
+from gateway.core.types import Json
+from gateway.fleet.base import not_found
+from gateway.library.job import ask
+from gateway.library.models.files import fetch_files
+from gateway.library.models.header import identify
+from gateway.library.store import Store
+from gateway.node.added import AddedModels, Records, with_record
+
+MAX_ADDED = 1000
+_NAME = re.compile(r"\w[\w.:/+@-]{0,199}", re.ASCII)
+
+
+class Library:
+    """Works with or without a running pool. `on_change` is to take up `offered`."""
+
+    def __init__(
+        self, store: Store, settings: Settings, on_change: Callable[[], None] = lambda: None
+    ) -> None:
+        self.store, self._on_change = store, on_change
+        self._added = AddedModels(settings.state)
+        self._editing = asyncio.Lock()
+        self.records: Records = {}
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        """Makes `offered`: the settings with each added model that goes with them."""
+        self.configured = self.offered = settings
+        self._seen, self._faults = self._stamp(), dict[str, str]()
+        try:
+            self.records = self._added.read()
+        except GatewayError as error:
+            structlog.get_logger().error("added models stay as they were", reason=error.message)
+        for name, record in self.records.items():
+            try:
+                self.offered = with_record(self.offered, name, record)
+            except GatewayError as error:
+                self._faults[name] = error.message
+
+    def is_stale(self) -> bool:
+        """Whether another process has added or removed a model."""
+        return self._stamp() != self._seen
+
+    def record_of(self, name: str) -> Json | None:
+        """Of the added model that is served under this name."""
+        found = _spelling(name, self.records)
+        return self.records[found] if found and found not in self._faults else None
+
+    def check(self, name: str, record: Json, replace: bool = False) -> Settings:
+        """The config's settings with this model. `replace` lets it take the name of an added one."""
+        if not _NAME.fullmatch(name) or scheme_of(name):
+            raise invalid("a name is up to 200 letters, digits and `_.:/+@-`, and is not a source", "name")
+        added, taken = self.record_of(name), self.offered.names.find(name)
+        if added and not replace:
+            raise invalid(f"there is a model '{name}' already; remove it, or give another `name`", "name")
+        # Hugging Face's names are pulled past a pattern such as `*`, which nobody meant for them.
+        if taken and not added and not (replace and name.lower().startswith(("hf.co/", "huggingface.co/"))):
+            raise invalid(f"'{name}' is a name of model '{taken}' in the config", "name")
+        return with_record(self.configured, name, record)
+
+    async def add(self, name: str, record: Json, replace: bool = False) -> None:
+        """Returns once the model is stored and on offer. The files of one that it replaces are freed."""
+
+        def write() -> Json:
+            with self._added.editing() as records:
+                old = _spelling(name, records)
+                if old and not replace:
+                    raise invalid(f"there is a model '{old}' already", "name")
+                if not old and len(records) >= MAX_ADDED:
+                    raise invalid(f"{MAX_ADDED} models were added already; remove one")
+                replaced, records[old or name] = records.get(old or name, {}), record
+                return replaced
+
+        async with self._editing:
+            self.check(name, record, replace)
+            replaced = await asyncio.to_thread(write)
+            self._changed()
+            await self._free(_sources(replaced))
+
+    async def download(self, source: str, on_progress: OnProgress) -> None:
+        """A model of Ollama's registry is brought up to date, and what it no longer needs is freed."""
+        engine, before = (
+            await self.store.engine(self.configured.usual_engine, on_progress),
+            self._files([source]),
+        )
+        model = self.configured.with_defaults(source, ModelSettings(source=source))
+        await fetch_files(self.store, model, on_progress, engine, newest=True)
+        if before:
+            self._changed()
+            loose = (each for each in self.store.sources() if scheme_of(each) == "sha256")
+            await self._free([each for each in loose if self.store.cached(each) in before])
+
+    async def vet(self, digest: str, template: str = "") -> str:
+        """Whether an upload is a `source` or an `mmproj`. One that cannot be served is refused and freed."""
+        if not (file := self.store.cached(digest)):
+            raise invalid(f"nothing was uploaded as {digest[:80]}; send it to /api/blobs first", "files")
+        server = (await self.store.engine(self.configured.usual_engine)).server
+        try:
+            return await ask(
+                "models.vetting:vet_upload", file=file, server=server, template=template[: 2**14]
+            )
+        except GatewayError as error:
+            await self._free([digest])
+            raise invalid(error.message.replace(str(file), "The upload"), "files") from None
+
+    async def remove(self, name: str) -> int:
+        """Removes an added model, or a source that no model uses. Returns the bytes that it frees."""
+
+        def write(found: str) -> Json:
+            with self._added.editing() as records:
+                return records.pop(found, {})
+
+        async with self._editing:
+            if found := _spelling(name, self.records):
+                sources = _sources(await asyncio.to_thread(write, found))
+                self._changed()
+                return await self._free(sources)
+            if found := self.configured.names.exact(name):
+                message = f"'{found}' is served by the config or the command line; take it out there first"
+                raise GatewayError(Code.FORBIDDEN, message, param="model")
+            if not (found := _spelling(name, self.store.sources())):
+                raise not_found(name, [*self.offered.models, *self.store.sources()])
+            if user := next((each for each, used in self._users().items() if name_key(found) in used), None):
+                raise GatewayError(Code.FORBIDDEN, f"model '{user}' uses these files", param="model")
+            return await self._free([found])
+
+    def listing(self) -> list[Json]:
+        """Blocks. The config's models, the added ones, and then the sources in the cache that none uses."""
+        users, holders = self._users(), self._holders()
+
+        def row(name: str, source: str | None, sources: list[str], origin: str) -> Json:
+            files, removable = self._files(sources), origin in ("added", "cache")
+            others = {
+                key for each, used in users.items() if (each, origin) != (name, "added") for key in used
+            }
+            freed = self._unshared(files, holders, {*map(name_key, sources)} - others) if removable else []
+            outside = [path for each in sources if (path := self.store.cached(each))]
+            outside += [path for each in sources if (path := self.store.own_projector(each))]
+            return {
+                "name": name,
+                "source": source,
+                "origin": origin,
+                "bytes": sum(_size(os.path.realpath(path)) for path in {*files, *outside}),
+                "last_used": self.store.last_use(source) if source else None,
+                "removable": removable,
+                "frees": sum(map(_size, freed)),
+                "error": self._faults.get(name) if origin == "added" else None,
+            }
+
+        rows = []
+        for name, model in self.configured.models.items():
+            origin = "starter" if model.source == STARTER and not self.configured.text else "config"
+            rows.append(row(name, model.source, _sources(dict(model)), origin))
+        rows += [row(name, it.get("source"), _sources(it), "added") for name, it in self.records.items()]
+        used = {key for keys in users.values() for key in keys}
+        return rows + [row(it, it, [it], "cache") for it in self.store.sources() if name_key(it) not in used]
+
+    def _changed(self) -> None:
+        self.configure(self.configured)
+        self._on_change()
+
+    def _stamp(self) -> str:
+        return identify(self._added.file) if self._added.file else ""
+
+    def _users(self) -> dict[str, dict[str, str]]:
+        """For each model, the sources and paths that it names, by `name_key`."""
+        named = {name: _sources(record) for name, record in self.records.items()}
+        for name, model in self.configured.models.items():
+            paths = [str(self.configured.folder / file) for _, file in flags.files(model.args)]
+            named[f"{name} (config)" if name in named else name] = [*_sources(dict(model)), *paths]
+        return {name: {name_key(each): each for each in sources} for name, sources in named.items()}
+
+    def _holders(self) -> dict[str, set[str]]:
+        """For each real path, the sources that need it: those that models name, and all in the cache."""
+        holders: dict[str, set[str]] = {}
+        for source in {
+            *self.store.sources(),
+            *(it for used in self._users().values() for it in used.values()),
+        }:
+            for path in self.store.files(source):
+                holders.setdefault(os.path.realpath(path), set()).add(name_key(source))
+        return holders
+
+    def _files(self, sources: Iterable[str]) -> dict[Path, None]:
+        return dict.fromkeys(path for source in sources for path in self.store.files(source))
+
+    def _unshared(self, files: Iterable[Path], holders: dict[str, set[str]], leaving: set[str]) -> list[Path]:
+        """Those of the files that are the cache's own, and that only the sources in `leaving` need."""
+        ours = filter(self.store.owns, files)
+        return [path for path in ours if holders.get(os.path.realpath(path), set()) <= leaving]
+
+    async def _free(self, sources: list[str]) -> int:
+        def free() -> int:
+            leaving = {*map(name_key, sources)}.difference(*self._users().values())
+            return _unlink(self._unshared(self._files(sources), self._holders(), leaving))
+
+        return await asyncio.to_thread(free) if sources else 0
+
+
+def _sources(entry: Json) -> list[str]:
+    return [source for key in ("source", "mmproj") if isinstance(source := entry.get(key), str)]
+
+
+def _spelling(name: str, names: Iterable[str]) -> str | None:
+    return next((each for each in names if name_key(each) == name_key(name)), None)
+
+
+def _size(path: Path | str) -> int:
+    with suppress(OSError):
+        return os.lstat(path).st_size
+    return 0
+
+
+def _unlink(files: Iterable[Path]) -> int:
+    """Returns the bytes freed: none of a cache that is read-only."""
+    freed = 0
+    for path in files:
+        with suppress(OSError):
+            size = path.lstat().st_size
+            path.unlink()
+            freed += size
+    return freed
