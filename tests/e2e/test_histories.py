@@ -110,9 +110,9 @@ def test_every_text_of_a_history_reaches_the_model(served, model):
 
 
 def test_one_turns_prompt_begins_the_next(served, model):
-    messages = history("DDAUSPTTSXTUUAU")
+    messages = history("DDAUSPTTSUXTUUAU")
     for fields in [{}] if model in MOVES_TOOLS else offers(served, model):
-        turns = [messages[:at] for at in (5, 9, 13, 15)]
+        turns = [messages[:at] for at in (5, 10, 14, 16)]
         prompts = [
             rendered(served, model, each, add_generation_prompt=False, **fields).json()["prompt"]
             for each in turns

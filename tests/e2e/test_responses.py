@@ -58,7 +58,7 @@ def test_an_answer_equals_the_bare_servers(served, fetched):
         del each["usage"]["input_tokens_details"]
     assert ours["usage"].pop("output_tokens_details") == {"reasoning_tokens": 0}
     added = {"incomplete_details": None, "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
-    assert ours == theirs | added
+    assert ours == theirs | added | {"store": True, "previous_response_id": None, "metadata": None}
 
 
 def test_the_model_sees_its_input(served):

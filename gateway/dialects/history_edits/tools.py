@@ -3,7 +3,6 @@
 import hashlib
 import re
 from collections.abc import Iterator
-from itertools import pairwise
 
 import orjson
 
@@ -100,10 +99,11 @@ def text_a_turn_before_calls(history: History) -> History:
 @history_edit(Probe(14, "UCTUAU"))
 def turn_after_results(history: History) -> History:
     """For a template that counts neither calls nor results as turns."""
-    edited = history[:1]
-    for before, message in pairwise(history):
-        unanswered = before["role"] == "tool" or before.get("tool_calls")
+    edited, unanswered = [], False
+    for message in history:
         edited += [SILENCE, message] if unanswered and message["role"] == "user" else [message]
+        if message["role"] not in SYSTEM_ROLES:
+            unanswered = message["role"] == "tool" or bool(message.get("tool_calls"))
     return edited
 
 
