@@ -213,7 +213,7 @@ class RoutingTable:
         if (warm := usable & (offer.slots > 0)).any():
             return int(np.maximum(offer.slots - load, 0) @ warm)
         idle = any(not self.statuses[self._by_row[int(row)].url].busy for row in usable.nonzero()[0])
-        return 1 - int(load @ usable) if idle else None
+        return 1 if idle and not load @ usable else None
 
     def summaries(self) -> Iterator[ModelStatus]:
         for offer in self.offers.values():
