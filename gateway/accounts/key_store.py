@@ -36,12 +36,16 @@ class KeyFile:
     async def read_keys(self) -> str | None:
         return self._read()
 
-    async def swap_keys(self, old: str | None, new: str) -> bool:
+    async def swap_keys(self, old: str | None, new: str | None) -> bool:
         def swap() -> bool:
             with exclusively(self._file.parent):
-                if unchanged := self._read() == old:
+                if self._read() != old:
+                    return False
+                if new is None:
+                    self._file.unlink()
+                else:
                     replace_file(self._file, new.encode())
-                return unchanged
+                return True
 
         return await asyncio.to_thread(swap)
 
@@ -66,6 +70,7 @@ class KeyStore:
         self._keys: list[StoredKey] = []
         self._state: KeyStoreState = "unused"
         self._read_at = -math.inf
+        self._seen = self._began = False  # whether there has been a document, and we wrote the first
         self._turn = asyncio.Lock()  # or a slow read could bring back a key that was revoked meanwhile
 
     def joined(self, config: Settings) -> Settings:
@@ -96,8 +101,15 @@ class KeyStore:
                         break
                 except (Unavailable, OSError) as error:
                     raise GatewayError(Code.KEYS_UNAVAILABLE, f"cannot write {self.name}: {error}") from None
+            self._seen, self._began = True, self._began or self._text is None
             self._take(text, "used")
         await asyncio.sleep(SPREAD_SECONDS if self._shared else 0)
+
+    async def take_back(self, key: StoredKey) -> None:
+        """Undoes the adding of a key. A document that it began goes too, as it would close a gateway."""
+        await self.change(lambda stored: [each for each in stored if each.id != key.id])
+        if self._document and self._began and not self._keys:
+            await self._document.swap_keys(self._text, None)
 
     async def _follow(self) -> None:
         while self._document:
@@ -113,18 +125,19 @@ class KeyStore:
             return
         try:
             text = await self._document.read_keys()
-            self._take(text, "unused" if text is None else "used")
+            self._seen |= text is not None
+            self._take(text, "used" if text is not None else "unreadable" if self._seen else "unused")
         except (Unavailable, OSError, ValueError) as error:
             if isinstance(error, ValueError) or time.monotonic() - self._read_at > GRACE_SECONDS:
-                if self._state != "unreadable":
-                    log.error("made keys are refused until they can be read", at=self.name, reason=str(error))
-                self._take(None, "unreadable")
+                self._take(None, "unreadable", str(error))
             self.problem = f"the keys in {self.name} cannot be read: {error}"
         else:
             self.problem, self._read_at = None, time.monotonic()
 
-    def _take(self, text: str | None, state: KeyStoreState) -> None:
+    def _take(self, text: str | None, state: KeyStoreState, fault: str = "it is gone") -> None:
         if (text, state) != (self._text, self._state):
+            if state == "unreadable":
+                log.error("made keys are refused until they can be read", at=self.name, reason=fault)
             self._keys = [] if text is None else keys.decode(text)
             self._text, self._state = text, state
             self._on_change()

@@ -76,8 +76,8 @@ class KeyDocument(Protocol):
     async def read_keys(self) -> str | None:
         """None if no key was ever made."""
 
-    async def swap_keys(self, old: str | None, new: str) -> bool:
-        """Writes `new` durably, unless what is there is no longer `old`."""
+    async def swap_keys(self, old: str | None, new: str | None) -> bool:
+        """Writes `new` durably, or with None deletes, unless what is there is no longer `old`."""
 
     async def close(self) -> None: ...
 

@@ -57,7 +57,7 @@ return redis.call('EXPIRE', KEYS[1], ARGV[3])
 _SWAP = """
 local kept = redis.call('GET', KEYS[1]) or ''
 if kept ~= ARGV[1] and kept ~= ARGV[2] then return 0 end
-redis.call('SET', KEYS[1], ARGV[2])
+if ARGV[2] == '' then redis.call('DEL', KEYS[1]) else redis.call('SET', KEYS[1], ARGV[2]) end
 return 1
 """
 
@@ -125,9 +125,9 @@ class ValkeyStore:
             text: str | None = await self._client.get(f"{PREFIX}:keys")
         return text
 
-    async def swap_keys(self, old: str | None, new: str) -> bool:
+    async def swap_keys(self, old: str | None, new: str | None) -> bool:
         async with _reachable():
-            return bool(await self._client.eval(_SWAP, 1, f"{PREFIX}:keys", old or "", new))
+            return bool(await self._client.eval(_SWAP, 1, f"{PREFIX}:keys", old or "", new or ""))
 
     async def close(self) -> None:
         with contextlib.suppress(Unavailable):

@@ -2,11 +2,11 @@
 
 import argparse
 import asyncio
-import dataclasses
 import os
 import sys
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
+from dataclasses import replace
 from urllib.parse import quote
 
 from gateway.accounts import keys
@@ -56,12 +56,15 @@ async def guarding(settings: Settings) -> Settings:
 async def run(settings: Settings, args: argparse.Namespace) -> int:
     remote = Remote.of(settings, args.url)
     try:
-        listed = (await remote.ask("/admin/keys"))["keys"]
-    except (NoGateway, Refused) as error:
+        answer = await remote.ask("/admin/keys")
+        if answer["why_not"] and not args.url:
+            raise ConfigError(answer["why_not"])
+    except ConfigError as error:
         if args.url or (isinstance(error, Refused) and os.environ.get(KEY_VARIABLE)):
             raise
-        await _in_state(settings, args, remote if isinstance(error, Refused) else None)
+        await _in_state(settings, args, None if isinstance(error, NoGateway) else remote)
         return 0
+    listed = answer["keys"]
     if args.action == "add":
         wanted = _wanted(args, first=not listed)
         _show_secret(wanted, (await remote.ask("/admin/keys", wanted))["key"])
@@ -87,22 +90,20 @@ async def _in_state(settings: Settings, args: argparse.Namespace, running: Remot
         else:
             key, secret = keys.make(wanted := _wanted(args, first=not present))
             await store.change(lambda stored: keys.with_key(stored, key, settings))
-            if running and not await _comes_to_accept(running, secret):
-                await store.change(lambda stored: keys.without_key(stored, key.id, settings))
+            if running and not await _comes_to_know(replace(running, key=secret), key.name):
+                await store.take_back(key)
                 raise ConfigError(
                     f"{running.url} keeps its keys elsewhere; pass its --config, or an admin's {KEY_VARIABLE}"
                 )
             _show_secret(wanted, secret)
 
 
-async def _comes_to_accept(running: Remote, secret: str) -> bool:
+async def _comes_to_know(running: Remote, name: str) -> bool:
     for _ in range(4):
         await asyncio.sleep(SPREAD_SECONDS)
-        try:
-            await dataclasses.replace(running, key=secret).ask("/v1/models")
-        except Refused:
-            continue
-        return True
+        with suppress(ConfigError):
+            if (await running.ask("/status?events=0"))["caller"]["name"] == name:
+                return True
     return False
 
 
