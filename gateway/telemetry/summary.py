@@ -14,7 +14,7 @@ _STATUS = {OK: 200, CLIENT_CLOSED: 499}  # the second as in nginx's log
 # The words after which a message, ours or llama-server's, goes on to quote the conversation.
 _QUOTES = re.compile(
     r"violates the schema|obey the grammar:|the model called(?= ')|after accepting piece:"
-    r"|parse input at pos \d+:|Invalid diff:|last read:|in message:|; messages ="
+    r"|parse input at pos \d+:|Invalid diff:|last read:|in message:|; messages =|refused the request:"
 )
 
 
