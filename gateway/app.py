@@ -18,6 +18,7 @@ from gateway.api.routes import inference, openapi, requests, translated, usage
 from gateway.api.routes.admin import AdminRoutes
 from gateway.api.routes.keys import KeyRoutes
 from gateway.api.routes.status import StatusRoutes
+from gateway.api.stored.turns import Turns
 from gateway.checks.cache import VerdictCache
 from gateway.checks.checker import Checker
 from gateway.checks.sandbox.sandbox import Sandbox
@@ -54,7 +55,7 @@ class Gateway:
         self.recent, self.ledger = RecentRequests(), Ledger(usage_store(settings.state), self.journal)
         sinks = [MetricsSink(self.metrics), JournalSink(self.journal), LogSink(), self.recent, self.ledger]
         self.observer = Observer([*sinks, self.history, *trace_sinks(os.environ)], not settings.is_front)
-        self._sandbox = Sandbox()
+        self._sandbox, self._turns = Sandbox(), Turns(lambda: self.settings)
         verdicts = VerdictCache(settings.limits.verdict_cache, self.metrics.count_verdict)
         self._checker = Checker(self._sandbox, verdicts)
         self.fleet, self.pipeline = self._front() if settings.is_front else self._node(store or Store())
@@ -65,6 +66,7 @@ class Gateway:
         self.metrics.usage_unsaved.set_function(lambda: self.ledger.unsaved_rows)
         self.metrics.body_bytes.set_function(lambda: self.edge.bodies.share.used)
         self.metrics.bodies_waiting.set_function(lambda: self.edge.bodies.share.waiting)
+        self.metrics.stored_bytes.set_function(lambda: self._turns.bytes)
         self.metrics.verdict_bytes.set_function(lambda: verdicts.bytes)
         self.metrics.checks_waiting.set_function(lambda: self._sandbox.waiting)
         self.metrics.watch(self.fleet.status)
@@ -73,7 +75,7 @@ class Gateway:
         status = StatusRoutes(self.fleet, self.edge, self.metrics, self.journal, self.observer, self.history)
         routes = [
             *inference.routes(self.pipeline),
-            *translated.routes(self.pipeline),
+            *translated.routes(self.pipeline, self._turns),
             *ollama.routes(self.pipeline, self.fleet),
             *status.routes(),
             *requests.routes(self.recent, of_nodes=self.settings.is_front),
@@ -96,7 +98,7 @@ class Gateway:
         watcher = asyncio.create_task(self._follow_config())
         sampler = asyncio.create_task(self.history.sample_forever(self.observer))
         try:
-            async with self.ledger.running(self.observer.catch_up):
+            async with self.ledger.running(self.observer.catch_up), self._turns.running():
                 yield
         finally:
             watcher.cancel()

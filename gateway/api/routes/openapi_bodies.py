@@ -106,7 +106,9 @@ BODIES = {
     "/v1/responses": _body(
         "input",
         {"model": "chat", "input": "Say hello.", "max_output_tokens": 8},
-        input=_field("string array", "The whole conversation: no response is stored."),
+        input=_field("string array"),
+        previous_response_id=_TEXT,
+        store=_field("boolean", default=True),
         instructions=_TEXT,
         reasoning=_field("object", properties={"effort": _EFFORT}),
         max_output_tokens=_LIMIT,
@@ -114,6 +116,9 @@ BODIES = {
         tools=_list(_DROPPED, type=_TEXT, strict=_STRICT | {"default": True}, **_FUNCTION),
         tool_choice=_field("string object", "auto, none, required, one function, or allowed_tools"),
         **_DECODING,
+    ),
+    "/v1/responses/input_tokens": _body(
+        "input", {"model": "chat", "input": "Hi"}, input=_field("string array")
     ),
     "/v1/messages": _body(
         "messages",
