@@ -20,6 +20,7 @@ from gateway.cli import (
     engine,
     importing,
     keys,
+    library,
     logs,
     plan,
     pull,
@@ -47,7 +48,7 @@ def build_parser() -> argparse.ArgumentParser:
         return sub
 
     url = "where the gateway listens (default: from the config, or http://127.0.0.1:8080)"
-    models = "a GGUF file, hf:owner/repo[:quant], or a name in the config"
+    models = "a GGUF file, hf:owner/repo[:quant], ollama:NAME, or a name in the config"
     sub = command(
         "serve", "Serve, and preload each MODEL. With no config and no MODEL, serve a starter model."
     )
@@ -76,6 +77,14 @@ def build_parser() -> argparse.ArgumentParser:
 
     sub = command("pull", "Fetch llama.cpp and models ahead of time; by default all that are configured.")
     sub.add_argument("models", nargs="*", metavar="MODEL", help=models)
+
+    sub = command("models", "List the models that are configured, added or only on disk.")
+    sub.add_argument("--json", action="store_true", help="print JSON")
+    sub.add_argument("--url", help=url)
+
+    sub = command("rm", "Remove an added model, or a source that no model uses, and free its files.")
+    sub.add_argument("name", metavar="MODEL")
+    sub.add_argument("--url", help=url)
 
     sub = command("usage", "Show tokens by key, model and day. A key is found as for `status`.")
     sub.add_argument("--since", metavar="7d", help="a duration or a date (default: all that is kept)")
@@ -157,6 +166,10 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return uvloop.run(connect.connect(settings, args.agent, args.url, args.served))
             case "pull":
                 return uvloop.run(pull.pull(settings, sources.named(settings)))
+            case "models":
+                return uvloop.run(library.show(settings, args.url, args.json))
+            case "rm":
+                return uvloop.run(library.remove(settings, args.url, args.name))
             case "usage":
                 return uvloop.run(usage.show(settings, args.url, args.since, args.form))
             case "keys":

@@ -93,7 +93,7 @@ class ApiKey(Grant):
     key: Secret | None = None  # The secret.
     key_file: Located | None = None  # In place of `key`: a file that holds it.
     key_env: str | None = None  # In place of `key`: a variable that holds it.
-    admin: bool = False  # May use `/admin/*`, `/api/pull` and Ollama's `keep_alive`, and see everything.
+    admin: bool = False  # May use `/admin/*` and Ollama's `keep_alive`, change models, and see everything.
     expires: Expiry | None = None  # Its last day, like `2030-01-31`, or a time. UTC unless it has a zone.
 
     _fingerprint: str = ""  # of a key that was given no name, and is named by its position
@@ -127,7 +127,7 @@ class ApiKey(Grant):
 
 
 class ModelSettings(Section):
-    source: Source | None = None  # A GGUF path, or `hf:owner/repo[:quant]`.
+    source: Source | None = None  # A GGUF path, `hf:owner/repo[:quant]` or `ollama:NAME`.
     # What the servers under `urls` speak: `llama.cpp`, or `openai` for any server of OpenAI's API.
     api: Annotated[Literal["llama.cpp", "openai"], AnyCase] = "llama.cpp"
     urls: tuple[Url, ...] = ()  # In place of `source`: servers that run already.
@@ -331,7 +331,7 @@ class Settings(Section):
     model_defaults: ModelDefaults = Field(default_factory=ModelDefaults)
     max_loaded: Count | None = None  # Models that may be loaded at once; by default, what memory allows.
     memory: dict[str, Size] = Field(default_factory=dict)  # Caps by device: `{CUDA0: 20GiB, CPU: 32GiB}`.
-    allow_pull: tuple[str, ...] = ()  # Repositories that `/api/pull` may add, such as `[bartowski/*]`.
+    allow_pull: tuple[str, ...] = ()  # What an admin may download, such as `[bartowski/*, "ollama:qwen3*"]`.
     prompt_cache: PromptCacheSettings | None = None  # Room on disk for conversations: a size, or an entry.
 
     api_keys: tuple[ApiKey, ...] = ()  # Keys: plain secrets, or entries.
@@ -341,7 +341,7 @@ class Settings(Section):
     allowed_hosts: tuple[Annotated[str, AnyCase], ...] = ()  # More host names for callers with no key.
     cors_origins: tuple[Origin, ...] = ()  # Web origins that may call the gateway, or `"*"`.
     open: tuple[Opening, ...] = ()  # What to open of the things that are closed by default.
-    state: State | None = None  # Where usage and made keys are kept: a folder, a `redis://` URL or `off`.
+    state: State | None = None  # For usage, made keys and added models: a folder, a `redis://` URL or `off`.
     responses: ResponsesSettings = ResponsesSettings()  # How Responses and Messages threads are stored.
 
     timeouts: Timeouts = Timeouts()  # See the timeouts.
