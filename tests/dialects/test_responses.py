@@ -249,3 +249,9 @@ def test_an_update_changes_the_tools_and_the_effort(change, offered):
         translate, request(HELLO, update, tools=[*TOOLS, MAIL], reasoning={"effort": "low"})
     )
     assert (list(found.tools), body["reasoning_effort"]) == (offered, "high")
+
+
+def test_endless_changes_of_many_tools_are_refused():
+    tools = [{"type": "function", "name": str(at)} for at in range(1000)]
+    updates = [{"type": "configuration_update", "tools": {"remove": [MAIL]}}] * 1000
+    assert refusal(translate, request(HELLO, *updates, tools=tools)).code is Code.REQUEST_TOO_LARGE

@@ -2,6 +2,7 @@
 
 import collections.abc
 import itertools
+import json
 import re
 import typing
 
@@ -13,6 +14,10 @@ from openai.types import beta as openai_beta
 from openai.types import chat, responses
 from typing_extensions import is_typeddict
 
+from gateway.core.errors import GatewayError
+from gateway.dialects.anthropic.request import translate as from_messages
+from gateway.dialects.chat import Chat
+from gateway.dialects.responses.request import translate as from_responses
 from tests.support.served import Served
 from tests.support.templates import OWN, SHOW_PROMPTS, last_prompt, model_with
 
@@ -23,6 +28,7 @@ HELLO, MORE = {"role": "user", "content": "Hello"}, {"role": "user", "content": 
 USED = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "a", "input": {}}]}
 CALLED = {"type": "function_call", "call_id": "1", "name": "a", "arguments": "{}"}
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
+TRANSLATE = {"responses": from_responses, "messages": from_messages}
 _numbers = itertools.count()
 
 
@@ -184,3 +190,26 @@ def test_every_field_of_an_ollama_message_is_read(served):
     assert len(set(re.findall(r"word\dx", last_prompt(served, "chat")))) == 5
     seeing = served.post("/api/chat", body | {"messages": [HELLO | {"images": ["AAAA"]}]})
     assert seeing.status_code == 400 and "image" in seeing.json()["error"]
+
+
+def spoilt(value):
+    """Copies of a value, each with one part of a wrong type."""
+    yield from (None, 1, "x", [1], [{}], {"type": []})
+    if isinstance(value, dict):
+        yield from (value | {key: each} for key in value for each in spoilt(value[key]))
+    elif isinstance(value, list) and value:
+        yield from ([each, *value[1:]] for each in spoilt(value[0]))
+
+
+@pytest.mark.parametrize("api", SITES)
+def test_a_field_of_the_wrong_type_is_an_error_of_the_request(api):
+    refused, mark = 0, {"type": "mark"}
+    for union, place in SITES[api]:
+        request = json.dumps(place(mark))
+        for value in itertools.chain(*(spoilt(sample(each)) for each in members(union))):
+            body = json.loads(request.replace(json.dumps(mark), json.dumps(value)))
+            try:
+                Chat().read(body if api == "chat" else TRANSLATE[api](body).body)
+            except GatewayError as error:
+                refused += error.status == 400
+    assert refused > 100

@@ -41,12 +41,12 @@ def translate(request: Json) -> Translation:
 
 def _output_config(request: Json) -> Json:
     """A system message may change the effort."""
-    config = optional(request, "output_config", dict) or {}
-    for at, message in enumerate(objects(request, "messages")):
-        config = config | without_nulls(
-            optional(message, "output_config", dict, f"messages[{at}].output_config") or {}
-        )
-    return config
+    changes = (
+        optional(each, "output_config", dict, "messages[].output_config")
+        for each in objects(request, "messages")
+    )
+    efforts = [each["effort"] for each in changes if each and each.get("effort")]
+    return (optional(request, "output_config", dict) or {}) | ({"effort": efforts[-1]} if efforts else {})
 
 
 def _offer(request: Json) -> ChatTools:

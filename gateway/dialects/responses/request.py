@@ -47,10 +47,10 @@ def translate(request: Json) -> Translation:
 
 def _updated(request: Json) -> Json:
     """With the settings that its `configuration_update` items leave in force."""
-    for at, item in enumerate(history.items(request)):
-        for key in ("reasoning", "text") if item.get("type") == "configuration_update" else ():
-            update = without_nulls(optional(item, key, dict, f"input[{at}].{key}") or {})
-            request = request | {key: (optional(request, key, dict) or {}) | update}
+    updates = [item for item in history.items(request) if item.get("type") == "configuration_update"]
+    for key, name in (("reasoning", "effort"), ("text", "format")):
+        values = [(optional(item, key, dict, f"input[].{key}") or {}).get(name) for item in updates]
+        request = request | ({key: {name: last}} if (last := next(filter(None, values[::-1]), None)) else {})
     return request
 
 

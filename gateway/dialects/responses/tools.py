@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from gateway.core.errors import invalid
+from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
 from gateway.dialects import built_in_tools, custom_tools
 from gateway.dialects.fields import objects, optional, required
@@ -12,6 +12,7 @@ SEARCH = "tool_search"  # a type of tool, and the function that stands for it
 # The built-in tools that a client runs, and where the item of a call to each has its arguments.
 BUILT_IN = {"shell": "action", "local_shell": "action", "apply_patch": "operation", SEARCH: "arguments"}
 _CALLABLE = ("function", "custom", *BUILT_IN)
+_MOST_STEPS = 1_000_000  # a change of the tools may go through all of them
 _DEFAULT_NAMESPACE = "functions"
 
 
@@ -31,6 +32,7 @@ class RequestTools:
     def __init__(self, request: Json) -> None:
         self.offer = ChatTools()
         self.by_function: dict[str, Tool] = {}
+        self._steps = 0
         self.add_all(request, "tools")
         for at, item in enumerate(request["input"] if isinstance(request.get("input"), list) else ()):
             kind, param = isinstance(item, dict) and item.get("type"), f"input[{at}].tools"
@@ -89,6 +91,10 @@ class RequestTools:
 
     def _update(self, update: Json, param: str) -> None:
         """Applies the `tools` of a `configuration_update`."""
+        changes = sum(len(objects(update, key, f"{param}.{key}")) + 1 for key in ("remove", "replace", "add"))
+        self._steps += changes * len(self.by_function)
+        if self._steps > _MOST_STEPS:
+            raise GatewayError(Code.REQUEST_TOO_LARGE, "the history changes its tools too often", param=param)
         if update.get("replace") is not None:
             self.offer.withdrawn.update(self.by_function)
         for reference in objects(update, "remove", f"{param}.remove"):
