@@ -17,6 +17,7 @@ _SENT |= {"temperature", "top_p", "frequency_penalty", "presence_penalty", "logi
 _SENT |= {"top_logprobs", "verbosity", "prediction", "top_k", "min_p", "repetition_penalty", "min_tokens"}
 _SENT |= {"ignore_eos", "input", "encoding_format", "query", "documents", "top_n", "truncate_prompt_tokens"}
 _SENT |= {"max_tokens_per_doc", "max_tokens_per_query", "truncate", "truncation_side", "input_type"}
+_SENT |= {"max_chunks_per_doc", "truncation_direction"}
 # The gateway acts on these itself, or restates them.
 _HANDLED = {"model", "messages", "stream", "stream_options", "seed", "stop_sequences", "json_schema"}
 _HANDLED |= {*Generative.limit_keys, "reasoning_effort", "chat_template_kwargs", "service_tier", "dimensions"}
