@@ -49,7 +49,8 @@ async def _served(remote: Remote, name: str | None) -> Target:
         model = await remote.ask(path)
     check_kind(model["id"], model["kind"] and Kind(model["kind"]), Kind.CHAT)
     if not model["context_length"]:  # a front hears of a load a moment later
-        raise ConfigError(f"the gateway does not know the context of `{model['id']}` yet; run this again")
+        advice = "run this again, or with `api: openai` set its `context`"
+        raise ConfigError(f"the gateway does not know the context of `{model['id']}`; {advice}")
     if "tools" not in (can := model["capabilities"]):
         _remark(f"Warning: the chat template of `{model['id']}` takes no tools, which an agent needs.")
     context = int(model["context_length"])
