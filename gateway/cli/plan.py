@@ -13,8 +13,9 @@ from gateway.core.errors import GatewayError
 from gateway.core.types import Json
 from gateway.library.bars import progress_bars
 from gateway.library.models.files import fetch_files
-from gateway.library.store import HeaderStore
+from gateway.library.store import HeaderStore, Store
 from gateway.node.catalog import Catalog, Entry
+from gateway.node.library import Library
 from gateway.node.scheduling.entities import Deployment, Replica
 from gateway.node.scheduling.evict import find_room, why_no_room
 from gateway.placement.place import HOST, Shares
@@ -29,7 +30,10 @@ async def show(settings: Settings, names: Sequence[str], as_json: bool) -> int:
 
 async def make_plan(settings: Settings, names: Sequence[str] = ()) -> Json:
     """Of the named models, or of all. Either way, each is planned in the company of all."""
-    names, settings = list(map(settings.base_of, names)), settings.without_variants()
+    names, settings = (
+        list(map(settings.base_of, names)),
+        Library(Store(), settings).offered.without_variants(),
+    )
     with tempfile.TemporaryDirectory() as scratch, progress_bars() as on_progress:
         store = HeaderStore(Path(scratch))
         catalog = Catalog(store, settings, lambda entry: None, exact=True)

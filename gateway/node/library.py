@@ -150,8 +150,8 @@ class Library:
                 key for each, used in users.items() if (each, origin) != (name, "added") for key in used
             }
             freed = self._unshared(files, holders, {*map(name_key, sources)} - others) if removable else []
-            outside = [path for each in sources if (path := self.store.cached(each))]
-            outside += [path for each in sources if (path := self.store.own_projector(each))]
+            here = {each: path for each in sources if (path := self.store.cached(each))}
+            outside = [*here.values(), *filter(None, map(self.store.own_projector, here))]
             return {
                 "name": name,
                 "source": source,

@@ -328,12 +328,6 @@ def test_a_front_offers_the_same(private):
         assert private.model("embed")["expires_in"] > 3600
 
 
-def test_routes_that_are_not_offered_say_what_to_do(client):
-    for refused in (
-        lambda: client.create("mine", from_="chat"),
-        lambda: client.copy("chat", "mine"),
-        lambda: client.push("chat"),
-        lambda: client.delete("chat"),
-    ):
-        with pytest.raises(ollama.ResponseError, match="does not offer this route; "):
-            refused()
+def test_push_is_refused_with_what_to_do(client):
+    with pytest.raises(ollama.ResponseError, match="does not push; "):
+        client.push("chat")

@@ -140,6 +140,7 @@ class _Repository:
                 done = had if answer.raise_for_status().status_code == 206 else file.truncate(0)
                 try:
                     for chunk in answer.iter_raw():
+                        check_space("The download", partial.parent, len(chunk))  # others may be filling it
                         done += file.write(chunk[: blob.size - done])
                         if blob.role in _GGUFS:
                             self.report(Progress(blob.digest[7:19], done, blob.size))
