@@ -150,6 +150,16 @@ def test_ollamas_sdk(remote):
         assert "talker" in {each.model.removesuffix(":latest") for each in client.list().models}
 
 
+def test_ollamas_command_and_an_admin_can_load_it(remote):
+    server = remote.ollama
+    env = server.env | {"OLLAMA_HOST": remote.url}
+    command = [server.program, "run", "--nowordwrap", "talker", "Hi"]
+    done = subprocess.run(command, env=env, input="", capture_output=True, text=True, timeout=60)
+    assert SMALL_TALK in done.stdout, done.stderr
+    assert remote.post("/api/generate", {"model": "talker"}).json()["done_reason"] == "load"
+    assert remote.post("/admin/load", {"model": "talker"}).json()["status"] == "loaded"
+
+
 @pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize("stream", [False, True])
 def test_thoughts_and_calls(remote, api, stream):

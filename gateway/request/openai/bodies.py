@@ -37,9 +37,16 @@ def unsupported(model: str, what: str) -> GatewayError:
     )
 
 
+def only_loads(request: Admitted) -> bool:
+    """Tokenizing nothing is how the gateway and its commands have a model loaded."""
+    return request.dialect.path == "/tokenize" and without(request.asked, "model") == {"content": ""}
+
+
 def check(request: Admitted) -> list[str]:
     """Raises for what cannot be honoured. Returns the fields that are unknown, and so are not sent."""
     reading, path, name = request.reading, request.dialect.path, request.offer.name
+    if only_loads(request):
+        return []
     if path not in PATHS:
         raise unsupported(name, "counting tokens" if "tokens" in path else path)
     body = without_nulls(reading.body)

@@ -29,6 +29,8 @@ class Throttled(GatewayError):
 
 def demand_of(request: Admitted, demand: Demand) -> Demand:
     """One slot, whatever its inputs, on a server that wants no pause. Raises if there is none."""
+    if not demand.slots:
+        return demand
     if error := _refusal(request, *request.model.settings.urls):
         raise error
     paused = {url for url in request.model.paused_until if _refusal(request, url)}
@@ -48,6 +50,8 @@ class OpenAIChannel(Channel):
 
     async def send(self, method: str, path: str, payload: bytes, reader: Reader | None = None) -> bytes:
         request, dialect = self.request, self.request.dialect
+        if bodies.only_loads(request):
+            return b'{"tokens":[]}'
         if path != dialect.path:
             raise bodies.unsupported(request.offer.name, path)
         body, gathered = orjson.loads(payload), list[bytes]()
