@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 import structlog
 
 from gateway.backend.http import TransportError
+from gateway.config.fields import scheme_of
 from gateway.core.errors import Code, GatewayError
 from gateway.core.status import BackendLog, State
 from gateway.library.answers import ProbeCache
+from gateway.library.models.modelfile import ADVICE
 from gateway.node.changes import check_answer
 from gateway.node.entry import Entry
 from gateway.node.instances import (
@@ -124,7 +126,10 @@ class Supervisor:
                 return
             if change := self._catalog.change_to(entry):
                 self._catalog.refuse(change, str(failure), loaded=True)
-            error = GatewayError(Code.MODEL_UNAVAILABLE, f"model '{model.name}' failed to load: {failure}")
+            message = f"model '{model.name}' failed to load: {failure}"
+            if scheme_of(model.settings.source or "") == "ollama" and not isinstance(failure, OutOfMemory):
+                message += f"\nSome of Ollama's files run only in Ollama. {ADVICE}"
+            error = GatewayError(Code.MODEL_UNAVAILABLE, message)
             by_chance = failure.by_chance
             self._pool.metrics.loads.labels(model.name, "error").inc()
             self._pool.journal.note("load_failure", model.name, error.code, str(failure), pid=instance.pid)
