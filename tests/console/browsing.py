@@ -8,6 +8,9 @@ from playwright.sync_api import expect
 MARKUP = "<img/src=x/onerror=alert(1)>\"'</select>&amp;"
 ODD_NAME = MARKUP + "w" * 120
 LONG = 'root ::= "la "{800}'
+TOOLS = """[{"type": "function", "function": {"name": "weather", "parameters": {"type": "object",
+"properties": {"city": {"type": "string"}, "id": {"const": 9007199254740993}}, "required": ["city"]}}}]"""
+PHONE = {"viewport": {"width": 320, "height": 640}, "color_scheme": "dark"}
 # Chromium logs every 4xx and every lost connection, and the tests cause these on purpose.
 API_FAILURE = re.compile(
     r"Failed to load resource.* at \S+/(status|history|usage|requests|admin|grammar|v1)\b\S*"
@@ -88,6 +91,30 @@ def marked(notice):
     assert glyph["left"] < caret["left"] + caret["width"] / 2 < glyph["right"]
     assert glyph["top"] + glyph["height"] / 2 < caret["top"] < glyph["bottom"] + glyph["height"] / 2
     return before, character, after
+
+
+def say(page, text):
+    """Sends a message in the chat, and gives its answer once that has ended."""
+    page.get_by_label("Message", exact=True).fill(text)
+    page.keyboard.press("Enter")
+    expect(page.locator("#chat-status")).not_to_be_empty()
+    return page.locator("#turns > .turn").last
+
+
+def tab_to(page, control):
+    expect(control).to_be_visible()
+    for _ in range(40):
+        if control.evaluate("(control) => control.matches(':focus-visible')"):
+            return
+        page.keyboard.press("Tab")
+    raise AssertionError(f"Tab does not reach {control}")
+
+
+def fits_the_screen(page):
+    return page.evaluate(
+        """[document.documentElement, ...document.querySelectorAll("dialog[open]")]
+        .every((each) => each.scrollWidth <= each.clientWidth)"""
+    )
 
 
 def model_row(page, name):

@@ -28,6 +28,7 @@ KEYS = [
     {"name": "ops", "key": "ops-key", "admin": True},
     {"name": "app", "key": "app-key"},
     {"name": "batch", "key": "batch-key", "limits": {"tokens": "20/month"}},
+    {"key": "nameless-key"},
 ]
 
 

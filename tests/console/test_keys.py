@@ -34,6 +34,9 @@ def test_a_key_that_is_no_admins_is_told_what_it_does_not_see(browser, team, adm
     chat(team, model="of-another-key")
     with opened(browser, team.url) as page:
         use_key(page, "app-key")
+        expect(view(page, "Manage").locator("#manage")).to_have_text(re.compile("with an admin's key"))
+        expect(page.locator("#manage").get_by_role("button")).to_have_count(0)
+        view(page, "Overview")
         try:
             team.write_config(good | {"<b>mistake": 1})
             press(admin_page, "Reload config")
@@ -47,6 +50,7 @@ def test_a_key_that_is_no_admins_is_told_what_it_does_not_see(browser, team, adm
             expect(page.locator("#events")).not_to_contain_text("None so far")
         finally:
             team.write_config(good)
+        expect(admin_page.locator("#toast")).to_be_empty()  # with its cause
         press(admin_page, "Reload config")
         expect(admin_page.locator("#toast")).to_have_text("The config was reloaded")
         expect(admin_page.locator("#notices")).to_be_empty()
@@ -65,10 +69,10 @@ def test_forgetting_a_key_stops_its_answer_and_clears_what_it_saw(browser, team)
         use_key(page, "ops-key")
         expect(page.locator("#models")).to_contain_text("thinker")
         view(page, "Playground").locator("#model").select_option("chat")
-        expect(generate(page, "Grammar", 'root ::= "secret"')).to_contain_text("Finished")
+        expect(generate(page, "Grammar", 'root ::= "hush"')).to_contain_text("Finished")
         press(page, "Forget key")
         expect(page.locator("#notices")).to_contain_text("Without a key")
-        assert not re.search("secret|thinker", page.content() + page.locator("#source").input_value())
+        assert not re.search("hush|thinker", page.content() + page.locator("#source").input_value())
         assert page.evaluate("sessionStorage.length") == 0
 
         use_key(page, "app-key")

@@ -48,9 +48,21 @@ def test_slots_queue_and_charts_follow_real_requests(page, node):
 
 
 def test_a_crash_is_listed_with_its_reason(page, node):
-    os.kill(node.pids("chat")[0], signal.SIGKILL)
+    (first,) = node.pids("chat")
+    os.kill(first, signal.SIGKILL)
     expect(page.locator("#events li").filter(has_text="signal 9")).to_contain_text("crash")
-    expect(model_row(page, "chat")).to_contain_text(re.compile("ready.*1 restart"))
+    expect(model_row(page, "chat")).to_contain_text(re.compile(r"ready.*\d restart"))
+
+    (second,) = node.pids("chat")
+    os.kill(second, signal.SIGABRT)
+    until(lambda: node.pids("chat") not in ([], [second]))
+    for ended, log in (
+        ("signal 9", f"process {first} is gone"),
+        ("signal 6", f"failedchat/0 · pid {second}"),
+    ):
+        press(page.locator("#events li").filter(has_text=ended), "Log of chat")
+        expect(page.locator("#log-lines > *")).to_have_text([re.compile(log)])
+        page.keyboard.press("Escape")
 
 
 def test_a_variant_stands_under_its_base(admin_page):
@@ -130,6 +142,7 @@ def test_a_model_that_keeps_failing_is_not_called_loading(browser):
 def test_a_slow_engine_a_refused_change_and_speeds_are_shown_as_text(browser, node):
     status = node.http.get("/status").json()
     status["engines"] = [{"name": "old", "kernels": [], "advice": "Run <b>engine build</b>."}]
+    status["advice"]["chat"] = ["Raise <b>threads</b>."]
     for model in status["models"]:
         model |= {"engine": "old", "speculation": "ngram-simple", "changing": True, "change_error": "<i>no"}
         model |= {"speeds": {"reading": 45.04, "writing": 15.5}, "cache_note": "not saved"}
@@ -139,3 +152,5 @@ def test_a_slow_engine_a_refused_change_and_speeds_are_shown_as_text(browser, no
         expect(page.locator("#alerts")).to_contain_text(re.compile("2 changes refused.*Slow engine"))
         facts = "trying a change.*engine old · speculation ngram-simple · reads 45 tok/s · writes 15.5.*<i>no"
         expect(model_row(page, "chat")).to_contain_text(re.compile(facts + ".*Prompt cache: not saved"))
+        shown = r"oldengine.*engine build.*reads 45 tokens a second.*Raise <b>threads</b>.*was refused.*<i>no"
+        expect(view(page, "Manage").locator("#speed")).to_contain_text(re.compile(shown))

@@ -1,28 +1,34 @@
 """The page as a whole: its files, hostile text, small screens, the keyboard, and a gateway that goes away."""
 
+import os
 import re
+import signal
 import threading
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
-import pytest
 from playwright.sync_api import expect
 
 from tests.console.browsing import (
     LONG,
     MARKUP,
     ODD_NAME,
+    PHONE,
     chat,
     check,
     generate,
     marked,
     model_row,
     opened,
+    press,
+    tab_to,
     view,
 )
 from tests.support.cluster import front_config
-from tests.support.served import Served
+from tests.support.models.puppet import puppet_model
+from tests.support.served import Served, until
 
 
 def test_files_come_with_a_strict_policy_and_nothing_else_is_served(node):
@@ -36,8 +42,7 @@ def test_files_come_with_a_strict_policy_and_nothing_else_is_served(node):
 def test_markup_stays_text_and_fits_a_phone_in_the_dark(browser, node):
     assert chat(node, model=ODD_NAME).status_code == 503
     assert chat(node, model="<h1>nobody</h1>").status_code == 404
-    phone = {"viewport": {"width": 320, "height": 640}, "color_scheme": "dark"}
-    with opened(browser, node.url, **phone) as page:
+    with opened(browser, node.url, **PHONE) as page:
         expect(model_row(page, ODD_NAME).locator(".notice")).to_contain_text("<b>broken.gguf")
         expect(page.locator("#events")).to_contain_text("<h1>nobody</h1>")
         assert chat(node, grammar=f"root ::= @ {MARKUP}").status_code == 400
@@ -54,7 +59,9 @@ def test_markup_stays_text_and_fits_a_phone_in_the_dark(browser, node):
         expect(page.locator("#model")).to_have_value("chat")  # the one that is loaded
         expect(generate(page, "Grammar", 'root ::= "<h1>a</h1>"')).to_contain_text("Finished")
         expect(page.locator("#answer")).to_have_text("<h1>a</h1>")
+        expect(page.locator("#answer")).to_be_in_viewport()
         assert "".join(marked(check(page, "Grammar", f"root ::= @ {MARKUP}"))) == f"root ::= @ {MARKUP}"
+        expect(page.locator("#verdict")).to_be_in_viewport(ratio=0.9)
         page.locator("#model").select_option(ODD_NAME)
         expect(page.locator("#model-detail")).to_contain_text(ODD_NAME)  # whole, where the select cuts it
         expect(page.locator("main img, main h1")).to_have_count(0)
@@ -94,26 +101,19 @@ def test_polling_keeps_focus_and_selection(node_page, node):
 
 
 def test_the_keyboard_alone_runs_the_playground_behind_a_path_prefix(browser, node):
-    def tab_to(control):
-        for _ in range(12):
-            page.keyboard.press("Tab")
-            if control.evaluate("(control) => control.matches(':focus-visible')"):
-                return
-        pytest.fail(f"Tab does not reach {control}")
-
     with prefixed(node.url, "/tools/llm") as url, opened(browser, url, "/ui/") as page:
         assert page.url == f"{url}/ui"
         expect(page.locator("#health")).to_have_text("Ready")
-        tab_to(page.get_by_role("link", name="Playground"))
+        tab_to(page, page.get_by_role("link", name="Playground"))
         page.keyboard.press("Enter")
         for kind, key in (("schema", "ArrowRight"), ("grammar", "ArrowLeft")):
-            tab_to(page.get_by_role("radio", checked=True))
+            tab_to(page, page.get_by_role("radio", checked=True))
             page.keyboard.press(key)
-            tab_to(page.get_by_role("button", name="Check"))
+            tab_to(page, page.get_by_role("button", name="Check"))
             page.keyboard.press("Space")
             expect(page.locator("#verdict strong")).to_have_text([f"The {kind} is valid", "Sample 1 matches"])
             page.locator("#playground").focus()
-        tab_to(page.locator("#prompt"))
+        tab_to(page, page.locator("#prompt"))
         page.keyboard.press("Control+Enter")
         expect(page.locator("#ending")).to_contain_text("Finished")
         expect(page.locator("#answer")).to_have_text(re.compile(r"^[a-z]+ to [a-h][1-8]$"))
@@ -134,14 +134,30 @@ def test_a_front_asks_for_a_key_shows_its_nodes_and_is_missed_when_it_dies(brows
         page.reload()
         expect(model_row(page, "chat")).to_contain_text("loaded")
         expect(field).to_be_hidden()
-        refusals = [each["message"] for each in front.http.get("/status").json()["events"]]
-        assert ["not valid" in each for each in refusals] == [True]  # and none for opening the page
+        events = front.http.get("/status").json()["events"]
+        refusals = [(each["message"], each["times"]) for each in events if each["topic"] == "refusal"]
+        assert [("not valid" in each, times) for each, times in refusals] == [
+            (True, 1)
+        ]  # and none for opening the page
+
+        pid = node.pids("chat")[0]
+        os.kill(pid, signal.SIGTERM)
+        crash = page.locator("#events li").filter(has_text="told to stop")
+        expect(crash).to_contain_text(f"chat · on {node.url}")
+        until(lambda: front.pids("chat") not in ([], [pid]))
+        press(crash, "Log of chat")
+        expect(page.locator("#log .title")).to_have_text([f"failed{node.url}/chat/0 · pid {pid}"])
+        page.keyboard.press("Escape")
+        expect(crash).not_to_contain_text("times")  # though the node told of it at each poll
+        expect(view(page, "Manage").locator("#library")).to_contain_text("added and removed on its nodes")
+        view(page, "Overview")
 
         front.reconfigure(config | {"anonymous": {"models": ["chat"]}})
         page.get_by_role("button", name="Forget key").click()
         expect(page.locator("#traffic")).to_contain_text("shown to callers with a key")
         expect(page.locator("#models strong")).to_have_text(["chat"])
-        assert page.evaluate("sessionStorage.length") == 0
+        expect(page.locator("#events")).to_contain_text("ended from outside")
+        assert page.evaluate("sessionStorage.length") == 0 and node.url not in page.content()
 
         ending = generate(view(page, "Playground"), "Grammar", LONG, max_tokens=900)
         expect(page.locator("#answer")).to_contain_text("la ")
@@ -149,6 +165,28 @@ def test_a_front_asks_for_a_key_shows_its_nodes_and_is_missed_when_it_dies(brows
         expect(ending.locator(".bad")).to_contain_text("The answer above is void")
         expect(page.locator("#health")).to_have_text("Unreachable")
         expect(page.locator("#outage")).to_contain_text("The gateway cannot be reached. What is shown is old")
+
+
+def test_a_restart_is_told_and_a_request_that_it_cut_off_is_not_left_running(browser, fetched):
+    config = {"models": {"chat": puppet_model(preload=True)}}
+    with Served(config) as first, opened(browser, first.url) as page, ThreadPoolExecutor() as pool:
+        (pid,) = first.pids("chat")
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            pool.submit(chat, first)
+            page.locator("#requests .request").filter(has_text="running").click()
+            request_id = page.locator("#requests .story code").text_content()
+            first.process.kill()
+        finally:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        expect(page.locator("#health")).to_have_text("Unreachable")
+        with Served(config | {"port": httpx.URL(first.url).port}):
+            expect(page.locator("#toast")).to_contain_text("The gateway restarted")
+            expect(page.locator("#outage")).to_be_hidden()
+            expect(page.locator("#requests .badge")).to_have_text("unknown")
+            page.get_by_label("Request id").fill(request_id)
+            expect(page.locator("#requests")).to_contain_text("No request with this id is kept")
 
 
 @contextmanager

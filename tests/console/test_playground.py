@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from playwright.sync_api import expect
 
-from tests.console.browsing import LONG, check, enter, generate, marked, press, view
+from tests.console.browsing import LONG, ODD_NAME, TOOLS, check, enter, generate, marked, press, view
 
 
 @pytest.fixture
@@ -125,7 +125,8 @@ def test_a_stream_that_a_proxy_ends_early_is_not_called_finished(page):
     expect(generate(page, "Grammar", "").locator(".bad")).to_contain_text("closed before the answer ended")
     expect(page.locator("#answer")).to_have_text("half")
     page.get_by_role("radio", name="JSON Schema").check()
-    expect(page.locator("#answer, #ending")).to_have_text(["", ""])
+    expect(page.get_by_text("an earlier version")).to_be_visible()
+    expect(page.locator("#answer")).to_have_text("half")
 
 
 @pytest.mark.parametrize("line", [3, 55])
@@ -171,7 +172,9 @@ def test_a_reload_keeps_what_was_pasted(page):
     enter(page, "Grammar", 'root ::= "kept"')
     enter(page, "JSON Schema", '{"const": "🦙"}', ["a sample"])
     page.locator("#prompt").fill("A prompt")
+    page.locator("#model").select_option(ODD_NAME)
     page.reload()
+    expect(page.locator("#model")).to_have_value(ODD_NAME)
     for field, value in (("#source", '{"const": "🦙"}'), ("#sample-0", "a sample"), ("#prompt", "A prompt")):
         expect(page.locator(field)).to_have_value(value)
     page.get_by_role("radio", name="Grammar").check()
@@ -186,6 +189,58 @@ def test_a_misspelt_required_name_is_named_and_pointed_at(page):
     assert marked(notice) == ('"required": [', '"', 'colour"],')
 
 
+def test_undo_in_one_draft_leaves_the_other_alone(page):
+    enter(page, "JSON Schema", '{"const": 1}')
+    enter(page, "Grammar", 'root ::= "a"')
+    page.locator("#source").press_sequentially(" | x")
+    page.locator("#source").press("Backspace")
+    page.get_by_role("radio", name="JSON Schema").check()
+    for _ in range(3):
+        page.locator("#source").press("Control+z")
+    expect(page.locator("#source")).to_have_value('{"const": 1}')
+    page.get_by_role("radio", name="Grammar").check()
+    expect(page.locator("#source")).to_have_value('root ::= "a" | ')
+
+
+def test_a_rule_defined_twice_and_a_misspelt_keyword_are_warned_of(page):
+    notices = check(page, "Grammar", 'root ::= "a"\nroot ::= "b"')
+    expect(notices).to_contain_text(["is valid", "'root' is defined again"])
+    expect(notices.get_by_role("button")).to_have_text("Go to line 2")
+    notices = check(page, "JSON Schema", '{"type": "string", "maxlength": 3}')
+    expect(notices.last).to_contain_text("Did you mean 'maxLength'?")
+    assert marked(notices.last) == ('{"type": "string", ', '"', 'maxlength": 3}')
+
+
+def test_a_tools_error_names_it_and_its_relaxed_keywords_are_listed(admin_page):
+    def tools(second):
+        seventh = {"properties": {"n": {"type": "integer", "multipleOf": 7}}}
+        functions = [{"name": "sure", "strict": True, "parameters": seventh}]
+        functions.append({"name": "lax", "parameters": second or seventh})
+        return json.dumps([{"type": "function", "function": each} for each in functions], indent=1)
+
+    page = view(admin_page, "Playground")
+    page.locator("#model").select_option("thinker")
+    ending = generate(page, "Tools", tools({"type": "objct"}))
+    expect(ending).to_contain_text("tool 'lax'")
+    assert marked(ending) == ("    ", '"', 'type": "objct"')
+    lists = "verified against these:sure#/properties/n/multipleOf.*Nothing enforces.*lax#/properties/n/mul"
+    expect(generate(page, "Tools", tools(None))).to_contain_text(re.compile(lists))
+
+
+def test_generating_is_one_request_which_a_fallback_may_answer(admin_page, team):
+    page, good = view(admin_page, "Playground"), team.config
+    team.reconfigure(
+        good | {"models": good["models"] | {"gone": {"source": "hf:owner/gone", "fallback": ["chat"]}}}
+    )
+    try:
+        page.locator("#model").select_option("gone")
+        checks = team.metric("requests_total", api="grammar")
+        expect(generate(page, "Grammar", 'root ::= "a"')).to_contain_text("written by chat")
+        assert team.metric("requests_total", api="grammar") == checks
+    finally:
+        team.reconfigure(good)
+
+
 def test_a_double_click_generates(page):
     enter(page, "Grammar", 'root ::= "once"')
     page.locator("#prompt").fill("Go.")
@@ -195,13 +250,12 @@ def test_a_double_click_generates(page):
     expect(page.locator("#answer")).to_have_text("once")
 
 
-def test_a_typo_is_none_of_the_operators_errors(page, node):
+def test_a_typo_that_a_check_finds_is_none_of_the_operators_errors(page, node):
     def errors():
         return node.http.get("/history").json()["failed"], node.http.get("/status").json()["events"]
 
     before = errors()
     expect(check(page, "Grammar", "root ::= typo")).to_contain_text("invalid_grammar")
-    expect(generate(page, "Grammar", "root ::= typo")).to_contain_text("invalid_grammar")
     assert errors() == before
     newest = view(page, "Overview").locator("#requests > li").first
     expect(newest).to_contain_text(re.compile("checked.*'typo'"))
@@ -217,9 +271,7 @@ def test_reasoning_and_tool_calls_are_shown_apart_from_the_text(admin_page):
     expect(page.locator("#reasoning")).to_be_visible()
 
     page.locator("#model").select_option("caller")
-    page.get_by_role("radio", name="Tools").check()
-    press(page, "Generate")
-    expect(page.locator("#ending .good")).to_contain_text("Finished")
+    expect(generate(page, "Tools", TOOLS).locator(".good")).to_contain_text("Finished")
     expect(page.locator("#reasoning")).to_have_text("Let me <b>think</b> this over")
     expect(page.locator("#calls strong")).to_have_text(["weather"])
     assert json.loads(page.locator("#calls pre").text_content()) == {"city": "<i>Oslo</i> by the fjord"}

@@ -7,13 +7,14 @@ import signal
 import statistics
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.console.browsing import LONG, chat, opened, seconds_in
+from tests.console.browsing import LONG, chat, opened, seconds_in, view
 from tests.support.models.puppet import puppet_model
 from tests.support.served import Served, chat_model, until
 
@@ -22,7 +23,9 @@ def stream(served, max_tokens, times, enough=lambda: False):
     """Adds the time of each token to `times`, and returns the seconds to the first and to the end."""
     body = {"messages": [{"role": "user", "content": "Hi"}], "grammar": LONG, "max_tokens": max_tokens}
     began, first = time.time(), None
-    with served.http.stream("POST", "/v1/chat/completions", json=body | {"stream": True}) as response:
+    with served.http.stream(
+        "POST", "/v1/chat/completions", json=body | {"model": "chat", "stream": True}
+    ) as response:
         for line in response.iter_lines():
             if re.search('"content":"[^"]', line):
                 first = first or time.time()
@@ -114,6 +117,20 @@ def test_tokens_per_second_are_true_while_every_slot_generates(browser, quiet):
         assert float(shown.text_content()) == pytest.approx(measured, rel=0.1, abs=0.5)
 
 
+def test_time_in_which_a_backend_was_frozen_is_not_called_generating(node_page, node):
+    page, times, done = view(node_page, "Overview"), [], threading.Event()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(stream, node, 900, times, done.is_set)
+        try:
+            until(lambda: len(times) > 3)
+            with frozen(node.pids("chat")[0]):
+                page.locator("#requests .request").filter(has_text="running").click()
+                expect(page.locator("#requests .story")).to_contain_text("a backend that wrote nothing")
+        finally:
+            done.set()
+    page.locator("#requests [aria-expanded=true]").click()
+
+
 def test_a_duration_is_written_within_a_hundredth(admin_page):
     given = [0.1, 0.9994, 0.9996, 1.234, 59.94, 59.96, 89, 119.6, 136, 3599.4, 3599.6, 5400, 86000]
     texts = admin_page.evaluate(
@@ -188,6 +205,15 @@ def test_usage_stands_against_its_budget_and_the_cache_shows_what_was_reused(adm
     expect(admin_page.locator("#usage > li").filter(has_text="batch")).to_contain_text(
         f"budget spent1 request · {prompt} in · {generated} out{prompt + generated} of 20 tokens this month"
     )
+    ask(team, "nameless-key", "unnamed-1", messages=[{"role": "user", "content": "word " * 800}])
+    expect(admin_page.locator("#usage strong").filter(has_text="key-")).to_have_text(["key-4"])
+    report = team.http.get("/usage").json()
+    tokens = Counter()
+    for row in report["usage"]:
+        tokens[report["names"].get(row["key"], row["key"])] += row["prompt_tokens"] + row["generated_tokens"]
+    expect(admin_page.locator("#usage strong")).to_have_text([name for name, _ in tokens.most_common()])
+    requests = sum(row["requests"] for row in report["usage"])
+    expect(admin_page.locator("#usage-total")).to_contain_text(f"All keys{requests} requests")
     expect(admin_page.locator("#cache")).to_contain_text(re.compile(r"[1-9]\d*% reused"))
     admin_page.get_by_label("Request id").fill("turn-2")
     cached = again.json()["usage"]["prompt_tokens_details"]["cached_tokens"]

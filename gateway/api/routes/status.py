@@ -91,7 +91,7 @@ class StatusRoutes:
             fault = getattr(self.journal, name)
             fields[name] = fault if caller.admin or not fault else FOR_ADMINS
         fields["prompt_cache"] = self._disk_cache(call)
-        if caller.front:
+        if caller.admin and not wanted:  # as a front asks, with a `cluster_secret` or without
             fields["crashes"] = self.journal.latest_crashes()
         elif caller.admin:
             cores = self.cores if status.role == "node" else None

@@ -13,8 +13,8 @@ _FOLDER = Path(__file__).with_name("static")
 # Not `mimetypes`: it reads the machine's tables, and a browser runs no module of the wrong type.
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     # With no policy allowed, the browser itself refuses to turn a string into markup.
     "require-trusted-types-for 'script'; trusted-types 'none'"
 )

@@ -2,44 +2,50 @@
 
 import { actions } from "./overview/actions.js";
 import { requestJson, storedKey } from "./shared/api.js";
+import { chat } from "./chat/chat.js";
 import { showDisk } from "./overview/cache.js";
+import "./shared/dialogs.js";
 import { byId } from "./shared/dom.js";
 import { showEvents } from "./overview/events.js";
+import { moment } from "./shared/format.js";
 import { showHealth, showState } from "./overview/health.js";
 import { keyForm } from "./shared/key.js";
 import { logs } from "./overview/logs.js";
+import { manage } from "./manage/manage.js";
 import { showMemory } from "./overview/memory.js";
 import { showModels } from "./overview/models.js";
 import { showNodes } from "./overview/nodes.js";
 import { playground } from "./playground/playground.js";
 import { isRefusal, poll } from "./shared/poll.js";
 import { watchRequests } from "./overview/requests.js";
+import { reviewToast, showWarning } from "./shared/toast.js";
 import { watchTraffic } from "./overview/traffic.js";
 import { watchUsage } from "./overview/usage.js";
 
 const main = document.querySelector("main");
 const key = keyForm(start);
-const { offerModels, reset } = playground();
+const constraints = playground();
+const trials = [constraints, chat(constraints.constraint)]; // the views in which a model is tried
 let session = new AbortController();
 
 /** Starts over, so that nothing which was fetched or begun with an earlier key stays. */
-async function start(forget = false) {
+async function start({ forgotten = false, signedIn = false } = {}) {
   session.abort();
   session = new AbortController();
   const { signal } = session;
-  reset(forget);
+  for (const each of trials) each.reset(forgotten);
   for (const part of document.querySelectorAll("[data-private]")) part.replaceChildren();
-  main.hidden = byId("reload").hidden = true;
+  main.hidden = byId("reload").hidden = byId("welcome").hidden = true;
   showState("idle", "Connecting");
   // Finding that out by a refusal would list one at each visit.
   const locked = !storedKey.get() && (await requestJson("ui/access", { signal }).catch(() => ({}))).needs_key;
   if (signal.aborted) return;
   if (locked) requireKey();
-  else watch(signal);
+  else watch(signal, signedIn);
 }
 
-function watch(signal) {
-  let caller, requests, heard;
+function watch(signal, signedIn) {
+  let caller, requests, showManage, heard, started;
 
   function onData(status) {
     heard = new Date();
@@ -51,7 +57,15 @@ function watch(signal) {
       requests = watchRequests(caller, signal);
       watchTraffic(caller, signal);
       watchUsage(signal);
+      showManage = manage(status, signal, refresh, key.use);
+      if (signedIn) main.querySelector(".view:not([hidden])").focus({ preventScroll: true });
     }
+    if (status.started > started) {
+      showWarning(`The gateway restarted at ${moment(new Date(status.started * 1000))}`, "Its charts and its lists of requests and refusals begin there.");
+    }
+    started = Math.max(started ?? 0, status.started); // several fronts may take turns to answer
+    reviewToast(status);
+    showManage(status);
     showHealth(status);
     showModels(status, pending);
     showMemory(status);
@@ -59,7 +73,7 @@ function watch(signal) {
     showNodes(status);
     showEvents(status);
     requests.offerFilters(status);
-    offerModels(status.models);
+    for (const each of trials) each.offerModels(status.models);
   }
 
   function onError(error) {
@@ -85,8 +99,9 @@ function requireKey() {
 }
 
 function showView() {
-  const wanted = location.hash === "#playground" ? "#playground" : "#overview";
-  for (const link of document.querySelectorAll("nav a")) {
+  const links = [...document.querySelectorAll("nav a")];
+  const { hash: wanted } = links.find(({ hash }) => hash === location.hash) ?? links[0];
+  for (const link of links) {
     link.ariaCurrent = link.hash === wanted ? "page" : null;
     document.querySelector(link.hash).hidden = link.hash !== wanted;
   }

@@ -1,9 +1,9 @@
 // What an admin can do: load, unload or restart a model, and reload the config.
 
-import { request } from "../shared/api.js";
-import { byId, el, notice, onClick } from "../shared/dom.js";
+import { request, requestJson } from "../shared/api.js";
+import { onClick } from "../shared/dom.js";
+import { showFailure, showSuccess } from "../shared/toast.js";
 
-const TOAST_MS = 5000;
 const ACTIONS = {
   load: { routes: ["load"], done: "is loaded" },
   unload: { routes: ["unload"], done: "is unloaded, or will be when its requests end" },
@@ -22,7 +22,7 @@ export function actions(signal, refresh) {
     const over = AbortSignal.any([signal, waiting.signal]);
     pending.set(model, action);
     refresh();
-    await report(over, `${model} ${done}`, `Could not ${action} ${model}`, async () => {
+    try {
       for (const route of routes) {
         // A load goes on without its caller, and a browser has few connections, so only the latest is waited for.
         if (route === "load") {
@@ -31,32 +31,28 @@ export function actions(signal, refresh) {
         }
         await request(`admin/${route}`, { body: JSON.stringify({ model }), signal: over });
       }
-    });
+      showSuccess(`${model} ${done}`);
+    } catch (error) {
+      const isOver = ({ models }) => models.every(({ name, loaded }) => name !== model || loaded === (action !== "unload"));
+      if (!over.aborted) showFailure(`Could not ${action} ${model}`, error.message, isOver);
+    }
     pending.delete(model);
     refresh();
   }
 
   async function reload() {
-    await report(signal, "The config was reloaded", "The config was not reloaded", () =>
-      request("admin/reload", { body: "{}", signal }),
-    );
+    try {
+      const { refused } = await requestJson("admin/reload", { body: "{}", signal });
+      const reasons = Object.entries(refused ?? {}).map(([model, reason]) => `${model}: ${reason}`);
+      if (!reasons.length) showSuccess("The config was reloaded");
+      else showFailure("The config was reloaded, but a change was refused", reasons.join("\n"), ({ models }) => !models.some((each) => each.change_error));
+    } catch (error) {
+      if (!signal.aborted) showFailure("The config was not reloaded", error.message, (status) => !status.config_error);
+    }
     refresh();
   }
 
   onClick("[data-action]", signal, ({ dataset }) => act(dataset));
   onClick("#reload", signal, reload);
-  onClick("#toast button", signal, () => byId("toast").replaceChildren());
   return pending;
-}
-
-/** A success fades by itself, and a failure stays until it is dismissed. */
-async function report(signal, success, failure, work) {
-  let toast = notice("good", success);
-  try {
-    await work();
-    setTimeout(() => toast.remove(), TOAST_MS);
-  } catch (error) {
-    toast = notice("bad", failure, el("pre", {}, error.message), el("button", { type: "button" }, "Dismiss"));
-  }
-  if (!signal.aborted) byId("toast").replaceChildren(toast);
 }

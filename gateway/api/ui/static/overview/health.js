@@ -2,7 +2,7 @@
 
 import { storedKey } from "../shared/api.js";
 import { badge, byId, el, notice, patch } from "../shared/dom.js";
-import { count } from "../shared/format.js";
+import { count, moment } from "../shared/format.js";
 
 export function showHealth(status) {
   const { caller, config_error: fault, state_error: unsaved, models, engines } = status;
@@ -14,6 +14,7 @@ export function showHealth(status) {
   const alerts = [failing && `${count(failing, "model")} failing`, refused && `${count(refused, "change")} refused`, fault && "Config ignored", unsaved && "Usage not saved"];
   patch(byId("alerts"), alerts.map((text) => text && badge("bad", text)), slow.length && badge("warn", "Slow engine"));
   patch(byId("caller"), !anonymous && `${caller.name}${caller.admin ? " (admin)" : ""}`);
+  patch(byId("started"), `The gateway started at ${moment(new Date(status.started * 1000))}`);
   byId("reload").hidden = !caller.admin;
   byId("key-toggle").hidden = anonymous && caller.admin; // there are no keys
   const who = anonymous ? "Without a key, you see only anonymous callers'" : "This key is not an admin's. It sees only its own";

@@ -1,19 +1,21 @@
 // A dialog with what a model's backends have written, the failed ones first.
 
-import { badge, byId, el, notice, onClick, patch } from "../shared/dom.js";
+import { badge, byId, el, notice, onClick, patch, smallButton } from "../shared/dom.js";
 import { facts } from "../shared/format.js";
 import { poll } from "../shared/poll.js";
 
 const LINES = 200;
 
-export function logButton(model) {
-  return el("button", { type: "button", class: "small", "aria-label": `Log of ${model}`, "data-key": "log", "data-log": model }, "Log");
+/** With a `pid`, and on a front its `node`, the button opens only that process's log. */
+export function logButton(model, pid, node) {
+  return smallButton("Log", { "aria-label": `Log of ${model}`, "data-log": model, "data-pid": pid ?? "", "data-node": node ?? "" });
 }
 
 export function logs(signal) {
   const dialog = byId("log");
 
-  function open({ dataset: { log: model } }) {
+  function open({ dataset: { log: model, pid, node } }) {
+    const isWanted = (log) => !pid || (log.pid === Number(pid) && (!node || log.replica.startsWith(`${node}/`)));
     const closed = new AbortController();
     dialog.addEventListener("close", () => closed.abort(), { once: true });
     patch(byId("log-title"), `Log of ${model}`);
@@ -22,18 +24,18 @@ export function logs(signal) {
     poll(() => `admin/logs?${new URLSearchParams({ model, lines: LINES })}`, {
       everyMs: 2000,
       signal: closed.signal,
-      onData: show,
+      onData: ({ logs: found }) => show(found.filter(isWanted), pid),
       onError: (error) => patch(byId("log-lines"), notice("bad", "No log", el("p", {}, error.message))),
     });
   }
 
   onClick("[data-log]", signal, open);
-  onClick("#log .heading button", signal, () => dialog.close());
   signal.addEventListener("abort", () => dialog.close());
 }
 
-function show({ logs: found }) {
-  const none = el("p", { class: "muted" }, "No process of this model is running here, and none has failed.");
+function show(found, pid) {
+  const gone = `The log of process ${pid} is gone: only that of a replica's latest failure is kept.`;
+  const none = el("p", { class: "muted" }, pid ? gone : "No process of this model is running here, and none has failed.");
   patch(byId("log-lines"), found.length ? found.map(section) : none);
 }
 

@@ -56,7 +56,7 @@ function otherNames({ aliases, fallback }) {
   return facts(aliases.length && `also ${aliases.join(", ")}`, fallback.length && `falls back to ${fallback.join(", ")}`);
 }
 
-function modelBadge({ loaded, changing, error, progress, replicas }) {
+export function modelBadge({ loaded, changing, error, progress, replicas }) {
   if (changing) return badge("warn", "trying a change");
   if (loaded) return badge("good", "loaded");
   if (error) return badge("bad", "failing");
@@ -69,7 +69,7 @@ function slotsGauge({ busy, slots, queued }) {
   return gauge([slots && `${busy} of ${count(slots, "slot")} busy`, waiting], slots && pips(busy, slots));
 }
 
-function progressGauge({ stage, label, done, total }) {
+export function progressGauge({ stage, label, done, total }) {
   const download = total && `${bytes(done)} of ${bytes(total)}, ${percent(done, total)}`;
   const load = facts(`Loading${done >= 1 ? ` for ${about(done)}` : ""}`, total >= 1 && `it took ${about(total)} last time`);
   // A bar that is full would say that the load is over.

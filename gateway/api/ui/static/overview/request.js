@@ -10,12 +10,16 @@ export const STAGES = [
   { field: "queue_seconds", label: "queue", tone: "fourth", doing: "waiting for a slot" },
   { field: "prompt_seconds", label: "prompt", tone: "third", doing: "reading the prompt" },
   { field: "generation_seconds", label: "generation", tone: "accent", doing: "generating" },
+  { field: "stalled_seconds", label: "stalled", tone: "bad", doing: "waiting on a backend that wrote nothing" },
 ];
-const OUTCOMES = { ok: ["good", "ok"], running: ["accent", "running"], client_closed: ["idle", "left"] };
+const OUTCOMES = { ok: ["good", "ok"], running: ["accent", "running"], client_closed: ["idle", "left"], lost: ["warn", "unknown"] };
 const PAUSES = { priority: "paused for a higher priority", cache: "paused as the slots' cache was full" };
 
 /** A check that finds a fault in a grammar has done its job. */
 export const isVerdict = ({ api, status }) => api === "grammar" && (status === 400 || status === 422);
+
+/** Tokens a second while it was being written. The first token comes with the prompt. */
+export const speedOf = ({ usage, generation_seconds: seconds }) => usage?.generated_tokens > 1 && seconds && (usage.generated_tokens - 1) / seconds;
 
 export function requestRow(record, place, longest, open) {
   const { usage, status } = record;
@@ -38,13 +42,14 @@ export function requestRow(record, place, longest, open) {
 const timeline = (record, all) => bar(STAGES.map(({ field, tone }) => [record[field], tone]), all);
 
 function story(record) {
-  const { seconds, usage, incidents, generation_seconds: generating } = record;
+  const { seconds, usage, incidents } = record;
   const [longest] = STAGES.toSorted((a, b) => record[b.field] - record[a.field]);
-  const speed = usage?.generated_tokens > 1 && generating && ` at ${rate(usage.generated_tokens / generating)} a second`;
+  const speed = speedOf(record) && ` at ${rate(speedOf(record))} a second`;
   const entries = {
     Id: el("code", {}, record.id),
     Tokens: usage && `${whole(usage.prompt_tokens)} in the prompt, ${whole(usage.generated_tokens)} generated${speed || ""}`,
     Cache: usage && cacheText(record.cache),
+    Repaired: record.repaired?.map(words).join(", "),
     Replica: facts(record.replica, record.attempts > 1 && count(record.attempts, "attempt")),
     Incidents: [...Map.groupBy(incidents, incidentText)].map(([text, { length }]) => facts(text, length > 1 && `${length} times`)).join("\n"),
     Client: facts(record.client, record.forwarded_for && `forwarded for ${record.forwarded_for}`),
@@ -54,6 +59,7 @@ function story(record) {
     "div",
     { class: "story stack" },
     record.message && notice("bad", facts(record.code, `HTTP ${record.status}`), el("pre", {}, record.message)),
+    record.code === "lost" && notice("warn", "How it ended is unknown", el("p", {}, "The gateway no longer has this request. If it restarted, that cut the request off.")),
     seconds && el("p", {}, `${percent(record[longest.field], seconds)} of its ${duration(seconds)} went to `, el("strong", {}, longest.doing), "."),
     timeline(record, seconds),
     el("p", { class: "legend" }, stages.map(({ field, label, tone }) => swatch(tone, label, " ", el("b", {}, duration(record[field]))))),

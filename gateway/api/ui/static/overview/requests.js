@@ -19,24 +19,26 @@ export function watchRequests(caller, signal) {
 
   function draw() {
     const longest = Math.max(...records.map(({ seconds }) => seconds));
-    const none = filters().length ? "No recent request matches." : "None so far.";
     const rows = records.map((record, place) => requestRow(record, place, longest, record === opened));
-    patch(list, rows.length ? rows : emptyRow(none));
+    patch(list, rows.length ? rows : emptyRow(whyNone(filters(), caller)));
     patch(note, opened ? "paused while one is open" : records.length === MOST ? `the latest ${MOST}` : "newest first");
   }
 
   /** A front adds what its node knows only when it is asked for one request. */
   async function fetchOpened() {
     const record = opened;
-    const whole = await requestJson(`requests/${encodeURIComponent(record.id)}`, { signal }).catch(() => null);
+    const whole = await requestJson(`requests/${encodeURIComponent(record.id)}`, { signal }).catch((error) => error);
+    if (signal.aborted) return;
     // Clients choose ids, so a later request may have the same.
-    if (signal.aborted || !(Math.abs(whole?.time - record.time) < 0.01)) return;
-    Object.assign(record, whole);
+    if (Math.abs(whole.time - record.time) < 0.01) Object.assign(record, whole);
+    else if (record.code === "running" && whole.code === "request_not_found") record.code = "lost";
     draw();
   }
 
   function onData({ requests }) {
-    if (opened) return opened.code === "running" && fetchOpened();
+    // The prompt of a request whose client has left may be counted a moment after its end.
+    const growing = ({ id, code, usage }) => code === "running" || requests.some((each) => each.id === id && each.usage?.prompt_tokens > (usage?.prompt_tokens ?? 0));
+    if (opened) return growing(opened) && fetchOpened();
     records = requests.filter((record) => !(form.elements.code.value === "error" && isVerdict(record)));
     for (const { code, message } of records) if (message) codes.add(code);
     // Whoever pastes an id wants that request's story.
@@ -81,4 +83,11 @@ export function watchRequests(caller, signal) {
       offer(form.elements.code, [...OUTCOMES, ...[...codes].sort().map((code) => [code, code])]);
     },
   };
+}
+
+function whyNone(filters, caller) {
+  if (!filters.length) return "None so far.";
+  if (filters.length > 1 || filters[0][0] !== "id") return "No recent request matches.";
+  const whose = caller.admin ? "" : " for this key";
+  return `No request with this id is kept${whose}. Only the latest since the gateway started are; its log has a line for each.`;
 }

@@ -1,4 +1,4 @@
-// Shows each key's usage, and how much of its budget is gone.
+// Shows each key's usage, the largest first, and how much of its budget is gone.
 
 import { badge, byId, el, emptyRow, patch } from "../shared/dom.js";
 import { about, count, facts, rough, sum } from "../shared/format.js";
@@ -11,26 +11,36 @@ const PERIODS = { minute: "this minute", hour: "this hour", day: "today", month:
 export function watchUsage(signal) {
   const [list, since] = ["usage", "since"].map(byId);
 
-  function onData({ usage, budgets }) {
+  function onData({ usage, budgets, names }) {
     const rows = Map.groupBy(usage, ({ key }) => key);
     const budgetOf = new Map(budgets.map((budget) => [budget.key, budget]));
+    const nameOf = new Map(Object.entries(names));
     const keys = [...new Set([...budgetOf.keys(), ...rows.keys()])].sort();
-    const shown = keys.map((key) => usageRow(key, rows.get(key) ?? [], budgetOf.get(key)));
-    patch(list, keys.length ? shown : emptyRow("None in these days."));
-    patch(byId("key-names"), keys.map((value) => el("option", { value })));
+    const accounts = keys.map((key) => ({ key, name: nameOf.get(key) ?? key, rows: rows.get(key) ?? [], budget: budgetOf.get(key) }));
+    const ranked = accounts.toSorted((a, b) => tokensOf(b.rows) - tokensOf(a.rows));
+    patch(list, ranked.length ? ranked.map(usageRow) : emptyRow("None in these days."));
+    patch(byId("usage-total"), ranked.length > 1 && usageRow({ name: "All keys", rows: usage }));
+    patch(byId("key-names"), accounts.map(({ name }) => el("option", { value: name })));
   }
 
-  const onError = (error) => error.status && patch(list, emptyRow(error.message));
+  function onError(error) {
+    if (!error.status) return;
+    patch(list, emptyRow(error.message));
+    patch(byId("usage-total"));
+  }
+
   const refresh = poll(() => `usage?since=${since.value}`, { everyMs: 5000, signal, onData, onError, fills: list });
   since.addEventListener("change", refresh, { signal });
 }
 
-function usageRow(key, rows, budget) {
+const tokensOf = (rows) => sum(rows.map((row) => row.prompt_tokens + row.generated_tokens));
+
+function usageRow({ key, name, rows, budget }) {
   const total = (field) => sum(rows.map((row) => row[field]));
   const tokens = facts(`${rough(total("prompt_tokens"))} in`, `${rough(total("generated_tokens"))} out`);
   const spent = budget && budget.used >= budget.limit;
   const detail = el("span", { class: "detail end" }, facts(count(total("requests"), "request"), tokens));
-  const title = el("p", { class: "title" }, el("strong", {}, key), spent && badge("bad", "budget spent"), detail);
+  const title = el("p", { class: "title" }, el("strong", {}, name), spent && badge("bad", "budget spent"), detail);
   return el("li", { class: "stack", "data-key": key }, title, budget && budgetGauge(budget));
 }
 

@@ -3,7 +3,7 @@
 import { ApiError } from "../shared/api.js";
 import { offsetOfLine, scanJson } from "./locate.js";
 
-const SCHEMA_FAULTS = ["invalid_schema", "unsatisfiable_schema", "unsupported_schema"];
+const TOOL = /^tools\[(\d+)\](.*)/; // an error's `param`
 const AS_JSON = {
   schema: { field: "json_schema", code: "invalid_schema", subject: "The schema is" },
   tools: { field: "tools", code: "invalid_request", subject: "The tools are" },
@@ -20,10 +20,20 @@ export function requestBody({ kind, text }, fields) {
   return `${JSON.stringify(fields).slice(0, -1)},"${field}":${text}}`;
 }
 
-/** The offset in the constraint of what `error` objects to, or undefined if the fault is elsewhere. */
-export function placeOf(error, { kind, text }) {
-  if (kind === "tools") return error.offset; // a pointer is into one tool's parameters
-  if (error.line) return offsetOfLine(text, error.line, error.column);
-  if (SCHEMA_FAULTS.includes(error.code) && typeof error.pointer === "string") return scanJson(text, error.pointer).offset;
-  return error.offset;
+/** The tools that a constraint lists, if it is such a list. */
+export function toolsOf({ kind, text }) {
+  const tools = kind === "tools" && !scanJson(text).problem && JSON.parse(text);
+  return Array.isArray(tools) ? tools : [];
+}
+
+/** The name of the tool that `error` is about, if it is about one. */
+export const toolOf = (error, constraint) => toolsOf(constraint)[TOOL.exec(error.param)?.[1]]?.function?.name;
+
+/** The offset in the constraint of what an error or a warning objects to, or undefined if the fault is elsewhere. */
+export function placeOf({ code, param, line, column, pointer, offset }, { kind, text }) {
+  if (line) return offsetOfLine(text, line, column);
+  if (code === "output_violates_schema") return undefined; // its pointer is into the answer
+  const [, place, fields] = (kind === "tools" && TOOL.exec(param)) || [];
+  if (place) return scanJson(text, `/${place}${fields.replaceAll(".", "/")}${pointer ?? ""}`).offset;
+  return typeof pointer === "string" ? scanJson(text, pointer).offset : offset;
 }

@@ -1,11 +1,12 @@
 // What the playground's fields hold for each kind of constraint. It outlives a reload of the tab.
 
-import { stored } from "../shared/api.js";
+import { storedJson } from "../shared/api.js";
 
 const VERSION = 1;
-const kept = stored(`drafts ${VERSION}`);
+const kept = storedJson(`drafts ${VERSION}`);
 const EXAMPLES = {
   kind: "grammar",
+  limit: 512,
   grammar: {
     text: `root  ::= piece " to " file rank
 piece ::= "pawn" | "knight" | "bishop" | "queen"
@@ -45,13 +46,6 @@ rank  ::= [1-8]`,
   },
 };
 
-export const loadDrafts = () => ({ ...EXAMPLES, ...JSON.parse(kept.get()) });
+export const loadDrafts = () => ({ ...EXAMPLES, ...kept.get() });
+export const saveDrafts = kept.set;
 export const forgetDrafts = kept.clear;
-
-export function saveDrafts(drafts) {
-  try {
-    kept.set(JSON.stringify(drafts));
-  } catch {
-    kept.clear(); // past the browser's quota, an older draft must not come back as if it were the last
-  }
-}

@@ -7,14 +7,16 @@ import { characterAt } from "./locate.js";
 
 /** `onEdit` is called whenever the constraint or a sample changes. */
 export function editor(onEdit) {
-  const [form, source, list, add, prompt] = ["check-form", "source", "samples", "add-sample", "prompt"].map(byId);
+  const [form, list, add, limit] = ["check-form", "samples", "add-sample", "max-tokens"].map(byId);
+  let source, prompt;
   const samples = () => [...list.querySelectorAll("textarea")].map((field) => field.value);
   // Text pasted from a file may open with a byte order mark, which the gateway does not count.
-  const text = () => source.value.replace(/^\ufeff+/, "");
+  const text = (kind = drafts.kind) => drafts[kind].text.replace(/^\ufeff+/, "");
   let drafts = loadDrafts();
 
   function save() {
     drafts[drafts.kind] = { text: source.value, samples: samples(), prompt: prompt.value };
+    drafts.limit = limit.value;
     saveDrafts(drafts);
   }
 
@@ -42,8 +44,9 @@ export function editor(onEdit) {
     const draft = drafts[drafts.kind];
     form.elements.kind.value = drafts.kind;
     byId("checks").hidden = drafts.kind === "tools";
-    source.value = draft.text;
-    prompt.value = draft.prompt;
+    source = renew("source", draft.text);
+    prompt = renew("prompt", draft.prompt);
+    limit.value = drafts.limit;
     showSamples(draft.samples);
     numberLines(source.value);
   }
@@ -60,13 +63,14 @@ export function editor(onEdit) {
     }
     edited();
   });
-  prompt.addEventListener("input", save);
+  byId("generate-form").addEventListener("input", save);
   openDraft();
 
   return {
-    constraint: () => ({ kind: drafts.kind, text: text() }),
+    constraint: (kind = drafts.kind) => ({ kind, text: text(kind) }),
     samples,
     prompt: () => prompt.value,
+    limit: () => limit.valueAsNumber,
     reveal(offset) {
       const start = offset + source.value.length - text().length;
       source.setSelectionRange(start, start + characterAt(source.value, start).length);
@@ -79,4 +83,11 @@ export function editor(onEdit) {
       openDraft();
     },
   };
+}
+
+/** Puts a new field in the old one's place, since a browser would undo the other draft's edits in this one. */
+function renew(id, value) {
+  const field = Object.assign(byId(id).cloneNode(), { value });
+  byId(id).replaceWith(field);
+  return field;
 }

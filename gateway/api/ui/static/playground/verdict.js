@@ -1,26 +1,31 @@
 // Shows what the gateway said of a constraint and its samples, with a caret under the offending character.
 
-import { placeOf } from "./constraint.js";
+import { placeOf, toolOf } from "./constraint.js";
 import { el, notice } from "../shared/dom.js";
 import { facts } from "../shared/format.js";
 import { characterAt, offsetOfPosition, scanJson } from "./locate.js";
 
 const REACH = 60; // characters shown on each side of the caret
 
-/** `reveal` is given an offset in the constraint when the user asks to go there. */
-export function failure(error, constraint, reveal, lead = "") {
-  const title = facts(lead, error.code, error.status && `HTTP ${error.status}`) || "The request failed";
-  const offset = placeOf(error, constraint);
-  if (offset === undefined) return notice("bad", title, el("p", {}, error.message));
-  // The later lines of such a message draw the same caret for a terminal.
-  const message = error.line ? error.message.split("\n")[0] : error.message;
-  const line = constraint.text.slice(0, offset).split("\n").length;
-  const button = el("button", { type: "button" }, `Go to line ${line}`);
-  button.addEventListener("click", () => reveal(offset));
-  return notice("bad", title, el("p", {}, message), excerpt(constraint.text, offset), button);
+export function titleOf(error, constraint, lead) {
+  const tool = toolOf(error, constraint);
+  return facts(lead, error.code, error.status && `HTTP ${error.status}`, tool && `tool ${tool}`) || "The request failed";
 }
 
-export function success(report, samples) {
+export const failure = (error, constraint, lead = "") => located("bad", titleOf(error, constraint, lead), error, constraint);
+
+/** The playground takes a click on the button to its offset in the editor. */
+function located(tone, title, fault, constraint) {
+  const offset = placeOf(fault, constraint);
+  if (offset === undefined) return notice(tone, title, el("p", {}, fault.message));
+  // The later lines of such a message draw the same caret for a terminal.
+  const message = fault.line ? fault.message.split("\n")[0] : fault.message;
+  const line = constraint.text.slice(0, offset).split("\n").length;
+  const button = el("button", { type: "button", "data-offset": offset }, `Go to line ${line}`);
+  return notice(tone, title, el("p", {}, message), excerpt(constraint.text, offset), button);
+}
+
+export function success(report, constraint, samples) {
   if (report.checked === false) {
     return [notice("warn", "Not checked", el("p", {}, "This model is configured with `validate: false`."))];
   }
@@ -30,6 +35,7 @@ export function success(report, samples) {
   ];
   return [
     notice("good", `The ${report.kind} is valid`, relaxed),
+    ...(report.warnings ?? []).map((warning) => located("warn", "Warning", warning, constraint)),
     ...report.samples.map((result, place) => sampleResult(result, samples[place], `Sample ${place + 1}`)),
   ];
 }

@@ -1,7 +1,7 @@
 // Requests to the gateway, and the key that they carry.
 
-// This file is at <prefix>/ui/api.js, whatever prefix a proxy serves the gateway under.
-const ROOT = new URL("../..", import.meta.url);
+// This file is at <prefix>/ui/shared/api.js, whatever prefix a proxy serves the gateway under.
+export const ROOT = new URL("../..", import.meta.url);
 
 /** A text that is kept in this tab only, apart from that of any other gateway on the same host. */
 export function stored(name) {
@@ -13,7 +13,32 @@ export function stored(name) {
   };
 }
 
+/** As `stored`, for a value that may be large. */
+export function storedJson(name) {
+  const { get, set, clear } = stored(name);
+  return {
+    get: () => JSON.parse(get()),
+    set(value) {
+      try {
+        set(JSON.stringify(value));
+      } catch {
+        clear(); // past the browser's quota, an older value must not come back as if it were the last
+      }
+    },
+    clear,
+  };
+}
+
 export const storedKey = stored("key");
+
+let signingIn = Promise.resolve();
+
+/** Holds other requests back until `work` has stored a key: a gateway's first key shuts out all without one. */
+export function signInBy(work) {
+  const working = work();
+  signingIn = working.catch(() => {});
+  return working;
+}
 
 /** The gateway's error object: `status` and `code`, and `line` and `column` or `pointer` if it has a place. */
 export class ApiError extends Error {
@@ -23,16 +48,20 @@ export class ApiError extends Error {
   }
 }
 
-/** The response if it is a success. `body` is JSON text, and makes the request a POST. */
-export async function request(path, { body, signal, key = storedKey.get() } = {}) {
+/** The response if it is a success. `body` is JSON text, and makes the request a POST. `signsIn` is for the work of `signInBy`. */
+export async function request(path, options = {}) {
+  if (!options.signsIn) await signingIn;
+  const { body, signal, method = body ? "POST" : "GET", key = storedKey.get() } = options;
   const response = await fetch(new URL(path, ROOT), {
-    method: body ? "POST" : "GET",
+    method,
     headers: { ...(body && { "Content-Type": "application/json" }), ...(key && { Authorization: `Bearer ${key}` }) },
     cache: "no-store",
     body,
     signal,
   }).catch(failWith("The gateway cannot be reached."));
   if (response.ok) return response;
+  // It may have been on its way when the first key was made.
+  if (response.status === 401 && !key && !options.signsIn && (await signingIn.then(storedKey.get))) return request(path, options);
   // A proxy on the way answers in words of its own.
   const { error } = (await response.json().catch(() => null)) ?? {};
   const fields = error?.message ? error : { message: `A proxy answered HTTP ${response.status} in place of the gateway.` };

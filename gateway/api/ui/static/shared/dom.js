@@ -16,6 +16,8 @@ export function notice(tone, title, ...rest) {
   return el("div", { class: `notice ${tone}` }, el("p", {}, el("strong", {}, title)), ...rest);
 }
 
+export const smallButton = (label, attributes) => el("button", { type: "button", class: "small", "data-key": label, ...attributes }, label);
+
 export const emptyRow = (text) => el("li", { class: "muted" }, text);
 
 /** Fills a card's list, and hides the card while there is nothing to list. */
@@ -35,6 +37,30 @@ export function offer(select, choices) {
 export function onClick(selector, signal, handle) {
   const listen = ({ target, detail }) => detail < 2 && target.closest(selector) && handle(target.closest(selector));
   document.addEventListener("click", listen, { signal });
+}
+
+/** Runs `action` when the form is submitted, as Ctrl+Enter does from any of its fields. */
+export function onSubmit(form, action, signal) {
+  function submit(event) {
+    event.preventDefault();
+    action();
+  }
+  function shortcut(event) {
+    if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+    event.preventDefault();
+    form.requestSubmit();
+  }
+  form.addEventListener("submit", submit, { signal });
+  form.addEventListener("keydown", shortcut, { signal });
+}
+
+/** A function that has `draw` run before the next frame, once however often it is called. */
+export function perFrame(draw) {
+  let frame;
+  return () => {
+    cancelAnimationFrame(frame);
+    frame = requestAnimationFrame(draw);
+  };
 }
 
 /**

@@ -3,7 +3,7 @@
 import { request, storedKey } from "./api.js";
 import { byId } from "./dom.js";
 
-/** `onChange` is told whether the user has asked for the key to be forgotten. */
+/** `onChange` is told if the key was `forgotten` at the user's wish, or if they have `signedIn`. */
 export function keyForm(onChange) {
   const [form, input, toggle, cancel, reason] = ["key-form", "key", "key-toggle", "key-cancel", "key-reason"].map(byId);
 
@@ -26,6 +26,14 @@ export function keyForm(onChange) {
     toggle.textContent = storedKey.get() ? "Forget key" : "Enter a key";
   }
 
+  function use(key) {
+    storedKey.set(key);
+    setRequired(false);
+    form.reset();
+    form.hidden = true;
+    onChange({ signedIn: true });
+  }
+
   // A key is tried before it is used, so that a wrong one changes nothing.
   form.addEventListener("submit", async (event) => {
     event.preventDefault();
@@ -35,10 +43,7 @@ export function keyForm(onChange) {
     } catch (error) {
       return open(whyRefused(error));
     }
-    storedKey.set(key);
-    setRequired(false);
-    close();
-    onChange(false);
+    use(key);
   });
   cancel.addEventListener("click", close);
   form.addEventListener("keydown", ({ key }) => key === "Escape" && !cancel.hidden && close());
@@ -46,11 +51,12 @@ export function keyForm(onChange) {
     if (!storedKey.get()) return open("Use one of the gateway's keys.");
     storedKey.clear();
     setRequired(false);
-    onChange(true);
+    onChange({ forgotten: true });
   });
 
   setRequired(false);
   return {
+    use,
     require() {
       setRequired(true);
       if (form.hidden) open("This gateway needs a key.");
@@ -60,7 +66,7 @@ export function keyForm(onChange) {
       storedKey.clear();
       setRequired(false);
       open(whyRefused(error));
-      onChange(false);
+      onChange();
     },
   };
 }

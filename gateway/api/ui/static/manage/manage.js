@@ -1,0 +1,23 @@
+// The admin's view: models, keys and speed.
+
+import { byId, emptyRow, patch } from "../shared/dom.js";
+import { watchKeys } from "./keys.js";
+import { library } from "./library.js";
+import { showSpeed } from "./speed.js";
+
+/** `refresh` asks for the status at once, and `signIn` makes a secret this tab's key. Returns what takes each status. */
+export function manage({ caller, role }, signal, refresh, signIn) {
+  const hasLibrary = role === "node";
+  byId("not-admin").hidden = caller.admin;
+  byId("add-form").hidden = !hasLibrary;
+  for (const column of document.querySelectorAll("#manage .column")) column.hidden = !caller.admin;
+  if (!caller.admin) return () => {};
+
+  watchKeys(caller, signal, signIn);
+  const showLibrary = hasLibrary && library(signal, refresh);
+  if (!hasLibrary) patch(byId("library"), emptyRow("This is a front. Models are added and removed on its nodes."));
+  return (status) => {
+    if (showLibrary) showLibrary(status);
+    showSpeed(status);
+  };
+}

@@ -1,0 +1,28 @@
+// What the dialogs share: closing, copying a text, and asking before something is lost.
+
+import { byId, onClick, patch } from "./dom.js";
+
+const COPIED_MS = 2000;
+
+/** Resolves to whether the user agreed. */
+export function confirmed(title, consequence, action) {
+  const dialog = byId("confirm");
+  patch(byId("confirm-title"), title);
+  patch(byId("confirm-text"), consequence);
+  patch(byId("confirm-action"), action);
+  dialog.returnValue = "";
+  dialog.showModal();
+  return new Promise((resolve) => dialog.addEventListener("close", () => resolve(dialog.returnValue === "yes"), { once: true }));
+}
+
+/** By way of the selection, since `navigator.clipboard` is missing on a page that comes over plain HTTP. */
+function copy(button) {
+  getSelection().selectAllChildren(byId(button.dataset.copy));
+  if (!document.execCommand("copy")) return;
+  getSelection().removeAllRanges();
+  button.textContent = "Copied";
+  setTimeout(() => (button.textContent = "Copy"), COPIED_MS);
+}
+
+onClick("dialog [data-close]", undefined, (button) => button.closest("dialog").close(button.dataset.close));
+onClick("[data-copy]", undefined, copy);

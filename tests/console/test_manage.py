@@ -1,0 +1,127 @@
+"""A new user's first visit: no config, no terminal, a phone in the dark, and only the keyboard."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from gateway.config.load import STARTER
+from tests.console.browsing import PHONE, chat, fits_the_screen, opened, tab_to
+from tests.support.models.hollow import hollow
+from tests.support.models.puppet import SMALL_TALK, puppet
+from tests.support.served import Served
+from tests.support.services.hub import Hub
+
+
+class Unconfigured(Served):
+    program = ("-c", "from gateway.cli.main import main; main(['serve', '--port', '0'])")
+
+
+@pytest.fixture(scope="module")
+def fresh(fetched, tmp_path_factory):
+    """With an empty cache, and a hub on which even the starter is a puppet."""
+    folder = str(tmp_path_factory.mktemp("fresh"))
+    with Hub() as hub:
+        hub.add(STARTER.removeprefix("hf:"), {"starter-Q8_0.gguf": puppet("I am small.")})
+        hub.add("owner/mine", {"mine-Q8_0.gguf": puppet(SMALL_TALK)})
+        env = {"HF_ENDPOINT": hub.url, "XDG_CACHE_HOME": folder, "XDG_CONFIG_HOME": folder}
+        with Unconfigured({}, env=env | {"LLAMA_GATEWAY_LLAMA_SERVER": str(fetched[None].server)}) as served:
+            served.hub = hub
+            yield served
+
+
+@pytest.fixture(scope="module")
+def page(browser, fresh):
+    with opened(browser, fresh.url, **PHONE) as page:
+        yield page
+
+
+def activate(page, name, role="button"):
+    tab_to(page, page.get_by_role(role, name=name, exact=True))
+    assert fits_the_screen(page)
+    page.keyboard.press("Enter")
+
+
+def type_into(page, label, text):
+    tab_to(page, page.get_by_label(label, exact=True))
+    page.keyboard.press("Control+a")
+    page.keyboard.type(text)
+
+
+def test_a_model_is_added_chatted_with_and_removed(page, fresh):
+    fit, row = page.locator("#fit"), page.locator("#library > li").filter(has_text="owner/mine")
+    activate(page, "Add a model of your own", "link")
+    type_into(page, "Source", "hf:owner/nothing\n")
+    expect(fit.locator(".bad")).to_contain_text("owner/nothing")
+    fresh.hub.add_start_of("owner/huge", "huge-Q8_0.gguf", hollow("llama-70b"), 2**23)
+    fresh.hub.sizes["huge-Q8_0.gguf"] *= 20
+    type_into(page, "Source", "hf:owner/huge\n")
+    expect(fit.locator(".bad")).to_contain_text("GiB to download")
+    expect(fit.get_by_role("button")).to_have_count(0)
+
+    type_into(page, "Source", "hf:owner/mine\n")
+    expect(fit).to_contain_text(re.compile(r"mine fits.*CPU: [\d.]+ .iB of.*MiB to download"))
+    assert "mine-Q8_0.gguf" not in fresh.hub.downloads
+    fresh.hub.stall_on = "mine-Q8_0.gguf"
+    activate(page, "Download and add")
+    expect(row).to_contain_text(re.compile(r"downloading.*[\d.]+ MiB of [\d.]+ MiB, \d+%"))
+    fresh.hub.resume.set()
+
+    activate(page, "Chat with mine", "link")
+    expect(page.locator("#welcome")).to_be_hidden()
+    for turn in range(3):
+        type_into(page, "Message", f"Turn {turn}\n")
+        expect(page.locator("#turns .figures")).to_have_count(turn + 1)
+        expect(page.locator("#send")).to_have_text("Send")
+    expect(page.locator("#turns .markdown")).to_have_text([SMALL_TALK] * 3)
+    expect(page.get_by_role("button", name="Retry")).to_be_in_viewport()
+
+    activate(page, "Manage", "link")
+    activate(page, "Remove mine")
+    size = f"{puppet(SMALL_TALK).stat().st_size / 2**20:.1f}".removesuffix(".0")
+    expect(page.get_by_role("dialog")).to_contain_text(f"That frees {size} MiB")
+    page.keyboard.press("Escape")
+    activate(page, "Remove mine")
+    activate(page, "Remove")
+    expect(page.locator("#toast")).to_have_text(f"mine was removed, which freed {size} MiB")
+    expect(row).to_have_count(0)
+    assert chat(fresh, model="mine").status_code == 404
+
+
+def test_the_first_key_signs_the_tab_in_and_another_is_made_used_and_revoked(page, fresh):
+    def make(name):
+        type_into(page, "Name of the new key", f"{name}\n")
+        expect(page.get_by_role("dialog")).to_contain_text(f"The key of {name}")
+        return page.locator("#secret-text").text_content()
+
+    def status_with(secret):
+        return fresh.http.get("/v1/models", headers={"Authorization": f"Bearer {secret}"}).status_code
+
+    activate(page, "Manage", "link")
+    expect(page.locator("#first-key")).to_be_visible()
+    admin = make("me")
+    expect(page.locator("#caller")).to_have_text("me (admin)")
+    activate(page, "Done")
+    expect(page.locator("#first-key")).to_be_hidden()
+    assert admin not in page.content() and fresh.http.get("/v1/models").status_code == 401
+
+    type_into(page, "Request rate", "often")
+    type_into(page, "Name of the new key", "app\n")
+    expect(page.locator("#key-problem")).to_contain_text("rate")
+    type_into(page, "Request rate", "60/m")
+    secret = make("app")
+    activate(page, "Use it in this tab")
+    expect(page.locator("#caller")).to_have_text("app")
+    activate(page, "Chat", "link")
+    type_into(page, "Message", "Hello\n")
+    expect(page.locator("#turns .markdown").last).to_have_text("I am small.")
+
+    activate(page, "Forget key")
+    type_into(page, "API key", f"{admin}\n")
+    activate(page, "Manage", "link")
+    expect(page.locator("#keys > li").filter(has_text="app")).to_contain_text("60/m requests")
+    assert status_with(secret) == 200
+    activate(page, "Revoke app")
+    activate(page, "Revoke")
+    expect(page.locator("#keys strong")).to_have_text(["me"])
+    assert (status_with(secret), status_with(admin)) == (401, 200)
