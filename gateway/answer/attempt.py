@@ -9,15 +9,20 @@ from typing import NamedTuple
 import orjson
 
 from gateway.answer.commands import Ask, Generate
-from gateway.answer.holding import holding_for
+from gateway.answer.holding import Hold, holding_for
 from gateway.answer.progress import PromptProgress
-from gateway.answer.relay import Gatherer, Relay
+from gateway.answer.relay import Filters, Gatherer, Relay
+from gateway.answer.screening.cycles import Looping
+from gateway.answer.screening.screen import Screen, Unmarked
+from gateway.answer.screening.setup import screen_for, watch_for
 from gateway.answer.splice import Diverged, Splice
 from gateway.answer.stopper import Stopped, Stopper
 from gateway.answer.transcript import Transcript, choices
+from gateway.backend.errors import Unparsed
 from gateway.backend.http import TransportError
 from gateway.core.edits import without
 from gateway.core.errors import GatewayError
+from gateway.core.template_traits import TemplateTraits
 from gateway.core.types import Json
 from gateway.core.usage import Usage
 from gateway.dialects.answer import Carried
@@ -40,6 +45,8 @@ class Ending(NamedTuple):
     carried: Carried = _NOTHING
     unflushed: tuple[int, ...] = ()  # the choices that may have lost the start of a stop string
     plain: bytes | None = None  # the whole response, if the backend did not stream
+    screen: Screen | None = None  # which may still keep back the end of the text
+    flaw: Looping | Unparsed | None = None  # why it broke off. The closing events then say that it was cut
 
 
 @dataclass(slots=True)
@@ -59,20 +66,37 @@ class Attempt:
         # A plain answer keeps the start of a stop string, which a replay of several choices may not find.
         if dialect.needs_plain(body) or (request.reading.slots > 1 and body.get("stop")):
             return self._plain()
-        return self._gather()
+        screen = screen_for(request, self._traits, body)
+        return self.stream(body) if screen and screen.awaits_text else self._gather(screen)
 
     async def stream(self, body: Json, splice: Splice | None = None, carried: Carried = _NOTHING) -> Ending:
-        relay = self._relay(splice)
-        with contextlib.suppress(Stopped):
+        transcript, screen, flaw = self.transcript, screen_for(self.request, self._traits, body), None
+        if screen and carried.text and not transcript.flowing:
+            screen.recall(transcript.events())
+        relay = self._relay(screen, splice)
+        transcript.spool.on_block = relay.spool.on_block = watch_for(self.request)
+        try:
             await self._send(body | {"timings_per_token": True} if self._sequences else body, relay)
-        ending = self._ending(body, relay, carried)
+        except Stopped:
+            pass
+        except Unmarked:
+            splice = Splice(self.dialect, transcript.events(), replay=bool(splice and splice.replay))
+            return await self.stream(body | {"tool_choice": "none"}, splice, carried)
+        except (Looping, Unparsed) as broken:
+            flaw = broken
+        finally:
+            transcript.spool.on_block = None
         if splice and not splice.caught_up:
             raise Diverged
-        return ending
+        return await self._ending(body, relay, carried, screen, flaw)
 
     async def count(self, text: str) -> int:
         """The tokens of an answer's text, as this backend would read it in a prompt."""
         return await count_tokens(text, Ask, special=False) if text else 0
+
+    @property
+    def _traits(self) -> TemplateTraits:
+        return self.lease.backend.capabilities.traits
 
     @property
     def _sequences(self) -> list[str] | None:
@@ -115,7 +139,7 @@ class Attempt:
         sums = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
         answer["usage"] = (answer.get("usage") or {}) | sums
 
-    async def _gather(self) -> Ending:
+    async def _gather(self, screen: Screen | None) -> Ending:
         request = self.request
         gatherer = Gatherer(
             self.dialect,
@@ -124,16 +148,25 @@ class Attempt:
             request.reading.slots,
             request.reply.hold,
         )
-        holding = holding_for(request.reading, request.body)
+        holding, flaw = holding_for(request.reading, request.body), None
+        gatherer.spool.on_block = watch_for(request)
         try:
             await self._send(request.body, gatherer)
+        except Looping as looping:
+            flaw = looping
         except asyncio.CancelledError:
             if self.lease.paused_for:
                 with contextlib.suppress(GatewayError, TransportError):  # then it begins again
-                    self.transcript.adopt(gatherer.read(holding))
+                    gatherer.read(holding, screen)
+                    self.transcript.adopt(gatherer.passed)
             raise
-        self.transcript.adopt(gatherer.read(holding))
-        return self._ending(request.body, gatherer, _NOTHING)
+        try:
+            gatherer.read(holding, screen)
+        except Unparsed as unparsed:
+            self.transcript.adopt(gatherer.passed)
+            return await self._ending(request.body, gatherer, _NOTHING, screen, unparsed)
+        self.transcript.adopt(gatherer.passed)
+        return await self._ending(request.body, gatherer, _NOTHING, screen, flaw)
 
     def _send(self, body: Json, reader: Reader) -> Awaitable[object]:
         request, transcript = self.request, self.transcript
@@ -145,7 +178,18 @@ class Attempt:
             )
         return Generate(self.dialect.path_for(body), sent, reader)
 
-    def _ending(self, body: Json, reader: Relay | Gatherer, carried: Carried) -> Ending:
+    async def _ending(
+        self,
+        body: Json,
+        reader: Relay | Gatherer,
+        carried: Carried,
+        screen: Screen | None,
+        flaw: Looping | Unparsed | None,
+    ) -> Ending:
+        if isinstance(flaw, Unparsed) and not screen:
+            raise flaw
+        if flaw:
+            reader.closing[:] = await self._broken_off(body, carried, flaw)
         finishes = self.dialect.finishes(reader.closing)
         if len(finishes) < self.request.reading.slots:
             raise TransportError("the stream stopped before its last event")
@@ -155,17 +199,36 @@ class Attempt:
                 carried = replace(carried, prefilled=usage.prompt - opening.prompt)
             prompt = max(usage.prompt - carried.prefilled, 0)
             usage = Usage(prompt, min(usage.cached, prompt), usage.generated + carried.generated)
-        unflushed = tuple(index for index, cut in finishes.items() if cut and body.get("stop"))
-        return Ending(reader.closing, finishes, usage, reader.held, carried, unflushed)
+        unflushed = tuple(index for index, cut in finishes.items() if cut and body.get("stop") and not flaw)
+        return Ending(reader.closing, finishes, usage, reader.held, carried, unflushed, None, screen, flaw)
 
-    def _relay(self, splice: Splice | None = None) -> Relay:
+    async def _broken_off(self, body: Json, carried: Carried, flaw: Looping | Unparsed) -> list[Json]:
+        """The closing events of a chat whose backend has sent none."""
+        transcript, known = self.transcript, self.transcript.opening or Usage()
+        prompt, generated = known.prompt, max(transcript.tokens() - carried.generated, 0)
+        with contextlib.suppress(GatewayError):  # another server's API cannot count
+            if isinstance(flaw, Unparsed):
+                said = choices(self.dialect, transcript.events())[0]
+                written = await self.count(said.reasoning + said.text + flaw.rest)
+                generated = max(generated, written - carried.generated)
+            if carried.text or not prompt:
+                prompt = await self.dialect.count(body, self.request.reading.prompts[0], Ask)
+        usage: Json = {"prompt_tokens": prompt, "completion_tokens": generated}
+        usage |= {
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": known.cached},
+        }
+        head = without(next(iter(transcript.events()), {}), "timings")
+        finish = {"index": 0, "delta": {}, "finish_reason": "length"}
+        return [head | {"choices": [finish]}, head | {"choices": [], "usage": usage}]
+
+    def _relay(self, screen: Screen | None, splice: Splice | None) -> Relay:
         request, transcript, sequences = self.request, self.transcript, self._sequences
-        holding, stopper = (
-            holding_for(request.reading, request.body),
-            Stopper(sequences) if sequences else None,
-        )
+        hold = Hold(self.dialect, holding_for(request.reading, request.body), transcript.flowing)
+        filters = Filters(Stopper(sequences) if sequences else None, screen, splice, hold)
+        on_flow = transcript.flow if request.reply.send and request.reply.streams_calls else None
         limit = request.settings.limits.answer
-        return Relay(self.dialect, transcript.deliver, limit, splice, holding, stopper, transcript.expect)
+        return Relay(self.dialect, transcript.deliver, limit, filters, transcript.expect, on_flow)
 
 
 def _needs_progress(request: Prepared) -> bool:

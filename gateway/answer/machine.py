@@ -30,6 +30,7 @@ from gateway.request.leasing.retry import Action, Failure, Policy, Setback, Trie
 from gateway.request.stages import Prepared
 from gateway.telemetry.observer import Incident
 from gateway.wire import sse
+from gateway.wire.headers import header_list
 
 
 class State(StrEnum):
@@ -78,6 +79,7 @@ class Answer:
         self.turn: SlotUse | None = None  # at the slots, of the attempt that read the prompt
         self._cut: set[int] = set()  # the choices that the backend calls finished, and are not
         self._violations: list[Failure] = []
+        self.repairs: list[str] = []  # the kinds under which it has gone on
         self._ask_anew(request, ahead=False)
 
     async def run(self) -> bytes:
@@ -89,6 +91,18 @@ class Answer:
     def said(self) -> dict[int, Choice]:
         """What each choice has said, sent or held."""
         return choices(self.dialect, [*self.transcript.events(), *self.ending.held, *self.ending.closing])
+
+    def go_on(self, kind: str, **fields: object) -> Prepared:
+        """For a repair to return: the request for more of this same answer, with these fields changed."""
+        self.repairs.append(kind)
+        self.request.observation.repaired(kind)
+        return replace(self.request, body=self.request.body | fields)
+
+    def finish_as(self, reason: str) -> None:
+        """For a repair: the chat has ended naturally after all, or for another reason."""
+        for choice in self.ending.closing[0]["choices"]:
+            choice["finish_reason"] = reason
+        self.ending = self.ending._replace(finishes={0: False}, flaw=None)
 
     async def _write(self) -> Event:
         request, transcript = self.request, self.transcript
@@ -131,7 +145,14 @@ class Answer:
     async def _repair(self) -> Event:
         for repair in self._repairs:
             if rewritten := await repair(self):
+                observation, counted = rewritten.observation, rewritten.observation.counted
+                goes_on = rewritten.reading is self.request.reading
                 self._ask_anew(rewritten)  # which drops what was held back
+                if goes_on:  # its prompt, and what is kept of it, count once
+                    self._tries.action = Action.CONTINUE
+                    self.transcript.opening = self.transcript.opening or counted._replace(generated=0)
+                    kept = sum(bool(self.dialect.pieces(each)) for each in self.transcript.events())
+                    observation.counted = counted._replace(generated=min(counted.generated, kept))
                 return Event.REWRITTEN
         return Event.PASSED
 
@@ -161,6 +182,8 @@ class Answer:
 
     def _end(self) -> bytes:
         request, dialect, ending = self.request, self.dialect, self.ending
+        if (repaired := request.observation.record.repaired) and request.reply.send is None:
+            request.reply.headers["X-Gateway-Repaired"] = header_list(repaired)
         if ending.plain is not None and not self._cut:
             return ending.plain
         closing = dialect.ending(ending.closing, request.body, ending.carried, self._cut)

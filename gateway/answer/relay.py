@@ -5,8 +5,10 @@ It takes bytes and gives bytes, with no sockets. An ordinary token goes through 
 
 from collections.abc import Callable
 from time import monotonic
+from typing import NamedTuple
 
 from gateway.answer.holding import Hold, Holding
+from gateway.answer.screening.screen import Screen
 from gateway.answer.splice import Splice
 from gateway.answer.stopper import Stopper
 from gateway.backend.errors import translate
@@ -22,6 +24,15 @@ ENDING_EVENTS = 3  # at most: the finish, the usage, and an error
 HOLD_STEP, PACKING = 64 * 1024, 8  # events are kept packed, at least this many times smaller
 
 
+class Filters(NamedTuple):
+    """What a relay's events pass through, in this order."""
+
+    stopper: Stopper | None = None
+    screen: Screen | None = None
+    splice: Splice | None = None
+    hold: Hold | None = None
+
+
 class Relay:
     """Forwards a backend's stream to the client, all but its ending. `feed` raises any error in it."""
 
@@ -32,24 +43,26 @@ class Relay:
         dialect: Generative,
         deliver: Callable[[bytes], None],
         limit: int,
-        splice: Splice | None = None,
-        holding: Holding = Holding.NOTHING,
-        stopper: Stopper | None = None,
+        filters: Filters = Filters(),  # noqa: B008
         on_held: Callable[[int], None] = lambda events: None,
+        on_flow: Callable[[], None] | None = None,
     ) -> None:
-        self._dialect, self._deliver, self._splice = dialect, deliver, splice
+        """`on_held` counts the events that are kept back. With `on_flow`, a long call is let go."""
+        self._dialect, self._deliver, self._on_held, self._on_flow = dialect, deliver, on_held, on_flow
+        self._stopper, self._screen, self._splice, hold = filters
+        self._hold = hold or Hold(dialect, Holding.NOTHING)
         self._notable = dialect.notable.search
         self._framer = sse.Framer()
         self._left = limit
-        self._hold, self._stopper, self._on_held = Hold(dialect, holding), stopper, on_held
-        self._held = Spool()
+        self.spool = Spool()  # of what is held
         self._unread = False  # whether events may go through unparsed
+        self._skipped = b""  # the latest of those
         self.closing: list[Json] = []
         self.heard = 0.0
 
     @property
     def held(self) -> list[Json]:
-        blocks = self._held.blocks() if self._held.size else ()
+        blocks = self.spool.blocks() if self.spool.size else ()
         return [event for block in blocks for event in sse.decode_all(block)]
 
     def feed(self, data: bytes) -> None:
@@ -58,15 +71,15 @@ class Relay:
             raise _too_large()
         whole = data.endswith(b"}\n\n") and data.startswith(_STARTS)
         if self._unread and whole and not self._notable(data):
-            self.heard = monotonic()
+            self.heard, self._skipped = monotonic(), data
             self._deliver(data)
             return
         events, at = self._framer.feed(data), 0
         while (end := events.find(sse.END, at)) >= 0:
             run = self._ordinary_run(events, at)
             if run:
-                self.heard = monotonic()
-                self._deliver(events[at:run])
+                self.heard, self._skipped = monotonic(), events[at:run]
+                self._deliver(self._skipped)
             else:
                 self._read(events[at : end + len(sse.END)].lstrip(b"\n"))
             at = run or end + len(sse.END)
@@ -81,9 +94,8 @@ class Relay:
         return last + 3 if last >= 0 else 0
 
     def _passes(self) -> bool:
-        return bool(self.heard) and not (
-            self.closing or self._splice or self._stopper or self._hold.must_read
-        )
+        is_read = self.closing or self._splice or self._stopper or self._hold.must_read
+        return bool(self.heard) and not is_read and (not self._screen or self._screen.asleep)
 
     def _read(self, raw: bytes) -> None:
         event = _decode(raw)
@@ -92,8 +104,18 @@ class Relay:
         if error := event.get("error"):
             raise translate(error)
         self.heard = monotonic()
-        for each in self._stopper.take(event) if self._stopper else (event,):
-            self._route(each, raw if each is event else sse.encode(each))
+        for taken in self._stopper.take(event) if self._stopper else (event,):
+            for each in self._screened(self._screen, taken) if self._screen else (taken,):
+                self._route(each, raw if each is event else sse.encode(each))
+
+    def _screened(self, screen: Screen, event: Json) -> list[Json]:
+        if self._skipped:
+            screen.recall([_decode(sse.split(self._skipped)[-1]) or {}])
+        events, self._skipped = list(screen.take(event)), b""
+        self._notable = screen.wakes.search
+        if len(events) != 1:
+            self._on_held(1 - len(events))
+        return events
 
     def _route(self, event: Json, raw: bytes) -> None:
         if self._hold.drops(event):
@@ -101,15 +123,23 @@ class Relay:
         if self._splice:
             if not self._splice.admit(event):
                 return
-            raw = self._splice.rename(raw)
+            raw = self._splice.rename(sse.encode(event))
             event = _decode(raw) or event
         if self._dialect.is_closing(event):
             self.closing.append(event)
         elif self._hold.takes(event):
-            self._held.add(raw)
             self._on_held(1)
+            self.spool.add(raw)
+            if self._on_flow and self._hold.is_long:
+                self._on_flow()
+                self._flow()
         else:
             self._deliver(raw)
+
+    def _flow(self) -> None:
+        events, self.spool, self._hold.flowing = b"".join(self.spool.blocks()), Spool(), True
+        self._on_held(-events.count(sse.END))
+        self._deliver(events)
 
 
 class Gatherer:
@@ -129,14 +159,15 @@ class Gatherer:
         self._hold, self._due = hold, min(HOLD_STEP, limit)
         self._dialect, self._arrived, self._limit, self._choices = dialect, arrived, limit, choices
         self._uncounted = 2 * choices  # a finish and a usage are no tokens; only `read` tells them apart
-        self._spool = Spool()
+        self.spool = Spool()
+        self.passed: list[Json] = []
         self.held: list[Json] = []
         self.closing: list[Json] = []
         self.heard = 0.0
 
     def feed(self, data: bytes) -> None:
-        self._spool.add(data)
-        if (size := self._spool.size) > self._due:
+        self.spool.add(data)
+        if (size := self.spool.size) > self._due:
             if size > self._limit:
                 raise _too_large()
             self._due = min(size + HOLD_STEP, self._limit)
@@ -147,26 +178,28 @@ class Gatherer:
             self._uncounted -= (skipped := min(events, self._uncounted))
             self._arrived(events - skipped)
 
-    def read(self, holding: Holding) -> list[Json]:
-        """The events before the ending. Raises the error that the stream carries, if it carries one."""
-        raw = b"".join(self._spool.blocks()).replace(b"\r", b"")
+    def read(self, holding: Holding, screen: Screen | None) -> None:
+        """Sorts the events into `passed`, `held` and `closing`. Then raises any error that they carry."""
+        raw = b"".join(self.spool.blocks()).replace(b"\r", b"")
         try:
             events = sse.decode_all(raw[: raw.rfind(sse.END) + 2].removesuffix(sse.DONE))
         except ValueError:
             raise TransportError("the backend sent a broken event") from None
+        if screen and (holding is not Holding.NOTHING or b"<" in raw or b"[/" in raw):
+            events = [each for event in events for each in screen.take(event)]
         tail = -ENDING_EVENTS if self._choices == 1 else 0  # one of several may end at any point
-        said = events[:tail]
+        said, error = events[:tail], None
         for event in events[tail:]:
-            if event.get("error"):
-                raise translate(event["error"])
-            (self.closing if self._dialect.is_closing(event) else said).append(event)
+            if not (error := error or event.get("error")):
+                (self.closing if self._dialect.is_closing(event) else said).append(event)
         if holding is Holding.NOTHING:
-            return said
-        hold, passed = Hold(self._dialect, holding), list[Json]()
-        for event in said:
+            self.passed = said
+        hold = Hold(self._dialect, holding)
+        for event in said if holding is not Holding.NOTHING else ():
             if not hold.drops(event):
-                (self.held if hold.takes(event) else passed).append(event)
-        return passed
+                (self.held if hold.takes(event) else self.passed).append(event)
+        if error:
+            raise translate(error)
 
 
 def _too_large() -> GatewayError:

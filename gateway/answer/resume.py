@@ -1,26 +1,38 @@
 """Goes on with an answer that a backend left unfinished.
 
 What the client has had becomes a prefill, and a constraint becomes the grammar of what may still follow.
+Half a tool call is spelt as the template would, and is a prefill too.
 Where that cannot be done, the request is replayed and compared with what was sent.
 """
 
 import contextlib
 
+import orjson
+
 from gateway.answer.attempt import Attempt, Ending
 from gateway.answer.commands import Ask, Check
-from gateway.answer.splice import CallSplice, Diverged, Splice
+from gateway.answer.splice import ArgumentSplice, CallSplice, Diverged, Splice
 from gateway.answer.transcript import choices
 from gateway.core.edits import without
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.dialects.answer import Carried, Choice
 from gateway.dialects.base import CARRIED
+from gateway.dialects.translation import tool_call
 from gateway.telemetry.observer import Incident
 
 SHORT_REPLAY = 256  # tokens that are worth generating again, to keep a greedy answer exactly as it was
 LONGEST_PREAMBLE = 1024  # tokens of text that may still turn out to announce a call
 # A budget forces the end of a thought, which a grammar for the text would forbid.
 _REPLACED_BY_GRAMMAR = ("response_format", "json_schema", "thinking_budget_tokens", "reasoning_budget_tokens")
+_MARK, _CLOSERS = "vicuna9x", ('"}', '"]}', '"}}', '"}]}')  # a long call is nearly always amid a string
+
+
+def _is_json(text: str) -> bool:
+    try:
+        return bool(orjson.loads(text))
+    except orjson.JSONDecodeError:
+        return False
 
 
 def _remainder(grammar: str, text: str) -> Check[str | None]:
@@ -38,6 +50,12 @@ class Resume:
     async def run(self) -> Ending:
         attempt = self._attempt
         said = choices(attempt.dialect, self._sent)[0]
+        if repeats := attempt.transcript.repeats:  # they would only lead the model back into the loop
+            said.thoughts[-repeats:] = [""] * len(said.thoughts[-repeats:])
+        if said.calls:
+            with contextlib.suppress(Diverged):
+                if ending := await self._continue_call(said):
+                    return ending
         if body := await self._continued(said):
             prefilled = await attempt.count(said.reasoning) + await attempt.count(said.text)
             repeatable = self._after_failure and body.get("temperature") == 0
@@ -64,6 +82,44 @@ class Resume:
             message = "the backend failed in mid-answer, and a replay did not repeat what had been sent"
             raise GatewayError(Code.BACKEND_FAILED, message) from None
 
+    async def _continue_call(self, said: Choice) -> Ending | None:
+        """The template spells the half call, closed after a mark. What precedes the mark is the prefill."""
+        attempt, body, traits = (
+            self._attempt,
+            self._request.body,
+            self._attempt.lease.backend.capabilities.traits,
+        )
+        *whole, half = [call.arguments for call in said.calls]
+        closed = next(filter(_is_json, (half + _MARK + closers for closers in _CLOSERS)), None)
+        if not (
+            closed and traits.calls and traits.calls_after_text and traits.continues(bool(said.thoughts))
+        ):
+            return None
+        texts = zip(said.calls, [*whole, closed], strict=True)
+        calls = [tool_call(f"call{at:05}", call.name, text) for at, (call, text) in enumerate(texts)]
+        history = [
+            {"role": "user", "content": _MARK},
+            {"role": "assistant", "content": "", "tool_calls": calls},
+        ]
+        history += [{"role": "tool", "tool_call_id": each["id"], "content": "-"} for each in calls]
+        try:
+            prompt = await Ask("/apply-template", {"messages": history, "tools": body["tools"]})
+            turn = prompt["prompt"].split(_MARK)[1]
+            opening = [
+                each
+                for each in traits.calls.opening
+                if each not in (traits.thought_start, traits.thought_end)
+            ]
+            spelt = turn[turn.index((*opening, "{")[0]) :]
+        except (GatewayError, LookupError, ValueError):
+            return None
+        if not (continued := attempt.dialect.continued(body, said.text + spelt, said.reasoning)):
+            return None
+        written = Choice([said.text + spelt], thoughts=said.thoughts)
+        splice = ArgumentSplice(attempt.dialect, self._sent, said.calls)
+        prefilled = await attempt.count(said.reasoning + written.text)
+        return await self._prefill(continued | {"echo": True}, written, prefilled, splice)
+
     def _may_announce_a_call(self, said: Choice) -> bool:
         """And as a prefill the text would be a final answer, which no call can follow."""
         reading, traits = self._request.reading, self._attempt.lease.backend.capabilities.traits
@@ -84,7 +140,8 @@ class Resume:
         """The request for the rest of the answer, if there can be one."""
         request, dialect = self._request, self._attempt.dialect
         if (
-            request.reading.slots > 1
+            not self._attempt.lease.backend.capabilities.llama_cpp
+            or request.reading.slots > 1
             or said.calls
             or not (said.text or said.thoughts)
             or request.body.get("grammar_lazy")

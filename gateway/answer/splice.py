@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gateway.core.types import Json
-from gateway.dialects.answer import Channel
+from gateway.dialects.answer import Channel, ToolCall
 from gateway.dialects.base import Generative
 
 
@@ -21,7 +21,7 @@ class Splice:
     """
 
     def __init__(self, dialect: Generative, sent: list[Json], replay: bool, mute: bool = False) -> None:
-        self._dialect = dialect
+        self._dialect, self.replay = dialect, replay
         self._mute = mute  # every token that was asked for has been sent, and only the ending is missing
         self._first = sent[0] if sent else None
         self._ids: dict[bytes, bytes] = {}
@@ -104,6 +104,35 @@ class CallSplice(Splice):
             except Diverged:
                 self._differs = True
         return False
+
+
+class ArgumentSplice(Splice):
+    """For half a call that is continued from a prefill, which the backend echoes as it has parsed it.
+
+    That must begin with the arguments that were sent. `admit` cuts them out of the event.
+    """
+
+    def __init__(self, dialect: Generative, sent: list[Json], calls: list[ToolCall]) -> None:
+        super().__init__(dialect, sent[:1], replay=True)
+        self._due = [each.arguments for each in calls]  # what the echo of each has yet to repeat
+
+    @property
+    def caught_up(self) -> bool:
+        return not any(self._due)
+
+    def admit(self, event: Json) -> bool:
+        calls = ((event.get("choices") or [{}])[0].get("delta") or {}).get("tool_calls") or [{}]
+        if (index := calls[0].get("index", len(self._due))) >= len(self._due):
+            is_echo = not self.caught_up and self._dialect.pieces(event)
+            return not is_echo and super().admit(event)
+        text, due = calls[0]["function"].get("arguments") or "", self._due[index]
+        if not (text.startswith(due) or due.startswith(text)):
+            raise Diverged
+        calls[0], self._due[index] = (
+            {"index": index, "function": {"arguments": text[len(due) :]}},
+            due[len(text) :],
+        )
+        return len(text) > len(due)
 
 
 def _ids(value: Any) -> Iterator[str]:

@@ -17,7 +17,7 @@ from gateway.request.stages import Prepared
 
 async def verify(request: Prepared, ending: Ending, said: Callable[[], dict[int, Choice]]) -> set[int]:
     """The choices that are cut although the backend calls them finished. Raises `output_violates_schema`."""
-    if not (contract := await _contract(request, ending)):
+    if not (contract := await _contract(request, ending, said)):
         return set()
     stops, choices = bool(request.body.get("stop") or request.body.get("stop_sequences")), said()
 
@@ -28,10 +28,12 @@ async def verify(request: Prepared, ending: Ending, said: Callable[[], dict[int,
     return {index for index in ending.finishes if await Check(partial(is_cut, index))}
 
 
-async def _contract(request: Prepared, ending: Ending) -> Contract | None:
+async def _contract(
+    request: Prepared, ending: Ending, said: Callable[[], dict[int, Choice]]
+) -> Contract | None:
     contract, found = request.contract, request.reading.constraints
     # A front's nodes verify for themselves, but none has seen all of an answer that was resumed.
-    if request.settings.is_front and found.output and ending.carried.text and not ending.held:
+    if request.settings.is_front and found.output and ending.carried.text and not said()[0].calls:
         output, limit = Constraints(output=found.output), request.settings.limits.constraint
         target = replace(NO_BACKEND, owner=request.owner)
         return await Check[Contract](lambda checker: checker.admit({}, output, target, limit))

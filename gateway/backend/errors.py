@@ -14,8 +14,15 @@ _OVERFLOW = re.compile(r"exceeds the available context|too large to process|larg
 _WHILE_GENERATING = re.compile(
     r"Failed to parse input|does not match the expected|grammar stack|Invalid diff|[Cc]ontext s(ize|hift)"
 )
+_UNPARSED = re.compile(r"Failed to parse input at pos \d+: (.*)|.{,99}does not match the expected", re.S)
 _CROWDED = re.compile(r"Context size has been exceeded|is not inside the current sub-batch")  # with drafts
 _NOT_THE_REQUEST = re.compile(r"Compute error|bad_alloc|out of memory")
+
+
+class Unparsed(GatewayError):
+    """The model's output did not fit its template's format. Older builds quote the `rest` that was left."""
+
+    rest = ""
 
 
 def checked(response: Exchange) -> bytes:
@@ -66,6 +73,10 @@ def translate(error: Any, status: int = 500, generating: bool = True) -> Excepti
         return GatewayError(Code.BACKEND_FAILED, message)
     if _CROWDED.search(message):
         return Crowded(Code.GENERATION_FAILED, "the backend's cache is full of other requests")
+    if generating and (unparsed := _UNPARSED.match(str(fields.get("message")))):
+        failure = Unparsed(Code.GENERATION_FAILED, f"the backend could not finish this answer: {message}")
+        failure.rest = unparsed[1] or ""
+        return failure
     if status >= 500 and (generating or _WHILE_GENERATING.search(message)):
         return GatewayError(Code.GENERATION_FAILED, f"the backend could not finish this answer: {message}")
     return (Unexplained if status >= 500 else GatewayError)(Code.INVALID_REQUEST, message)

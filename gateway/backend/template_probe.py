@@ -4,8 +4,12 @@ A template may refuse a history, but it may also drop a message with a 200.
 """
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 
+import orjson
+
+from gateway.core import call_syntax
 from gateway.core.template_traits import TemplateTraits
 from gateway.core.types import Json
 from gateway.dialects import thinking
@@ -33,6 +37,7 @@ async def probe_template(render: Render, template: str) -> TemplateTraits:
         render(_HELLO | _tools(both, {"type": "array", "items": both})),
         _learn_reasoning(render),
     )
+    reasoning["calls"] = await _learn_calls(render) if takes_tools else None
     return TemplateTraits(
         template, plain, with_tools if takes_tools else plain, takes_tools, bool(with_lists), **reasoning
     )
@@ -57,6 +62,14 @@ async def _learn_edits(render: Render, fields: Json | None) -> frozenset[str]:
         if probe.order > passed and not await is_whole(probe, chosen):
             chosen |= {name} if await is_whole(probe, chosen | {name}) else set()
     return chosen
+
+
+async def _learn_calls(render: Render) -> call_syntax.CallSyntax | None:
+    (asking, calling, result), words = _history("UCT")
+    sample = tool_call(result["tool_call_id"], call_syntax.NAME, orjson.dumps(call_syntax.ARGUMENTS).decode())
+    histories = [asking], [asking, calling | {"tool_calls": [sample]}, result]
+    prompts = [await render({"messages": each} | _tools({"type": "string"})) for each in histories]
+    return call_syntax.learn(*(each.partition(words[0])[2].partition(words[2])[0] for each in prompts))
 
 
 async def _learn_reasoning(render: Render) -> Json:
@@ -84,6 +97,9 @@ async def _learn_reasoning(render: Render) -> Json:
         "continues_text": prompt.endswith(text),
         "continues_reasoning": thinks,
         "calls_after_text": _word(9) not in called or thought_end in called.partition(_word(9))[2],
+        "thought_start": "".join(re.findall(call_syntax.TAG, prompt.partition(thought)[0])[-1:])
+        if thinks
+        else "",
         "thought_end": thought_end,
         "switch": switch,
         "efforts": tuple(efforts),

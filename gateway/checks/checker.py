@@ -89,6 +89,11 @@ class Checker:
             return stops  # it holds for some other text than the answer's, where a stop string may have hit
         return False
 
+    async def fits(self, contract: Contract, name: str, arguments: str) -> bool:
+        """Whether arguments satisfy a tool's schema, strict or not."""
+        tool = contract.tools[name]
+        return not await self._violation_of(tool.original, arguments, tool.site.param)
+
     async def test_samples(self, contract: Contract, grammar: str | None, samples: list[str]) -> list[Json]:
         if grammar:
             return await self.grammars.match(grammar, samples, contract.target)

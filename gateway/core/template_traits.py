@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from gateway.core.call_syntax import CallSyntax
+
 
 @dataclass(frozen=True, slots=True)
 class TemplateTraits:
@@ -15,6 +17,8 @@ class TemplateTraits:
     continues_text: bool = True  # from a prefill
     continues_reasoning: bool = False
     calls_after_text: bool = True  # from a prefill. Else that is a final answer, which ends the turn
+    calls: CallSyntax | None = None  # how it spells a call
+    thought_start: str = ""  # the last tag before its reasoning
     thought_end: str = ""  # what it writes between reasoning and content; empty if it knows no reasoning
     switch: str | None = "enable_thinking"  # the argument that turns its reasoning on and off
     efforts: tuple[str, ...] = ("low", "medium", "high")  # the values of `reasoning_effort` that it takes

@@ -32,6 +32,7 @@ class Reply:
     headers: dict[str, str] = field(default_factory=dict)
     send: Send | None = None  # if the client streams
     began: bool = False  # the client has some of the answer, so that it cannot begin again
+    streams_calls: bool = True  # its API can show a call before that is whole
     hold: Callable[[int], None] | None = None  # claims that much memory for a plain answer, or raises
 
 

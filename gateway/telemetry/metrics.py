@@ -16,6 +16,7 @@ from gateway.telemetry.tallies import FastCounter, FastHistogram
 PREFIX = "llama_gateway"
 SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 SHARES = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
+REPAIR_KINDS = ("misplaced_call", "stray_tag", "argument_type", "unparsed_output", "empty_turn", "loop")
 RESTART_REASONS = ("crash", "stall", "outside", "lost")
 
 
@@ -61,6 +62,7 @@ class Metrics:
         self.pauses = counter(
             "pauses", "Answers paused for a full `cache` or a `priority`.", "model", "reason"
         )
+        self.repairs = counter("repairs", "Answers that were mended, by what was wrong.", "model", "kind")
         self.fallbacks = counter("fallbacks", "Requests that another model answered.", "model", "code")
         self.quarantines = counter("quarantines", "Requests put in quarantine.", "model")
         self.cache_misses = tally(
@@ -112,6 +114,7 @@ class Metrics:
             (self.retries, ("backend", "output")),
             (self.resumes, ("prefill", "replay")),
             (self.pauses, ("cache", "priority")),
+            (self.repairs, REPAIR_KINDS),
         ):
             for value in values:
                 family.labels(model, value)

@@ -76,6 +76,8 @@ class MetricsSink(Sink):
         metrics.requests[model, record.api, record.outcome] += 1
         if not record.attempts:
             return
+        for kind in record.repaired:
+            metrics.repairs.labels(model, kind).inc()
         metrics.duration.observe(model, record.seconds)
         metrics.queue_wait.observe(model, record.queue_wait)
         if record.first_token is not None:

@@ -2,24 +2,29 @@
 
 import zlib
 from collections import deque
+from collections.abc import Callable
 
 BLOCK = 32 * 1024
 
 
 class Spool:
-    __slots__ = ("_open", "_packed", "size")
+    __slots__ = ("_open", "_packed", "on_block", "size")
 
     def __init__(self) -> None:
         self._packed: deque[bytes] = deque()
         self._open = bytearray()
         self.size = 0
+        self.on_block: Callable[[bytes], None] | None = None  # is shown each as it is packed
 
     def add(self, data: bytes) -> None:
         self.size += len(data)
         self._open += data
         if len(self._open) >= BLOCK:
-            self._packed.append(zlib.compress(self._open, 1))
+            block = bytes(self._open)
+            self._packed.append(zlib.compress(block, 1))
             self._open.clear()
+            if self.on_block:
+                self.on_block(block)
 
     def take(self) -> bytes:
         """Removes the oldest block. Blocks end where an added piece ended."""
@@ -30,6 +35,10 @@ class Spool:
             self._open.clear()
         self.size -= len(block)
         return block
+
+    def tail(self, size: int) -> bytes:
+        """At most so many of the last bytes."""
+        return bytes(self._open[-size:])
 
     def blocks(self) -> list[bytes]:
         return [*map(zlib.decompress, self._packed), bytes(self._open)]

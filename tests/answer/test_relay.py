@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from gateway.answer.holding import Holding
 from gateway.answer.progress import PromptProgress
-from gateway.answer.relay import Gatherer, Relay
+from gateway.answer.relay import Filters, Gatherer, Relay
 from gateway.answer.splice import Splice
 from gateway.core.usage import Usage
 from gateway.dialects.chat import Chat
@@ -45,7 +45,7 @@ def test_only_whole_events_pass_however_the_bytes_arrive(words, cuts, crlf, end)
 def test_a_splice_neither_repeats_nor_loses_text(words, sent, replay):
     deliveries = text(*words[:sent])
     splice = Splice(Chat(), sse.decode_all(b"".join(deliveries)), replay)
-    relay = Relay(Chat(), deliveries.append, 2**20, splice)
+    relay = Relay(Chat(), deliveries.append, 2**20, Filters(splice=splice))
     for event in whole(*(words if replay else words[sent:]), id="second"):
         relay.feed(event)
     assert said(deliveries) == words and splice.caught_up

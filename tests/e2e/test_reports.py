@@ -7,20 +7,11 @@ from pathlib import Path
 import pytest
 
 from tests.support.served import CHAT, Served, starters
-from tests.support.templates import REAL, SHOW_PROMPTS, last_prompt, model_with, template
+from tests.support.templates import REAL, SHOW_PROMPTS, STAND_INS, last_prompt, model_with, template
 
 REPORTS = [
     json.loads(line) for line in (Path(__file__).parents[1] / "cases/reports.jsonl").read_text().splitlines()
 ]
-STAND_INS = {
-    "Qwen3.5-4B": "xml-thinking",
-    "Qwen-Qwen3-0.6B": "xml-thinking",
-    "Qwen3-Coder": "xml-calls",
-    "openai-gpt-oss-120b": "channels",
-    "google-gemma-2-2b-it": "drops-tools",
-    "mistralai-Mistral-Nemo-Instruct-2407": "short-ids",
-    "google-gemma-4-31B-it": "no-type-lists",
-}
 
 
 def recipe(report):

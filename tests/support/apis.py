@@ -36,6 +36,13 @@ def ask(served, api, body, on_event=lambda said: None, headers=None):
     return said
 
 
+def read_response(api, response):
+    said = Said(response.headers, response.status_code)
+    for line in response.text.split("\n"):
+        _take(api, said, line)
+    return said
+
+
 def call(call_id, name, **arguments):
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
 

@@ -11,6 +11,15 @@ from tests.support.served import ONE_THREAD
 
 OWN = Path(__file__).parents[1] / "cases" / "templates"
 REAL = {path.stem: path for path in Path(os.environ.get("LLAMA_TEMPLATES", OWN / "none")).glob("*.jinja")}
+STAND_INS = {
+    "Qwen3.5-4B": "xml-thinking",
+    "Qwen-Qwen3-0.6B": "xml-thinking",
+    "Qwen3-Coder": "xml-calls",
+    "openai-gpt-oss-120b": "channels",
+    "google-gemma-2-2b-it": "drops-tools",
+    "mistralai-Mistral-Nemo-Instruct-2407": "short-ids",
+    "google-gemma-4-31B-it": "no-type-lists",
+}
 SHOW_PROMPTS = {"LLAMA_SERVER_SLOTS_DEBUG": "1"}
 
 _CHATML = """\

@@ -6,7 +6,18 @@ again, so it must pass what it has mended. To add one, write a file here and lis
 """
 
 from gateway.answer.machine import Repair
+from gateway.answer.repairs.empty_turn import go_on_after_thought
 from gateway.answer.repairs.final_answer import answer_in_schema
 from gateway.answer.repairs.held_text import recover_held_text
+from gateway.answer.repairs.loop import leave_loop
+from gateway.answer.repairs.misplaced_call import make_call
+from gateway.answer.repairs.unparsed import recover_unparsed
 
-REPAIRS: tuple[Repair, ...] = (answer_in_schema, recover_held_text)
+REPAIRS: tuple[Repair, ...] = (
+    recover_unparsed,
+    make_call,
+    leave_loop,
+    go_on_after_thought,
+    answer_in_schema,
+    recover_held_text,
+)

@@ -40,9 +40,27 @@ def puppet(text: str | list[str], trained_context: int = 131072, resumes: bool =
 
     A list names the tokens, which must all differ. If it `resumes`, they are read as such in a prompt too.
     """
-    recipe = Path(__file__).read_bytes() + json.dumps([text, trained_context, resumes]).encode()
-    name = f"puppet-{hashlib.sha256(recipe).hexdigest()[:16]}.gguf"
-    return cached_file(name, partial(_write, text, trained_context, resumes))
+    return cached_file(_name(text, trained_context, resumes), partial(_write, text, trained_context, resumes))
+
+
+def scripted_puppet(scripts: dict[str, list[str]]) -> Path:
+    """One whose text depends on how the prompt ends: on a key, or else it says the tokens under "".
+
+    It continues a prefill. A script whose last token is an earlier one goes round for ever.
+    """
+    return cached_file(_name(scripts), partial(_write_scripts, scripts))
+
+
+def repertoire(texts: list[str]) -> tuple[Path, list[dict]]:
+    """One that can say any of many texts, as one token. With it come the fields that ask for each."""
+    first = len(_tokenizer()["tokenizer.ggml.tokens"][0])
+    fields = [{"logit_bias": {str(first + at): 20}, "temperature": 0} for at in range(len(texts))]
+    return cached_file(_name("repertoire", texts), partial(_write_repertoire, texts)), fields
+
+
+def _name(*recipe):
+    digest = hashlib.sha256(Path(__file__).read_bytes() + json.dumps(recipe).encode()).hexdigest()
+    return f"puppet-{digest[:16]}.gguf"
 
 
 def puppet_model(text: str | list[str] = SMALL_TALK, **changes):
@@ -104,11 +122,35 @@ def _pieces(text, vocabulary):
 
 
 def _write(text, trained_context, resumes, path):
+    pieces = _pieces(text, {*_tokenizer()["tokenizer.ggml.tokens"][0]}) if isinstance(text, str) else text
+    assert len({*pieces}) == len(pieces)
+    _write_scripts({"": pieces if resumes else list(map(_spelled, pieces))}, path, trained_context, resumes)
+
+
+def _write_scripts(scripts, path, trained_context=131072, resumes=True):
+    known = list(dict.fromkeys(token for cue, script in scripts.items() for token in [cue, *script]))
+    steps = {token: at for at, token in enumerate(sorted(known, key=bool))}
+    assert len(steps) < WIDTH
+    follows = {}
+    for cue, script in scripts.items():
+        for token, following in zip([cue, *script], [*script, None], strict=True):
+            follows.setdefault(steps[token], [following])
+    del steps[""]
+    _write_model(path, steps, follows, scripts[""][-1:], trained_context, resumes)
+
+
+def _write_repertoire(texts, path):
+    tokens = list(map(_spelled, texts))
+    assert len({*tokens}) == len(tokens)
+    _write_model(path, dict.fromkeys(tokens, 1), {0: tokens, 1: [None]}, [], 131072, False)
+
+
+def _write_model(path, steps, follows, last, trained_context, resumes):
+    """`steps` gives each token a dimension, and `follows` the tokens after that. None ends the answer."""
     values = {key: value for key, (value, _) in _tokenizer().items()}
     ids = {token: at for at, token in enumerate(values["tokenizer.ggml.tokens"])}
-    pieces = _pieces(text, ids) if isinstance(text, str) else text
-    assert len({*pieces}) == len(pieces) <= WIDTH - 2
-    chain = [ids.setdefault(piece if resumes else _spelled(piece), len(ids)) for piece in pieces]
+    for token in steps:
+        ids.setdefault(token, len(ids))
     kinds = values["tokenizer.ggml.token_type"]
     values["tokenizer.ggml.tokens"] = list(ids)
     kind = gguf.TokenType.USER_DEFINED if resumes else gguf.TokenType.NORMAL
@@ -117,16 +159,23 @@ def _write(text, trained_context, resumes, path):
     # The one layer adds nothing, so the next token depends on the last alone: any other starts the chain.
     embedding, output = np.zeros((2, len(ids), WIDTH), np.float16)
     embedding[:, 0] = 1
-    for step, token in enumerate(chain, 1):
-        embedding[token] = np.eye(WIDTH)[step]
+    for token, step in steps.items():
+        embedding[ids[token]] = np.eye(WIDTH)[step]
     end = values["tokenizer.ggml.eos_token_id"]
     blank = tuple(map(_spelled, " \t\r\n"))
     output[[at for token, at in ids.items() if token.startswith(blank)]] = -1
-    ways_out = [ids[","], *chain[-1:], ids['"'], ids["]"], ids["}"], end]  # the last is the most liked
+    ways_out = [
+        ids[","],
+        *map(ids.get, last),
+        ids['"'],
+        ids["]"],
+        ids["}"],
+        end,
+    ]  # the last is the most liked
     for weight, token in enumerate(ways_out, 1):
         output[token] = weight / 4
-    for step, token in enumerate([*chain, end]):
-        output[token, step] = 5
+    for step, tokens in follows.items():
+        output[[ids.get(token, end) for token in tokens], step] = 5
 
     out = gguf.GGUFWriter(path, "llama")
     out.add_block_count(1)

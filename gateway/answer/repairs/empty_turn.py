@@ -1,0 +1,37 @@
+"""A model that stops after its thought, with no text and no call, has the thought closed and goes on once."""
+
+from gateway.answer.machine import Answer
+from gateway.answer.screening.setup import is_free, is_repairable
+from gateway.core.errors import Code, GatewayError
+from gateway.dialects import thinking
+from gateway.request.stages import Prepared
+
+KIND = "empty_turn"
+
+
+async def go_on_after_thought(answer: Answer) -> Prepared | None:
+    request, ending = answer.request, answer.ending
+    if not is_repairable(request) or ending.finishes[0] or ending.held or answer.transcript.has_text():
+        return None
+    said, body = answer.said()[0], request.body
+    reasons = said.thoughts or (request.capabilities.traits.thought_end and not thinking.is_off(body))
+    if not reasons or said.text.strip() or said.calls or request.reading.prefill or not is_free(request):
+        return None
+    if body.get("stop_sequences") and any("stop_sequence" in each for each in ending.closing[0]["choices"]):
+        return None
+    if not answer.repairs and (going_on := after_thought(answer, KIND)):
+        return going_on
+    if body.get("stop"):
+        return None  # the text may have begun with one of them
+    request.observation.repaired(KIND)
+    raise GatewayError(Code.GENERATION_FAILED, "the model ended its turn with no text and no tool call")
+
+
+def after_thought(answer: Answer, kind: str) -> Prepared | None:
+    """The request for what follows the thought, if the backend can close one."""
+    request = answer.request
+    if not request.capabilities.traits.continues_reasoning or answer.ending.plain is not None:
+        return None
+    if answer.said()[0].thoughts:
+        return answer.go_on(kind, continue_final_message="content")
+    return answer.go_on(kind, **thinking.skipped(request.body))

@@ -1,0 +1,91 @@
+"""A long tool call flows as it is written, and a short one is held. The backend is scripted."""
+
+import asyncio
+import json
+
+import pytest
+
+from gateway.answer import holding
+from gateway.dialects.chat import whole_calls
+from gateway.wire import sse
+from tests.support.apis import tool
+from tests.support.scripted import CUT, Scripted, chunk, text, whole
+
+BODY = {"messages": [{"role": "user", "content": "Hi"}], "tools": [tool("write", text={"type": "string"})]}
+BODY |= {"stream": True, "model": "chat"}
+LOOP = whole(*["Wait", ", no. "] * 3000)
+
+
+def writing(*pieces, id="first"):
+    opening = {"index": 0, "id": f"call of {id}", "function": {"name": "write", "arguments": '{"text":"'}}
+    more = [{"index": 0, "function": {"arguments": each}} for each in pieces]
+    return text(id=id) + [chunk({"tool_calls": [each]}, id=id) for each in (opening, *more)]
+
+
+def written(*pieces, id="first"):
+    return writing(*pieces, '"}', id=id) + whole(id=id, finish="tool_calls")[1:]
+
+
+def read(raw):
+    events = sse.decode_all(raw.removesuffix(sse.DONE))
+    chunks = [each for event in events for each in event.get("choices", ())]
+    calls = whole_calls(call for each in chunks for call in each["delta"].get("tool_calls", ()))
+    ends = [each["finish_reason"] for each in chunks if each["finish_reason"]]
+    return calls, ends + [event["error"]["code"] for event in events if "error" in event]
+
+
+@pytest.mark.parametrize(("pieces", "seconds"), [(["x" * 600] * 2, 999), (["x"], 0)])
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])
+async def test_a_long_or_slow_call_is_seen_before_it_is_whole(fronted, monkeypatch, path, pieces, seconds):
+    monkeypatch.setattr(holding, "SLOW_CALL", seconds)
+    steps, seen, function = written(*pieces), asyncio.Event(), BODY["tools"][0]["function"]
+    body = BODY | {
+        "/v1/messages": {"max_tokens": 99, "tools": [{"name": "write", "input_schema": function["parameters"]}]},
+        "/v1/responses": {"input": "Hi", "tools": [{"type": "function"} | function]},
+    }.get(path, {})
+    async with fronted(Scripted([*steps[:-3], seen, *steps[-3:]])) as client, asyncio.timeout(60):
+        response = await client.post(path, json=body)
+        await response.content.readuntil(pieces[-1].encode() + b'"')
+        seen.set()
+        assert b"error\":{" not in await response.read()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "length", "end"),
+    [
+        (["a"], ["b" * 5], 5, "tool_calls"),  # it was held, so any call may take its place
+        (["a" * 600] * 2, ["a" * 600] * 3, 1800, "tool_calls"),
+        (["a" * 600] * 2, ["b" * 600] * 3, None, "backend_failed"),
+    ],
+)
+async def test_after_a_crash_a_call_is_whole_or_the_stream_fails(fronted, first, second, length, end):
+    async with fronted(Scripted([*writing(*first), CUT], written(*second, id="second"))) as client:
+        (call,), ends = read(await (await client.post("/v1/chat/completions", json=BODY)).read())
+    assert ends == [end]
+    if length:
+        assert len(json.loads(call["function"]["arguments"])["text"]) == length
+    else:
+        assert call["function"]["arguments"] == '{"text":"' + "a" * 1200
+
+
+async def test_a_flowing_call_that_breaks_its_schema_ends_in_an_error(fronted):
+    strict = tool("write", text={"type": "string", "not": {"pattern": "a"}})
+    strict["function"]["strict"] = True
+    async with fronted(Scripted(written("a" * 2000))) as client:
+        response = await client.post("/v1/chat/completions", json=BODY | {"tools": [strict]})
+        assert read(await response.read())[1] == ["output_violates_schema"]
+
+
+@pytest.mark.parametrize(
+    ("script", "fields", "end"),
+    [
+        (LOOP, {}, "length"),
+        (written(*["Wait", ", no. "] * 3000), {"tools": BODY["tools"]}, "length"),
+        (LOOP, {"ignore_eos": True}, "stop"),
+        (LOOP, {"messages": [{"role": "user", "content": "Copy: " + "Wait,no." * 3000}]}, "stop"),
+    ],
+)
+async def test_a_loop_is_cut_unless_it_was_asked_for(fronted, script, fields, end):
+    async with fronted(Scripted(script)) as client:
+        response = await client.post("/v1/chat/completions", json=BODY | {"tools": None} | fields)
+        assert read(await response.read())[1] == [end]
