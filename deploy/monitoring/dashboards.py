@@ -143,6 +143,7 @@ def _backends() -> Dashboard:
                 _in_five_minutes("Crashes", "backend_restarts_total", "reason", "A front counts lost nodes."),
                 _in_five_minutes("Retries", "retries_total", "reason"),
                 _in_five_minutes("Resumes", "resumes_total", "method"),
+                _in_five_minutes("Repairs", "repairs_total", "kind", "What was wrong with a model's turn."),
                 _in_five_minutes("Quarantines", "quarantines_total"),
             ),
             "Life cycle": (

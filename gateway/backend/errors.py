@@ -14,7 +14,9 @@ _OVERFLOW = re.compile(r"exceeds the available context|too large to process|larg
 _WHILE_GENERATING = re.compile(
     r"Failed to parse input|does not match the expected|grammar stack|Invalid diff|[Cc]ontext s(ize|hift)"
 )
-_UNPARSED = re.compile(r"Failed to parse input at pos \d+: (.*)|.{,99}does not match the expected", re.S)
+_UNPARSED = re.compile(
+    r"Failed to parse input at pos \d+: (.*)|.{,99}(?:does not match the expected|grammar stack)", re.S
+)
 _CROWDED = re.compile(r"Context size has been exceeded|is not inside the current sub-batch")  # with drafts
 _NOT_THE_REQUEST = re.compile(r"Compute error|bad_alloc|out of memory")
 

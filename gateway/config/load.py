@@ -175,8 +175,8 @@ def check_exposure(settings: Settings) -> None:
 def check_guarded(settings: Settings) -> None:
     if not (settings.on_loopback or settings.is_guarded or settings.allow_keyless):
         raise ConfigError(
-            f"host: {settings.host} lets anyone on the network in; set `api_keys`, or pass --allow-keyless "
-            "(`allow_keyless: true`) if that is what you want"
+            f"host: {settings.host} lets anyone on the network in; run `llama-gateway keys add NAME` or set "
+            "`api_keys`, or pass --allow-keyless (`allow_keyless: true`) if that is what you want"
         )
 
 

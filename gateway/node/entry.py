@@ -15,7 +15,7 @@ from gateway.placement.place import Shares
 from gateway.placement.plan import Plan
 
 # These change how requests are treated, and not what runs.
-WITHOUT_RESTART = {"aliases", "overflow", "checked", "keep_alive", "preload", "pinned"}
+WITHOUT_RESTART = {"aliases", "repair", "overflow", "checked", "keep_alive", "preload", "pinned"}
 WITHOUT_RESTART |= {"defaults", "overrides", "fallback", "spill_after"}
 
 

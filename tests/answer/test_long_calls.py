@@ -40,14 +40,17 @@ async def test_a_long_or_slow_call_is_seen_before_it_is_whole(fronted, monkeypat
     monkeypatch.setattr(holding, "SLOW_CALL", seconds)
     steps, seen, function = written(*pieces), asyncio.Event(), BODY["tools"][0]["function"]
     body = BODY | {
-        "/v1/messages": {"max_tokens": 99, "tools": [{"name": "write", "input_schema": function["parameters"]}]},
+        "/v1/messages": {
+            "max_tokens": 99,
+            "tools": [{"name": "write", "input_schema": function["parameters"]}],
+        },
         "/v1/responses": {"input": "Hi", "tools": [{"type": "function"} | function]},
     }.get(path, {})
     async with fronted(Scripted([*steps[:-3], seen, *steps[-3:]])) as client, asyncio.timeout(60):
         response = await client.post(path, json=body)
         await response.content.readuntil(pieces[-1].encode() + b'"')
         seen.set()
-        assert b"error\":{" not in await response.read()
+        assert b'error":{' not in await response.read()
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,8 @@ def test_a_gathered_answer_never_counts_its_ending_as_tokens():
     gatherer = Gatherer(Chat(), counted.append, 10_000, choices=1)
     for event in events:
         gatherer.feed(sse.encode(event))
-    assert sum(counted) == len(gatherer.read(Holding.NOTHING)) == 5
+    gatherer.read(Holding.NOTHING, None)
+    assert sum(counted) == len(gatherer.passed) == 5
 
 
 @SEEDED

@@ -46,6 +46,13 @@ FORMATS = {
         ),
         f"<|channel|>final<|message|>{FAREWELL}",
     ),
+    "misplaced": Format(  # the call is JSON, and ends the thought
+        REAL.get("Qwen3.5-4B", OWN / "xml-thinking.jinja"),
+        lambda tool, name: (
+            f"A shell can do that.\n{json.dumps({'name': tool, 'arguments': {name: COMMAND}})}"
+        ),
+        f"That has worked.\n</think>\n\n{FAREWELL}",
+    ),
 }
 SHELLS = {"codex": ("exec_command", "cmd"), "claude": ("Bash", "command")}
 

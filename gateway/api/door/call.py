@@ -17,7 +17,7 @@ from gateway.core.errors import invalid
 from gateway.core.sender import Sender
 from gateway.core.types import Json
 from gateway.dialects.base import Dialect, Send
-from gateway.dialects.framing import OPENAI, Framing
+from gateway.dialects.framing import OLLAMA, OPENAI, Framing
 from gateway.request.stages import Reply, Request
 from gateway.telemetry.observer import Observation
 from gateway.wire.json import SMALL, decode_body
@@ -107,7 +107,8 @@ class Call:
         self, dialect: Dialect, body: Json, send: Send | None = None, payload: bytes | None = None
     ) -> Request:
         """`send` takes its events, if the client streams."""
-        reply, allowed = Reply(self.headers, send), self.caller.may_use
+        reply = Reply(self.headers, send, streams_calls=self.framing is not OLLAMA)
+        allowed = self.caller.may_use
         return Request(dialect, body, self.sender, self.settings, allowed, self.observation, reply, payload)
 
     def open_stream(self) -> EventStream:

@@ -92,7 +92,10 @@ def test_half_a_call_is_continued_after_a_crash(served, model):
 
     body = ASKING | WRITE | {"model": model, "stream": True, "max_tokens": 300}
     said = ask(served, "messages", body, kill)
-    ((name, arguments),), verse = said.calls, r'The "heron" é\n'.replace('"', r'\"') + "stands, and stands in the water. "
+    ((name, arguments),), verse = (
+        said.calls,
+        r'The "heron" é\n'.replace('"', r"\"") + "stands, and stands in the water. ",
+    )
     written = arguments.partition('"The')[2]
     assert (name, said.cut) == ("write", True) and len(written) > 3000
     assert (verse * 300).startswith("The" + written)

@@ -14,7 +14,8 @@ from tests.support.spoiled import FAMILIES, TOOLS, mentions, some_call
 from tests.support.templates import REAL, model_with, template
 
 STAND_INS = ("xml-thinking", "json-thinking", "key-value-calls", "quoted-calls", "bare-calls", "channels")
-NAMES = [name for name in REAL if "gemma-2" not in name] or STAND_INS
+# Two of the real ones take no tools.
+NAMES = [name for name in REAL if not re.search("gemma-2|DeepSeek", name)] or STAND_INS
 ASKING = {"messages": [{"role": "user", "content": "Go ahead."}], "tools": TOOLS}
 TURN_ENDS = r"<\|(?:im_end|observation|eot_id|call|tool_response)|<turn\||<.end.of.sentence"
 
@@ -55,11 +56,8 @@ def spoiled(spelling, chance):
         meant = some_call(chance)
         own, plain = spelling.call(*meant), json.dumps({"name": meant[0], "arguments": meant[1]})
         if spelling.thinks:
-            yield (
-                "in a thought",
-                spelling.thought(f"This will tell me.\n\n{own}", chance.random() < 0.5),
-                meant,
-            )
+            yield "in a thought", spelling.thought(f"This will tell me.\n\n{own}", closed=False), meant
+            yield "JSON in a thought", spelling.thought(f"This will tell me.\n{plain}", closed=True), meant
         if (opener := re.match(r"<[^<>]+>|\[[A-Z_]+\]", own)) is not None:
             lead = chance.choice(["", "First I will have a look.\n\n"]) if own[0] == "<" else ""
             yield "no opening tag", spelling.text(lead + own[opener.end() :].lstrip()), meant
@@ -91,8 +89,9 @@ def test_spoiled_calls_come_back_and_mentions_do_not(served, name):
     def write(spelling):
         chance = random.Random(name)
         yield from spoiled(spelling, chance)
-        opener = spelling.call("clock", {})[:8]  # after which the backend itself makes a call
-        for text in mentions(chance, 150 if REAL else 15, lambda text: opener not in text):
+        own = spelling.call("clock", {})
+        openers = [own[:8], *re.findall("<function=", own)]  # after which the backend itself makes a call
+        for text in mentions(chance, 150 if REAL else 15, lambda text: not any(map(text.count, openers))):
             yield "mention", spelling.text(text), None
 
     answers = list(saying(served, name, write))

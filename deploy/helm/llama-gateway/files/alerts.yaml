@@ -27,7 +27,7 @@ groups:
       summary: The front {{ $labels.instance }} has no ready node.
       runbook: docs/reference/alerts.md#llamagatewaynonodes
   - alert: LlamaGatewayRequestsFailing
-    expr: sum by (namespace, job, model) (rate(llama_gateway_requests_total{job="llama-gateway",role!="node",code=~"internal_error|backend_failed|model_unavailable|usage_unavailable|backend_stalled"}[5m])) / sum by (namespace, job, model) (rate(llama_gateway_requests_total{job="llama-gateway",role!="node"}[5m])) > 0.05
+    expr: sum by (namespace, job, model) (rate(llama_gateway_requests_total{job="llama-gateway",role!="node",code=~"internal_error|backend_failed|model_unavailable|usage_unavailable|keys_unavailable|store_unavailable|backend_stalled"}[5m])) / sum by (namespace, job, model) (rate(llama_gateway_requests_total{job="llama-gateway",role!="node"}[5m])) > 0.05
     for: 5m
     labels:
       severity: critical
