@@ -119,7 +119,7 @@ def test_models_dir_is_searched_as_downloads_lie(load, tmp_path):
         (
             "models: {a: {source: 'llama3.2:3b'}}",
             1,
-            "models.a.source: `llama3.2:3b` is no file, and Ollama's",
+            "models.a.source: `llama3.2:3b` is no file; write a GGUF path, a model of Ollama's",
         ),
         ("models: {a: {source: mistral}}", 1, "hf:owner/repo:Q4_K_M"),
         ("models: {a: {source: 'hf.co/o/r:Q8_0'}}", 1, "as hf:o/r:Q8_0"),
