@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from gateway.cli.main import main
+from gateway.library.models.ollama_store import HOST, OllamaStore
 from tests.library.samples import write_model
 from tests.support.models.puppet import SMALL_TALK, puppet, puppet_model
 from tests.support.served import ONE_THREAD, Served, until
@@ -282,3 +283,22 @@ def test_a_front_sends_a_pull_to_its_nodes_and_says_where_the_rest_goes(node, se
         assert front.model("tiny") and pull(front, "twin").status_code == 404
         for refused in (front.http.get("/admin/models"), create(front), front.http.delete("/api/delete")):
             assert refused.status_code == 501 and "each node" in refused.text
+
+
+def test_a_model_in_ollamas_store_that_cannot_be_served_says_what_to_use(fetched, tmp_path):
+    broken = write_model(tmp_path / "m.gguf")  # it has no template, and llama.cpp cannot load it
+    with Registry() as registry:
+        registry.add("chatty", model=broken, template="{{ .System }} {{ .Prompt }}")
+        registry.add("broken", model=broken)
+    for path, text in registry.manifests.items():
+        folder = tmp_path / "manifests" / HOST / "library" / path.split("/")[3]
+        folder.mkdir(parents=True)
+        (folder / "latest").write_bytes(text)
+    (tmp_path / "blobs").mkdir()
+    for digest, content in registry.blobs.items():
+        OllamaStore(tmp_path).blob(digest).write_bytes(content)
+    models = {name: {"source": f"ollama:{name}"} for name in ("chatty", "broken")}
+    with Served({"models": models}, {"OLLAMA_MODELS": str(tmp_path)}) as served:
+        for name, cause in (("chatty", "no chat template"), ("broken", "failed to load")):
+            error = served.post("/api/chat", {"model": name, "messages": HELLO}).json()["error"]
+            assert cause in error and "hf.co/OWNER/REPO" in error
