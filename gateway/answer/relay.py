@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from gateway.answer.holding import Hold, Holding
 from gateway.answer.screening.screen import Screen
+from gateway.answer.skipping import USUAL_TOKEN, Patterns
 from gateway.answer.splice import Splice
 from gateway.answer.stopper import Stopper
 from gateway.backend.errors import translate
@@ -51,7 +52,7 @@ class Relay:
         self._dialect, self._deliver, self._on_held, self._on_flow = dialect, deliver, on_held, on_flow
         self._stopper, self._screen, self._splice, hold = filters
         self._hold = hold or Hold(dialect, Holding.NOTHING)
-        self._notable = dialect.notable.search
+        self._use(Patterns(USUAL_TOKEN, dialect.notable))
         self._framer = sse.Framer()
         self._left = limit
         self.spool = Spool()  # of what is held
@@ -69,8 +70,10 @@ class Relay:
         self._left -= len(data)
         if self._left < 0:
             raise _too_large()
-        whole = data.endswith(b"}\n\n") and data.startswith(_STARTS)
-        if self._unread and whole and not self._notable(data):
+        if self._unread and (
+            self._usual(data)
+            or (data.endswith(b"}\n\n") and data.startswith(_STARTS) and not self._notable(data))
+        ):
             self.heard, self._skipped = monotonic(), data
             self._deliver(data)
             return
@@ -84,6 +87,9 @@ class Relay:
                 self._read(events[at : end + len(sse.END)].lstrip(b"\n"))
             at = run or end + len(sse.END)
         self._unread = self._passes() and not self._framer.pending
+
+    def _use(self, patterns: Patterns) -> None:
+        self._usual, self._notable = patterns.usual.fullmatch, patterns.notable.search
 
     def _ordinary_run(self, events: bytes, at: int) -> int:
         """Where the events from `at` that need no reading end, or 0."""
@@ -112,7 +118,7 @@ class Relay:
         if self._skipped:
             screen.recall([_decode(sse.split(self._skipped)[-1]) or {}])
         events, self._skipped = list(screen.take(event)), b""
-        self._notable = screen.wakes.search
+        self._use(screen.patterns)
         if len(events) != 1:
             self._on_held(1 - len(events))
         return events

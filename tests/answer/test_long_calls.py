@@ -13,6 +13,11 @@ from tests.support.scripted import CUT, Scripted, chunk, text, whole
 
 BODY = {"messages": [{"role": "user", "content": "Hi"}], "tools": [tool("write", text={"type": "string"})]}
 BODY |= {"stream": True, "model": "chat"}
+FUNCTION = BODY["tools"][0]["function"]
+OTHER_APIS = {
+    "/v1/messages": {"max_tokens": 99, "tools": [{"name": "write", "input_schema": FUNCTION["parameters"]}]},
+    "/v1/responses": {"input": "Hi", "tools": [{"type": "function"} | FUNCTION]},
+}
 LOOP = whole(*["Wait", ", no. "] * 3000)
 
 
@@ -38,16 +43,9 @@ def read(raw):
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])
 async def test_a_long_or_slow_call_is_seen_before_it_is_whole(fronted, monkeypatch, path, pieces, seconds):
     monkeypatch.setattr(holding, "SLOW_CALL", seconds)
-    steps, seen, function = written(*pieces), asyncio.Event(), BODY["tools"][0]["function"]
-    body = BODY | {
-        "/v1/messages": {
-            "max_tokens": 99,
-            "tools": [{"name": "write", "input_schema": function["parameters"]}],
-        },
-        "/v1/responses": {"input": "Hi", "tools": [{"type": "function"} | function]},
-    }.get(path, {})
+    steps, seen = written(*pieces), asyncio.Event()
     async with fronted(Scripted([*steps[:-3], seen, *steps[-3:]])) as client, asyncio.timeout(60):
-        response = await client.post(path, json=body)
+        response = await client.post(path, json=BODY | OTHER_APIS.get(path, {}))
         await response.content.readuntil(pieces[-1].encode() + b'"')
         seen.set()
         assert b'error":{' not in await response.read()
@@ -69,6 +67,14 @@ async def test_after_a_crash_a_call_is_whole_or_the_stream_fails(fronted, first,
         assert len(json.loads(call["function"]["arguments"])["text"]) == length
     else:
         assert call["function"]["arguments"] == '{"text":"' + "a" * 1200
+
+
+@pytest.mark.parametrize("path", OTHER_APIS)
+async def test_half_a_call_is_never_closed(fronted, path):
+    async with fronted(Scripted([*writing("a" * 1200), CUT], written("b" * 1200))) as client:
+        events = sse.decode_all(await (await client.post(path, json=BODY | OTHER_APIS[path])).read())
+    assert "aaaa" in json.dumps(events) and events[-1]["error"]["code"] == "backend_failed"
+    assert not [each for each in events if each["type"].endswith((".done", "_stop"))]
 
 
 async def test_a_flowing_call_that_breaks_its_schema_ends_in_an_error(fronted):

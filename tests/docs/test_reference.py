@@ -34,6 +34,7 @@ def test_the_generated_pages_are_current():
         ("Keys", settings.ApiKey, {"key": "x"}),
         ("Limits of a key", settings.KeyLimits, {}),
         ("Prompt cache", settings.PromptCacheSettings, {"size": 1}),
+        ("HTTPS", settings.Tls, {}),
         ("Timeouts", settings.Timeouts, {}),
         ("Limits", settings.Limits, {}),
         ("Kubernetes", settings.Kubernetes, {"service": "x"}),
@@ -45,7 +46,8 @@ def test_the_manual_has_every_key_and_its_default(heading, section, required):
     assert rows.keys() == fields.keys()
     for key, field in fields.items():
         if isinstance(field.default, int | float | str):
-            given = section.model_validate({key: rows[key].strip(" `")} | required)
+            beside = {"urls": ["http://127.0.0.1:9"]} if key == "api" else required
+            given = section.model_validate({key: rows[key].strip(" `")} | beside)
             assert given.model_dump(by_alias=True)[key] == field.default
 
 

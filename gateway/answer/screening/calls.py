@@ -72,6 +72,13 @@ class CallReader:
         self._wrappers = (*own.opening, *own.closing) if own else ()
         self._text, self._at, self._is_whole = "", 0, False
 
+    @property
+    def initials(self) -> str:
+        """The letters that a call in the template's syntax may begin with, if it lacks its opening tag."""
+        lead = self._own and self._own.before_name
+        words = self._tools if lead == "" else [(lead or "").strip()]
+        return "".join(word[0] for word in words if word[:1].isalpha())
+
     def read(self, text: str, at: int, may_fence: bool, is_whole: bool = False) -> Found:
         """The calls that the text holds from `at` to its end, with nothing else but their wrappers."""
         self._text, self._at, self._is_whole = text, at, is_whole

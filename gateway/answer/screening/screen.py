@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from gateway.answer.screening.calls import Call, CallReader, Mismatch, Unfinished
 from gateway.answer.screening.retyping import Retyper
+from gateway.answer.skipping import Patterns, usual_event
 from gateway.core.edits import without
 from gateway.core.template_traits import TemplateTraits
 from gateway.core.types import Json
@@ -35,7 +36,7 @@ class Suspect(NamedTuple):
 
 
 class Screen:
-    """Takes a chat's events, and gives those that go on. While `asleep`, it needs only those it `wakes` on.
+    """Takes a chat's events, and gives those that go on. While `asleep`, it needs only notable ones.
 
     A suspect is kept back from where a call could begin: at the start of a line or at a tag, and outside
     backticks. It is let go as soon as it cannot be a call, or something follows it.
@@ -52,6 +53,7 @@ class Screen:
         """`given` are the texts that the model may be quoting. Unless it `sifts`, it only mends arguments."""
         self._own, self._tools, self._given, self._note = traits.calls, tools, given, note
         self._reader = CallReader(tools, traits.calls) if tools and sifts else None
+        self._initials = self._reader.initials if self._reader else ""
         self._thought_tags = (traits.thought_start, traits.thought_end) if sifts else ("", "")
         self._retyper: Retyper | None = None
         self.awaits_text = False  # to raise Unmarked
@@ -67,12 +69,14 @@ class Screen:
 
     @property
     def asleep(self) -> bool:
-        return not (self._suspect or self._blank or (self._reader and self._before == "\n"))
+        return not (self._suspect or self._blank or (self._initials and self._before == "\n"))
 
     @property
-    def wakes(self) -> re.Pattern[bytes]:
-        """Matches every event that a relay would read anyway, and those that concern the screen."""
-        return _pattern(self._field, self._reader is not None)
+    def patterns(self) -> Patterns:
+        """They make notable, besides, the events that wake it."""
+        if not self._reader:
+            return _patterns(self._field, rb"`<\[" if self._field == TEXT else b"", False)
+        return _patterns(self._field, b"`" if self._quoted else rb"`<\[{", bool(self._initials))
 
     def recall(self, events: Iterable[Json]) -> None:
         """Takes note of events that have gone to the client without it."""
@@ -181,7 +185,7 @@ class Screen:
     def _may_open(self, first: str) -> bool:
         """In mid-line, JSON is only talk about a call, unless that is how the template's calls begin."""
         if self._blank or self._before == "\n":
-            return True
+            return self._blank or first in "<[{" + self._initials
         return self._before not in _QUOTES and (first != "{" or bool(self._own and self._own.is_bare))
 
     def _stray_end(self, text: str, at: int) -> int:
@@ -221,9 +225,9 @@ class Screen:
 
 
 @cache
-def _pattern(field: str, reads_calls: bool) -> re.Pattern[bytes]:
-    """Any escape wakes it: a line break is one, and so may any other character be."""
-    marks = rb"\\<`\[{" if reads_calls else rb"\\<`\["
-    marked = rb'|(?<=content":) ?"[^"%b]*+[%b]' % (marks, marks) if reads_calls or field == TEXT else b""
-    begins_text = rb'|(?<="content":) ?"' if field == THOUGHT else b""
-    return re.compile(Chat.notable.pattern.removesuffix(b")") + marked + begins_text + b")")
+def _patterns(field: str, marks: bytes, by_line: bool) -> Patterns:
+    """For text that has none of the `marks`. A numeric escape may spell any, so it is one too."""
+    text = rb'"(?:[^"\\%b]++|\\[^u%b])*+' % (marks, b"n" if by_line else b"")
+    notable = Chat.notable.pattern.removesuffix(b")") + rb'|(?<=content":) ?%b[^"]' % text
+    notable += rb'|(?<="content":) ?"' if field == THOUGHT else b""
+    return Patterns(usual_event(b'%b":%b"' % (field.encode(), text)), re.compile(notable + b")"))
