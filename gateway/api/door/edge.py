@@ -31,7 +31,7 @@ _REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 _EXPOSED = (
     f"X-Request-Id, X-Should-Retry, Retry-After, {', '.join(limits.HEADERS)}, "
     "X-Gateway-Relaxed, X-Gateway-Truncated-Turns, X-Gateway-Dropped-Tools, X-Gateway-Dropped-Input, "
-    "X-Gateway-Truncated-Inputs, X-Gateway-Adapted, X-Gateway-Ignored, X-Gateway-Model"
+    "X-Gateway-Truncated-Inputs, X-Gateway-Adapted, X-Gateway-Ignored, X-Gateway-Model, X-Gateway-Repaired"
 )
 # llama-server's other spellings of the same routes.
 _ALIASES = {
