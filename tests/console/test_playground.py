@@ -276,7 +276,13 @@ def test_reasoning_and_tool_calls_are_shown_apart_from_the_text(admin_page):
     expect(page.locator("#calls strong")).to_have_text(["weather"])
     assert json.loads(page.locator("#calls pre").text_content()) == {"city": "<i>Oslo</i> by the fjord"}
 
+    press(page, "Copy as code")
+    expect(page.locator("#export-code")).to_contain_text(re.compile('^curl .*"Go.".*"weather"', re.S))
+    page.keyboard.press("Escape")
+
     page.get_by_role("link", name="Where its time went").click()
     expect(page.locator("#requests > li")).to_have_text([re.compile("caller.*went to")])
     page.get_by_label("Request id").clear()
     assert marked(generate(view(page, "Playground"), "Tools", "[{,}]")) == ("[{", ",", "}]")
+    expect(generate(page, "Tools", "[null]")).to_contain_text("HTTP 400")
+    expect(page.locator("#export-playground")).to_be_hidden()

@@ -2,6 +2,7 @@
 
 import { callRow, figures, hasOutput, incomplete, relaxedNotice } from "../answer/parts.js";
 import { progressGauge } from "../overview/models.js";
+import { isWellFormed } from "../playground/constraint.js";
 import { titleOf } from "../playground/verdict.js";
 import { el, notice, smallButton } from "../shared/dom.js";
 import { thumbnail } from "./images.js";
@@ -41,11 +42,10 @@ function answerParts(answer, last, progress) {
   };
 }
 
-function buttons({ role, text, error }, last, busy) {
+function buttons({ role, text, error, asked }, last, busy) {
   const button = (label, action) => smallButton(label, { "data-do": action, "aria-disabled": busy });
   if (role !== "assistant") return el("div", { class: "row" }, button("Edit", "edit"));
-  const isJson = error?.offset === undefined;
-  return el("div", { class: "row" }, last && button("Retry", "retry"), text && !error && button("Edit", "edit"), isJson && button("Copy as code", "export"));
+  return el("div", { class: "row" }, last && button("Retry", "retry"), text && !error && button("Edit", "edit"), isWellFormed(asked.constraint) && button("Copy as code", "export"));
 }
 
 function editor({ role, text }, last) {

@@ -4,11 +4,13 @@ import { el, showList } from "../shared/dom.js";
 import { bytes, facts, sum } from "../shared/format.js";
 import { bar, swatch } from "../shared/parts.js";
 
+const HOST = "CPU"; // whose memory holds the prompt cache too
 const TONES = ["accent", "second", "third", "fourth", "fifth"];
 
 export function showMemory({ devices, models, caller }) {
   const resident = models.filter(({ replicas }) => replicas.some(({ memory }) => Object.keys(memory).length));
-  showList("devices", devices.map((device) => deviceRow(device, resident, caller.admin ? "being freed" : "other models")));
+  const rest = ({ name }) => [name === HOST && "cached prompts", caller.admin ? "being freed" : "other models"].filter(Boolean).join(" or ");
+  showList("devices", devices.map((device) => deviceRow(device, resident, rest(device))));
 }
 
 function deviceRow({ name, description, total, usable, reserved }, models, restName) {

@@ -26,6 +26,14 @@ export function toolsOf({ kind, text }) {
   return Array.isArray(tools) ? tools : [];
 }
 
+/** Whether it has the outline that every API needs, whatever the gateway makes of the rest. */
+export function isWellFormed(constraint) {
+  const { kind, text } = constraint;
+  if (kind === "grammar" || !text.trim()) return true;
+  const tools = toolsOf(constraint);
+  return kind === "schema" ? !scanJson(text).problem : tools.length > 0 && tools.every((tool) => tool?.function);
+}
+
 /** The name of the tool that `error` is about, if it is about one. */
 export const toolOf = (error, constraint) => toolsOf(constraint)[TOOL.exec(error.param)?.[1]]?.function?.name;
 

@@ -3,6 +3,7 @@
 import { callRow, figures, hasOutput, incomplete, relaxedNotice } from "../answer/parts.js";
 import { byId, notice, patch } from "../shared/dom.js";
 import { count, facts } from "../shared/format.js";
+import { isWellFormed } from "./constraint.js";
 import { failure } from "./verdict.js";
 
 /** Without an answer, it clears what was shown. */
@@ -11,7 +12,7 @@ export function showResult(answer) {
   patch(byId("answer"), answer?.text);
   patch(byId("calls"), answer?.calls.map(callRow));
   patch(byId("ending"), answer && ending(answer));
-  byId("export-playground").hidden = !answer || answer.error?.offset !== undefined;
+  byId("export-playground").hidden = !answer || !isWellFormed(answer.asked.constraint);
 }
 
 function ending(answer) {
