@@ -112,7 +112,7 @@ async def _build(engines: Engines, what: int | str | Path, on_progress: OnProgre
     if what == "latest":
         engines.inventory.point("latest", name)
     built = locate(engines.inventory.folder / name / "bin/llama-server", name)
-    if before and detect_gpus() and _lists_gpu(before) and not _lists_gpu(built):
+    if before and detect_gpus() and await _lists_gpu(before) and not await _lists_gpu(built):
         raise unavailable(
             f"{name} is built, but {before.name} stays in use, because only that finds the GPU. Install the "
             f"CUDA toolkit or the Vulkan SDK and build again, or run `llama-gateway engine use {name}`."
@@ -122,7 +122,7 @@ async def _build(engines: Engines, what: int | str | Path, on_progress: OnProgre
 
 async def _choose(engines: Engines, name: str) -> None:
     engine = await engines.use(name)
-    status = await assess(engine, _lists_gpu(engine))
+    status = await assess(engine, await _lists_gpu(engine))
     print(f"{engine.name} is now the engine, except where a config sets `llama_build` or `llama_server`.")
     if status.kernels:
         print(f"Kernels: {' '.join(status.kernels)}")
@@ -130,9 +130,9 @@ async def _choose(engines: Engines, name: str) -> None:
         print(f"warning: {status.advice}", file=sys.stderr)
 
 
-def _lists_gpu(engine: Engine) -> bool:
+async def _lists_gpu(engine: Engine) -> bool:
     with suppress(GatewayError):
-        return probe.lists_gpu(engine.server, engine.name)
+        return bool(await probe.list_devices(engine.server))
     return False
 
 

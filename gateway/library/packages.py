@@ -1,8 +1,8 @@
 """The worker's job for a conda environment: solve, download and link with py-rattler."""
 
 import asyncio
+import itertools
 import json
-import threading
 from pathlib import Path
 from typing import cast
 
@@ -52,7 +52,17 @@ async def _install(
 ) -> list[str]:
     client = rattler.Client.default_client()
     # Both of rattler's caches lie in the scratch folder, so nothing that a killed run wrote is trusted.
-    specs, records = await _solve(channel, choices, rattler.Gateway(draft.parent / "repodata", client=client))
+    gateway, machine = (
+        rattler.Gateway(draft.parent / "repodata", client=client),
+        rattler.VirtualPackage.detect(),
+    )
+    for specs in choices:
+        try:
+            records = await rattler.solve([channel], specs, gateway, virtual_packages=machine)
+            break
+        except SolverError:
+            if specs is choices[-1]:
+                raise
     downloads = _Downloads(label, sum(record.size or 0 for record in records), report)
     report(Progress(label, 0, downloads.total))
     await rattler.install(
@@ -68,39 +78,20 @@ async def _install(
     return specs
 
 
-async def _solve(
-    channel: str, choices: list[list[str]], gateway: rattler.Gateway
-) -> tuple[list[str], list[rattler.RepoDataRecord]]:
-    specs, *fallbacks = choices
-    machine = rattler.VirtualPackage.detect()
-    try:
-        return specs, await rattler.solve([channel], specs, gateway, virtual_packages=machine)
-    except SolverError:
-        if not fallbacks:
-            raise
-        return await _solve(channel, fallbacks, gateway)
-
-
 class _Downloads:
     """Sums the parallel downloads into one figure."""
 
     def __init__(self, label: str, total: int, report: OnProgress) -> None:
-        self.total = total
-        self._label = label
-        self._report = report
-        self._received: list[int] = []
-        self._lock = threading.Lock()
+        self._label, self.total, self._report = label, total, report
+        self._ids, self._received = itertools.count(), dict[int, int]()
 
     def on_download_start(self, cache_entry: int) -> int:
-        with self._lock:
-            self._received.append(0)
-            return len(self._received) - 1
+        return next(self._ids)
 
     def on_download_progress(self, download_idx: int, progress: int, total: int | None) -> None:
-        with self._lock:
-            self._received[download_idx] = progress
-            if (done := sum(self._received)) < self.total:
-                self._report(Progress(self._label, done, self.total))
+        self._received[download_idx] = progress
+        if (done := sum(self._received.copy().values())) < self.total:  # other threads report meanwhile
+            self._report(Progress(self._label, done, self.total))
 
 
 def _brief(error: Exception) -> str:

@@ -1,14 +1,12 @@
 """What a llama-server build and this machine offer: flags, devices, memory and cores."""
 
 import asyncio
-import json
 import math
 import os
 import platform
 import re
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -19,32 +17,13 @@ from gateway.backend.process import output_of
 from gateway.config import flags
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Engine
+from gateway.library.engines import probe
+from gateway.library.engines.probe import Device, Env
 from gateway.placement.ini import hidden_settings
 from gateway.placement.place import HOST
 
-_DEVICE = re.compile(r"^\s*(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
 _CGROUP = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
-Env = tuple[tuple[str, str], ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Device:
-    name: str
-    description: str
-    total: int
-    free: int
-    bus: str = ""  # empty if unknown
-    integrated: bool = False
-
-    @property
-    def driver(self) -> str:
-        return self.name.rstrip("0123456789")
-
-    @property
-    def unified(self) -> bool:
-        """Whether its memory is the host's. Metal does not call itself integrated."""
-        return self.integrated or self.driver in ("MTL", "Metal")
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,17 +41,13 @@ class Build:
     async def survey(cls, engine: Engine, env: Env) -> Self:
         """conda-forge's builds all call themselves b1, so features are read from the help text."""
         text, devices = await asyncio.gather(
-            output_of([engine.server, "--help"], env, errors=True), list_devices(engine, env)
+            output_of([engine.server, "--help"], env, errors=True), probe.list_devices(engine.server, env)
         )
         if problem := hidden_settings(text):
             raise GatewayError(Code.MODEL_UNAVAILABLE, problem)
-        known = await _ask_ggml(engine, env) if devices else {}
-        for at, each in enumerate(devices):
-            bus, integrated = known.get(each.name, ("", False))
-            devices[at] = replace(each, bus=bus, integrated=integrated)
-        if "--ctx-size" in text and "--kv-unified" not in text:
-            advice = "remove `llama_build` or `llama_server` from the config, or name a newer one"
-            raise GatewayError(Code.MODEL_UNAVAILABLE, f"{engine.server} is too old; {advice}")
+        probe.refuse_if_old(text, engine.name)
+        _, known = await probe.ask_library(engine, env) if devices else ((), {})
+        devices = [replace(each, **known.get(each.name, {})) for each in devices]
         kinds = ",".join(re.findall(r"^--spec-type +([\w,-]+)", text, re.MULTILINE))
         return cls(engine, env, flags.in_help(text), tuple(devices), frozenset(kinds.split(",")))
 
@@ -99,19 +74,6 @@ def is_scalar(kernels: Sequence[str]) -> bool:
     return bool(kernels) and platform.machine() == "x86_64" and not any("AVX" in each for each in kernels)
 
 
-def parse_devices(listing: str) -> list[Device]:
-    """Accelerators with no memory of their own, such as BLAS, are left out."""
-    return [
-        Device(name, description, int(total) * 2**20, int(free) * 2**20)
-        for name, description, total, free in _DEVICE.findall(listing)
-        if int(total) and name != HOST
-    ]
-
-
-async def list_devices(engine: Engine, env: Env) -> list[Device]:
-    return parse_devices(await output_of([engine.server, "--list-devices"], env))
-
-
 def host_memory() -> Device:
     memory = psutil.virtual_memory()
     files = "memory.max", "memory.high", "memory/memory.limit_in_bytes"
@@ -135,13 +97,3 @@ def _cgroup_limits(name: str) -> list[list[int]]:
     files = [file for each in (folder, *folder.parents) if (file := _CGROUP / each / name).exists()]
     limits = ([int(word) for word in file.read_text().split() if word.isdigit()] for file in files)
     return list(filter(None, limits))
-
-
-async def _ask_ggml(engine: Engine, env: Env) -> dict[str, tuple[str, bool]]:
-    """Empty for a statically linked server, or one behind a wrapper."""
-    libraries = sorted(engine.library.parent.glob("libggml.*")) if engine.library else []
-    script, backends = Path(__file__).with_name("ggml_devices.py"), engine.server.resolve().parent
-    with suppress(GatewayError, ValueError, IndexError):
-        printed = await output_of([sys.executable, "-IS", script, libraries[0], backends], env)
-        return dict(json.loads(printed.splitlines()[-1]))
-    return {}

@@ -12,8 +12,9 @@ from gateway.core.errors import GatewayError
 from gateway.core.model import Engine, EngineChoice, OnProgress
 from gateway.core.status import EngineStatus
 from gateway.library.engines.advice import assess
+from gateway.library.engines.probe import Device, Env, list_devices
 from gateway.library.store import Store
-from gateway.placement.devices import Build, Device, Env, host_memory, is_scalar, list_devices
+from gateway.placement.devices import Build, host_memory, is_scalar
 from gateway.placement.place import HOST, Shares
 
 log = structlog.get_logger()
@@ -74,7 +75,7 @@ class Hardware:
         for build, names in list(self._names.items()):
             if set(names.values()) - listed.keys():
                 with suppress(GatewayError):
-                    for device in await list_devices(build.engine, build.env):
+                    for device in await list_devices(build.engine.server, build.env):
                         listed.setdefault(names.get(device.name, ""), device.free)
         return {name: free for name, free in listed.items() if name}
 

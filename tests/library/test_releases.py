@@ -194,16 +194,6 @@ async def test_a_build_that_is_too_old_is_refused(engines):
     assert engines.find(None) is None
 
 
-async def test_a_build_that_was_installed_only_to_be_refused_is_removed(engines, monkeypatch):
-    async def from_conda(*_, **__):
-        cache_conda(engines, 5649, server(help_text="-c, --ctx-size N"))
-
-    monkeypatch.setattr("gateway.library.conda.install", from_conda)
-    with pytest.raises(GatewayError, match="too old"):
-        await engines.install(5649)
-    assert not list(engines.inventory)
-
-
 async def test_an_engine_is_chosen_by_its_number_and_only_if_it_answers(engines):
     cache_conda(engines)
     cache_conda(engines, 9300, server().replace("exec", "kill -SEGV $$;"))

@@ -1,10 +1,8 @@
 """Whether an engine makes use of this machine, and what to do if it does not."""
 
-import asyncio
 from collections.abc import Collection
 from contextlib import suppress
 
-from gateway.core.errors import GatewayError
 from gateway.core.model import Engine, EngineChoice
 from gateway.core.status import EngineStatus
 from gateway.library.engines import probe
@@ -17,10 +15,8 @@ _WORTH_A_BUILD = ("AVX2", "AVX512", "DOTPROD")
 
 async def assess(engine: Engine, lists_gpu: bool, choice: EngineChoice = None) -> EngineStatus:
     """`lists_gpu` is whether `--list-devices` shows any; `choice` is the config's. Never raises."""
-    features: tuple[str, ...] = ()
+    features, _ = await probe.ask_library(engine)
     gpus: Collection[Gpu] = ()
-    with suppress(GatewayError):
-        features = await asyncio.to_thread(probe.cpu_features, engine)
     with suppress(OSError):
         gpus = detect_gpus()
     # An engine that cannot be asked is not accused.

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gateway.library.engines.gpu import Gpu
 
@@ -28,8 +29,7 @@ class Machine:
     rocm: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Candidate:
+class Candidate(NamedTuple):
     """A build of a release that is worth trying here."""
 
     archives: tuple[str, ...]  # the engine's, then its runtime's

@@ -1,6 +1,5 @@
 """Which engine a config's choice stands for, and getting it into the cache."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -83,13 +82,7 @@ class Engines:
     async def install(self, what: int | str | Path, on_progress: OnProgress | None = None) -> str:
         """Installs conda-forge's build of a number, a tag's release, or an archive. Returns its name."""
         if isinstance(what, int):
-            is_new = self._resolve(what) is None
-            try:
-                return (await self._from_conda(what, on_progress)).name
-            except GatewayError:
-                if is_new and (refused := self._resolve(what)):
-                    self.remove(refused.name)
-                raise
+            return (await self._from_conda(what, on_progress)).name
         if isinstance(what, str) and "://" not in what:
             return (await self._from_release(what, on_progress, again=True)).name
         async with self._worker("archive", on_progress) as worker:
@@ -172,7 +165,7 @@ class Engines:
             await conda.install(best, self._folder / receipt.name, on_progress, fallbacks=others, label=label)
         except GatewayError as error:
             raise unavailable(f"{error} `llama_server:` names a llama-server of your own.") from error
-        await asyncio.to_thread(probe.help_text, self._locate(receipt).server, label)
+        await probe.help_text(self._locate(receipt).server, label)
         return receipt
 
 

@@ -1,5 +1,6 @@
 """The worker's jobs that install a ready-made engine. Each returns the engine's name."""
 
+import asyncio
 import os
 import platform
 import re
@@ -11,7 +12,7 @@ from gateway.core.model import OnProgress
 from gateway.library.disk import discard
 from gateway.library.engines import probe, releases
 from gateway.library.engines.archive import digest, download, obtain, unpack, web
-from gateway.library.engines.assets import Candidate, Machine, candidates
+from gateway.library.engines.assets import Machine, candidates
 from gateway.library.engines.gpu import Gpu, ask_cuda, detect_gpus
 from gateway.library.engines.inventory import Inventory, Receipt
 from gateway.library.engines.trial import try_out
@@ -22,22 +23,20 @@ def install_release(scratch: Path, report: OnProgress, *, folder: str, tag: str)
     """Takes the first archive that runs here. A download that fails ends the search, to be tried again."""
     inventory, machine, client, faults = Inventory(Path(folder)), _this_machine(), web(), []
     release = releases.with_binaries(client, tag)
-    for candidate in candidates(release.assets, machine):
-        assets = {name: release.assets[name] for name in candidate.archives}
-        if not all(asset.sha256 for asset in assets.values()):
-            raise unavailable(f"{candidate.archives[0]} has no published SHA-256, so it was not used.")
-        name = f"{release.tags[0]}-{_stem(candidate.archives[0]).partition('-')[2]}"
-        key = assets[candidate.archives[0]].sha256
+    for archives, for_gpu in candidates(release.urls, machine):
+        if not all(map(release.digests.get, archives)):
+            raise unavailable(f"{archives[0]} has no published SHA-256, so it was not used.")
+        name, key = f"{release.tags[0]}-{_stem(archives[0]).partition('-')[2]}", release.digests[archives[0]]
         known = inventory.made_from(key)
         files = [
-            download(client, asset.url, scratch / file, asset.sha256, report)
-            for file, asset in ({} if known else assets).items()
+            download(client, release.urls[each], scratch / each, release.digests[each], report)
+            for each in (() if known else archives)
         ]
         try:
             receipt = Receipt(name, "release", key, release.tags, gpus=tuple(sorted(machine.gpus)))
             if known is None:
-                return _install(inventory, files, receipt, candidate, scratch, report)
-            _try(inventory.folder / known.name / known.server, known.name, candidate, scratch)
+                return _install(inventory, files, receipt, for_gpu, scratch, report)
+            _try(inventory.folder / known.name / known.server, known.name, for_gpu, scratch)
             inventory.amend(replace(known, tags=tuple({*known.tags, *receipt.tags}), gpus=receipt.gpus))
             return known.name
         except GatewayError as error:
@@ -56,14 +55,14 @@ def install_archive(scratch: Path, report: OnProgress, *, folder: str, location:
         return known.name
     name = _stem(file.name)
     tags = tuple(re.findall(r"^(b\d+|v\d+\.\d+\.\d+)(?:-|$)", name))
-    return _install(inventory, files, Receipt(name, "archive", key, tags), None, scratch, report)
+    return _install(inventory, files, Receipt(name, "archive", key, tags), False, scratch, report)
 
 
 def _install(
     inventory: Inventory,
     files: list[Path],
     receipt: Receipt,
-    candidate: Candidate | None,
+    for_gpu: bool,
     scratch: Path,
     report: OnProgress,
 ) -> str:
@@ -76,13 +75,13 @@ def _install(
     for runtime in files[1:]:
         for library in unpack(runtime, unpacked / "runtime", report).iterdir():
             library.replace(server.parent / library.name)
-    _try(server, files[0].name, candidate, scratch)
+    _try(server, files[0].name, for_gpu, scratch)
     return inventory.add(draft, replace(receipt, server=str(server.relative_to(draft)))).name
 
 
-def _try(server: Path, name: str, candidate: Candidate | None, scratch: Path) -> None:
+def _try(server: Path, name: str, for_gpu: bool, scratch: Path) -> None:
     try_out(scratch, print, server=str(server), name=name)
-    if not probe.lists_gpu(server, name) and candidate and candidate.for_gpu:
+    if for_gpu and not asyncio.run(probe.list_devices(server)):
         raise unavailable(f"{name} finds no GPU.")
 
 

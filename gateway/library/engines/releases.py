@@ -1,7 +1,7 @@
 """Reads llama.cpp's releases through GitHub's API, or from a mirror of it. For the worker process only."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
 
@@ -16,15 +16,10 @@ _NIGHTLY = "nightly-tag.txt"
 
 
 @dataclass(frozen=True, slots=True)
-class Asset:
-    url: str
-    sha256: str  # empty if none is published
-
-
-@dataclass(frozen=True, slots=True)
 class Release:
     tags: tuple[str, ...]  # its own, then that of the nightly which carries its binaries
-    assets: dict[str, Asset]
+    urls: dict[str, str]  # of its assets, by name
+    digests: dict[str, str]  # their SHA-256, or nothing where none is published
 
 
 def site() -> str:
@@ -39,26 +34,23 @@ def look_up(client: httpx2.Client, tag: str) -> Release | None:
         if answer.status_code == 404:
             return None
         listed = answer.raise_for_status().json()
-        assets = {
-            each["name"]: Asset(
-                each["browser_download_url"], (each.get("digest") or "").partition("sha256:")[2]
-            )
-            for each in listed["assets"]
-        }
-        return Release((str(listed["tag_name"]),), assets)
+        assets = {each["name"]: each for each in listed["assets"]}
+        urls = {name: each["browser_download_url"] for name, each in assets.items()}
+        digests = {name: (each.get("digest") or "").partition("sha256:")[2] for name, each in assets.items()}
+        return Release((str(listed["tag_name"]),), urls, digests)
 
 
 def with_binaries(client: httpx2.Client, tag: str) -> Release:
     release = look_up(client, tag)
     if release is None:
         raise unavailable(f"llama.cpp has no release {tag}.")
-    if _NIGHTLY not in release.assets:
+    if _NIGHTLY not in release.urls:
         return release
-    with reaching(url := release.assets[_NIGHTLY].url):
+    with reaching(url := release.urls[_NIGHTLY]):
         tag = client.get(url).raise_for_status().text.strip()[:40]
     if (nightly := look_up(client, tag)) is None:
         raise unavailable(f"llama.cpp has no release {tag}.")
-    return Release(release.tags + nightly.tags, nightly.assets)
+    return replace(nightly, tags=release.tags + nightly.tags)
 
 
 def own_tag(scratch: Path, report: OnProgress, *, tag: str) -> str:

@@ -16,12 +16,13 @@ from gateway.library.engines import probe
 from gateway.library.failure import unavailable
 from gateway.library.models.convert.recipe import transformer
 
+SECONDS = 120  # Metal compiles its shaders at the first start
 _WIDTH = 64
 _TOKENS = ["<unk>", "<s>", "</s>", "\n", "▁", "a"]
 
 
 def try_out(scratch: Path, report: OnProgress, *, server: str, name: str) -> None:
-    probe.help_text(Path(server), name)
+    asyncio.run(probe.help_text(Path(server), name))
     _write_model(scratch / "trial.gguf")
     # On the CPU, since a gateway that is serving may have filled the GPU.
     command = [server, "--model", "trial.gguf", "--device", "none", "--ctx-size", "256", "--threads", "1"]
@@ -33,9 +34,9 @@ async def _failure(command: list[str], folder: Path) -> str | None:
     process = Process(command, folder, child_environment())
     endpoint = Endpoint(process.socket)
     try:
-        async with asyncio.timeout(probe.SECONDS):
+        async with asyncio.timeout(SECONDS):
             await wait_until_up(endpoint, lambda: not process.exited.done())
-            return None if await do_least_work(endpoint, Kind.CHAT, probe.SECONDS) else "it refuses a prompt"
+            return None if await do_least_work(endpoint, Kind.CHAT, SECONDS) else "it refuses a prompt"
     except (TransportError, GatewayError, TimeoutError):
         await asyncio.wait([process.exited], timeout=1)
         what = describe_exit(process.exited.result()) if process.exited.done() else "does not answer"

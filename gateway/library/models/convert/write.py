@@ -8,12 +8,13 @@ from pathlib import Path
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType
+from gguf.utility import LocalTensor, SafetensorsLocal
 
 from gateway.library.models.convert import bert, idefics, llama
-from gateway.library.models.convert.recipe import CheckpointSettings, Recipe, Unconvertible, require
-from gateway.library.models.convert.safetensors import tensors_in
+from gateway.library.models.convert.recipe import CheckpointSettings, Floats, Recipe, Unconvertible, require
 
 _FAMILIES = {"llama": llama.recipe, "idefics3": idefics.recipe, "bert": bert.recipe}
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 # llama.cpp adds positions and token types unquantized, and a score should not hang on a rounded head.
 _EXACT = ("position_embd.", "token_types.", "cls.", "v.position_embd.", "v.patch_embd.")
 
@@ -35,8 +36,8 @@ def write_gguf(recipe: Recipe, weights: list[Path], target: Path, report: Callab
         kept = [
             (name, tensor, _precision(name, tensor.shape))
             for file in weights
-            for tensor in tensors_in(file)
-            if (name := recipe.rename(tensor.name))
+            for theirs, tensor in _tensors_in(file).items()
+            if (name := recipe.rename(theirs))
         ]
         present = {name.removesuffix(".weight") for name, _, _ in kept}
         for name in recipe.required:
@@ -55,10 +56,31 @@ def write_gguf(recipe: Recipe, weights: list[Path], target: Path, report: Callab
 
         done = 0
         for name, tensor, precision in kept:
-            data = gguf.quantize(recipe.rearrange(name, tensor.load()), precision)
+            data = gguf.quantize(recipe.rearrange(name, _load(name, tensor)), precision)
             writer.write_tensor_data(data)
             done += data.nbytes
             report(done, total)
+
+
+def _tensors_in(file: Path) -> dict[str, LocalTensor]:
+    """The library would read a header of any length into memory."""
+    require(
+        0 < np.fromfile(file, "<u8", 1).sum() <= _MAX_HEADER_BYTES,
+        f"its {file.name} is not a safetensors file",
+    )
+    return SafetensorsLocal(file).tensors
+
+
+def _load(name: str, tensor: LocalTensor) -> Floats:
+    place = tensor.data_range
+    require(tensor.dtype in ("F32", "F16", "BF16"), f"its tensor {name} is stored as {tensor.dtype}")
+    require(
+        place.offset + place.size <= place.filename.stat().st_size, f"its {place.filename.name} is cut short"
+    )
+    stored = np.fromfile(place.filename, np.uint8, place.size, offset=place.offset).reshape(
+        *tensor.shape[:-1], -1
+    )
+    return gguf.dequantize(stored, GGMLQuantizationType[tensor.dtype]).reshape(tensor.shape)
 
 
 def _precision(name: str, shape: tuple[int, ...]) -> GGMLQuantizationType:
