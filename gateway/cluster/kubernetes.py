@@ -25,12 +25,6 @@ GRACE_SECONDS = 10  # so one that lasts this much longer has died in silence
 FIRST_DELAY, LONGEST_DELAY = 0.25, 5
 
 
-class ApiError(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(f"{status}: {message[:400]}")
-        self.status = status
-
-
 class SliceWatch:
     """Lists a Service's EndpointSlices and then watches them. `on_nodes` gets all nodes after each change."""
 
@@ -49,8 +43,8 @@ class SliceWatch:
                 complaint = None
             except Exception as error:  # of the network, of credentials or their plugins, or of the server
                 self._version = None
-                reason = str(error) or type(error).__name__
-                expired = isinstance(error, ApiError) and error.status == 410
+                reason = " ".join(str(error).split()) or type(error).__name__
+                expired = isinstance(error, client.ApiException) and error.status == 410
                 if reason != complaint and not expired:
                     log.warning("cannot follow EndpointSlices; keeping the known nodes", reason=reason)
                 complaint = reason
@@ -73,7 +67,7 @@ class SliceWatch:
                 )
                 assert isinstance(response, aiohttp.ClientResponse)
                 if response.status != 200:
-                    raise ApiError(response.status, await response.text(errors="replace"))
+                    raise client.ApiException(response.status, (await response.text(errors="replace"))[:400])
                 return response
 
             if self._version is None:
@@ -98,7 +92,7 @@ class SliceWatch:
         subject = event["object"]
         match event["type"]:
             case "ERROR":
-                raise ApiError(subject["code"], subject.get("message", ""))
+                raise client.ApiException(subject["code"], subject.get("message", "")[:400])
             case "ADDED" | "MODIFIED":
                 self._slices[subject["metadata"]["name"]] = subject
             case "DELETED":

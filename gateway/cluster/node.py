@@ -5,12 +5,11 @@ import ssl
 import time
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
 import orjson
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel, SkipValidation, TypeAdapter
 
 from gateway.backend.backend import Backend
 from gateway.backend.errors import checked
@@ -27,24 +26,15 @@ STATUS_SECONDS = 5
 IDLE_MODELS_SHARED = 4096
 
 
-@dataclass(frozen=True, slots=True)
-class Report:
+class Report(BaseModel):
     """A node's answer to /status."""
 
-    ready: bool
-    draining: bool
-    models: dict[str, ModelStatus]  # by `name_key`
-    saved: str = ""  # the conversations in its prompt cache
-    crashes: tuple[Json, ...] = ()  # its latest, for the front's journal
-
-
-class _Envelope(BaseModel):
     role: Literal["node"]  # a front behind a front could pass a request round for ever
     ready: bool
     draining: bool
-    models: list[Any]
-    saved: str = ""
-    crashes: tuple[Json, ...] = ()
+    models: SkipValidation[dict[str, ModelStatus]]  # by `name_key`
+    saved: str = ""  # the conversations in its prompt cache
+    crashes: tuple[Json, ...] = ()  # its latest, for the front's journal
 
 
 class ReportReader:
@@ -56,9 +46,10 @@ class ReportReader:
 
     def read(self, body: bytes) -> Report:
         """Raises ValueError if it is not a node's status."""
-        envelope = _Envelope.model_validate(orjson.loads(body))
-        models = dict(map(self._parse, envelope.models))
-        return Report(envelope.ready, envelope.draining, models, envelope.saved, envelope.crashes)
+        match orjson.loads(body):
+            case {"models": list(models)} as status:
+                return Report.model_validate(status | {"models": dict(map(self._parse, models))})
+        raise ValueError("it lists no models")
 
     def _parse(self, model: Any) -> tuple[str, ModelStatus]:
         loaded = isinstance(model, dict) and model.get("loaded")
@@ -78,6 +69,7 @@ def node_endpoint(url: str, settings: Settings, trust: ssl.SSLContext) -> Endpoi
 class Node:
     def __init__(self, url: str, endpoint: Endpoint) -> None:
         self.url, self.endpoint = url, endpoint
+        self.row = 0  # in the routing table
         self.listed: State | None = State.STARTING  # as discovery has it; None once it is off the list
         self.report: Report | None = None
         self.failure: str | None = None  # why the last poll failed

@@ -88,7 +88,6 @@ class RoutingTable:
         self.offers: dict[str, Offer] = {}  # by `name_key`
         self.statuses: dict[str, NodeStatus] = {}
         self.openings = 0  # goes up whenever a request that found no node may now find one
-        self._rows: dict[str, int] = {}
         self._by_row: dict[int, Node] = {}
         self._free = list(range(FIRST_ROWS))
         self._seeds = np.zeros(FIRST_ROWS, np.uint64)
@@ -110,9 +109,9 @@ class RoutingTable:
     def add(self, node: Node) -> None:
         if not self._free:
             self._grow()
-        row = self._rows[node.url] = self._free.pop()
-        self.nodes[node.url] = self._by_row[row] = node
-        self._seeds[row] = seed(node.url.encode())
+        node.row = self._free.pop()
+        self.nodes[node.url] = self._by_row[node.row] = node
+        self._seeds[node.row] = seed(node.url.encode())
         self.restate(node)
 
     def remove(self, node: Node, now: float) -> None:
@@ -120,11 +119,10 @@ class RoutingTable:
         for key in node.report.models if node.report else ():
             if not self._withdraw(self.offers[key], node):
                 self._orphaned[key] = now
-        row = self._rows.pop(node.url)
-        del self.nodes[node.url], self._by_row[row], self.statuses[node.url]
-        self._ready[row] = False
-        self._cache_index.record(row, "")
-        self._free.append(row)
+        del self.nodes[node.url], self._by_row[node.row], self.statuses[node.url]
+        self._ready[node.row] = False
+        self._cache_index.record(node.row, "")
+        self._free.append(node.row)
 
     def forget_orphans(self, before: float) -> None:
         for key in [key for key, since in self._orphaned.items() if since < before]:
@@ -135,7 +133,7 @@ class RoutingTable:
         """Takes in a report, in which `held` is this front's own load. Returns the offers that are new."""
         before, new = node.report.models if node.report else {}, []
         node.report, node.failure, node.suspect = report, None, False
-        self._cache_index.record(self._rows[node.url], report.saved)
+        self._cache_index.record(node.row, report.saved)
         for key in before.keys() - report.models.keys():
             if not self._withdraw(self.offers[key], node):
                 self._forget(self.offers[key])
@@ -155,9 +153,8 @@ class RoutingTable:
         models = node.report.models if node.report else {}
         busy = 0 if node.failure else sum(model.busy for model in models.values())
         self.statuses[node.url] = NodeStatus(node.url, state, busy)
-        row = self._rows[node.url]
-        self.openings += state is State.READY and not self._ready[row]
-        self._ready[row] = state is State.READY
+        self.openings += state is State.READY and not self._ready[node.row]
+        self._ready[node.row] = state is State.READY
         if old is None or old.state is not state or node.failure:
             for key in models:
                 if node in self.offers[key].active:
@@ -171,8 +168,8 @@ class RoutingTable:
         conversation = conversation_of(demand.marks) if demand.marks else random.getrandbits(64)
         ready = self._ready & offer.offered
         untried = ready.copy()
-        for url in filter(self._rows.__contains__, demand.avoid):
-            untried[self._rows[url]] = False
+        for tried in filter(None, map(self.nodes.get, demand.avoid)):
+            untried[tried.row] = False
         load = offer.ours + offer.theirs
         if demand.marks and (held := self._cache_index.of(conversation_of(demand.marks, offer.key))):
             nodes = Candidates(self._seeds, untried & ~offer.broken, offer.slots, load)
@@ -186,15 +183,14 @@ class RoutingTable:
 
     def claim(self, offer: Offer, node: Node, slots: int) -> int:
         """Counts a request against a node, and returns what `release` must give back."""
-        row = self._rows[node.url]
-        slots = min(slots, int(offer.slots[row]) or 1)  # a batch takes all of them, and no more
-        offer.ours[row] += slots
+        slots = min(slots, int(offer.slots[node.row]) or 1)  # a batch takes all of them, and no more
+        offer.ours[node.row] += slots
         node.held[offer.key] += slots
         node.leases += 1
         return slots
 
     def release(self, offer: Offer, node: Node, slots: int) -> None:
-        offer.ours[self._rows[node.url]] -= slots
+        offer.ours[node.row] -= slots
         node.held[offer.key] -= slots
         node.leases -= 1
         if not node.held[offer.key]:
@@ -221,12 +217,11 @@ class RoutingTable:
             yield offer.summary
 
     def _enter(self, offer: Offer, node: Node, status: ModelStatus, held: int) -> None:
-        row = self._rows[node.url]
-        self.openings += not offer.offered[row]
-        offer.offered[row] = True
-        offer.broken[row] = bool(status.error) and not status.loaded
-        offer.slots[row] = status.slots
-        offer.theirs[row] = max(status.busy + status.queued - held, 0)
+        self.openings += not offer.offered[node.row]
+        offer.offered[node.row] = True
+        offer.broken[node.row] = bool(status.error) and not status.loaded
+        offer.slots[node.row] = status.slots
+        offer.theirs[node.row] = max(status.busy + status.queued - held, 0)
         offer.summary = None
         self._orphaned.pop(offer.key, None)
         if status.aliases != offer.described.aliases:
@@ -241,8 +236,7 @@ class RoutingTable:
 
     def _withdraw(self, offer: Offer, node: Node) -> bool:
         """Whether another node still offers it."""
-        row = self._rows[node.url]
-        offer.offered[row] = False
+        offer.offered[node.row] = False
         offer.active.pop(node, None)
         offer.summary = None
         return bool(offer.offered.any())

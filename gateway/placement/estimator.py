@@ -57,8 +57,8 @@ class Estimator:
             answer = await self._ask([*command, *more], launch, folder, _ROW.search, launch.model.identity)
             return {name: tuple(int(size) << 20 for size in sizes) for name, *sizes in _ROW.findall(answer)}
 
-        if launch.shared_kv and launch.slots > 1 and "--kv-unified" not in known:
-            # One sequence takes as much as a shared cache, once its window is as wide as all the slots'.
+        if launch.shared_kv and launch.slots > 1:
+            # It has no --kv-unified. One sequence takes as much, with a window as wide as all the slots'.
             window, architecture = launch.model.shape.window * launch.slots, launch.model.card.architecture
             widened = ["--override-kv", f"{architecture}.attention.sliding_window=int:{window}"]
             found = await rows(*widened if window else ())
@@ -68,8 +68,7 @@ class Estimator:
                 for name, (_, cache, _) in (await rows("--parallel", launch.slots)).items():
                     found[name] = found[name][0], max(found[name][1], cache), found[name][2]
         else:
-            unified = ["--kv-unified"] if launch.shared_kv and "--kv-unified" in known else []
-            found = await rows("--parallel", launch.slots, *unified)
+            found = await rows("--parallel", launch.slots)
         if not found or found.keys() - {"Host", *launch.gpus}:
             return None
         found = {HOST if name == "Host" else name: sizes for name, sizes in found.items()}

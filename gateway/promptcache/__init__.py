@@ -6,7 +6,7 @@ the server's own cache off and tells it which slot to use for each request.
 
 `slots` knows whose conversation is in each slot, and plans the moves before a request: what to save, what to
 erase and what to restore. `manager` carries them out for one backend, through `slot_api`. Saved states lie in
-two tiers, `memory` and then `disk`, behind `tiers`. A state is found by its prompt's prefix `hashes`,
+two tiers, `memory` and then a `folder`, behind `tiers`. A state is found by its prompt's prefix `hashes`,
 only under the `spec` that it was computed under, and only by its owner. `costs` says when copying beats
 reading. `cache` is what a node sees of all this, and `misses` explains why a prompt was read again.
 

@@ -16,7 +16,6 @@ from gateway.core.model import Kind, name_key
 from gateway.core.sender import ANONYMOUS
 from gateway.library.store import default_root
 from gateway.placement.command import Launch
-from gateway.promptcache.disk import describe
 from gateway.promptcache.folder import StateFolder, StateLabel
 from gateway.promptcache.manager import SlotManager
 from gateway.promptcache.memory import MemoryTier
@@ -30,7 +29,7 @@ from gateway.promptcache.spec import (
     reuses_inputs,
     spec_of,
 )
-from gateway.promptcache.tiers import Tiers
+from gateway.promptcache.tiers import Tiers, describe
 from gateway.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
@@ -154,9 +153,9 @@ class PromptCache:
         forgetting = (each.forget(key) for each in self.managers.values() if is_meant(each.model))
         found = sum(await asyncio.gather(*forgetting)) + self.memory.remove(matches)
         if disk := self._tiers.disk:
-            await disk.settle(None)
+            await self._tiers.settle(None)
             try:
-                found += await disk.run(partial(disk.folder.clear, matches))
+                found += await self._tiers.run(partial(disk.clear, matches))
             except OSError as error:
                 message = f"the prompt cache cannot be cleared: {describe(error)}"
                 raise GatewayError(Code.INTERNAL_ERROR, message) from None
@@ -164,7 +163,7 @@ class PromptCache:
 
     def report(self) -> str:
         """For fronts: words of the form CONVERSATION:TOKENS, for what is on disk."""
-        if self._tiers.disk and self._reported[0] is not (labels := self._tiers.disk.folder.labels):
+        if self._tiers.disk and self._reported[0] is not (labels := self._tiers.disk.labels):
             long = [each for each in labels.values() if each.content.tokens >= REPORTED_TOKENS]
             latest = sorted(long, key=lambda each: each.written)[-REPORTED:]
             words = (f"{each.conversation:x}:{each.content.tokens}" for each in latest)
@@ -180,7 +179,7 @@ class PromptCache:
             self.memory.remove(lambda label: label.model in before & orphans)  # noqa: B023
             if disk := self._tiers.disk:
                 try:
-                    await disk.run(disk.folder.tidy)
+                    await self._tiers.run(disk.tidy)
                 except OSError as error:
                     log.warning("prompt cache cannot be tidied", reason=describe(error))
             half_life = max(self._given.max_age / 2, 1) if self._given else TIDY_SECONDS
@@ -189,8 +188,8 @@ class PromptCache:
     async def close(self) -> None:
         """Before the backends are stopped."""
         await asyncio.gather(*map(self.save_all, self.managers))
-        if self._tiers.disk and self._given:
-            await self._tiers.disk.settle(self._given.max_wait)
+        if self._given:
+            await self._tiers.settle(self._given.max_wait)
         self.memory.remove(lambda _: True)
 
 

@@ -94,29 +94,36 @@ class StateFolder:
         with self._locked():
             self._make_room(0)
 
-    def reserve(self, size: int, outdated: Callable[[StateLabel], bool]) -> Path:
-        """An empty file, for a state of this size."""
+    def reserve(self, label: StateLabel) -> Path:
+        """An empty file, with room for that state."""
         with self._locked():
-            self._make_room(size, outdated)
-            part = self.path / f"{secrets.token_hex(16)}-{size}.part"
+            self._make_room(label.size, label)
+            part = self.path / f"{secrets.token_hex(16)}-{label.size}.part"
             part.touch(0o600)
         return part
 
-    def commit(self, part: Path, label: StateLabel, outdated: Callable[[StateLabel], bool]) -> None:
+    def copy(self, file: Path, label: StateLabel) -> None:
+        part = self.reserve(label)
+        with contextlib.suppress(OSError):  # which the commit notices, and cleans up after
+            shutil.copyfile(file, part)
+        self.commit(part, label)
+
+    def commit(self, part: Path, label: StateLabel) -> None:
+        """Makes a reserved file a state, in the place of its conversation's earlier turns."""
         name, state = part.name[:32], self.path / f"{part.name[:32]}.state"
         try:
             if part.stat().st_size != label.size:
                 raise OSError(errno.EIO, "the backend wrote only a part of it")
             encoded = _LABEL.dump_json(replace(label, checksum=_checksum(part)))
             with self._locked():
-                self._make_room(label.size + len(encoded), outdated, name)
+                self._make_room(label.size + len(encoded), label, name)
                 part.chmod(0o600)
                 part.replace(state)
                 self._vouched[name] = _stamp(state)
                 state.with_suffix(".json").touch(0o600)
                 state.with_suffix(".json").write_bytes(encoded)
                 for other, each in self.labels.items():
-                    if outdated(each):
+                    if outdates(label, each):
                         self.remove(other)
                 self._list()
         except OSError:
@@ -190,9 +197,7 @@ class StateFolder:
             raise ValueError("it describes no state")
         return label
 
-    def _make_room(
-        self, room: int, outdated: Callable[[StateLabel], bool] = lambda _: False, ignored: str = ""
-    ) -> None:
+    def _make_room(self, room: int, new: StateLabel | None = None, ignored: str = "") -> None:
         """Removes what is broken or too old, and then the least recently used until `room` bytes fit."""
         files, sizes, promised = self._list(), dict[str, int](), 0
         labels = self.labels
@@ -216,9 +221,8 @@ class StateFolder:
             limit = min(limit, held + disk.free - min(LEFT_FREE, disk.total // 20))
         if room > max(limit, 0):
             raise OSError(errno.ENOSPC, f"there is no room for {room} bytes")
-        order = sorted(
-            sizes, key=lambda name: (not outdated(labels[name]), files[f"{name}.json"].st_mtime_ns)
-        )
+        stays = {name: not (new and outdates(new, labels[name])) for name in sizes}
+        order = sorted(sizes, key=lambda name: (stays[name], files[f"{name}.json"].st_mtime_ns))
         for count, name in enumerate(order):
             if held + room <= limit and len(order) - count < MAX_STATES:
                 break

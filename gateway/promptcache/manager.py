@@ -180,7 +180,7 @@ class SlotManager:
             if pays and peer is not self and not best.busy:
                 await asyncio.wait([peer._tasks.spawn(peer._hand_over(best))], timeout=HAND_OVER_SECONDS)
         if self._tiers.disk and found < 0.8 * tokens:
-            await self._tiers.disk.refresh(
+            await self._tiers.refresh(
                 lambda label: label.shelf == shelf and label.content.reusable(prompt.hashes) > found
             )
 

@@ -2,9 +2,11 @@
 
 import os
 import random
+import secrets
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -14,17 +16,17 @@ from gateway.promptcache.hashes import SlotContent, prefix_hashes
 SIZE = 10_000
 
 
-def none(label):
-    return False
+def label_of(key, size, age=0, shelf=None):
+    """All hold the same prompt, so one outdates those on its shelf."""
+    content = SlotContent(prefix_hashes([b"x"]), 1, 1)
+    return StateLabel(shelf or secrets.token_hex(4), "chat", key, 1, content, 0.01, size, time.time() - age)
 
 
-def put(folder, key, size=SIZE, age=0, outdated=none):
-    part = folder.reserve(size + 1000, outdated)
+def put(folder, key, size=SIZE, age=0, shelf=None):
+    label = label_of(key, size, age, shelf)
+    part = folder.reserve(replace(label, size=size + 1000))
     part.write_bytes(key.encode() * size)
-    label = StateLabel(
-        "shelf", "chat", key, 1, SlotContent(prefix_hashes([b"x"]), 1, 1), 0.01, size, time.time() - age
-    )
-    folder.commit(part, label, outdated)
+    folder.commit(part, label)
     return part.name[:32]
 
 
@@ -59,8 +61,8 @@ def test_the_least_recently_used_go_first(folder):
 
 def test_a_later_turn_takes_the_place_of_its_own_conversation(folder):
     for key in "abc":
-        put(folder, key)
-    put(folder, "C", outdated=lambda label: label.key == "c")
+        put(folder, key, shelf=key)
+    put(folder, "C", shelf="c")
     assert keys(folder) == "Cab"
 
 
@@ -80,7 +82,7 @@ def test_a_disk_that_is_nearly_full_is_left_so(folder, monkeypatch):
 
 
 def test_a_write_under_way_counts_and_is_not_seen_until_it_is_whole(folder):
-    part = folder.reserve(30_000, none)
+    part = folder.reserve(label_of("z", 30_000))
     other = reopened(folder)
     assert not other.labels
     with pytest.raises(OSError, match="no room"):
@@ -91,10 +93,10 @@ def test_a_write_under_way_counts_and_is_not_seen_until_it_is_whole(folder):
 
 
 def test_a_short_write_leaves_nothing(folder):
-    name, part = put(folder, "a"), folder.reserve(SIZE, none)
+    name, part = put(folder, "a"), folder.reserve(label_of("z", SIZE))
     part.write_bytes(b"x")
     with pytest.raises(OSError, match="only a part"):
-        folder.commit(part, folder.labels[name], none)
+        folder.commit(part, folder.labels[name])
     assert {file.stem for file in folder.path.iterdir()} == {name}
 
 

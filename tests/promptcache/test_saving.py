@@ -27,6 +27,6 @@ async def test_an_emptied_slot_costs_no_other_its_state(tmp_path, monkeypatch, s
             assert (await backend.endpoint.fetch("POST", "/slots/0?action=erase", b"{}", 60)).status == 200
         await running.client.post("/admin/unload", json={"model": "m"})
         await until(lambda: not running.loaded())
-    (label,) = running.gateway.fleet.prompt_cache._tiers.disk.folder.labels.values()
+    (label,) = running.gateway.fleet.prompt_cache._tiers.disk.labels.values()
     assert 300 <= label.content.tokens < 600
     assert len(reserved) == (1 if shared_kv else 2)  # in a full folder, each would evict a state
