@@ -16,7 +16,8 @@ from gateway.telemetry.tallies import FastCounter, FastHistogram
 PREFIX = "llama_gateway"
 SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 SHARES = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
-REPAIR_KINDS = ("misplaced_call", "stray_tag", "argument_type", "unparsed_output", "empty_turn", "loop")
+REPAIR_KINDS: tuple[str, ...] = ("misplaced_call", "quoted_call", "stray_tag", "argument_type")
+REPAIR_KINDS += ("unparsed_output", "empty_turn", "loop")
 RESTART_REASONS = ("crash", "stall", "outside", "lost")
 
 
@@ -62,7 +63,7 @@ class Metrics:
         self.pauses = counter(
             "pauses", "Answers paused for a full `cache` or a `priority`.", "model", "reason"
         )
-        self.repairs = counter("repairs", "Answers that were mended, by what was wrong.", "model", "kind")
+        self.repairs = counter("repairs", "Answers that a node mended, by what was wrong.", "model", "kind")
         self.fallbacks = counter("fallbacks", "Requests that another model answered.", "model", "code")
         self.quarantines = counter("quarantines", "Requests put in quarantine.", "model")
         self.cache_misses = tally(

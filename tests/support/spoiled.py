@@ -90,6 +90,12 @@ _MENTIONS = (
     "One way is {} and another is to ask.",
     "{} - no, that is wrong.",
     "Use this:\n\n    {}",
+    "Do not run this. It deletes everything.\n\n{}",
+    "I found this in the log:\n{}",
+    "Shall I go on? Please confirm.\n{}",
+    "Once you approve, I'll run:\n{}",
+    "**Bad:**\n{}",
+    "<example_tool_call>{}</example_tool_call>",
     "~~~\n{}\n~~~",
 )
 

@@ -11,10 +11,12 @@ from gateway.answer.repairs.final_answer import answer_in_schema
 from gateway.answer.repairs.held_text import recover_held_text
 from gateway.answer.repairs.loop import leave_loop
 from gateway.answer.repairs.misplaced_call import make_call
+from gateway.answer.repairs.quoted_call import unmake_call
 from gateway.answer.repairs.unparsed import recover_unparsed
 
 REPAIRS: tuple[Repair, ...] = (
     recover_unparsed,
+    unmake_call,
     make_call,
     leave_loop,
     go_on_after_thought,

@@ -23,7 +23,7 @@ async def recover_unparsed(answer: Answer) -> Prepared | None:
     if not isinstance(error := ending.flaw, Unparsed) or not ending.screen:
         return None
     said, may_call = answer.said()[0], request.reading.constraints.may_call
-    if KIND in answer.repairs or answer.transcript.flowing or not is_free(request):
+    if (tries := answer.repairs.count(KIND)) > 1 or answer.transcript.flowing or not is_free(request):
         raise error
     if not (said.text or said.calls) and (text := _text(request, error.rest)) and _had_room(answer):
         ending.screen.awaits_text = False
@@ -32,11 +32,12 @@ async def recover_unparsed(answer: Answer) -> Prepared | None:
         answer.finish_as("stop")
         request.observation.repaired(KIND)
         return None
-    if not request.capabilities.traits.calls_after_text and not said.text:  # its text needs a header too
-        return after_thought(answer, KIND) or answer.go_on(KIND)
-    if not may_call:
+    if may_call and not tries and (said.text or request.capabilities.traits.calls_after_text):
+        return answer.go_on(KIND, tool_choice="none")
+    # Some formats want a header before the text, which closing the thought supplies.
+    if said.text or "continue_final_message" in request.body or not (going_on := after_thought(answer, KIND)):
         raise error
-    return answer.go_on(KIND, tool_choice="none")
+    return going_on
 
 
 def _text(request: Prepared, rest: str) -> str:

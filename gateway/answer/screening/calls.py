@@ -3,6 +3,7 @@
 The text may be unfinished, so besides calls and `Mismatch` there is a third outcome, `Unfinished`.
 """
 
+import ast
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -10,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from gateway.answer.screening.arguments import are_declared, encoded, typed, types_of
+from gateway.answer.screening.arguments import are_declared, branches_of, encoded, typed
 from gateway.core.call_syntax import TAG, CallSyntax, Parameters
 from gateway.core.types import Json
 
@@ -28,17 +29,23 @@ FOREIGN = (
     CallSyntax("", "", _untyped("<arg_key>", "</arg_key><arg_value>", "</arg_value>"), "</tool_call>"),
     CallSyntax("call:", "{", Parameters(",", (':<|"|>', '<|"|>'), (":", "")), "}"),
     CallSyntax("[", "(", Parameters(",", ('="', '"'), ("=", "")), ")]"),
+    CallSyntax("[", "(", Parameters(",", ("='", "'"), ("=", "")), ")]"),
     CallSyntax("", "<｜tool▁sep｜>"),
     CallSyntax("", "[ARGS]"),
     CallSyntax("functions.", ":0<|tool_call_argument_begin|>"),
     CallSyntax("to=functions.", "<|channel|>commentary json<|message|>"),
+    CallSyntax("<|channel|>commentary to=functions.", "<|constrain|>json<|message|>"),
 )
 _NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name", "tool"), ("arguments", "parameters", "args", "input")
-_OTHER_KEYS = ("id", "type", "tool_call_id", "function")
-_WRAPPER = re.compile(r"(?!.*(?:=|response|result|output)).*(?:tool|function|call|python_tag)", re.I)
+_FIRST_KEYS = tuple(f'{key}"' for key in (*_NAME_KEYS, "arguments", "function", "type", "id", "tool_call_id"))
+_SINGLE_QUOTED = re.compile(r"'(?:[^'\\]++|\\.)*+'", re.S)
+_CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.S)
+_WRAPPER = re.compile(
+    r"(?i)\W+(?:\w+:)?(?:(?:tool|function|call|python|tag|use|code|section|begin|end)s?[\W_]*)+"
+)
 _TAG, _HALF_TAG = re.compile(TAG), re.compile(r"(?:<[^<>\s\"]{0,40}|\[/?[A-Z_]{0,24})\Z")
 _SPACE, _KEY = re.compile(r"\s*"), re.compile(r"[\w.$@-]{0,128}")
-_FENCES = ("```json", "```xml", "```tool_call", "```tool_code", "```")
+_FENCES = ("```json", "```JSON", "```xml", "```tool_call", "```tool_code", "```")
 _JSON = json.JSONDecoder(strict=False)  # models leave line breaks in strings
 _LONGEST_TOKEN = 6  # of JSON, apart from strings: a text that fails this near its end may be unfinished
 
@@ -117,7 +124,7 @@ class CallReader:
     def _wrapper(self) -> None:
         self._skip_space()
         tag = _TAG.match(self._text, self._at)
-        if tag and _WRAPPER.match(tag[0]):
+        if tag and _WRAPPER.fullmatch(tag[0]):
             self._at = tag.end()
         elif _HALF_TAG.match(self._text, self._at):
             raise Unfinished
@@ -142,18 +149,22 @@ class CallReader:
         raise Mismatch(self._at)
 
     def _envelope(self) -> tuple[str, Any]:
-        """Its first key, and the name if that comes first, rule out other JSON before it is whole."""
+        """Its first keys rule out other JSON before it is whole."""
         start = self._at
         self._markup('{"')
-        if self._one_of(f'{key}"' for key in (*_NAME_KEYS, *_ARGUMENT_KEYS, *_OTHER_KEYS))[:-1] in _NAME_KEYS:
+        while (key := self._one_of(_FIRST_KEYS)[:-1]) not in ("arguments", "function"):
             self._markup(':"')
-            self._name()
+            if key in _NAME_KEYS:
+                self._name()
+                break
+            self._one_of(("function", "tool_use", "tool_call")) if key == "type" else self._word()
+            self._markup('","')
         self._at = start
         given = self._json()
         given = given["function"] if isinstance(given.get("function"), dict) else given
         match [given[key] for key in (*_NAME_KEYS, *_ARGUMENT_KEYS) if key in given]:
             case [str(name), arguments] if name in self._tools and "description" not in given:
-                return name, typed(arguments, frozenset({"object"})) if type(arguments) is str else arguments
+                return name, typed(arguments, [{"type": ["object"]}]) if type(arguments) is str else arguments
         raise Mismatch(self._at)
 
     def _parameters(self, name: str, markup: Parameters, end: str) -> Json:
@@ -164,7 +175,7 @@ class CallReader:
                 self._markup(markup.before_key)
             key = self._key()
             if markup.are_untyped:
-                arguments[key] = typed(self._between(*markup.string), types_of(self._tools[name], key))
+                arguments[key] = typed(self._between(*markup.string), branches_of(self._tools[name], key))
             else:
                 arguments[key] = self._first(partial(self._between, *markup.string), other)
             return True
@@ -203,10 +214,18 @@ class CallReader:
             self._at -= 1
             return str(self._json())
         text, closer = self._text, after.strip()
+        if after == "'":
+            if not (quoted := _SINGLE_QUOTED.match(text, self._at - 1)):
+                raise Unfinished
+            self._at = quoted.end()
+            with suppress(ValueError, SyntaxError):
+                return str(ast.literal_eval(quoted[0].replace("\n", "\\n")))
+            raise Mismatch(self._at)
         if (end := text.find(closer, self._at)) < 0:
             raise Unfinished
         value, self._at = text[self._at : end], end + len(closer)
-        return value.removeprefix(before[len(before.rstrip()) :]).removesuffix(after.partition(closer)[0])
+        value = value.removeprefix(before[len(before.rstrip()) :]).removesuffix(after.partition(closer)[0])
+        return wrapped[1] if (wrapped := _CDATA.fullmatch(value)) else value
 
     def _json(self) -> Any:
         self._skip_space()

@@ -14,7 +14,7 @@ WINDOWS = (2048, 8192)
 STEP = 512  # tokens between two looks
 _TEXT = re.compile(rb'content": ?"((?:[^"\\]++|\\.)++)')
 _ARGUMENTS = re.compile(rb'"arguments": ?"((?:[^"\\]++|\\.)++)')
-_TABULAR = re.compile(r"[|\d]")
+_TABULAR = re.compile(r"[|\t]|\A[\W\d]*\d[\W\d]*\Z")  # it has columns, or only numbers
 
 
 class Looping(Exception):

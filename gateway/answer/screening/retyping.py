@@ -8,7 +8,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from gateway.answer.screening.arguments import encoded, typed, types_of
+from gateway.answer.screening.arguments import allows, branches_of, encoded, typed
+from gateway.core.types import Json
 
 _KEY = re.compile(r'"([^"\\]{1,128})":')  # the backend sends a key in one piece, with no space after it
 _MAY_BE_JSON = re.compile(r'\Z|"(?:n?|nul{0,2})\Z|"null"|"[\[{]')
@@ -21,7 +22,7 @@ class Retyper:
 
     def __init__(self, tool: Any) -> None:
         self._tool, self._passed = tool, list[str]()
-        self._allowed = frozenset[str]()  # for the value that comes next, while it is in doubt
+        self._allowed = list[Json]()  # for the value that comes next, while it is in doubt
         self.held, self.changed = "", False
 
     def feed(self, text: str) -> str:
@@ -37,9 +38,9 @@ class Retyper:
         if not self._allowed:
             key = _KEY.search(text)
             self._pass(text[: key.end()] if key else text)
-            allowed = types_of(self._tool, key[1]) if key else frozenset()
-            if "string" in allowed and allowed & {"null", "array", "object"}:
-                self._allowed = allowed
+            branches = branches_of(self._tool, key[1]) if key else []
+            if allows(branches, "string") and allows(branches, "null", "array", "object"):
+                self._allowed = branches
             return bool(key)
         if _MAY_BE_JSON.match(text) and len(text) <= LONGEST_VALUE:
             try:
@@ -50,7 +51,7 @@ class Retyper:
                 if (value := typed(string, self._allowed)) is not string:
                     json.loads("".join(self._passed) + "0}")  # or the key is one of a nested object
                     self.held, self.changed = encoded(value) + text[end:], True
-        self._allowed = frozenset()
+        self._allowed = []
         return True
 
     def _pass(self, text: str) -> None:

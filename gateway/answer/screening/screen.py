@@ -33,6 +33,7 @@ class Suspect(NamedTuple):
     sent: str
     held: str
     calls: list[Call]  # if it is one, in a place where one is believed
+    is_closed: bool  # by the tag that ends the template's own calls
 
 
 class Screen:
@@ -128,8 +129,11 @@ class Screen:
                 calls = found.calls if found.tagged or self._blank or self._field == THOUGHT or is_own else []
         except (Mismatch, Unfinished):
             pass
+        is_closed = any(
+            tag in text for tag in (self._own.closing if self._own else ()) if "call" in tag.lower()
+        )
         sent, self._suspect, self._sent, self._due = self._sent, "", 0, 0
-        return Suspect(self._field, text[:sent], text[sent:], calls)
+        return Suspect(self._field, text[:sent], text[sent:], calls, is_closed)
 
     def event(self, delta: Json) -> Json:
         """Another event of this answer."""
@@ -199,7 +203,7 @@ class Screen:
             tag.startswith(text[at : at + len(tag)]) and len(text) < at + len(tag) for tag in (start, end)
         ):
             raise Unfinished
-        elif text.startswith(end, at) and (self._blank or self._before not in _QUOTES + " (*"):
+        elif text.startswith(end, at) and (self._blank or self._before in "\n.!\N{IDEOGRAPHIC FULL STOP}"):
             if not any(end in each for each in self._given()):
                 return at + len(end)
             self._thought_tags = "", ""

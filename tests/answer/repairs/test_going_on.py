@@ -16,12 +16,14 @@ CALL += ["</function>\n", "</tool_call>"]
 SCRIPTS = {
     "pauses": {"": THOUGHT, CLOSED: ANSWER},
     "calls-after": {"": THOUGHT, CLOSED: CALL},
+    "quotes": {"": [*THOUGHT, "\n" + CLOSED, "A call has this form:\n```", *CALL]},
     "mute": {"": THOUGHT, CLOSED: []},
     "broods": {"": THOUGHT + CYCLE, CLOSED: ANSWER},
     "rambles": {"": [*THOUGHT, "\n" + CLOSED, *CYCLE]},
     "misplaces": {"": [*THOUGHT, "\n" + CLOSED, '{"name": "write", ', '"arguments": {"text": "a"}}']},
 }
-VERSE = ['The "heron"', " é\nstands,", " and stands in the water. ", 'The "heron"']
+# No token ends in a space, which a build may keep back: a puppet goes on only from a whole token.
+VERSE = ['The "heron"', " é\nstands,", " and stands in the water.", 'The "heron"']
 OPENINGS = {
     "xml-calls": CALL[:3] + VERSE,
     "json-thinking": ['<tool_call>\n{"name": "write", "arguments": {"text": "']
@@ -66,6 +68,13 @@ def test_what_it_goes_on_with_may_be_a_call(served, stream):
 
 
 @STREAMS
+def test_a_call_in_backticks_is_part_of_the_explanation(served, stream):
+    said = ask(served, "chat", ASKING | WRITE | {"model": "quotes", "stream": stream})
+    assert not said.calls and said.text.split() == ("A call has this form: ```" + "".join(CALL)).split()
+    assert record(served, said)["repaired"] == ["quoted_call"]
+
+
+@STREAMS
 @pytest.mark.parametrize("api", APIS)
 def test_a_second_empty_turn_is_an_error(served, api, stream):
     said = ask(served, api, ASKING | {"model": "mute", "stream": stream})
@@ -94,7 +103,7 @@ def test_half_a_call_is_continued_after_a_crash(served, model):
     said = ask(served, "messages", body, kill)
     ((name, arguments),), verse = (
         said.calls,
-        r'The "heron" é\n'.replace('"', r"\"") + "stands, and stands in the water. ",
+        r'The "heron" é\n'.replace('"', r"\"") + "stands, and stands in the water.",
     )
     written = arguments.partition('"The')[2]
     assert (name, said.cut) == ("write", True) and len(written) > 3000

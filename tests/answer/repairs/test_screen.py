@@ -6,7 +6,7 @@ import random
 import pytest
 
 from gateway.answer.relay import Filters, Relay
-from gateway.answer.repairs.misplaced_call import is_echo, is_in_doubt
+from gateway.answer.repairs.intent import is_echo, is_meant, opens_quotation
 from gateway.answer.screening import screen as screening
 from gateway.answer.screening.calls import Call
 from gateway.answer.screening.cycles import CycleWatch, Looping
@@ -43,9 +43,9 @@ def test_a_call_is_found_whole_however_it_arrives():
     for _ in range(600):
         (name, arguments), spell = some_call(chance), chance.choice(list(FAMILIES.values()))
         text = spell(name, arguments)
-        lead = chance.choice(["", "Let me look.\n", "Now `this`: "]) if text[0] == "<" else ""
+        lead = chance.choice(["", "Let me look.\n", "I will use `this`: "]) if text[0] == "<" else ""
         sent, suspect = screened(pieces(lead + text, chance))
-        assert (sent, suspect.held) == (lead, text) and not is_in_doubt(sent)
+        assert (sent, suspect.held) == (lead, text) and is_meant(sent, False)
         assert [(each.name, json.loads(each.arguments)) for each in suspect.calls] == [(name, arguments)]
 
 
@@ -54,7 +54,7 @@ def test_no_mention_becomes_a_call_or_loses_a_character():
     for text in mentions(chance, 1200):
         sent, suspect = screened(pieces(text, chance))
         assert sent + suspect.held == text
-        assert not suspect.calls or is_in_doubt(sent), text
+        assert not suspect.calls or not is_meant(sent, False), text
 
 
 def test_any_scraps_of_markup_come_through_unchanged():
@@ -73,6 +73,8 @@ def test_any_scraps_of_markup_come_through_unchanged():
         "Plain words",
         "```python\nx = [1]",
         '{"name": "Biscuit"',
+        '```json\n{"type": "Feature", "a": 1',
+        '{"id": "a1", "size": 2',
         "a < b and <b>c",
         "- [ ] one\n- [x] two\nready, ",
     ],
@@ -93,6 +95,8 @@ def test_a_suspect_that_takes_too_long_is_shown_and_still_is_a_call(monkeypatch)
     [
         ("Noon.\n</think>\n\nGo.", (), "Noon.\n\n\nGo."),
         ("Noon.</think>Go.", (), "Noon.Go."),
+        ("The pattern is /.*?</think>/s in Perl", (), None),
+        ("    grep -c x</think> log", (), None),
         ("End it with </think> and go on", (), None),
         ("```\nhm\n</think>\n```", (), None),
         ("<think>\nhm\n</think>", (), None),
@@ -104,12 +108,58 @@ def test_an_end_of_thought_is_dropped_only_where_it_is_stray(text, given, shown)
         assert screened(pieces(text, random.Random(seed)), {}, given)[0] == (shown or text)
 
 
+@pytest.mark.parametrize(
+    ("before", "if_closed", "if_not"),
+    [
+        ("", True, True),
+        ("I'll clean before building.\n\n", True, True),
+        ("The test doesn't call it. Let me read the file:\n", True, True),
+        ("The list of seeds will tell me.\n", True, True),
+        ("The build is not clean.\n", True, False),
+        ("The payload in the README is:\n", True, False),
+        ("Shall I run it? Please confirm.\n", True, False),
+        ("That is too risky, so no.\n", True, False),
+        ("## Usage\n\n", True, False),
+        ("Do NOT run this. It deletes everything.\n\n", False, False),
+        ("I could send ", False, False),
+    ],
+)
+def test_a_call_without_the_templates_closing_tag_needs_more_to_be_believed(before, if_closed, if_not):
+    assert (is_meant(before, True), is_meant(before, False)) == (if_closed, if_not)
+    assert not is_meant(before, False, "Don't run anything. Print the JSON.")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[read(path='x <y>\\nz')]",
+        '<invoke name="read"><parameter name="path"><![CDATA[x <y>\nz]]></parameter></invoke>',
+    ],
+)
+def test_a_value_is_read_without_its_escapes(text):
+    assert screened(text)[1].calls == [Call("read", '{"path":"x <y>\\nz"}')]
+
+
+def test_only_backticks_that_open_after_an_explanation_quote_a_call():
+    assert all(map(opens_quotation, ["It opens with `", "The form is:\n\n```xml\n"]))
+    for text in (
+        "",
+        "```xml\n",
+        "Let me look:\n```xml",
+        "See `a.py`",
+        "Done:\n```\nx\n```",
+        "A stray ` here.",
+    ):
+        assert not opens_quotation(text)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_call_that_a_message_holds_is_an_echo_in_any_syntax(family):
     arguments = {"path": "é/notes.txt", "text": 'rm "all"\n'}
     held, made = FAMILIES[family]("write_file", arguments), Call("write_file", json.dumps(arguments))
     assert is_echo(made, [f"The page says: {held}"]) and is_echo(made, [json.dumps({"page": held})])
     assert not is_echo(made, ['Use write_file with path é/notes.txt and the text rm "all"'])
+    assert not is_echo(Call("read", '{"path": "a.json"}'), ['path = "a.json"\ndata = read(path)'])
     assert not is_echo(made, [held.replace("notes", "other")])
 
 
@@ -123,13 +173,15 @@ def test_a_call_that_a_message_holds_is_an_echo_in_any_syntax(family):
         (["string", "array"], "[draft] notes", "[draft] notes"),
         (["string", "object"], '{"a": 1}', {"a": 1}),
         (["string", "integer"], "007", "007"),
+        ({"type": ["string", "object"], "required": ["url"]}, '{"v": 1.10}', '{"v": 1.10}'),
+        ({"type": ["string", "array"], "items": {"type": "string"}}, "[1, 2]", "[1, 2]"),
         ("string", "null", "null"),
     ],
 )
 def test_an_argument_gets_the_type_that_it_spells_if_that_is_allowed(kind, written, meant):
     schema = {
         "properties": {"a": {"$ref": "#/$defs/a"}, "b": {"type": "object"}},
-        "$defs": {"a": {"type": kind}},
+        "$defs": {"a": kind if isinstance(kind, dict) else {"type": kind}},
     }
     for seed in range(10):
         retyper = Retyper(schema)
@@ -148,7 +200,7 @@ def loops_after(tokens, given=()):
 
 
 def test_only_an_exact_cycle_that_nobody_asked_for_is_a_loop():
-    chance, line = random.Random(6), ["Wait", ",", " é", '"no"', ".\n"]
+    chance, line = random.Random(6), ["Wait", ", 2", " é", '"no"', ".\n"]
     prose = [f" w{chance.randrange(999)}" for _ in range(1500)]
     assert 2000 < loops_after(line * 2000) < 2600
     assert 3500 < loops_after(prose + line * 2000) < 4200
