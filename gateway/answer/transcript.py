@@ -95,7 +95,7 @@ class Transcript:
 
     def has_text(self) -> bool:
         """A cheap look at the last events of a chat. False says nothing."""
-        deltas = (each.get("delta") or {} for event in self._parsed[-2:] for each in event["choices"])
+        deltas = (each.get("delta") or {} for event in self._parsed[-2:] for each in event.get("choices", ()))
         return bool(_TEXT.search(self.spool.tail(1024))) or any(
             (each.get("content") or "").strip() for each in deltas
         )

@@ -4,10 +4,7 @@ These are word lists, in English. They only ever keep a call from being made.
 """
 
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
-
-import orjson
+from collections.abc import Iterable
 
 from gateway.answer.screening.calls import Call
 
@@ -31,6 +28,7 @@ _HEDGED = re.compile(
     r"|sent|found|quot\w+|show|print)\b"
 )
 _FORBIDDEN = re.compile(rf"(?i){_NOT} (?:actually )?{_RUN}\w* (?:it|this|that|any|the tool)|\brun nothing")
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _OPEN_QUOTE = re.compile(r"(?:(?<=\s)`|\n```\w*\s*)\Z")
 _SENTENCE_END = re.compile(r"(?<!e\.g)[.!?]\s+(?=\S)|\n\n(?=\S)")
 
@@ -63,19 +61,11 @@ def is_echo(call: Call, texts: Iterable[str]) -> bool:
     name = re.escape(call.name)
     named = r"""(?:[=\]\[]|>\s*|call:|functions\.|name\W{,12}(?:quot\W+)*)"""
     amid_markup = re.compile(rf"{named}{name}\b|\b{name}(?:\s*[<{{]|\(\s*\w+\s*=)")
-    parts = list(map(_letters, _leaves(orjson.loads(call.arguments))))
+    parts = list(map(_letters, _STRING.findall(call.arguments)))
     holders = (_letters(text) for text in texts if call.name in text and amid_markup.search(text))
     return any(all(part in letters for part in parts) for letters in holders)
 
 
-def _leaves(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for each in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from _leaves(each)
-    elif isinstance(value, str):
-        yield value
-
-
 def _letters(text: str) -> str:
     """What stays the same, however it is escaped or spaced."""
-    return re.sub(r"\\+u[0-9a-fA-F]{4}|\\+[nrt]|[^A-Za-z0-9]", "", text)
+    return re.sub(r"\\+(?:u[0-9a-fA-F]{4}|[nrt])?|[^A-Za-z0-9\\]+", "", text)

@@ -47,6 +47,7 @@ _TAG, _HALF_TAG = re.compile(TAG), re.compile(r"(?:<[^<>\s\"]{0,40}|\[/?[A-Z_]{0
 _SPACE, _KEY = re.compile(r"\s*"), re.compile(r"[\w.$@-]{0,128}")
 _FENCES = ("```json", "```JSON", "```xml", "```tool_call", "```tool_code", "```")
 _JSON = json.JSONDecoder(strict=False)  # models leave line breaks in strings
+MOST_CALLS, _MOST_WRAPPERS = 128, 6  # in an answer, and around one call
 _LONGEST_TOKEN = 6  # of JSON, apart from strings: a text that fails this near its end may be unfinished
 
 
@@ -90,8 +91,10 @@ class CallReader:
         """The calls that the text holds from `at` to its end, with nothing else but their wrappers."""
         self._text, self._at, self._is_whole = text, at, is_whole
         fenced = may_fence and text[at] == "`" and self._one_of(_FENCES)
-        calls, tagged = list[Call](), False
+        calls, tagged, steps = list[Call](), False, 0
         while not (calls and _SPACE.fullmatch(text, self._at)):
+            if (steps := steps + 1) > _MOST_WRAPPERS * (len(calls) + 1) or len(calls) >= MOST_CALLS:
+                raise Mismatch(self._at)
             marks = ("]", ",", *(("```",) if fenced else ())) if calls else ()
             ways = [partial(self._call, each) for each in self._syntaxes(tagged)]
             match self._first(*ways, self._wrapper, partial(self._one_of, ("[", *marks))):

@@ -1,11 +1,10 @@
 """Notices an answer that has repeated itself exactly for thousands of tokens."""
 
+import json
 import re
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import islice
-
-import orjson
 
 from gateway.wire import sse
 
@@ -55,11 +54,12 @@ class CycleWatch:
     def _judge(self, escaped: bytes, tokens: int) -> None:
         if not period(escaped):
             return
-        text = orjson.loads(b'"%b"' % escaped.decode(errors="ignore").encode())
+        text = json.loads(f'"{escaped.decode(errors="ignore")}"')
         cycle = text[: period(text)]
         if tokens < WINDOWS[-1] and _TABULAR.search(cycle) and len(cycle) < 256:
             return  # a table may have many rows alike
-        if not any(_letters(text[: len(text) // 2]) in _letters(each) for each in self._given()):
+        half = _letters(text[: len(text) // 2])
+        if not any(half in _letters(each) for each in self._given()):
             raise Looping(tokens - tokens * len(cycle) // len(text))
 
 

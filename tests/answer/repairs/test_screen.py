@@ -75,6 +75,7 @@ def test_any_scraps_of_markup_come_through_unchanged():
         '{"name": "Biscuit"',
         '```json\n{"type": "Feature", "a": 1',
         '{"id": "a1", "size": 2',
+        "[" * 5000 + " 1",
         "a < b and <b>c",
         "- [ ] one\n- [x] two\nready, ",
     ],
