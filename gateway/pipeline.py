@@ -71,11 +71,9 @@ class Pipeline(ABC):
 
     async def _fall_back(self, request: Request, error: GatewayError) -> bytes:
         """If none can take it, the client gets the error of the model that it asked for."""
-        first = (
-            request.observation.record.model
-            or self._fleet.names().find(str(request.asked.get("model")))
-            or ""
-        )
+        observation, asked = request.observation, str(request.asked.get("model"))
+        first = observation.record.model or self._fleet.names().find(asked) or ""
+        observation.resolved(first)  # one that could not be downloaded is not in the record yet
         for name in filter(request.allowed, fallbacks(self._fleet, first)):
             if (response := await self._serve_instead(request, first, name, error.code)) is not None:
                 return response

@@ -86,16 +86,16 @@ class Access:
         if settings.key_of_fronts:
             secret = settings.key_of_fronts.get_secret_value()
             self._keys.setdefault(digest(secret), Caller("front", admin=True, front=True))
-        self._stranger = None
-        # A store that could not be read may turn out to be empty, so that alone closes nothing for good.
-        self._was_guarded |= bool(self._keys or settings.anonymous) or (
+        # Beyond loopback it is never open by default. On loopback, a store that could not be read may turn
+        # out to be empty, so that alone closes nothing for good.
+        self._was_guarded |= bool(self._beyond_loopback or self._keys or settings.anonymous) or (
             settings.is_guarded and not settings.keys_unreadable
         )
+        is_open = settings.allow_keyless or not self._was_guarded
+        self._stranger = None
         if settings.anonymous:
             self._stranger = self._caller(ANONYMOUS, settings.anonymous, keyed=False)
-        elif not (self._keys or settings.keys_unreadable) and (
-            settings.allow_keyless or not self._was_guarded
-        ):
+        elif is_open and not (self._keys or settings.keys_unreadable):
             self._stranger = self._caller(ANONYMOUS, Grant(), admin=True, keyed=False)
 
     def identify(self, headers: Mapping[str, str]) -> Caller:
@@ -127,6 +127,11 @@ class Access:
     def is_closed(self) -> bool:
         """Whether its last key has gone."""
         return not (self.callers or self._settings.keys_unreadable)
+
+    @property
+    def awaits_keys(self) -> bool:
+        """Whether nobody can get in until the made keys can be read."""
+        return self._settings.keys_unreadable and not self.callers
 
     def allows_origin(self, origin: str) -> bool:
         return origin.lower() in self._settings.cors_origins or "*" in self._settings.cors_origins

@@ -67,14 +67,14 @@ class KeyStore:
         self.name = self._document.name if self._document else "`state: off`"
         self.problem = None if self._document else "with `state: off`, keys can only be in the config"
         self._text: str | None = None
-        self._keys: list[StoredKey] = []
+        self.keys: list[StoredKey] = []
         self._state: KeyStoreState = "unused"
         self._read_at = -math.inf
         self._seen = self._began = False  # whether there has been a document, and we wrote the first
         self._turn = asyncio.Lock()  # or a slow read could bring back a key that was revoked meanwhile
 
     def joined(self, config: Settings) -> Settings:
-        return config.with_stored_keys(keys.beside(config, self._keys), self._state)
+        return config.with_stored_keys(keys.beside(config, self.keys), self._state)
 
     async def start(self) -> None:
         """Reads the keys, and keeps them current until `aclose`."""
@@ -93,7 +93,7 @@ class KeyStore:
                 await self._read()
                 if self.problem or not self._document:
                     raise GatewayError(Code.KEYS_UNAVAILABLE, str(self.problem))
-                text = keys.encode(edit(self._keys))
+                text = keys.encode(edit(self.keys))
                 if len(text) > max(MAX_BYTES, len(self._text or "")):
                     raise invalid("there is no room for another key; remove some that are not in use")
                 try:
@@ -108,7 +108,7 @@ class KeyStore:
     async def take_back(self, key: StoredKey) -> None:
         """Undoes the adding of a key. A document that it began goes too, as it would close a gateway."""
         await self.change(lambda stored: [each for each in stored if each.id != key.id])
-        if self._document and self._began and not self._keys:
+        if self._document and self._began and not self.keys:
             await self._document.swap_keys(self._text, None)
 
     async def _follow(self) -> None:
@@ -138,7 +138,7 @@ class KeyStore:
         if (text, state) != (self._text, self._state):
             if state == "unreadable":
                 log.error("made keys are refused until they can be read", at=self.name, reason=fault)
-            self._keys = [] if text is None else keys.decode(text)
+            self.keys = [] if text is None else keys.decode(text)
             self._text, self._state = text, state
             self._on_change()
 

@@ -87,6 +87,11 @@ def without_key(stored: list[StoredKey], name: str, config: Settings) -> list[St
     return rest
 
 
+def has_admin(stored: list[StoredKey], config: Settings) -> bool:
+    keys = (*config.api_keys, *stored)
+    return bool(config.key_of_fronts) or any(each.admin and not each.expired for each in keys)
+
+
 def beside(config: Settings, stored: list[StoredKey]) -> list[StoredKey]:
     """The keys as callers know them. One whose name the config has since taken goes by its id."""
     taken = {each.name for each in config.api_keys}

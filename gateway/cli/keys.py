@@ -86,6 +86,8 @@ async def _in_state(settings: Settings, args: argparse.Namespace, running: Remot
             _show(list(map(keys.describe, present)), args.json)
         elif args.action == "remove":
             await store.change(lambda stored: keys.without_key(stored, args.name, settings))
+            if not keys.has_admin(store.keys, settings):
+                print("No admin's key is left; `keys add NAME --admin` makes one.", file=sys.stderr)
             await asyncio.sleep(SPREAD_SECONDS if running else 0)
         else:
             key, secret = keys.make(wanted := _wanted(args, first=not present))

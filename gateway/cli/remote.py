@@ -9,7 +9,7 @@ import aiohttp
 from gateway.cli.serving.serve import own_url
 from gateway.config.load import ENV_PREFIX, ConfigError
 from gateway.config.settings import Settings, Tls
-from gateway.config.tls import trust_in_gateway
+from gateway.config.tls import server_context, trust_in_gateway
 from gateway.core.types import Json
 
 KEY_VARIABLE = ENV_PREFIX + "KEY"
@@ -32,6 +32,7 @@ class Remote:
     key: str | None
     configured: bool = False  # the address is the config's, so its keys may be used
     tls: Tls = Tls()  # noqa: RUF009  # it is frozen
+    lacks_config: bool = False  # none was given, and one might hold a key
 
     @classmethod
     def of(cls, settings: Settings, url: str | None) -> Self:
@@ -39,7 +40,8 @@ class Remote:
         keys = [key.key for key in sorted(settings.api_keys, key=lambda each: (each.expired, not each.admin))]
         secret = None if url else next(filter(None, (*keys, settings.cluster_secret)), None)
         key = os.environ.get(KEY_VARIABLE) or (secret.get_secret_value() if secret else None)
-        return cls((url or own_url(settings)).rstrip("/").removesuffix("/v1"), key, not url, settings.tls)
+        address = (url or own_url(settings)).rstrip("/").removesuffix("/v1")
+        return cls(address, key, not url, settings.tls, not (url or settings.text))
 
     async def ask(
         self, path: str, body: Json | None = None, seconds: float | None = 10, method: str = ""
@@ -54,7 +56,7 @@ class Remote:
                 method, url, json=body, headers=headers, timeout=limit, ssl=trust or True
             ) as got:
                 if got.status == 401:
-                    or_config = " or pass --config" if self.configured else ""
+                    or_config = " or pass --config" if self.lacks_config else ""
                     raise Refused(f"{self.url} needs a valid key; set {KEY_VARIABLE}{or_config}")
                 answer: Json = await got.json()
                 if not got.ok:  # a code of 404 is a llama-server's
@@ -65,6 +67,10 @@ class Remote:
                     raise fault(f"{self.url}: {answer['error']['message']}")
                 return answer
         except aiohttp.ClientSSLError as error:
-            raise ConfigError(f"{self.url}: {error}; SSL_CERT_FILE names a CA to trust") from None
+            advice = "SSL_CERT_FILE names a CA to trust"
+            if self.configured and self.tls.cert:
+                server_context(self.tls)  # which raises why the gateway has kept its old certificate
+                advice = f"it does not present {self.tls.cert}, which is this config's `tls.cert`"
+            raise ConfigError(f"{self.url}: {error}; {advice}") from None
         except (aiohttp.ClientError, TimeoutError, *_STRANGE_ANSWER) as error:
             raise NoGateway(f"no gateway answers at {self.url} ({error}); pass --url or --config") from None

@@ -49,8 +49,8 @@ def refuse_closed(request: Admitted) -> None:
     if reading.body.get("lora") and "lora" not in opened:
         raise GatewayError(Code.FORBIDDEN, "`lora` is closed; add it to `open` in the config", param="lora")
     refuse_extra_params(reading.body)
-    if model.api == "openai" and (unknown := bodies.check(request)):
-        request.reply.headers[bodies.IGNORED] = header_list(unknown)
+    if model.api == "openai":
+        bodies.name_ignored(request, bodies.check(request))
     # Without a folder of the model's own, it would reach into the prompt cache's.
     moves_slot = request.dialect.api == "slots" and request.dialect.method == "POST"
     if moves_slot and not (model.urls or flags.has(model.args, [SAVE_PATH])):

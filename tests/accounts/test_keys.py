@@ -210,6 +210,15 @@ async def test_keys_outlast_a_short_absence_of_valkey_and_a_long_one_closes(gate
             await comes_to(200, client, root)
 
 
+async def test_beyond_loopback_a_store_that_returns_empty_opens_nothing(gateway, tmp_path):
+    valkey = Valkey(tmp_path)
+    async with gateway(host="0.0.0.0", state=valkey.url) as client:
+        assert await ask(client, None) == 503
+        with valkey:
+            await comes_to(401, client, None)
+            assert (await ask(client, None), (await client.post(KEYS, json=FIRST)).status) == (401, 401)
+
+
 async def test_gateways_that_write_at_once_lose_no_key(gateway):
     async with gateway(api_keys=[BOSS]) as one, gateway(api_keys=[BOSS]) as other:
         made = await asyncio.gather(*(make((one, other)[n % 2], name=f"k{n}") for n in range(20)))
@@ -298,7 +307,10 @@ def test_the_command_works_before_the_first_start_and_beside_a_running_gateway(t
             assert (status(bob), keys("remove", "bob"), status(bob)) == (200, "", 401)
         assert "no key `bob`" in keys("remove", "bob", code=1)
         keys("remove", "ann")
-        keys("remove", "root")
+        assert keys("list") and main(["status", "--config", str(file)]) == 1
+        assert capsys.readouterr().err.endswith("set LLAMA_GATEWAY_KEY\n")
+        assert main(["keys", "remove", "root", "--config", str(file)]) == 0
+        assert "No admin's key is left" in capsys.readouterr().err
         until(lambda: status(root) == 401)
     with Served(config | {"host": "127.0.0.1", "port": 0}) as served:
         assert status(None) == 401 and "no key is left" in served.log

@@ -100,7 +100,9 @@ def test_the_commands_reach_a_gateway_whose_certificate_is_for_its_public_name(
         monkeypatch.setenv("SSL_CERT_FILE", str(ca.cert))
         assert "node, ready" in run("status", "--url", named)
         file.write_text(json.dumps(config | {"tls": ca.issue("another", "DNS:localhost")}))
-        assert "certificate verify failed" in run("status", code=1)
+        assert "certificate verify failed" in (said := run("status", code=1)) and "`tls.cert`" in said
+        file.write_text(json.dumps(config | {"tls": ca.issue("half") | {"key": config["tls"]["key"]}}))
+        assert "not this certificate's" in run("status", code=1)
 
 
 def test_faulty_files_are_named_by_check_config_and_at_the_start(ca, tmp_path, capfd):

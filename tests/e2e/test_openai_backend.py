@@ -198,3 +198,12 @@ def test_a_kill_in_mid_stream_ends_in_an_error(remote, api, whom):
         server.start()
     assert (bool(said.text), bool(said.error), said.cut) == (True, True, None)
     until(lambda: ask(remote, api, {"model": "chat", "messages": story, "max_tokens": 2}).cut)
+
+
+def test_what_ollamas_v1_would_pass_over_is_refused_or_named(remote):
+    sampled = remote.post("/api/chat", {"model": "talker", "messages": HELLO, "options": {"top_k": 1}})
+    assert (sampled.status_code, sampled.headers["X-Gateway-Ignored"]) == (200, "top_k")
+    raw = remote.post("/api/generate", {"model": "talker", "prompt": "Go", "raw": True})
+    assert (raw.status_code, "`raw`" in raw.text) == (400, True)
+    uncut = remote.post("/v1/embeddings", {"model": "embed", "input": "cat", "truncate": False})
+    assert (uncut.status_code, "`truncate`" in uncut.text) == (400, True)

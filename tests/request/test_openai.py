@@ -262,12 +262,12 @@ async def test_many_requests_run_at_once_and_a_batch_takes_one_slot(over):
     async with over(provider) as client:
         chats = asyncio.gather(*(ask(client) for _ in range(40)))
         await eventually(lambda: provider.running == 40)
-        provider.scripts = [(200, {"model": "Big/Model", "data": [{"embedding": [3, 4, 5]}]})]
+        provider.scripts = [(200, {"model": "Big/Model", "data": [{"embedding": [3, 4, 5]}] * 99})]
         response = await client.post(
             "/v1/embeddings", json={"model": "chat", "input": ["a"] * 99, "dimensions": 2}
         )
         answer = await response.json()
-        assert (answer["model"], answer["data"]) == ("chat", [{"embedding": [0.6, 0.8]}])
+        assert (answer["model"], answer["data"]) == ("chat", [{"embedding": [0.6, 0.8]}] * 99)
         gate.set()
         assert {each.text for each in await chats} == {"Hi"}
 
@@ -375,7 +375,7 @@ async def test_a_request_is_reworded_where_only_its_spelling_was_refused(over):
     provider.props = {"max_completion_tokens": True}
     async with over(provider) as client:
         said = await ask(client, max_tokens=32000, reasoning_effort="high")
-        assert (said.text, said.headers["X-Gateway-Ignored"]) == ("Hi", "reasoning_effort")
+        assert (said.text, said.headers["X-Gateway-Ignored"]) == ("Hi", "max_tokens, reasoning_effort")
         await ask(client, max_tokens=5)
     limits = [(each.get("max_tokens"), each.get("max_completion_tokens")) for each in provider.bodies]
     assert limits == [(32000, None), (None, 32000), (None, None), (None, None), (None, 5)]
@@ -415,3 +415,152 @@ def test_a_url_is_an_sdks_base_url():
     assert ModelSettings(api="OpenAI", urls=given).urls == bases
     with pytest.raises(ValidationError, match="query"):
         ModelSettings(api="openai", urls=["https://a/v1?key=1"])
+
+
+def reporting(**usage):
+    return b"data: %b\n\n" % json.dumps({"choices": [], "usage": usage}).encode()
+
+
+BILL = reporting(prompt_tokens=3000, completion_tokens=9000)
+RANK = {"model": "chat", "query": "a", "documents": ["b"]}
+RANKED = [{"index": 0, "relevance_score": 0.5}]
+STOPPED = ASK | {"max_tokens": 9, "stop_sequences": ["END"]}
+BILLED = {
+    "a stop sequence": (
+        PATHS["messages"],
+        STOPPED,
+        [*text("a", "END", "b"), chunk(finish="stop"), BILL, DONE],
+    ),
+    "a filter": (CHAT, ASK, [*text("a"), chunk(finish="content_filter"), BILL, DONE]),
+    "no finish": (CHAT, ASK, [*text("a"), BILL]),
+    "reasoning apart": (
+        CHAT,
+        ASK,
+        [chunk(finish="stop"), reporting(prompt_tokens=10, completion_tokens=5, total_tokens=12000), DONE],
+    ),
+    "a ranking": ("/v1/rerank", RANK, (200, {"results": RANKED, "usage": {"total_tokens": 12000}})),
+    "vectors": (
+        "/v1/embeddings",
+        {"model": "chat", "input": "a"},
+        (200, {"data": [{"embedding": [1]}], "usage": {"total_tokens": 12000}}),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", BILLED)
+async def test_a_budget_is_charged_all_that_the_server_reports(over, case, monkeypatch):
+    monkeypatch.setattr("gateway.request.openai.channel.LINGER_SECONDS", 0)
+    path, body, script = BILLED[case]
+    provider, keyed = Provider(script), {"Authorization": "Bearer ann"}
+    provider.props = {"query": True, "documents": True}
+    async with over(
+        provider, api_keys=[{"name": "ann", "key": "ann", "limits": {"tokens": "1000/day"}}]
+    ) as client:
+        first, second = [await client.post(path, json=body, headers=keyed) for _ in range(2)]
+        (used,) = (await (await client.get("/usage", headers=keyed)).json())["usage"]
+    assert (first.status, second.status) == ({"a filter": 422, "no finish": 502}.get(case, 200), 429)
+    assert used["prompt_tokens"] + used["generated_tokens"] == 12000
+
+
+@pytest.mark.parametrize("status", [500, 502, 503, 404, 401])
+async def test_a_server_that_fails_is_passed_over_for_another(over, status):
+    bad, good = Provider(refusal("no", status)), Provider(whole("Hi"))
+    async with over(bad, good, model={"preload": True}) as client:
+        await eventually(lambda: client.gateway.fleet.status().models[0].slots == 128)
+        assert [(await ask(client, api, stream=True)).text for api in APIS] == ["Hi"] * 4
+        good.scripts, before = bad.scripts, len(bad.bodies)
+        assert (await ask(client)).status == (503 if status == 503 else 502)
+    assert (before > 0, len(bad.bodies) - before, len(good.bodies)) == (True, 1, 5)
+
+
+async def test_a_failure_is_not_kept_waiting_for_a_server_that_is_down(over, aiohttp_server, unused_tcp_port):
+    bad = await aiohttp_server(Provider(refusal("no", 500)).app)
+    urls = [str(bad.make_url("/api/v4")), f"http://127.0.0.1:{unused_tcp_port}/v1"]
+    async with over(model={"urls": urls}) as client, asyncio.timeout(20):
+        assert {(await ask(client)).status for _ in range(3)} <= {502, 503}
+
+
+async def test_only_the_calls_that_were_allowed_arrive(over):
+    tools = [tool(name, x={"type": "integer"}) for name in "ab"]
+    provider = Provider([*CALLS["under one index"], chunk(finish="stop"), DONE])
+    provider.props = {"parallel_tool_calls": True}
+    async with over(provider) as client:
+        said = await ask(client, tools=tools, parallel_tool_calls=False)
+        assert [name for name, _ in said.calls] == ["a"]
+        said = await ask(client, tools=tools, tool_choice="none")
+        assert (said.calls, said.status, "tools" in provider.bodies[-1]) == ([], 422, False)
+
+
+async def test_a_filters_verdict_is_final(over):
+    provider = Provider([*text("a"), chunk(finish="content_filter"), DONE], refusal("Input was flagged", 403))
+    async with over(provider, model={"fallback": ["spare"]}) as client:
+        filtered, flagged = await ask(client), await ask(client)
+    assert (filtered.status, "content_filter" in filtered.error["message"]) == (422, True)
+    assert (flagged.status, "flagged" in flagged.error["message"], len(provider.bodies)) == (400, True, 2)
+
+
+async def test_a_calls_signature_returns_to_its_server_from_any_api(over):
+    signature, tools = {"google": {"thought_signature": "S"}}, [tool("a", x={"type": "integer"})]
+    provider = Provider([called(id="c1", function=A, extra_content=signature), chunk(finish="stop"), DONE])
+    earlier = {"role": "assistant", "content": "", "tool_calls": [call("c1", "a")]}
+    history = [*ASK["messages"], earlier, {"role": "tool", "tool_call_id": "c1", "content": "ok"}]
+    async with over(provider) as client:
+        streamed = await client.post(CHAT, json=ASK | {"tools": tools, "stream": True})
+        assert "thought_signature" in await streamed.text()
+        for api in ("chat", "messages", "responses"):
+            await ask(client, api, messages=history, tools=tools)
+            assert provider.bodies[-1]["messages"][1]["tool_calls"][0]["extra_content"] == signature, api
+
+
+async def test_thoughts_may_come_as_parts_and_be_refused_in_a_history(over):
+    parts = [{"type": "thinking", "thinking": [{"type": "text", "text": "m."}]}, {"text": "H"}]
+    answer = [chunk({"reasoning_content": "H"}), chunk({"content": parts}), *whole("i")]
+    provider = Provider(answer, refusal("property 'reasoning_content' is unsupported"), answer)
+    earlier = {"role": "assistant", "content": "Hi", "reasoning_content": "Hm."}
+    async with over(provider) as client:
+        for history in ([], [*ASK["messages"], earlier], [*ASK["messages"], earlier]):
+            said = await ask(client, messages=[*history, *ASK["messages"]])
+            assert (said.reasoning, said.text) == ("Hm.", "Hi")
+    assert ["Hm." in str(each) for each in provider.bodies] == [False, True, False, False]
+
+
+async def test_vectors_and_rankings_must_answer_the_inputs(over):
+    strange = [{"index": 1, "relevance_score": 0.5}], [{"index": 0, "score": 0.5}], []
+    provider = Provider(
+        (200, {"data": [{"embedding": [1]}]}), *((200, {"data": each}) for each in (*strange, RANKED))
+    )
+    provider.props = {"query": True, "documents": True}
+    async with over(provider) as client:
+        assert (await client.post("/api/embed", json={"model": "chat", "input": [*"abc"]})).status == 502
+        assert [(await client.post("/v2/rerank", json=RANK)).status for _ in strange] == [502] * 3
+        assert (await (await client.post("/v2/rerank", json=RANK)).json())["results"] == RANKED
+
+
+async def test_options_that_a_strict_provider_lacks_are_named_and_do_not_hide_its_answer(over):
+    provider = Provider(whole("Hi"), (200, {"data": [{"embedding": [1]}]}), refusal(OVERFLOWS[0]))
+    async with over(provider) as client:
+        assert (await ask(client, service_tier="flex")).headers["X-Gateway-Ignored"] == "service_tier"
+        body = {"model": "chat", "input": "a"}
+        response = await client.post("/v1/embeddings", json=body | {"truncate_prompt_tokens": 9})
+        assert (response.status, response.headers["X-Gateway-Ignored"]) == (200, "truncate_prompt_tokens")
+        assert "200" in (await (await client.post("/api/embed", json=body)).json())["error"]
+
+
+async def test_only_an_admin_is_told_a_servers_address(over, unused_tcp_port):
+    keys, address = (
+        [{"name": "boss", "key": "boss", "admin": True}, {"name": "ann", "key": "ann"}],
+        f"127.0.0.1:{unused_tcp_port}",
+    )
+    async with over(model={"urls": [f"http://{address}/v1"]}, api_keys=keys) as client:
+        for key in ("ann", "boss"):
+            said = await ask(client, headers=(keyed := {"Authorization": f"Bearer {key}"}))
+            assert (said.status, address in said.error["message"]) == (503, key == "boss")
+            assert (address in await (await client.get("/status", headers=keyed)).text()) == (key == "boss")
+
+
+async def test_a_request_is_listed_under_a_model_that_could_not_be_fetched(fronted, tmp_path):
+    (file := tmp_path / "broken.gguf").write_text("no model")
+    models = {"broken": {"source": str(file), "fallback": ["chat"]}}
+    async with fronted(Scripted(whole("Hi")), models=models) as client:
+        assert (await ask(client, model="broken")).text == "Hi"
+        assert len((await (await client.get("/requests?model=broken")).json())["requests"]) == 1

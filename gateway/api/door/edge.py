@@ -18,6 +18,7 @@ from gateway.api.door import limits
 from gateway.api.door.bodies import READ_BUFFER, BodyBudget, discard_rest
 from gateway.api.door.call import Call, Gate, Route
 from gateway.api.door.delivery import PIECE, LargeResponses
+from gateway.api.door.visibility import visible_message
 from gateway.checks.sandbox.sandbox import ASKER
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError, invalid
@@ -215,6 +216,8 @@ class Edge:
         return response
 
     async def _render(self, error: GatewayError, call: Call) -> web.StreamResponse:
+        if error.status >= 500:
+            error = GatewayError(error.code, visible_message(call.caller, error.message), **error.details)
         if call.stream and call.stream.begun:
             call.stream.send(call.framing.event(error))
             return await call.stream.finish()

@@ -1,9 +1,10 @@
-"""What a caller who is no admin may see of the status and the metrics.
+"""What a caller who is no admin may see of the status, the metrics and errors.
 
 That is its own models, slots, tokens and refusals. It is never another key's name, a node's address, a path,
 or a backend's output.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -14,6 +15,15 @@ from gateway.telemetry.journal import OF_BACKENDS
 from gateway.telemetry.metrics import Snapshot
 
 FOR_ADMINS = "an admin can see why"
+_OF_A_LOAD = re.compile(r"(model '.*?' (?:failed to load|is unavailable)): .*", re.DOTALL)
+_URL = re.compile(r"https?://[^\s,;]*[^\s,;:.]")
+
+
+def visible_message(caller: Caller, message: str) -> str:
+    """Of an error of the gateway's or a backend's."""
+    if caller.admin:
+        return message
+    return _URL.sub("[address]", _OF_A_LOAD.sub(rf"\1; {FOR_ADMINS}", message))
 
 
 def visible_status(caller: Caller, status: FleetStatus) -> FleetStatus:
@@ -27,7 +37,7 @@ def visible_status(caller: Caller, status: FleetStatus) -> FleetStatus:
 def visible_events(caller: Caller, events: Iterable[Json]) -> Iterator[Json]:
     for event in map(dict, events):
         if event.pop("identity") == caller.identity or caller.admin:
-            yield event
+            yield event | {"message": visible_message(caller, event["message"])}
         elif event["topic"] in OF_BACKENDS and caller.may_use(event["model"]):
             yield event | {"message": FOR_ADMINS, "node": None}
 

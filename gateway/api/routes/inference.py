@@ -20,6 +20,7 @@ from gateway.dialects.custom_tools import CustomCalls
 from gateway.dialects.framing import LLAMA
 from gateway.dialects.vectors import Cut, Embeddings, NativeEmbeddings, Rerank
 from gateway.pipeline import Pipeline
+from gateway.request.openai.bodies import COHERE_TOKENS_PER_DOCUMENT
 from gateway.request.truncation import cut_to_fit
 
 DIALECTS: dict[Dialect, str] = {
@@ -44,7 +45,6 @@ _CLOSED = (
     ("lora", "GET", "/lora-adapters", "A backend's LoRA adapters"),
     ("lora", "POST", "/lora-adapters", "Set the scale of LoRA adapters"),
 )
-COHERE_TOKENS_PER_DOCUMENT = 4096
 _UNRELATED = {"query": "Who wrote Hamlet?", "documents": ["Tin melts at 232 degrees."]}
 
 

@@ -53,8 +53,7 @@ class KeyRoutes:
     async def _revoke(self, call: Call) -> web.Response:
         def revoke(stored: list[StoredKey]) -> list[StoredKey]:
             rest = keys.without_key(stored, name, config := self._authorize(call))
-            admins = (each for each in (*config.api_keys, *rest) if each.admin and not each.expired)
-            if not (any(admins) or config.key_of_fronts):
+            if not keys.has_admin(rest, config):
                 raise invalid(f"`{name}` is the last admin's key; make another first", "name")
             return rest
 

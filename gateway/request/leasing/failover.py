@@ -20,7 +20,7 @@ from gateway.request.leasing.accounting import Accounting, NoRoom
 from gateway.request.leasing.channel import Channel
 from gateway.request.leasing.retry import Action, Failure, Policy, Setback, Table, Tries, failure_of
 from gateway.request.leasing.spill import Spills
-from gateway.request.openai.channel import OpenAIChannel, Throttled, demand_of
+from gateway.request.openai.channel import OpenAIChannel, demand_of, has_another
 from gateway.request.stages import Admitted, Prepared
 from gateway.telemetry.observer import Incident
 
@@ -69,9 +69,8 @@ class Failover:
         demand = tries.demand
         counted = request if metered and demand.slots and isinstance(request, Prepared) else None
         lease, alone = await self._lease(request, tries)
-        channel = (OpenAIChannel if isinstance(lease.backend, OpenAIBackend) else Channel)(
-            request, lease.backend
-        )
+        is_openai = isinstance(lease.backend, OpenAIBackend)
+        channel = (OpenAIChannel if is_openai else Channel)(request, lease.backend)
         address = str(lease.backend.endpoint.address)
         at_work, undiagnosed = False, None
         try:
@@ -97,9 +96,6 @@ class Failover:
         except Crowded as error:
             at_work = False
             raise Setback(Failure.CROWDED, address, error) from None
-        except Throttled as error:
-            at_work = False
-            raise Setback(Failure.UNREACHED, address, error) from None
         except TransportError as broken:
             at_work, undiagnosed = False, broken
             fault = await self._diagnose(request, lease, broken)
@@ -120,7 +116,10 @@ class Failover:
                 await metering.count_unreported(counted, lease.backend)
             if isinstance(error, NoRoom):
                 raise
-            raise Setback(failure_of(error.code), address, error) from None
+            failure, failed = failure_of(error.code), demand.unfit | {address}
+            if is_openai and failure is not Failure.REFUSED and has_another(request, failed):
+                failure, tries.demand = Failure.UNREACHED, demand._replace(unfit=failed)
+            raise Setback(failure, address, error) from None
         finally:
             if at_work or undiagnosed:  # in the middle of that, the client has left or it was paused
                 request.observation.counting += 1

@@ -13,7 +13,7 @@ class Failure(Enum):
     """Why an attempt did not finish."""
 
     PAUSED = auto()  # the fleet took its slot back, which counts against nothing
-    UNREACHED = auto()  # the request was not sent
+    UNREACHED = auto()  # the request was not sent, or a server of OpenAI's API failed and has a peer
     BROKEN = auto()  # the connection was cut, or stalled
     DECLINED = auto()  # the answer was that it cannot be served there now
     FAILED_THERE = auto()  # the answer was that a backend failed

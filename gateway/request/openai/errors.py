@@ -18,6 +18,7 @@ MAX_MESSAGE, LONGEST_PAUSE = 2000, 3600
 _OVERFLOW = re.compile(
     r"context.(length|window|size)|maximum (model length|number of tokens)|(prompt|input) is too long", re.I
 )
+_MODERATED = re.compile(r"moderat|flagged|content.(filter|policy|management)|guardrail", re.I)
 _CONTEXT = re.compile(r"(?:length (?:is only|is|of)|length \(|size \(|allowed \(|tokens >) ?(\d{1,9})")
 _PROMPT = re.compile(r"(\d{1,9}) (?:input tokens|in the messages|tokens >)|resulted in (\d{1,9})")
 
@@ -28,6 +29,10 @@ def error_in(body: bytes) -> Any:
     return "no reason was given"  # a proxy's page
 
 
+def failed(request: Admitted, how: str, code: Code = Code.BACKEND_FAILED) -> GatewayError:
+    return GatewayError(code, f"the server of '{request.offer.name}' {how}")
+
+
 def translated(said: Any, status: int, request: Admitted) -> GatewayError:
     """`said` is the body of a response, or an event."""
     said = said[0] if isinstance(said, list) and said else said
@@ -35,8 +40,10 @@ def translated(said: Any, status: int, request: Admitted) -> GatewayError:
     fields = said if isinstance(said, dict) else {"message": said}
     status = fields["code"] if status == 200 and isinstance(fields.get("code"), int) else status
     message, name = _without_key(str(fields.get("message") or said), request), request.offer.name
+    if status in (200, 403) and _MODERATED.search(f"{fields.get('code')} {message}"):
+        status = 400  # it is about this request, and no other server is to be asked
     if status in (401, 403):  # these quote parts of the key
-        return GatewayError(Code.BACKEND_FAILED, f"the server of '{name}' refused its `api_key` ({status})")
+        return failed(request, f"refused its `api_key` ({status})")
     if status in (200, 400, 413, 422) and _OVERFLOW.search(f"{fields.get('code')} {message}"):
         context, prompt = _CONTEXT.search(message), _PROMPT.search(message)
         if not context:
@@ -49,9 +56,7 @@ def translated(said: Any, status: int, request: Admitted) -> GatewayError:
     codes = {413: Code.REQUEST_TOO_LARGE, 429: Code.QUEUE_FULL, 501: Code.UNSUPPORTED_BY_BACKEND}
     codes |= dict.fromkeys((503, 529), Code.MODEL_UNAVAILABLE)
     advice = "; check its `urls` and `remote_model`" if 300 <= status < 400 or status in (404, 405) else ""
-    return GatewayError(
-        codes.get(status, Code.BACKEND_FAILED), f"the server of '{name}' said: {message}{advice}"
-    )
+    return failed(request, f"said: {message}{advice}", codes.get(status, Code.BACKEND_FAILED))
 
 
 def pause_asked(status: int, headers: Mapping[bytes, bytes], now: float) -> int:

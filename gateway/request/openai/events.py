@@ -3,21 +3,23 @@
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import orjson
 
-from gateway.backend.openai import Spelling
+from gateway.backend.openai import SIGNATURE_BYTES, Spelling
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
+from gateway.core.usage import Usage
 from gateway.dialects.translation import tool_call
-from gateway.request.openai.errors import translated
+from gateway.request.openai.errors import failed, translated
 from gateway.request.stages import Admitted
 from gateway.wire import sse
 
 BYTES_PER_TOKEN = 4
 _FINISHES = dict.fromkeys(("stop", "tool_calls", "function_call", "eos", "end_turn", "stop_sequence"), "stop")
 _FINISHES |= dict.fromkeys(("length", "max_tokens", "model_length"), "length")
+_FILTERS = ("content_filter", "safety", "sensitive", "refusal", "recitation", "prohibited_content")
 
 
 def estimated_prompt(request: Admitted) -> int:
@@ -41,7 +43,7 @@ class Events:
         self._calls: defaultdict[int, list[Json]] = defaultdict(list)  # by choice
         self._latest: dict[tuple[int, object], Json] = {}  # of those, by the index that the server gave
         self._finishes: dict[int, str] = {}
-        self._usage: Json = {}
+        self.reported: Json = {}
         self.closing: list[Json] = []
         self.heard = 0.0
 
@@ -56,45 +58,81 @@ class Events:
                     self.heard = time.monotonic()
                     self._take(event)
             except (ValueError, TypeError, AttributeError):
-                raise self._failed("sent something other than an answer") from None
+                raise failed(self._request, "sent something other than an answer") from None
 
     def end(self, limit: int | None) -> None:
         """Raises unless the server has shown that the answer is over: by a finish, or by usage and [DONE]."""
         self.feed(sse.END)
         wanted, finishes = self._request.reading.slots, self._finishes
-        if not finishes and self._done and self._usage and wanted == 1:
-            finishes[0] = "length" if limit and self._counts()["completion_tokens"] >= limit else "stop"
+        if not finishes and self._done and self.reported and wanted == 1:
+            finishes[0] = "length" if limit and self.usage().generated >= limit else "stop"
         if finishes.keys() != set(range(wanted)):
             if finishes and self._done and wanted > 1:
                 raise invalid(f"the server of '{self._request.offer.name}' does not honour `n`", "n")
-            raise self._failed("ended its answer without saying that it was finished")
+            raise failed(self._request, "ended its answer without saying that it was finished")
+        for finish in set(finishes.values()) - _FINISHES.keys():  # the other APIs could not name it
+            error = translated(f"the answer was ended by `{finish}`", 500, self._request)
+            is_filtered = finish.lower().startswith(
+                _FILTERS
+            )  # then it is not to be asked again, or elsewhere
+            raise GatewayError(Code.GENERATION_FAILED, error.message) if is_filtered else error
         for index, finish in sorted(finishes.items()):
-            for at, call in enumerate(self._calls[index]):
-                arguments = "".join(call["arguments"]) or ("{}" if finish == "stop" else "")
-                whole = tool_call(call["id"] or f"call_{secrets.token_hex(12)}", call["name"], arguments)
-                self._send(index, {"tool_calls": [{"index": at} | whole]})
-            reason = "tool_calls" if finish == "stop" and self._calls[index] else finish
-            self._send(index, {}, finish_reason=reason)
-        self._deliver(sse.encode(self._head | {"choices": [], "usage": self._counts()}))
+            reason, calls = _FINISHES[finish], self._allowed_calls(index)
+            for at, call in enumerate(calls):
+                self._send(index, {"tool_calls": [{"index": at} | self._whole(call, reason)]})
+            self._send(index, {}, finish_reason="tool_calls" if reason == "stop" and calls else reason)
+        self._deliver(sse.encode(self.usage_event()))
+
+    def usage(self) -> Usage:
+        """The server's, or else an estimate. Some count reasoning in the total alone."""
+        prompt, total = (_count(self.reported, key) for key in ("prompt_tokens", "total_tokens"))
+        generated = max(_count(self.reported, "completion_tokens"), total - prompt if prompt else 0)
+        cached, prompt = (
+            _count(self.reported.get("prompt_tokens_details"), "cached_tokens"),
+            prompt or self._prompt,
+        )
+        return Usage(prompt, min(cached, prompt), generated or self._written // BYTES_PER_TOKEN)
+
+    def usage_event(self) -> Json:
+        prompt, cached, generated, *_ = self.usage()
+        sums = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+        return self._head | {
+            "choices": [],
+            "usage": sums | {"prompt_tokens_details": {"cached_tokens": cached}},
+        }
+
+    def _allowed_calls(self, index: int) -> list[Json]:
+        """A server may ignore `tool_choice` and `parallel_tool_calls`."""
+        reading, calls = self._request.reading, self._calls[index]
+        if calls and not reading.constraints.may_call:
+            raise failed(self._request, "called a tool, though none was allowed", Code.GENERATION_FAILED)
+        return calls[:1] if reading.body.get("parallel_tool_calls") is False else calls
+
+    def _whole(self, call: Json, finish: str) -> Json:
+        arguments = "".join(call["arguments"]) or ("{}" if finish == "stop" else "")
+        whole = tool_call(call["id"] or f"call_{secrets.token_hex(12)}", call["name"], arguments)
+        if not (extra := call.get("extra_content")):
+            return whole
+        if len(kept := orjson.dumps(extra)) < SIGNATURE_BYTES:
+            self._spelling.signatures[self._request.sender.identity, str(whole["id"])] = kept
+        return whole | {"extra_content": extra}
 
     def _take(self, event: Json) -> None:
+        self.reported = dict(event.get("usage") or self.reported)
         if event.get("error") or event.get("object") == "error":
             raise translated(event, 200, self._request)
-        self._usage = dict(event.get("usage") or self._usage)
         for choice in event.get("choices") or ():
             index, delta = int(choice.get("index") or 0), choice.get("delta") or choice.get("message") or {}
             logprobs = {"logprobs": choice["logprobs"]} if choice.get("logprobs") else {}
             if name := next(filter(delta.get, ("reasoning_content", "reasoning")), None):
                 self._spelling.thought = name
                 self._say(index, "reasoning_content", delta[name], {})
-            if text := delta.get("content") or delta.get("refusal") or choice.get("text"):
-                self._say(index, "content", text, logprobs)
+            for key, text in _texts(delta.get("content") or delta.get("refusal") or choice.get("text")):
+                self._say(index, key, text, logprobs)
             for call in delta.get("tool_calls") or ():
                 self._add_call(index, call)
             if finish := choice.get("finish_reason"):
-                if finish not in _FINISHES:  # a filter or an abort, which the other APIs could not name
-                    raise translated(f"the answer was ended by `{finish}`", 500, self._request)
-                self._finishes[index] = _FINISHES[finish]
+                self._finishes[index] = str(finish)
 
     def _say(self, index: int, key: str, text: str, more: Json) -> None:
         self._written += max(len(text.encode()), BYTES_PER_TOKEN)
@@ -109,6 +147,7 @@ class Events:
             call = self._latest[key] = {"id": given, "name": "", "arguments": []}
             self._calls[index].append(call)
         call["name"] = call["name"] or name or ""
+        call["extra_content"] = delta.get("extra_content") or call.get("extra_content")
         call["arguments"].append(
             arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode()
         )
@@ -125,17 +164,15 @@ class Events:
             event["timings"] = {"prompt_n": self._prompt, "predicted_n": self._written // BYTES_PER_TOKEN}
         self._deliver(sse.encode(event))
 
-    def _counts(self) -> Json:
-        details = self._usage.get("prompt_tokens_details")
-        prompt = _count(self._usage, "prompt_tokens") or self._prompt
-        generated = _count(self._usage, "completion_tokens") or self._written // BYTES_PER_TOKEN
-        sums = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
-        return sums | {
-            "prompt_tokens_details": {"cached_tokens": min(_count(details, "cached_tokens"), prompt)}
-        }
 
-    def _failed(self, how: str) -> GatewayError:
-        return GatewayError(Code.BACKEND_FAILED, f"the server of '{self._request.offer.name}' {how}")
+def _texts(content: str | list[Json] | None, key: str = "content") -> Iterator[tuple[str, str]]:
+    """Each text, and the field that it belongs in. Mistral sends a list of parts, which may be thoughts."""
+    if isinstance(content, list):
+        for part in content:
+            yield from _texts(part.get("thinking"), "reasoning_content")
+            yield from _texts(part.get("text"), key)
+    elif content:
+        yield key, content
 
 
 def _count(report: object, key: str) -> int:
