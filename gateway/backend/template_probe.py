@@ -118,6 +118,8 @@ def _history(letters: str) -> tuple[History, list[str]]:
     for letter in letters:
         if letter in _ROLES:
             history.append({"role": _ROLES[letter], "content": word()})
+        elif letter == "N":  # a user who has a name
+            history.append({"role": "user", "name": word(), "content": word()})
         elif letter == "T":
             call_id = unanswered.pop(0) if unanswered else "call99999"
             history.append({"role": "tool", "tool_call_id": call_id, "content": word()})

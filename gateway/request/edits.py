@@ -165,7 +165,15 @@ def prepared_body(request: Admitted, reading: Reading, capabilities: Capabilitie
         changes += history_edits.edited(described["messages"], _needed_edits(given))[1]
     if changes:
         request.reply.headers["X-Gateway-Adapted"] = header_list(changes)
+    if reading.left_out and (left_out := _left_out(given)):
+        request.reply.headers["X-Gateway-Dropped-Input"] = header_list(left_out)
     return body
+
+
+def _left_out(given: Given) -> list[str]:
+    """An assistant's name is lost only where a user's has to be spelt out."""
+    loses_names = "names-as-text" in _needed_edits(given)
+    return sorted(each for each in given.reading.left_out if each != "name" or loses_names)
 
 
 def _needed_edits(given: Given) -> frozenset[str]:
