@@ -50,7 +50,7 @@ class Gateway:
     ) -> None:
         self.settings, self._sources = settings, sources
         self._keyring, self._keys = Keyring(settings), KeyStore(settings.state, self._apply)
-        _withhold_keys(settings)
+        withhold_keys(settings)
         self.metrics, self.journal, self.history = Metrics(), Journal(), TrafficHistory()
         self.recent, self.ledger = RecentRequests(), Ledger(usage_store(settings.state), self.journal)
         sinks = [MetricsSink(self.metrics), JournalSink(self.journal), LogSink(), self.recent, self.ledger]
@@ -123,7 +123,7 @@ class Gateway:
             self._warn_if_closed()
             return str(error)
         self.settings = settings
-        _withhold_keys(settings)
+        withhold_keys(settings)
         self._apply()
         self.metrics.reloads.labels("ok").inc()
         self.metrics.config_valid.set(1)
@@ -180,7 +180,7 @@ class Gateway:
                     log.exception("reload failed")
 
 
-def _withhold_keys(settings: Settings) -> None:
+def withhold_keys(settings: Settings) -> None:
     """No child process inherits a variable that holds a key. A reload reads the copy in `Sources`."""
     names = [key.key_env for key in settings.api_keys] + [
         each.api_key_env for each in settings.models.values()
