@@ -14,6 +14,7 @@ STEP = 5  # seconds
 SPAN = 3600
 MOST_TIMINGS = 10_000
 _NO_TRAFFIC = ("gateway", "grammar")  # our own routes, and checks, whose refusal is their answer
+_NO_CACHE = ("embeddings", "ollama_embed", "rerank")  # their inputs have no cache to miss
 _COUNTS = ("served", "failed", "prompt_tokens", "cached_tokens", "generated_tokens")
 
 
@@ -42,11 +43,10 @@ class TrafficHistory(Sink):
         self._began, self._counts = clock(), Counter[str]()  # of the step that is still open
 
     def on_tokens(self, record: Record, prompt: int, cached: int, generated: int) -> None:
-        counts = self._counts
-        counts["generated_tokens"] += generated
-        if record.first_token is not None or generated:  # an input to embed has no cache to miss
-            counts["prompt_tokens"] += prompt
-            counts["cached_tokens"] += cached
+        self._counts["generated_tokens"] += generated
+        if record.api not in _NO_CACHE:
+            self._counts["prompt_tokens"] += prompt
+            self._counts["cached_tokens"] += cached
 
     def on_end(self, record: Record) -> None:
         if record.api in _NO_TRAFFIC:

@@ -108,10 +108,11 @@ async def test_the_route_shows_a_running_answer_to_those_who_may_read_the_metric
     assert report["first_token_p50"] > 0
 
 
-def test_a_plain_answer_through_a_front_counts_its_prompt_and_an_embedding_does_not():
+def test_a_prompt_counts_before_its_first_token_and_an_input_to_embed_does_not():
     traffic = Traffic()
-    traffic.observer.begin("id", "chat", "/").used(Usage(prompt=40, cached=30, generated=5))
-    traffic.observer.begin("id", "embeddings", "/").used(Usage(prompt=7))
+    traffic.observer.begin("id", "chat", "/").count(Usage(prompt=40, cached=30))
+    for api in ("embeddings", "ollama_embed", "rerank"):
+        traffic.observer.begin("id", api, "/").used(Usage(prompt=7))
     traffic.wait(STEP)
     report = traffic.history.report(SPAN)
     assert (report["prompt_tokens"], report["cached_tokens"]) == (40, 30)
