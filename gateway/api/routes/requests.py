@@ -7,6 +7,7 @@ from itertools import islice
 from aiohttp import web
 
 from gateway.api.door.call import Call, Gate, Route
+from gateway.api.door.visibility import visible_message
 from gateway.api.routes.nodes import ask_node
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import name_key
@@ -70,6 +71,7 @@ def _shown(record: Json, call: Call, of_nodes: bool) -> Json:
         each if each["kind"] == "fallback" else each | {"detail": ""} for each in record["incidents"]
     ]
     record |= {"incidents": incidents, "replica": None if of_nodes else record["replica"]}
+    record["message"] = record["message"] and visible_message(call.caller, record["message"])
     return record if call.caller.keyed else record | {"client": None, "forwarded_for": None}
 
 

@@ -64,6 +64,8 @@ class StatusRoutes:
 
     async def _ready(self, call: Call) -> web.Response:
         state = "draining" if self.edge.draining else "ready" if self.fleet.status().ready else "loading"
+        if state == "ready" and self.edge.access.awaits_keys:
+            state = "keys_unavailable"
         return call.json({"status": state}, 200 if state == "ready" else 503)
 
     async def _metrics(self, call: Call) -> web.Response:
