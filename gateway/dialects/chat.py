@@ -13,8 +13,11 @@ from gateway.dialects.base import AskBackend, Prompt, Reading
 from gateway.dialects.choices import ChoiceStream, count_choices
 from gateway.dialects.constraints import Constraints, SchemaSite
 from gateway.dialects.fields import objects, optional, required
+from gateway.dialects.translation import text_part
 from gateway.wire.structure import StructureLimit
 
+# Where OpenRouter and LiteLLM send a thought back, as a list of blocks; and where a block has its text.
+_REASONING_BLOCKS, _THOUGHTS = ("reasoning_details", "thinking_blocks"), ("text", "thinking", "summary")
 _CONSTRAINING = constraints.KEYS | {"tools", "tool_choice"}
 
 
@@ -40,7 +43,7 @@ class Chat(ChoiceStream):
         head = [body.get("tools"), body.get("response_format"), optional(body, "chat_template_kwargs", dict)]
         head += [body["reasoning_effort"]] if "reasoning_effort" in body else []
         prompt, parts = conversation.read_history(head, messages)
-        return Reading(body, found, [prompt], parts, media=history.media, prefill=prefill, slots=slots)
+        return Reading(body, found, [prompt], parts, {}, history.media, prefill, slots, history.left_out)
 
     async def count(self, body: Json, prompt: Prompt, ask: AskBackend) -> int:
         return await conversation.count_chat(body, ask)
@@ -108,10 +111,11 @@ def _without_legacy_calls(message: Json, at: int) -> Json:
 
 
 class _History:
-    """Checks a request's messages one by one, and gathers their media."""
+    """Checks a request's messages one by one, and gathers their media and the fields that are left out."""
 
     def __init__(self) -> None:
         self.media: list[str] = []
+        self.left_out: set[str] = set()
         # Arguments are text to the body's limits, but the gateway and the backend both parse them.
         self._limit = StructureLimit("the arguments of a history's tool calls")
 
@@ -119,12 +123,8 @@ class _History:
         param = f"messages[{at}]"
         required(message, "role", str, f"{param}.role")
         message = _without_legacy_calls(message, at)
-        if isinstance(message.get("reasoning"), str) and not message.get("reasoning_content"):
-            message = without(message, "reasoning") | {"reasoning_content": message["reasoning"]}
-        if isinstance(refusal := message.get("refusal"), str) and isinstance(
-            message.get("content"), str | None
-        ):
-            message = without(message, "refusal") | {"content": (message.get("content") or "") + refusal}
+        if message["role"] == "assistant":
+            message = self._with_all_its_words(message, param)
         if "tool_calls" in message:
             calls = [
                 self._call(each, param) for each in objects(message, "tool_calls", f"{param}.tool_calls")
@@ -144,6 +144,25 @@ class _History:
                 self.media += _media_urls(part)
         # llama-server joins them too, unless its probe of the template failed: then it renders nothing.
         return message | {"content": "\n".join(texts)} if len(texts) == len(parts) else message
+
+    def _with_all_its_words(self, message: Json, param: str) -> Json:
+        """Templates read an assistant's `content` and `reasoning_content`, and no other spelling of them."""
+        self.left_out.update(key for key in ("name", "audio", "annotations") if message.get(key))
+        if isinstance(message.get("reasoning"), str) and not message.get("reasoning_content"):
+            message = without(message, "reasoning") | {"reasoning_content": message["reasoning"]}
+        for key in _REASONING_BLOCKS:
+            if message.get(key) and not message.get("reasoning_content"):  # which they would only repeat
+                blocks = objects(message, key, f"{param}.{key}")
+                texts = [each[name] for each in blocks for name in _THOUGHTS if type(each.get(name)) is str]
+                if thought := "".join(texts):
+                    message = without(message, key) | {"reasoning_content": thought}
+                else:
+                    self.left_out.add(key)  # they are encrypted
+        if isinstance(refusal := message.get("refusal"), str) and refusal:
+            said = message.get("content") or ""
+            said = [*said, text_part(refusal)] if isinstance(said, list) else f"{said}{refusal}"
+            message = without(message, "refusal") | {"content": said}
+        return message
 
     def _call(self, call: Json, param: str) -> Json:
         if call.get("type") == "custom":

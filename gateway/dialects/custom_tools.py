@@ -12,7 +12,7 @@ from gateway.dialects.translation import decoded_events, tool_call
 from gateway.wire import sse
 
 PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-_OPENING = re.compile(r'"input"\s*:\s*"')
+_NEXT_STRING = re.compile(r'"\s*,\s*"')
 # The whole characters at the start of a JSON string. A surrogate is whole only with its pair.
 _CHARACTERS = re.compile(
     r'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u(?i:(?!d[89a-f])[0-9a-f]{4})'
@@ -50,19 +50,27 @@ def as_function_call(call: Json, param: str) -> Json:
 
 
 class FreeText:
-    """Decodes a custom tool's text from its function's arguments, as they arrive."""
+    """Decodes the string or the list of strings under one key of a call's arguments, as they arrive."""
 
-    def __init__(self) -> None:
-        self._pending, self._begun = "", False
+    def __init__(self, key: str = "input") -> None:
+        self._opening, self._pending = re.compile(rf'"{key}"\s*:\s*(?:\[\s*)?"'), ""
+        self.head = ""  # the arguments up to the string's first quote, once that has come
+        self.index = 0  # of the string in its list
 
     def feed(self, piece: str) -> str:
         self._pending += piece
-        if not self._begun and (opening := _OPENING.search(self._pending)):
-            self._pending, self._begun = self._pending[opening.end() :], True
-        if not (self._begun and (whole := _CHARACTERS.match(self._pending))):
+        if not self.head and (opening := self._opening.search(self._pending)):
+            self.head, self._pending = self._pending[: opening.end()], self._pending[opening.end() :]
+        if not (self.head and (whole := _CHARACTERS.match(self._pending))):
             return ""
         self._pending = self._pending[whole.end() :]
         return str(orjson.loads(f'"{whole[0]}"'))
+
+    def advance(self) -> bool:
+        """Goes on to the list's next string, if that has begun."""
+        if between := self.head and _NEXT_STRING.match(self._pending):
+            self._pending, self.index = self._pending[between.end() :], self.index + 1
+        return bool(between)
 
 
 class CustomCalls:

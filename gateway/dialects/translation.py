@@ -67,10 +67,14 @@ class Call(NamedTuple):
 
     @property
     def parsed(self) -> Json:
-        try:
-            return dict(orjson.loads(self.arguments))
-        except (ValueError, TypeError):
-            return {}  # it was cut, and the answer says so
+        return parsed_arguments(self.arguments)
+
+
+def parsed_arguments(arguments: str) -> Json:
+    try:
+        return dict(orjson.loads(arguments))
+    except (ValueError, TypeError):
+        return {}  # the call was cut, and the answer says so
 
 
 class ReplyTranslator(ABC):
@@ -168,6 +172,13 @@ def renamed(error: GatewayError, names: Mapping[str, str]) -> GatewayError:
 
 def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
+
+
+def described(description: object, heading: str, value: object) -> object:
+    """A tool's description, and after it a field for which a chat's tool has no place."""
+    if not value or not isinstance(description, str | None):
+        return description
+    return f"{description or ''}\n\n{heading}: {orjson.dumps(value).decode()}".lstrip()
 
 
 def now_callable(name: str) -> str:

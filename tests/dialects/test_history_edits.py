@@ -27,7 +27,7 @@ def test_every_text_is_kept_once(turns, names):
 
 
 async def test_a_new_edit_is_probed_for_once_it_is_listed():
-    @history_edit(Probe(19, "UUU"))
+    @history_edit(Probe(99, "UUU"))
     def turn_between(messages):
         return [each for message in messages for each in (message, {"role": "assistant", "content": ""})]
 

@@ -9,6 +9,7 @@ from openai import omit
 from openai._models import construct_type
 from openai.lib.streaming.responses import ResponseStreamState
 from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import TypeAdapter
 
 from gateway.core.errors import Code
 from gateway.dialects.chat import Chat
@@ -224,10 +225,55 @@ def test_a_built_in_tools_call_goes_out_as_its_own_item_and_comes_back(tool, arg
     events, whole = play(translate, request(tools=tools), calls=[(tool, *json.dumps(arguments)), ("a", "{}")])
     added = [each["item"] for each in events if each["type"] == "response.output_item.added"]
     assert [each.type for each in Response.model_validate(whole).output] == [f"{tool}_call", "function_call"]
-    assert arguments in added[0].values()
+    done = [each["item"] for each in events if each["type"] == "response.output_item.done"]
+    assert arguments in done[0].values() and [each["id"] for each in added] == [each["id"] for each in done]
     body = read(translate, request(HELLO, *whole["output"], tools=tools, tool_choice={"type": tool})).body
     function = body["messages"][-1]["tool_calls"][0]["function"]
     assert (function["name"], json.loads(function["arguments"]), len(body["tools"])) == (tool, arguments, 1)
+
+
+def written(tool, arguments, size, **finish):
+    """The events of a built-in tool's call, once the SDK has followed them."""
+    text = json.dumps(arguments)[: -4 if finish else None]
+    pieces = [text[at : at + size] for at in range(0, len(text), size)]
+    events, _ = play(translate, request(tools=[{"type": tool}]), calls=[(tool, *pieces)], **finish)
+    state = ResponseStreamState(input_tools=[], text_format=omit)
+    for event in events:
+        state.handle_event(construct_type(type_=ResponseStreamEvent, value=event))
+    return events[2:-1]
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.lists(st.text('a",]\\\n😀', max_size=6), max_size=3), st.integers(1, 99))
+def test_a_shells_commands_flow(commands, size):
+    added, *events, done = written("shell", {"timeout_ms": 5, "commands": commands}, size)
+    seen, ended = [], []
+    for event in map(TypeAdapter(ResponseStreamEvent).validate_python, events):
+        if event.type.endswith("delta"):
+            seen[event.command_index] += event.delta
+        else:
+            (seen if event.type.endswith("added") else ended).append(event.command)
+    assert added["item"]["action"] == {"commands": []}
+    assert seen == ended == done["item"]["action"]["commands"] == commands
+
+
+@pytest.mark.parametrize("size", [1, 7, 999])
+def test_a_patchs_diff_flows_and_is_not_closed_if_it_is_cut(size):
+    operation = {"type": "create_file", "path": 'a"diff":"', "diff": '+one\n+"two"\n'}
+    added, *deltas, ended, done = written("apply_patch", operation, size)
+    assert (added["item"]["operation"], done["item"]["operation"]) == (operation | {"diff": ""}, operation)
+    assert "".join(each["delta"] for each in deltas) == ended["diff"] == operation["diff"]
+    assert written("apply_patch", operation, size, finish_reason="length")[-1]["type"].endswith("diff.delta")
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments"),
+    [("local_shell", {"command": ["x" * 200]}), ("apply_patch", {"diff": "x" * 200, "path": "a"})],
+)
+def test_a_call_that_cannot_flow_shows_progress(tool, arguments):
+    *progress, added, done = written(tool, arguments, 1)
+    assert [each["type"] for each in progress] == ["response.in_progress"] * 3
+    assert added["item"] | {"status": "completed"} == done["item"]
 
 
 def test_a_shell_in_the_vendors_container_is_left_out():

@@ -14,6 +14,7 @@ from openai.types import beta as openai_beta
 from openai.types import chat, responses
 from typing_extensions import is_typeddict
 
+from gateway.core.edits import without
 from gateway.core.errors import GatewayError
 from gateway.dialects.anthropic.request import translate as from_messages
 from gateway.dialects.chat import Chat
@@ -21,9 +22,11 @@ from gateway.dialects.responses.request import translate as from_responses
 from tests.support.served import Served
 from tests.support.templates import OWN, SHOW_PROMPTS, last_prompt, model_with
 
-# The fields that are written for the model to read. Any other is an id, a setting or a signature.
-WORDS = {"text", "content", "data", "thinking", "refusal", "output", "input", "title", "context", "name"}
-WORDS |= {"description", "command", "commands", "diff", "path", "stdout", "stderr", "tool_name", "author"}
+# Text fields that are ids, settings or signatures. Any other, a new one too, is for the model to read.
+NOT_WORDS = re.compile(
+    r"(.*_)?(id|ids|url|signature|fingerprint|namespace|toolset_name|server_name)|file_data"
+)
+ALWAYS = {"type", "image_url", "content", "output", "description"}  # optional, but pointless without
 HELLO, MORE = {"role": "user", "content": "Hello"}, {"role": "user", "content": "Go on."}
 USED = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "a", "input": {}}]}
 CALLED = {"type": "function_call", "call_id": "1", "name": "a", "arguments": "{}"}
@@ -43,28 +46,41 @@ def field(kind, name):
     return typing.get_type_hints(kind)[name]
 
 
-def sample(hint, key=""):
-    """A value with all that is required, and a word of its own in each field that the model should read."""
+def sample(hint, key="", also=ALWAYS):
+    """A value with what is required and `also`, and a word of its own wherever the model should read one."""
     origin, inner = typing.get_origin(hint), typing.get_args(hint)
     if is_typeddict(hint):
         hints = typing.get_type_hints(hint, include_extras=True)
-        wanted = WORDS - {"name"} | {"type", "image_url"}
         return {
-            name: sample(each, name)
+            name: sample(each, name, also)
             for name, each in hints.items()
-            if typing.get_origin(each) is typing.Required or name in wanted
+            if typing.get_origin(each) is typing.Required or name in also
         }
     if origin is typing.Literal:
         return inner[0]
     if origin is dict or hint is object:
-        return {}
+        return {"title": sample(str)} if key in ("input_examples", "output_schema") else {}
     if origin in (list, collections.abc.Iterable, collections.abc.Sequence) or "Sequence" in str(origin):
-        return [sample(inner[0], key)]
+        return [sample(inner[0], key, also)]
     if inner:
-        return sample(inner[0], key)
+        return sample(inner[0], key, also)
     if hint is str:
-        return "{}" if key == "arguments" else f"word{next(_numbers)}x" if key in WORDS else "1"
+        return "{}" if key == "arguments" else "1" if NOT_WORDS.fullmatch(key) else f"word{next(_numbers)}x"
     return {bool: True, int: 1, float: 1.0}.get(hint, "1")
+
+
+def optional_fields(hint, depth=3):
+    hints = [each for kind in members(hint) for each in typing.get_type_hints(kind).items()] if depth else []
+    return {name for key, inner in hints for name in (key, *optional_fields(inner, depth - 1))}
+
+
+def samples(union):
+    """Of each type the least, and that with each optional field that has words: a header may hide a loss."""
+    for kind in members(union):
+        yield (least := sample(kind))
+        for name in sorted(optional_fields(kind)):
+            if str(value := sample(kind, also=ALWAYS | {name})).count("word") > str(least).count("word"):
+                yield value
 
 
 def turn(role, *blocks):
@@ -168,16 +184,38 @@ def test_nothing_is_lost_in_silence(served, api):
     fates, seen = collections.defaultdict(set), set()
     for at, (union, place) in enumerate(SITES[api]):
         assert members(union)
-        for value in map(sample, members(union)):
+        for value in samples(union):
             if value.get("type") == "reasoning":
                 value["summary"] = []  # it only repeats the content
-            if value.get("role") == "function":
+            if value.get("content") and value.get("type") in ("reasoning", "compaction"):
+                value = without(value, "encrypted_content", "tool_changes")  # the same again, and settings
+            if value.get("role") == "function" or value.get("type") == "function_call_output":
                 value["name"] = "a"  # which pairs it with its call
             if (shape := (at, re.sub(r"word\d+x", "", str(value)))) not in seen:
                 seen.add(shape)
                 fates[fate(served, api, value, place(value))].add(value.get("type") or value["role"])
     assert {key: kinds for key, kinds in fates.items() if key.startswith(("lost", "failed"))} == {}
     assert set(MUST_REACH[api].split()) - fates["reached"] == set()
+
+
+@pytest.mark.parametrize(
+    ("fields", "dropped"),
+    [
+        ({"reasoning_details": [{"type": "reasoning.text", "text": "word1x"}]}, None),
+        ({"reasoning_details": [{"type": "reasoning.summary", "summary": "word1x"}]}, None),
+        ({"thinking_blocks": [{"type": "thinking", "thinking": "word1x"}]}, None),
+        ({"reasoning_details": [{"type": "reasoning.encrypted", "data": "word1x"}]}, "reasoning_details"),
+        ({"audio": {"id": "word1x"}}, "audio"),
+        ({"name": "word1x"}, "name"),
+    ],
+)
+def test_what_routers_add_to_an_assistants_message_is_read_or_named(served, fields, dropped):
+    said = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "a"}}]} | fields
+    messages = [HELLO | {"name": "Ada"}, said, {"role": "tool", "tool_call_id": "1", "content": "ok"}]
+    response = served.post(PATHS["chat"], {"model": "chat", "messages": messages, "max_tokens": 1})
+    prompt = last_prompt(served, "chat")
+    assert (response.headers.get("X-Gateway-Dropped-Input"), "word1x" in prompt) == (dropped, not dropped)
+    assert "Ada: Hello" in prompt and response.headers["X-Gateway-Adapted"] == "names-as-text"
 
 
 def test_every_field_of_an_ollama_message_is_read(served):
@@ -206,7 +244,7 @@ def test_a_field_of_the_wrong_type_is_an_error_of_the_request(api):
     refused, mark = 0, {"type": "mark"}
     for union, place in SITES[api]:
         request = json.dumps(place(mark))
-        for value in itertools.chain(*(spoilt(sample(each)) for each in members(union))):
+        for value in itertools.chain(*map(spoilt, samples(union))):
             body = json.loads(request.replace(json.dumps(mark), json.dumps(value)))
             try:
                 Chat().read(body if api == "chat" else TRANSLATE[api](body).body)

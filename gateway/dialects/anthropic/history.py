@@ -23,6 +23,10 @@ from gateway.dialects.translation import (
 # model. Left in, it would keep conversations from sharing a cached prompt.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: ?[\w-]+=[^;\s]*;?)*\s*")
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
+_STATUS_NOTES = {
+    "failed": "[The tool failed.]",
+    "running": "[The tool is still running.]",
+}  # a chat has no field
 
 
 def messages(request: Json, left_out: set[str]) -> list[Json]:
@@ -37,6 +41,8 @@ def messages(request: Json, left_out: set[str]) -> list[Json]:
         for where, block in _blocks(message, param):
             if block.get("type") == "compaction" and optional(block, "content", str, f"{where}.content"):
                 found = [summary_message(block["content"])]  # it stands for all that came before
+            elif block.get("type") == "compaction" and block.get("encrypted_content"):
+                left_out.add("compaction")
         if message.get("clear_at") != "next_user_message" or at > last_user:
             found += _message(message, param, left_out)
     return [{"role": "system", "content": system}, *found] if (system := _system(request)) else found
@@ -96,9 +102,10 @@ def _result(block: Json, param: str, left_out: set[str]) -> Json:
     content = block.get("content")
     if not isinstance(content, str):
         content = _inner_parts(block, param, left_out, from_tool=True)
-    if block.get("is_error") is True:  # for which a chat has no field
+    status = "failed" if block.get("is_error") is True else block.get("status")
+    if note := _STATUS_NOTES.get(str(status)):
         parts = [text_part(content)] if isinstance(content, str) else content
-        content = [text_part("[The tool failed.]"), *parts]
+        content = [text_part(note), *parts]
     call_id = optional(block, "tool_use_id", str, f"{param}.tool_use_id") or ""
     return {"role": "tool", "tool_call_id": call_id, "content": content}
 
@@ -111,6 +118,8 @@ def _inner_parts(block: Json, param: str, left_out: set[str], from_tool: bool) -
 def _parts(block: Json, param: str, left_out: set[str], from_tool: bool) -> list[Json]:
     """Nothing for a block that only Anthropic's own models can read, such as redacted thinking."""
     kind = required(block, "type", str, f"{param}.type")
+    if (cited := block.get("citations")) and cited != {"enabled": False}:
+        left_out.add("citations")
     if kind == "text":
         return [text_part(required(block, "text", str, f"{param}.text"))]
     if kind == "tool_reference":

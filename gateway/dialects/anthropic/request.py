@@ -7,7 +7,7 @@ from gateway.dialects import built_in_tools, constraints
 from gateway.dialects.anthropic import history
 from gateway.dialects.anthropic.reply import MessageReply
 from gateway.dialects.fields import objects, optional, required
-from gateway.dialects.translation import ChatTools, Translation
+from gateway.dialects.translation import ChatTools, Translation, described
 
 DEFAULT_LIMIT = 4096  # as llama-server has it; Anthropic demands one
 # Any other field is passed on, so llama-server's samplers and `grammar` work here too.
@@ -76,6 +76,7 @@ def _add(offer: ChatTools, tool: Json, param: str) -> None:
     else:
         return offer.drop(tool)
     name = required(tool, "name", str, f"{param}.name")
+    about = described(about, "Examples of its input", tool.get("input_examples"))
     return offer.add(name, about, schema, f"{param}.input_schema", tool.get("strict") is True)
 
 

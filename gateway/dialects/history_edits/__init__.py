@@ -12,6 +12,7 @@ from gateway.dialects.history_edits.base import History
 
 HISTORY_EDITS = [  # in the order in which they are applied
     tools.tool_images_as_notes,
+    turns.names_as_text,
     turns.one_prefill,
     turns.turn_after_calls,
     system.developer_as_system,

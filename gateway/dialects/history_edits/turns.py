@@ -2,7 +2,17 @@
 
 from itertools import groupby
 
-from gateway.dialects.history_edits.base import GO_ON, History, Probe, history_edit, joined, leading_system
+from gateway.core.edits import without
+from gateway.core.types import Json
+from gateway.dialects.history_edits.base import (
+    GO_ON,
+    History,
+    Probe,
+    history_edit,
+    joined,
+    leading_system,
+    wrapped,
+)
 
 OPENING = {"role": "user", "content": "(The conversation starts here.)"}
 
@@ -23,6 +33,18 @@ def one_prefill(history: History) -> History:
 def turn_after_calls(history: History) -> History:
     """llama-server would take a last turn with calls for a prefill, and drop the calls."""
     return [*history, GO_ON] if history[-1].get("tool_calls") else history
+
+
+@history_edit(Probe(19, "N"))
+def names_as_text(history: History) -> History:
+    """Not an assistant's name: the model would learn to open its answers with it."""
+
+    def named(message: Json) -> Json:
+        if message["role"] in ("assistant", "tool") or not message["name"]:
+            return message
+        return without(message, "name") | {"content": wrapped(message, f"{message['name']}: ", "")["content"]}
+
+    return [named(each) if "name" in each else each for each in history]
 
 
 @history_edit(Probe(2, "UAAU"))

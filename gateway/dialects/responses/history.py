@@ -56,16 +56,16 @@ def _append(found: list[Json], message: Json) -> None:
 
 def _message(item: Json, param: str, left_out: set[str]) -> Json | None:
     kind = optional(item, "type", str, f"{param}.type") or "message"
+    if item.get("agent"):  # whose item it is, among several agents
+        left_out.add("agent")
     if kind == "message":
         if item.get("role") not in _ROLES:
             raise invalid(f"`{param}.role` must be user, assistant, system or developer", f"{param}.role")
         return {"role": item["role"], "content": _content(item, "content", param, left_out)}
     if kind == "agent_message":
-        about, said = f"[From agent {item.get('author')}]", _content(item, "content", param, left_out)
-        return {
-            "role": "user",
-            "content": [text_part(about), *([text_part(said)] if isinstance(said, str) else said)],
-        }
+        about = text_part(f"[From agent {item.get('author')} to {item.get('recipient') or 'you'}]")
+        said = _content(item, "content", param, left_out)
+        return {"role": "user", "content": [about, *([text_part(said)] if isinstance(said, str) else said)]}
     if kind == "compaction":
         if not (summary := required(item, "encrypted_content", str, param)).startswith(SUMMARY):
             raise invalid(f"`{param}` was compacted by another server, and only that one can read it", param)
@@ -128,6 +128,8 @@ def _content(item: Json, key: str, param: str, left_out: set[str]) -> str | list
 
 def _part(part: Json, role: str | None, param: str, left_out: set[str]) -> Json:
     kind = required(part, "type", str, f"{param}[].type")
+    if part.get("annotations"):
+        left_out.add("annotations")
     if kind in _TEXTS:
         return text_part(required(part, _TEXTS[kind], str, f"{param}[].text"))
     if kind in ("input_file", "input_audio") and role is None:  # in a tool's result

@@ -6,17 +6,13 @@ from collections.abc import Iterator, Mapping
 
 from gateway.core.types import Json
 from gateway.dialects.answer import Channel
-from gateway.dialects.custom_tools import FreeText
-from gateway.dialects.responses.tools import BUILT_IN, SEARCH, Tool
+from gateway.dialects.responses.calls import CallItem
+from gateway.dialects.responses.tools import Tool
 from gateway.dialects.translation import ReplyTranslator
 
 _EVENTS = {Channel.REASONING: "response.reasoning_text", Channel.TEXT: "response.output_text"}
 _ID_PREFIXES = {Channel.REASONING: "rs", Channel.TEXT: "msg"}
-# By the type of a call's item: its events, and the key of its text. Other calls come whole.
-_CALLS = {
-    "function_call": ("response.function_call_arguments", "arguments"),
-    "custom_tool_call": ("response.custom_tool_call_input", "input"),
-}
+PROGRESS_PIECES = 64  # of a call that has no events of its own, between two signs that it is being written
 
 
 class ResponseReply(ReplyTranslator):
@@ -28,8 +24,8 @@ class ResponseReply(ReplyTranslator):
         self._id, self._created, self._completed = secrets.token_hex(16), int(time.time()), 0
         # How events refer to each item, in their order. A call is under its index.
         self._places: dict[Channel | int, Json] = {}
-        self._free_texts: dict[int, FreeText] = {}
-        self._waiting: int | None = None  # a call that is announced only once it is whole
+        self._items: dict[int, CallItem] = {}
+        self._waiting: int | None = None  # a call that has not been announced yet
         self._sequence = -1
 
     def _add(self, channel: Channel, text: str) -> Iterator[Json]:
@@ -39,40 +35,41 @@ class ResponseReply(ReplyTranslator):
             yield self._added(channel, self._prose(channel, ""))
             if channel is Channel.TEXT:
                 yield self._event("response.content_part.added", **self._places[channel], part=_text_part(""))
-        yield self._event(
-            f"{_EVENTS[channel]}.delta", **self._places[channel], delta=text, **_scores(channel)
-        )
+        place = self._places[channel]
+        yield self._event(f"{_EVENTS[channel]}.delta", **place, delta=text, **_scores(channel))
 
     def _add_arguments(self, index: int, text: str) -> Iterator[Json]:
-        kind = f"{self._tool(index).kind.replace('custom', 'custom_tool')}_call"
+        call = self._calls[index]
         if index not in self._places:
-            yield from self._place(index, f"fc_{self._id}_{index}")
-            if kind in _CALLS:
-                yield self._added(index, self._call(index) | {_CALLS[kind][1]: ""})
-            else:
-                self._waiting = index
-        if kind == "custom_tool_call":
-            text = self._free_texts.setdefault(index, FreeText()).feed(text)
-        if text and kind in _CALLS:
-            yield self._event(f"{_CALLS[kind][0]}.delta", **self._places[index], delta=text)
+            yield from self._place(index, item_id := f"fc_{self._id}_{index}")
+            tool = self._tools.get(call.name) or Tool(call.name, None, {})
+            self._items[index], self._waiting = CallItem(item_id, call, tool), index
+        events = self._items[index].more(text)
+        if self._waiting == index and (opening := self._items[index].opening):
+            self._waiting = None
+            yield self._added(index, opening)
+        elif self._waiting == index and len(call.pieces) % PROGRESS_PIECES == 0:
+            yield self._progress("response.in_progress")  # agents give up on a stream of only pings
+        yield from self._placed(index, events)
 
     def _close(self) -> Iterator[Json]:
         yield from self._catch_up()
         response = self.whole()
-        for place, item in zip(self._places.values(), response["output"], strict=True):
-            if "call_id" not in item:
-                yield from self._end_prose(item)
+        for (key, place), item in zip(self._places.items(), response["output"], strict=True):
+            if isinstance(key, Channel):
+                yield from self._end_prose(key, *item["content"])
             elif item["status"] == "incomplete":
                 continue
-            elif item["type"] in _CALLS:
-                events, key = _CALLS[item["type"]]
-                yield self._event(f"{events}.done", **place, name=item["name"], **{key: item[key]})
+            else:
+                yield from self._placed(key, self._items[key].done(item))
             yield self._event("response.output_item.done", output_index=place["output_index"], item=item)
         yield self._event(f"response.{response['status']}", response=response)
 
     def whole(self) -> Json:
         items = (
-            self._prose(key, "".join(self._texts[key])) if isinstance(key, Channel) else self._call(key)
+            self._prose(key, "".join(self._texts[key]))
+            if isinstance(key, Channel)
+            else self._items[key].whole()
             for key in self._places
         )
         output = [item | {"status": "completed"} for item in items]
@@ -87,11 +84,8 @@ class ResponseReply(ReplyTranslator):
         response = self._response() | {"output": output, "usage": usage}
         if not self.cut:
             self._completed = self._completed or int(time.time())
-            return response | {
-                "status": "completed",
-                "incomplete_details": None,
-                "completed_at": self._completed,
-            }
+            response["completed_at"] = self._completed
+            return response | {"status": "completed", "incomplete_details": None}
         output[-1:] = [item | {"status": "incomplete"} for item in output[-1:]]
         return response | {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
 
@@ -105,15 +99,20 @@ class ResponseReply(ReplyTranslator):
 
     def _catch_up(self) -> Iterator[Json]:
         """What must come before the next item, or before the end."""
-        for name in ("response.created", "response.in_progress") if self._sequence < 0 else ():
-            yield self._event(name, response=self._response() | {"status": "in_progress", "output": []})
+        if self._sequence < 0:
+            yield from map(self._progress, ("response.created", "response.in_progress"))
         if self._waiting is not None:
-            yield self._added(self._waiting, self._call(self._waiting))
+            yield self._added(self._waiting, self._items[self._waiting].whole())
             self._waiting = None
 
-    def _end_prose(self, item: Json) -> Iterator[Json]:
-        channel = Channel.TEXT if item["type"] == "message" else Channel.REASONING
-        place, (part,) = self._places[channel], item["content"]
+    def _progress(self, name: str) -> Json:
+        return self._event(name, response=self._response() | {"status": "in_progress", "output": []})
+
+    def _placed(self, index: int, events: list[Json]) -> list[Json]:
+        return [self._event(each["type"], **self._places[index], **each) for each in events]
+
+    def _end_prose(self, channel: Channel, part: Json) -> Iterator[Json]:
+        place = self._places[channel]
         yield self._event(f"{_EVENTS[channel]}.done", **place, text=part["text"], **_scores(channel))
         if channel is Channel.TEXT:
             yield self._event("response.content_part.done", **place, part=part)
@@ -123,12 +122,9 @@ class ResponseReply(ReplyTranslator):
         return {"type": name, **fields, "sequence_number": self._sequence}
 
     def _response(self) -> Json:
-        about = {"created_at": self._created, "model": self._head.get("model")} | self._echo
-        return (
-            {"id": f"resp_{self._id}", "object": "response"}
-            | about
-            | ({} if self.stored else {"store": False})
-        )
+        about = {"id": f"resp_{self._id}", "object": "response", "created_at": self._created}
+        about |= {"model": self._head.get("model")} | self._echo
+        return about if self.stored else about | {"store": False}
 
     def _prose(self, channel: Channel, text: str) -> Json:
         own = self._places[channel]["item_id"]
@@ -137,21 +133,6 @@ class ResponseReply(ReplyTranslator):
             return {"type": "message", "id": own, "role": "assistant", "content": content}
         content = [{"type": "reasoning_text", "text": text}] if text else []
         return {"type": "reasoning", "id": own, "summary": [], "content": content, "encrypted_content": ""}
-
-    def _tool(self, index: int) -> Tool:
-        return self._tools.get(name := self._calls[index].name) or Tool(name, None, {})
-
-    def _call(self, index: int) -> Json:
-        call, tool = self._calls[index], self._tool(index)
-        item = {"id": self._places[index]["item_id"], "call_id": f"call_{call.id}"}
-        if tool.kind in BUILT_IN:
-            arguments = ({"type": "exec", "env": {}} if tool.kind == "local_shell" else {}) | call.parsed
-            item |= {"execution": "client"} if tool.kind == SEARCH else {}
-            return {"type": f"{tool.kind}_call", **item, BUILT_IN[tool.kind]: arguments}
-        item |= {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
-        if tool.kind == "custom":
-            return {"type": "custom_tool_call", **item, "input": FreeText().feed(call.arguments)}
-        return {"type": "function_call", **item, "arguments": call.arguments}
 
 
 def _text_part(text: str) -> Json:

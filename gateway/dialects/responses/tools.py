@@ -6,7 +6,7 @@ from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
 from gateway.dialects import built_in_tools, custom_tools
 from gateway.dialects.fields import objects, optional, required
-from gateway.dialects.translation import ChatTools
+from gateway.dialects.translation import ChatTools, described
 
 SEARCH = "tool_search"  # a type of tool, and the function that stands for it
 # The built-in tools that a client runs, and where the item of a call to each has its arguments.
@@ -87,7 +87,8 @@ class RequestTools:
                 )
         description = f"{about}\n\n{description}".rstrip() if about else description
         strict = tool.get("strict") in (None, True)
-        return self.offer.add(function, description, schema, f"{param}.parameters", strict)
+        told = described(description, "It returns JSON that follows this schema", tool.get("output_schema"))
+        return self.offer.add(function, told, schema, f"{param}.parameters", strict)
 
     def _update(self, update: Json, param: str) -> None:
         """Applies the `tools` of a `configuration_update`."""
