@@ -1,10 +1,14 @@
-"""What a model has said, whichever API carried it. Only verification and resume need this view."""
+"""What a model has said, whichever API carried it. Verification, resume and translation use this view."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
+
+import orjson
+
+from gateway.core.types import Json
 
 
 class Channel(Enum):
@@ -24,12 +28,34 @@ class Piece(NamedTuple):
 
 @dataclass(slots=True)
 class ToolCall:
+    """A tool call in an answer, as far as it has come."""
+
     name: str
     fragments: list[str] = field(default_factory=list)
+    id: str = ""
 
     @property
     def arguments(self) -> str:
         return "".join(self.fragments)
+
+    @property
+    def parsed(self) -> Json:
+        try:
+            return dict(orjson.loads(self.arguments))
+        except (ValueError, TypeError):
+            return {}  # it was cut, and the answer says so
+
+
+class ToolCalls(dict[int, ToolCall]):
+    """The calls of a chat's answer by their index, gathered from its deltas."""
+
+    def add(self, delta: Json, at: int = 0) -> int:
+        """Returns the call's index. In a whole message calls have none, and `at` is their position."""
+        index, function = delta.get("index", at), delta.get("function") or {}
+        call = self[index] = self.get(index) or ToolCall("")
+        call.name, call.id = call.name or function.get("name") or "", call.id or delta.get("id") or ""
+        call.fragments.append(function.get("arguments") or "")
+        return int(index)
 
 
 @dataclass(slots=True)

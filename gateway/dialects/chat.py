@@ -1,6 +1,5 @@
 """OpenAI chat completions."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
@@ -8,12 +7,12 @@ from gateway.core.edits import without
 from gateway.core.errors import invalid
 from gateway.core.types import Json
 from gateway.dialects import constraints, conversation, custom_tools, thinking
-from gateway.dialects.answer import Channel, Piece
+from gateway.dialects.answer import Channel, Piece, ToolCalls
 from gateway.dialects.base import AskBackend, Prompt, Reading
 from gateway.dialects.choices import ChoiceStream, count_choices
 from gateway.dialects.constraints import Constraints, SchemaSite
-from gateway.dialects.fields import objects, optional, required
-from gateway.dialects.translation import text_part
+from gateway.dialects.fields import objects, optional, placed, required, wrong
+from gateway.dialects.translation import text_part, tool_call
 from gateway.wire.structure import StructureLimit
 
 # Where OpenRouter and LiteLLM send a thought back, as a list of blocks; and where a block has its text.
@@ -28,9 +27,8 @@ class Chat(ChoiceStream):
     templated = True
 
     def read(self, body: Json) -> Reading:
-        given = objects(body, "messages")
-        if not given:
-            raise invalid("`messages` must hold at least one message", "messages")
+        if not (given := objects(body, "messages")):
+            raise wrong("messages", "must hold at least one message")
         optional(body, "stream_options", dict)
         history = _History()
         messages = [each if _is_simple(each) else history.read(each, at) for at, each in enumerate(given)]
@@ -121,14 +119,12 @@ class _History:
 
     def read(self, message: Json, at: int) -> Json:
         param = f"messages[{at}]"
-        required(message, "role", str, f"{param}.role")
+        required(message, "role", str, param)
         message = _without_legacy_calls(message, at)
         if message["role"] == "assistant":
             message = self._with_all_its_words(message, param)
         if "tool_calls" in message:
-            calls = [
-                self._call(each, param) for each in objects(message, "tool_calls", f"{param}.tool_calls")
-            ]
+            calls = [self._call(each, where) for where, each in placed(message, "tool_calls", param)]
             message = message | {"tool_calls": calls} if calls else without(message, "tool_calls")
         if type(message.get("tool_call_id")) is int:
             message = message | {"tool_call_id": str(message["tool_call_id"])}
@@ -136,10 +132,10 @@ class _History:
             return message | {"content": None}
         if isinstance(message.get("content"), str | None):
             return message
-        parts, texts = objects(message, "content", f"{param}.content"), []
+        parts, texts = objects(message, "content", param), []
         for part in parts:
             if (kind := part.get("type")) in ("text", "refusal"):
-                texts.append(required(part, kind, str, f"{param}.content[].{kind}"))
+                texts.append(required(part, kind, str, f"{param}.content[]"))
             else:
                 self.media += _media_urls(part)
         # llama-server joins them too, unless its probe of the template failed: then it renders nothing.
@@ -152,7 +148,7 @@ class _History:
             message = without(message, "reasoning") | {"reasoning_content": message["reasoning"]}
         for key in _REASONING_BLOCKS:
             if message.get(key) and not message.get("reasoning_content"):  # which they would only repeat
-                blocks = objects(message, key, f"{param}.{key}")
+                blocks = objects(message, key, param)
                 texts = [each[name] for each in blocks for name in _THOUGHTS if type(each.get(name)) is str]
                 if thought := "".join(texts):
                     message = without(message, key) | {"reasoning_content": thought}
@@ -165,9 +161,8 @@ class _History:
         return message
 
     def _call(self, call: Json, param: str) -> Json:
-        if call.get("type") == "custom":
-            call = custom_tools.as_function_call(call, f"{param}.tool_calls[].custom")
-        function = required(call, "function", dict, f"{param}.tool_calls[].function")
+        call = custom_tools.as_function_call(call, param)
+        function = required(call, "function", dict, param)
         arguments = conversation.whole_arguments(function.get("arguments") or "", self._limit)
         if type(call.get("id")) is int:
             call = call | {"id": str(call["id"])}
@@ -195,8 +190,8 @@ def _read_constraints(body: Json) -> tuple[Json, Constraints]:
         choice, only = _chosen(choice)
         body = body | {"tool_choice": choice}
     if choice not in ("auto", "none", "required"):
-        raise invalid("`tool_choice` must be auto, none, required or a function", "tool_choice")
-    tools, sites = _offer(objects(body, "tools"), only)
+        raise wrong("tool_choice", "must be auto, none, required or a function")
+    tools, sites = _offer(body, only)
     if body.get("tools"):
         body = body | {"tools": tools}
     grammar = constraints.find_grammar(body)
@@ -204,12 +199,12 @@ def _read_constraints(body: Json) -> tuple[Json, Constraints]:
     return body, Constraints(grammar, output, sites, bool(sites) and choice != "none", choice == "required")
 
 
-def _offer(given: list[Json], only: list[str] | None) -> tuple[list[Json], dict[str, SchemaSite]]:
+def _offer(body: Json, only: list[str] | None) -> tuple[list[Json], dict[str, SchemaSite]]:
     tools, sites, names = list[Json](), {}, set()
-    for at, tool in enumerate(given):
-        tool, param = _function_tool(tool, f"tools[{at}]"), f"tools[{at}].function"
-        function = constraints.completed(required(tool, "function", dict, param), "parameters")
-        if (name := required(function, "name", str, f"{param}.name")) in names:
+    for where, tool in placed(body, "tools"):
+        tool, param = custom_tools.as_function(tool, where), f"{where}.function"
+        function = constraints.completed(required(tool, "function", dict, where))
+        if (name := required(function, "name", str, param)) in names:
             raise invalid("two tools have the same name", "tools")
         names.add(name)
         if only is None or name in only:
@@ -219,29 +214,17 @@ def _offer(given: list[Json], only: list[str] | None) -> tuple[list[Json], dict[
     return tools, sites
 
 
-def _function_tool(tool: Json, param: str) -> Json:
-    return custom_tools.as_function(tool, f"{param}.custom") if tool.get("type") == "custom" else tool
-
-
 def _chosen(choice: Json) -> tuple[str, list[str]]:
-    allowed = optional(choice, "allowed_tools", dict, "tool_choice.allowed_tools")
-    named = objects(allowed, "tools", "tool_choice.allowed_tools.tools") if allowed else [choice]
-    named = [_function_tool(each, "tool_choice") for each in named]
-    functions = [required(each, "function", dict, "tool_choice.function") for each in named]
-    names = [required(function, "name", str, "tool_choice.function.name") for function in functions]
-    return required(allowed, "mode", str, "tool_choice.allowed_tools.mode") if allowed else "required", names
+    allowed = optional(choice, "allowed_tools", dict, "tool_choice")
+    named = objects(allowed, "tools", "tool_choice.allowed_tools") if allowed else [choice]
+    named = [custom_tools.as_function(each, "tool_choice") for each in named]
+    functions = [required(each, "function", dict, "tool_choice") for each in named]
+    names = [required(function, "name", str, "tool_choice.function") for function in functions]
+    return required(allowed, "mode", str, "tool_choice.allowed_tools") if allowed else "required", names
 
 
 def whole_calls(deltas: Iterable[Json]) -> list[Json]:
-    by_index: defaultdict[int, list[Json]] = defaultdict(list)
+    calls = ToolCalls()
     for delta in deltas:
-        by_index[delta.get("index", 0)].append(delta)
-    return [_whole_call(each) for each in by_index.values()]
-
-
-def _whole_call(deltas: list[Json]) -> Json:
-    functions = [delta.get("function") or {} for delta in deltas]
-    name = next((function["name"] for function in functions if function.get("name")), "")
-    arguments = "".join(function.get("arguments") or "" for function in functions)
-    call_id = next((delta["id"] for delta in deltas if delta.get("id")), "")
-    return {"type": "function", "function": {"name": name, "arguments": arguments}, "id": call_id}
+        calls.add(delta)
+    return [tool_call(each.id, each.name, each.arguments) for each in calls.values()]

@@ -76,7 +76,7 @@ class ChoiceStream(Generative):
         response.pop("prompt_progress", None)
         response["object"] = self.object
         several = len(_choices(closing)) > 1
-        response["choices"] = list(map(self._whole_choice, _by_index(chunks) if several else [chunks]))
+        response["choices"] = list(map(self._whole_choice, by_index(chunks) if several else [chunks]))
         return response
 
     def _whole_choice(self, chunks: list[Json]) -> Json:
@@ -127,7 +127,7 @@ def _choices(events: list[Json]) -> list[Json]:
     return [choice for event in events for choice in event.get("choices") or ()]
 
 
-def _by_index(chunks: list[Json]) -> list[list[Json]]:
+def by_index(chunks: list[Json]) -> list[list[Json]]:
     found: defaultdict[int, list[Json]] = defaultdict(list)
     for chunk in chunks:
         found[chunk.get("index", 0)].append(chunk)

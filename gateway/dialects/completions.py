@@ -11,7 +11,7 @@ from gateway.core.usage import Usage
 from gateway.dialects import prompts
 from gateway.dialects.answer import Carried, Channel, Piece
 from gateway.dialects.base import Generative, Reading
-from gateway.dialects.choices import ChoiceStream, carry_timings, count_choices, summed
+from gateway.dialects.choices import ChoiceStream, by_index, carry_timings, count_choices, summed
 from gateway.dialects.constraints import read_raw_constraints
 from gateway.dialects.fields import objects, optional, required
 from gateway.dialects.framing import LLAMA
@@ -51,10 +51,8 @@ class Completions(_RawPrompt, ChoiceStream):
         return super().read(without(body, "echo", "suffix"))
 
     def pieces(self, event: Json) -> list[Piece]:
-        choices = event.get("choices") or ()
-        return [
-            Piece(Channel.TEXT, each["text"], each.get("index", 0)) for each in choices if each.get("text")
-        ]
+        said = (each for each in event.get("choices") or () if each.get("text"))
+        return [Piece(Channel.TEXT, each["text"], each.get("index", 0)) for each in said]
 
     def _content(self, chunks: list[Json]) -> Json:
         return {"text": "".join(chunk.get("text") or "" for chunk in chunks)}
@@ -101,11 +99,8 @@ class Native(_RawPrompt):
         return closing
 
     def assemble(self, events: list[Json], closing: list[Json], body: Json) -> Any:
-        by_index: dict[int, list[Json]] = {}
-        for event in (*events, *closing):
-            if "prompt_progress" not in event:
-                by_index.setdefault(event.get("index", 0), []).append(event)
-        results = [_whole(by_index[index], body) for index in sorted(by_index)]
+        said = [event for event in (*events, *closing) if "prompt_progress" not in event]
+        results = [_whole(each, body) for each in by_index(said)]
         return results[0] if len(results) == 1 else results
 
 
@@ -117,7 +112,7 @@ class Infill(Native):
 
     def read(self, body: Json) -> Reading:
         for chunk in objects(body, "input_extra"):
-            required(chunk, "text", str, "input_extra[].text")
+            required(chunk, "text", str, "input_extra[]")
         sides = {key: body.get(key) for key in ("input_prefix", "input_suffix")}
         for key, side in sides.items():
             if not isinstance(side, str | list):

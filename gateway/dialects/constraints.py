@@ -8,8 +8,9 @@ import orjson
 from gateway.core.edits import JsonPath, without
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
-from gateway.dialects.fields import optional
+from gateway.dialects.fields import one_of, optional, wrong
 
+_FORMATS = ("text", "json_object", "json_schema")
 _WRAPPER_KEYS = frozenset({"name", "description", "strict", "schema"})
 # Constraints as other servers spell them. Passed through, they would give an unconstrained 200.
 _NOT_HONOURED = {
@@ -72,12 +73,8 @@ def find_schema(body: Json) -> tuple[Any, str] | None:
             raise invalid(f"llama-server would ignore `{key}`; use {_NOT_HONOURED[key]}", key)
     bare = body.get("json_schema")
     spelling = optional(body, "response_format", dict) or {}
-    kind = optional(spelling, "type", str, "response_format.type")
-    wrapper = optional(spelling, "json_schema", dict, "response_format.json_schema")
-    if kind not in (None, "text", "json_object", "json_schema"):
-        raise invalid(
-            "`response_format.type` must be text, json_object or json_schema", "response_format.type"
-        )
+    kind = one_of(spelling, "type", _FORMATS, "response_format", "text")
+    wrapper = optional(spelling, "json_schema", dict, "response_format")
     if isinstance(bare, dict) and "schema" in bare and bare.keys() <= _WRAPPER_KEYS:
         bare = bare["schema"]  # OpenAI's wrapper, which as a schema would allow anything
     found = [] if bare is None else [(bare, "json_schema")]
@@ -119,15 +116,13 @@ def with_chat_schema(body: Json, found: tuple[Any, str] | None) -> tuple[Json, S
 def with_format(body: Json, spellings: dict[str, Any]) -> tuple[Json, dict[str, str]]:
     """A chat request with the output format of another API, and what that API calls the schema."""
     for param, spelling in spellings.items():
-        kind = (optional({param: spelling}, param, dict) or {"type": "text"}).get("type")
-        if kind not in ("text", "json_object", "json_schema"):
-            raise invalid(f"`{param}.type` must be text, json_object or json_schema", f"{param}.type")
-        if kind == "text":
+        spelling = optional({param: spelling}, param, dict) or {"type": "text"}
+        if (kind := one_of(spelling, "type", _FORMATS, param)) == "text":
             continue
         if other := find_schema(body):
             raise conflict(f"`{param}`", f"`{other[1]}`", other[1])
         if (schema := spelling.get("schema")) is None and kind == "json_schema":
-            raise invalid(f"`{param}.schema` is required", f"{param}.schema")
+            raise wrong("schema", "is required", param)
         formatted = {"type": "json_object"} if schema is None else {"type": "json_object", "schema": schema}
         formatted |= {"json_schema": about} if (about := _about(spelling)) else {}
         names = {"response_format": param, "response_format.schema": f"{param}.schema"}
@@ -153,10 +148,11 @@ def _unspelt(body: Json) -> Json:
     return without(body, "json_schema", "response_format", *(() if body.get("grammar") else ("grammar",)))
 
 
-def completed(function: Json, key: str) -> Json:
-    """A tool with a schema, under `key`, and a description: some builds fail on the absence of either."""
-    schema = {"type": "object", "properties": {}} if function.get(key) is None else function[key]
-    return function | {key: schema, "description": function.get("description") or ""}
+def completed(function: Json) -> Json:
+    """A tool with a schema and a description: some builds fail on the absence of either."""
+    if function.get("parameters") is None:
+        function = function | {"parameters": {"type": "object", "properties": {}}}
+    return function | {"description": function.get("description") or ""}
 
 
 def check_prefill(prefill: str, constraints: Constraints) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import orjson
 
-from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.dialects.base import SPECIAL_TOKENS, AskBackend, Prompt, count_tokens
+from gateway.dialects.fields import check_most
 from gateway.wire.outline import outline
 from gateway.wire.structure import StructureLimit, punctuation
 
@@ -50,9 +50,7 @@ async def count_chat(body: Json, ask: AskBackend) -> int:
 
 
 def check_count(history: list[Json]) -> None:
-    if len(history) > MAX_MESSAGES:
-        message = f"a history may hold at most {MAX_MESSAGES:,} messages"
-        raise GatewayError(Code.REQUEST_TOO_LARGE, message, param="messages")
+    check_most(len(history), MAX_MESSAGES, "messages", "messages")
 
 
 def count_turns(history: list[Json]) -> int:
@@ -82,7 +80,7 @@ def without_oldest(history: list[Json], turns: int) -> list[Json] | None:
 def text_of(message: Json) -> str:
     content = message.get("content") or ""
     return (
-        content if isinstance(content, str) else "".join(part["text"] for part in content if _is_text(part))
+        content if isinstance(content, str) else "".join(each["text"] for each in filter(_is_text, content))
     )
 
 

@@ -22,31 +22,32 @@ _CHARACTERS = re.compile(
 
 def description(tool: Json, param: str) -> str:
     """The model is told the format of a custom tool's text. Nothing enforces it."""
-    text = optional(tool, "description", str, f"{param}.description") or ""
-    form = optional(tool, "format", dict, f"{param}.format") or {}
-    form = optional(form, "grammar", dict, f"{param}.format.grammar") or form
+    text = optional(tool, "description", str, param) or ""
+    form = optional(tool, "format", dict, param) or {}
+    form = optional(form, "grammar", dict, f"{param}.format") or form
     if not form.get("definition"):
         return text
     return f"{text}\n\n`input` must follow this {form.get('syntax', '')} grammar:\n{form['definition']}"
 
 
-def arguments(call: Json, param: str) -> str:
-    return orjson.dumps({"input": optional(call, "input", str, f"{param}.input") or ""}).decode()
+def arguments(call: Json, param: str) -> Json:
+    return {"input": optional(call, "input", str, param) or ""}
 
 
 def as_function(tool: Json, param: str) -> Json:
-    """A chat's custom tool, or the choice of one, as a function."""
-    custom = required(tool, "custom", dict, param)
-    function: Json = {"name": required(custom, "name", str, f"{param}.name"), "parameters": PARAMETERS}
-    function |= {"description": description(custom, param), "strict": True}
-    return {"type": "function", "function": function}
+    """A chat's tool, or the choice of one, with a function in the place of a custom one."""
+    if tool.get("type") != "custom":
+        return tool
+    custom, param = required(tool, "custom", dict, param), f"{param}.custom"
+    function: Json = {"name": required(custom, "name", str, param), "parameters": PARAMETERS, "strict": True}
+    return {"type": "function", "function": function | {"description": description(custom, param)}}
 
 
 def as_function_call(call: Json, param: str) -> Json:
-    custom = required(call, "custom", dict, param)
-    return tool_call(
-        call.get("id", ""), required(custom, "name", str, f"{param}.name"), arguments(custom, param)
-    )
+    if call.get("type") != "custom":
+        return call
+    custom, param = required(call, "custom", dict, param), f"{param}.custom"
+    return tool_call(call.get("id", ""), required(custom, "name", str, param), arguments(custom, param))
 
 
 class FreeText:

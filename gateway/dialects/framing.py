@@ -43,9 +43,8 @@ class ResponsesFraming(Framing):
         """Codex reads `response.error`; the Python SDK raises only for a top-level `error`."""
         fields = self._fields(error) | {"status": error.status}
         response = {"object": "response", "status": "failed", "error": fields, "output": []}
-        return sse.encode(
-            {"type": "response.failed", "response": response, "error": fields}, "response.failed"
-        )
+        event: Json = {"type": "response.failed", "response": response, "error": fields}
+        return sse.encode(event, event["type"])
 
 
 class AnthropicFraming(Framing):

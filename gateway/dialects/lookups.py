@@ -11,7 +11,7 @@ from gateway.dialects.base import Dialect, Reading
 from gateway.dialects.chat import Chat
 from gateway.dialects.constraints import read_raw_constraints
 from gateway.dialects.conversation import check_count, without_media
-from gateway.dialects.fields import optional, required
+from gateway.dialects.fields import check_most, optional, required
 from gateway.dialects.framing import LLAMA, OPENAI, Framing
 
 MAX_TEXT_BYTES = 8 * 2**20  # the backend shows no progress while it tokenizes
@@ -82,8 +82,7 @@ class GrammarCheck(Dialect):
 
     def read(self, body: Json) -> Reading:
         given = optional(body, "samples", list) or []
-        if len(given) > MAX_SAMPLES:
-            raise GatewayError(Code.REQUEST_TOO_LARGE, f"more than {MAX_SAMPLES} samples", param="samples")
+        check_most(len(given), MAX_SAMPLES, "samples", "samples")
         samples = [each if isinstance(each, str) else orjson.dumps(each).decode() for each in given]
         body, found = read_raw_constraints(body | {"samples": samples})
         if not found:

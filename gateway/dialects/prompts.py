@@ -4,8 +4,9 @@ from typing import Any
 
 import orjson
 
-from gateway.core.errors import Code, GatewayError, invalid
+from gateway.core.errors import invalid
 from gateway.dialects.base import SPECIAL_TOKENS, Prompt
+from gateway.dialects.fields import check_most
 
 MAX_INPUTS = 2048
 PART_BYTES = 512
@@ -17,7 +18,7 @@ def read_prompts(value: Any, param: str) -> tuple[list[Prompt], list[str]]:
         raise invalid(f"`{param}` is required", param)
     several = isinstance(value, list) and not any(isinstance(part, int | float) for part in value)
     if several:
-        check_count(value, param)
+        check_most(len(value), MAX_INPUTS, "inputs", param)
     prompts, media = [], []
     for at, item in enumerate(value if several else [value]):
         name = f"{param}[{at}]" if several else param
@@ -27,13 +28,6 @@ def read_prompts(value: Any, param: str) -> tuple[list[Prompt], list[str]]:
             item = item.get("prompt_string")
         prompts.append(Prompt(name, _size(item, name) + SPECIAL_TOKENS, item))
     return prompts, media
-
-
-def check_count(inputs: list[Any], param: str) -> None:
-    if len(inputs) > MAX_INPUTS:
-        raise GatewayError(
-            Code.REQUEST_TOO_LARGE, f"`{param}` takes at most {MAX_INPUTS} inputs", param=param
-        )
 
 
 def token_ids(prompts: list[Prompt]) -> dict[str, Any]:

@@ -1,9 +1,9 @@
 """Reasoning control: from what a chat request asks to what its template reads."""
 
 from gateway.core.edits import without
-from gateway.core.errors import invalid
 from gateway.core.template_traits import TemplateTraits
 from gateway.core.types import Json
+from gateway.dialects.fields import one_of
 
 OFF = "none"
 SWITCH = "enable_thinking"
@@ -12,8 +12,7 @@ EFFORTS = (OFF, "minimal", "low", "medium", "high", "xhigh", "max")  # all that 
 
 
 def check_effort(body: Json) -> None:
-    if (effort := body.get("reasoning_effort")) is not None and effort not in EFFORTS:
-        raise invalid(f"`reasoning_effort` must be one of {', '.join(EFFORTS)}", "reasoning_effort")
+    one_of(body, "reasoning_effort", EFFORTS, default=OFF)
 
 
 def with_arguments(body: Json, traits: TemplateTraits) -> Json:

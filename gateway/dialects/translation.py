@@ -14,10 +14,11 @@ import orjson
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
 from gateway.core.usage import Usage
-from gateway.dialects.answer import Channel
+from gateway.dialects.answer import Channel, ToolCalls
 from gateway.wire import sse
 
 _NOTHING: Json = {}
+_CHANNELS = (("reasoning_content", Channel.REASONING), ("content", Channel.TEXT))
 # A refusal would end an agent's conversation for good, since every later turn holds the tool's result.
 UNREAD_FILE = "[A file was returned here, but this model can read only its text. Extract that.]"
 
@@ -30,17 +31,12 @@ class ChatTools:
     withdrawn: set[str] = field(default_factory=set)  # by the history, which may offer them again
     dropped: list[str] = field(default_factory=list)  # tools that the API's vendor would run
 
-    @property
-    def functions(self) -> list[Json]:
-        return [{"type": "function", "function": function} for function, _ in self._offered()]
-
-    @property
-    def names(self) -> dict[str, str]:
-        """What the client calls each one's schema."""
-        return {f"tools[{at}].function.parameters": param for at, (_, param) in enumerate(self._offered())}
-
-    def _offered(self) -> Iterator[tuple[Json, str]]:
-        return (each for name, each in self.declared.items() if name not in self.withdrawn)
+    def offered(self) -> tuple[Json, dict[str, str]]:
+        """The chat's field, if there is a tool, and what the client calls each one's schema."""
+        kept = [each for name, each in self.declared.items() if name not in self.withdrawn]
+        tools = [{"type": "function", "function": function} for function, _ in kept]
+        names = {f"tools[{at}].function.parameters": param for at, (_, param) in enumerate(kept)}
+        return {"tools": tools} if tools else {}, names
 
     def add(self, name: str, description: object, schema: object, param: str, strict: bool) -> None:
         """The history may define a tool anew."""
@@ -54,29 +50,6 @@ class ChatTools:
         self.dropped.append(str(tool.get("name") or tool.get("type")))
 
 
-class Call(NamedTuple):
-    """A tool call in an answer, as far as it has come."""
-
-    id: str
-    name: str
-    pieces: list[str]
-
-    @property
-    def arguments(self) -> str:
-        return "".join(self.pieces)
-
-    @property
-    def parsed(self) -> Json:
-        return parsed_arguments(self.arguments)
-
-
-def parsed_arguments(arguments: str) -> Json:
-    try:
-        return dict(orjson.loads(arguments))
-    except (ValueError, TypeError):
-        return {}  # the call was cut, and the answer says so
-
-
 class ReplyTranslator(ABC):
     """Translates a chat's answer for another API, as it comes.
 
@@ -86,7 +59,7 @@ class ReplyTranslator(ABC):
     def __init__(self) -> None:
         self._head: Json = _NOTHING  # the first event
         self._texts: defaultdict[Channel, list[str]] = defaultdict(list)
-        self._calls: dict[int, Call] = {}  # by their index in the chat
+        self._calls = ToolCalls()
         self._finish: Json = _NOTHING  # the choice that ended it
         self._usage = Usage()
         self.stored = True  # unless that was asked for and failed
@@ -130,18 +103,13 @@ class ReplyTranslator(ABC):
             self._usage = _usage(event)
         for choice in event.get("choices") or ():
             delta = choice.get("delta") or choice.get("message") or _NOTHING
-            if text := delta.get("reasoning_content"):
-                self._texts[Channel.REASONING].append(text)
-                yield from self._add(Channel.REASONING, text)
-            if text := delta.get("content"):
-                self._texts[Channel.TEXT].append(text)
-                yield from self._add(Channel.TEXT, text)
+            for key, channel in _CHANNELS:
+                if text := delta.get(key):
+                    self._texts[channel].append(text)
+                    yield from self._add(channel, text)
             for at, call in enumerate(delta.get("tool_calls") or ()):
-                index, function = call.get("index", at), call.get("function") or _NOTHING
-                if index not in self._calls:
-                    self._calls[index] = Call(call.get("id") or "", function.get("name") or "", [])
-                self._calls[index].pieces.append(text := function.get("arguments") or "")
-                yield from self._add_arguments(index, text)
+                index = self._calls.add(call, at)
+                yield from self._add_arguments(index, self._calls[index].fragments[-1])
             if choice.get("finish_reason"):
                 self._finish = choice
 
@@ -174,6 +142,10 @@ def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
+def as_parts(content: str | list[Json]) -> list[Json]:
+    return [text_part(content)] if isinstance(content, str) else content
+
+
 def described(description: object, heading: str, value: object) -> object:
     """A tool's description, and after it a field for which a chat's tool has no place."""
     if not value or not isinstance(description, str | None):
@@ -193,7 +165,10 @@ def image_part(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def tool_call(call_id: str, name: str, arguments: str) -> Json:
+def tool_call(call_id: str, name: str, arguments: object) -> Json:
+    """Other APIs have the arguments as a value, or as the text of a call that was cut."""
+    if not isinstance(arguments, str):
+        arguments = orjson.dumps({} if arguments is None else arguments).decode()
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 

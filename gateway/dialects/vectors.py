@@ -14,7 +14,7 @@ from gateway.core.model import Kind
 from gateway.core.types import Json
 from gateway.dialects import prompts
 from gateway.dialects.base import SPECIAL_TOKENS, AskBackend, Dialect, Prompt, Reading, count_tokens
-from gateway.dialects.fields import optional, required
+from gateway.dialects.fields import check_most, one_of, optional, required, wrong
 from gateway.dialects.framing import LLAMA
 
 UNCUT = "uncut_documents"  # in a body whose documents were cut: those to send back
@@ -42,9 +42,8 @@ class Cut(NamedTuple):
             if count < least:
                 raise invalid(f"`{key}` must be at least {least}", key)
         words = {key: str(body[key]).lower() for key in _WORDS if body.get(key) is not None}
-        for key, word in words.items():
-            if word not in _WORDS[key]:
-                raise invalid(f"`{key}` must be one of {', '.join(_WORDS[key])}", key)
+        for key in words:
+            one_of(words, key, _WORDS[key])
         if not any(counts) and words.get("truncate") in (None, "false", "none"):
             return None
         return cls(max(counts[0], 0), counts[1], counts[2], not {"start", "left"}.isdisjoint(words.values()))
@@ -59,10 +58,9 @@ class Embeddings(Dialect):
     )
 
     def read(self, body: Json) -> Reading:
-        if optional(body, "encoding_format", str) is None:
+        one_of(body, "encoding_format", ("float", "base64"), default="float")
+        if body.get("encoding_format") is None:
             body = without(body, "encoding_format")  # llama-server answers a null with a 500
-        elif body["encoding_format"] not in ("float", "base64"):
-            raise invalid("`encoding_format` must be float or base64", "encoding_format")
         if (dimensions := optional(body, "dimensions", int)) is not None and dimensions < 1:
             raise invalid("`dimensions` must be positive", "dimensions")
         Cut.asked_by(body)
@@ -104,15 +102,12 @@ class Rerank(Dialect):
     kind = Kind.RERANK
 
     def read(self, body: Json) -> Reading:
-        query = required(body, "query", str)
-        key = documents_key(body)
-        documents: list[Any] = [
-            each.get("text") if isinstance(each, dict) else each for each in required(body, key, list)
-        ]
-        prompts.check_count(documents, key)
+        query, key = required(body, "query", str), documents_key(body)
+        given = required(body, key, list)
+        documents: list[Any] = [each.get("text") if isinstance(each, dict) else each for each in given]
+        check_most(len(documents), prompts.MAX_INPUTS, "inputs", key)
         if not documents or not all(type(each) is str for each in documents):
-            what = "strings, or objects with a `text`"
-            raise invalid(f"`{key}` must be a list of one or more {what}", key)
+            raise wrong(key, "must be a list of one or more strings, or objects with a `text`")
         optional(body, "return_documents", bool)
         Cut.asked_by(body)
         body = without(body, "texts", "documents", UNCUT) | {key: documents}
@@ -135,13 +130,11 @@ class Rerank(Dialect):
         """llama-server ignores `return_documents`. `texts` get the shape of Text Embeddings Inference."""
         sent = body.get(UNCUT) or body[documents_key(body)]
         if "texts" in body and response.startswith(b"{"):
-            return orjson.dumps(
-                [
-                    {"index": each["index"], "score": each["relevance_score"]}
-                    | ({"text": sent[each["index"]]} if body.get("return_text") else {})
-                    for each in orjson.loads(response)["results"]
-                ]
-            )
+            results = orjson.loads(response)["results"]
+            ranks = [{"index": each["index"], "score": each["relevance_score"]} for each in results]
+            for rank in ranks if body.get("return_text") else ():
+                rank["text"] = sent[rank["index"]]
+            return orjson.dumps(ranks)
         if not (body.get("return_documents") and "documents" in body):
             return response
         answer = orjson.loads(response)
@@ -150,9 +143,8 @@ class Rerank(Dialect):
         return orjson.dumps(answer)
 
     async def count(self, body: Json, prompt: Prompt, ask: AskBackend) -> int:
-        return await self.around(ask) + sum(
-            [await count_tokens(text, ask, special=False) for text in prompt.value]
-        )
+        counts = [await count_tokens(text, ask, special=False) for text in prompt.value]
+        return sum(counts) + await self.around(ask)
 
     async def around(self, ask: AskBackend) -> int:
         """No route shows what a build puts around a query and a document, so a tiny pair measures it."""

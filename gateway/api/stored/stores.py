@@ -3,8 +3,9 @@
 import sqlite3
 import time
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal
 
 from pydantic import SecretStr
 
@@ -13,6 +14,8 @@ from gateway.accounts.store import default_folder
 from gateway.config.settings import ResponsesSettings
 
 Action = Literal["write", "read", "use", "delete"]  # to use an entry is to read it and make it young again
+Entries = Mapping[str, str]  # values by name; only a write needs the values
+Found = tuple[list[str | None], int]  # for each name its value, or None if there is none; and the bytes kept
 VERSION = 1
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
@@ -81,35 +84,18 @@ return {{found, total()}}
 """
 
 
-class Store(Protocol):
-    async def apply(
-        self, action: Action, owner: str, entries: Mapping[str, str], bounds: ResponsesSettings
-    ) -> tuple[list[str | None], int]:
-        """For each name its value, or None if there is none; and the bytes kept. May raise Unavailable."""
-
-    async def close(self) -> None: ...
-
-
 class SqliteEntries(Database):
     def __init__(self, file: Path | None = None) -> None:
         super().__init__(file, _SCHEMA, VERSION)
 
-    async def apply(
-        self, action: Action, owner: str, entries: Mapping[str, str], bounds: ResponsesSettings
-    ) -> tuple[list[str | None], int]:
-        def work(db: sqlite3.Connection) -> tuple[list[str | None], int]:
+    async def apply(self, action: Action, owner: str, entries: Entries, bounds: ResponsesSettings) -> Found:
+        def work(db: sqlite3.Connection) -> Found:
             found, now = [], time.time()
             with db:
                 db.execute("DELETE FROM entries WHERE used <= ?", [now - bounds.max_age])
                 for name, value in entries.items():
-                    row = {
-                        "owner": owner,
-                        "name": name,
-                        "now": now,
-                        "bytes": len(value.encode()),
-                        "value": value,
-                    }
-                    rows = db.execute(_STATEMENTS[action], row).fetchall()
+                    row = {"owner": owner, "name": name, "now": now, "value": value}
+                    rows = db.execute(_STATEMENTS[action], row | {"bytes": len(value.encode())}).fetchall()
                     found.append(rows[0][0] if rows else None)
                 while (total := db.execute("SELECT total(bytes) FROM owners").fetchone()[0]) > bounds.size:
                     db.execute(_EVICT)
@@ -124,20 +110,16 @@ class ValkeyEntries:
 
         self._valkey = ValkeyStore(url)
 
-    async def apply(
-        self, action: Action, owner: str, entries: Mapping[str, str], bounds: ResponsesSettings
-    ) -> tuple[list[str | None], int]:
-        pairs = (each for pair in entries.items() for each in pair)
-        found, total = await self._valkey.evaluate(
-            _SCRIPT, action, owner, bounds.size, bounds.max_age, *pairs
-        )
-        return found, total
+    async def apply(self, action: Action, owner: str, entries: Entries, bounds: ResponsesSettings) -> Found:
+        pairs = chain.from_iterable(entries.items())
+        found, size = await self._valkey.evaluate(_SCRIPT, action, owner, bounds.size, bounds.max_age, *pairs)
+        return found, size
 
     async def close(self) -> None:
         await self._valkey.close()
 
 
-def in_state(state: SecretStr | Path | str | None) -> Store:
+def in_state(state: SecretStr | Path | str | None) -> SqliteEntries | ValkeyEntries:
     """The store in the config's `state`. Nothing is opened until it is first used."""
     if isinstance(state, SecretStr):
         return ValkeyEntries(state.get_secret_value())

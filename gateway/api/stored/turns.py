@@ -10,7 +10,7 @@ import structlog
 
 from gateway.accounts.store import Unavailable
 from gateway.api.door.call import Call
-from gateway.api.stored.stores import Action, SqliteEntries, Store, in_state
+from gateway.api.stored.stores import Action, SqliteEntries, in_state
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
@@ -25,7 +25,7 @@ class Turns:
 
     def __init__(self, settings: Callable[[], Settings]) -> None:
         self._settings, self.bytes = settings, 0
-        self._stores: dict[str, Store] = {"memory": SqliteEntries(), "state": in_state(settings().state)}
+        self._stores = {"memory": SqliteEntries(), "state": in_state(settings().state)}
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -43,9 +43,8 @@ class Turns:
             found, self.bytes = await self._stores[bounds.store].apply(action, owner, entries, bounds)
         except Unavailable as error:
             log.warning("stored responses are out of reach", reason=str(error))
-            raise GatewayError(
-                Code.STORE_UNAVAILABLE, "stored responses are out of reach; try again"
-            ) from None
+            message = "stored responses are out of reach; try again"
+            raise GatewayError(Code.STORE_UNAVAILABLE, message) from None
         return found
 
     async def _sweep(self) -> None:
@@ -65,11 +64,11 @@ class OwnTurns:
     async def response(self, name: str, action: Action = "use") -> Json | None:
         return next(iter(await self._get(action, name)), None)
 
-    async def chain(self, name: str | None) -> list[tuple[Json, Json]] | None:
-        """The input and the response of each turn up to this one; None if any is gone."""
+    async def chain(self, name: str | None, prefix: str) -> list[tuple[Json, Json]] | None:
+        """The input and the response of each turn up to this one; None if any is gone, or of another API."""
         found = []
         while name:
-            if not (turn := await self._get("use", name, f"{name}.input")):
+            if not (name.startswith(prefix) and (turn := await self._get("use", name, f"{name}.input"))):
                 return None
             found.append((turn[1], turn[0]))
             name = turn[1]["previous"]

@@ -4,8 +4,8 @@ import secrets
 from collections.abc import Iterator
 
 from gateway.core.types import Json
-from gateway.dialects.answer import Channel
-from gateway.dialects.translation import Call, ReplyTranslator
+from gateway.dialects.answer import Channel, ToolCall
+from gateway.dialects.translation import ReplyTranslator
 
 _BLOCKS = {Channel.REASONING: "thinking", Channel.TEXT: "text"}
 
@@ -91,5 +91,5 @@ class MessageReply(ReplyTranslator):
         return {"input_tokens": prompt - cached, "cache_read_input_tokens": cached, "output_tokens": made}
 
 
-def _tool_use(call: Call, arguments: object) -> Json:
+def _tool_use(call: ToolCall, arguments: object) -> Json:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}

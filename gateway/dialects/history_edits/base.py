@@ -15,9 +15,7 @@ class Probe(NamedTuple):
     """Test histories that show whether a template needs an edit: it does if it loses text without it."""
 
     order: int  # an edit may need those of earlier probes, as when a system message becomes a user's turn
-    histories: (
-        str  # separated by spaces, with a letter for each message; backend/template_probe.py has the key
-    )
+    histories: str  # separated by spaces; a letter for each message; backend/template_probe.py has the key
     in_place: bool = False  # whether a text that is rendered elsewhere counts as lost
 
 

@@ -23,9 +23,8 @@ def late_system_as_user(history: History) -> History:
     edited, waiting = history[:start], list[Json]()
 
     def flush() -> None:
-        edited.extend(
-            [joined([edited.pop(), *waiting])] if edited[-1:] and edited[-1]["role"] == "tool" else waiting
-        )
+        after_result = edited and edited[-1]["role"] == "tool"
+        edited.extend([joined([edited.pop(), *waiting])] if after_result else waiting)
         waiting.clear()
 
     for message in history[start:]:

@@ -34,9 +34,7 @@ def calls_as_text(history: History) -> History:
             return _result_as_user(message)
         if not (calls := message.get("tool_calls")):
             return message
-        spelt = [
-            {"content": f"[Called {each['function'].get('name')} with {_arguments(each)}]"} for each in calls
-        ]
+        spelt = [{"content": _spelt(each["function"])} for each in calls]
         return joined([without(message, "tool_calls"), *spelt])
 
     return list(map(as_text, history))
@@ -121,9 +119,10 @@ def _result_as_user(message: Json) -> Json:
     return wrapped(message, "<result>\n", "\n</result>")
 
 
-def _arguments(call: Json) -> str:
-    arguments = call["function"].get("arguments")
-    return arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode()
+def _spelt(function: Json) -> str:
+    arguments = function.get("arguments")
+    text = arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode()
+    return f"[Called {function.get('name')} with {text}]"
 
 
 def _in_turn(message: Json, results: History) -> Iterator[Json]:
@@ -141,9 +140,10 @@ def _in_turn(message: Json, results: History) -> Iterator[Json]:
 
 
 def _split(history: History, between: History) -> History:
-    def split(message: Json) -> History:
-        if not (message.get("tool_calls") and text_of(message).strip()):
-            return [message]
-        return [without(message, "tool_calls", "reasoning_content"), *between, message | {"content": ""}]
-
-    return [each for message in history for each in split(message)]
+    edited = []
+    for message in history:
+        if message.get("tool_calls") and text_of(message).strip():
+            edited += [without(message, "tool_calls", "reasoning_content"), *between]
+            message = message | {"content": ""}
+        edited.append(message)
+    return edited

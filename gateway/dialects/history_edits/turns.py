@@ -4,17 +4,11 @@ from itertools import groupby
 
 from gateway.core.edits import without
 from gateway.core.types import Json
-from gateway.dialects.history_edits.base import (
-    GO_ON,
-    History,
-    Probe,
-    history_edit,
-    joined,
-    leading_system,
-    wrapped,
-)
+from gateway.dialects.history_edits.base import GO_ON, History, Probe, history_edit, joined, leading_system
+from gateway.dialects.translation import text_part
 
 OPENING = {"role": "user", "content": "(The conversation starts here.)"}
+_SAYING = ("content", "tool_calls", "reasoning_content")
 
 
 @history_edit()
@@ -23,9 +17,7 @@ def one_prefill(history: History) -> History:
     start = len(history)
     while start and history[start - 1]["role"] == "assistant":
         start -= 1
-    said = [
-        each for each in history[start:] if any(map(each.get, ("content", "tool_calls", "reasoning_content")))
-    ]
+    said = [each for each in history[start:] if any(map(each.get, _SAYING))]
     return [*history[:start], joined(said)] if said else history[:start] or history
 
 
@@ -42,7 +34,9 @@ def names_as_text(history: History) -> History:
     def named(message: Json) -> Json:
         if message["role"] in ("assistant", "tool") or not message["name"]:
             return message
-        return without(message, "name") | {"content": wrapped(message, f"{message['name']}: ", "")["content"]}
+        label, said = f"{message['name']}: ", message.get("content") or ""
+        content = label + said if isinstance(said, str) else [text_part(label), *said]
+        return without(message, "name") | {"content": content}
 
     return [named(each) if "name" in each else each for each in history]
 

@@ -4,30 +4,24 @@ from collections import defaultdict, deque
 from itertools import count
 from typing import Any
 
-import orjson
-
-from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
-from gateway.dialects.fields import objects, optional, required
+from gateway.dialects.fields import check_most, objects, optional, placed, required, wrong
 from gateway.dialects.translation import image_part, text_part, tool_call
 
-MAX_IMAGES = 4096
+MAX_IMAGES = 4096  # a few bytes for each would become a few hundred
 
 
 def messages(request: Json) -> list[Json]:
-    calls = _Calls()
-    found = []
-    images = 0
-    for at, given in enumerate(objects(request, "messages")):
-        param = f"messages[{at}]"
-        role = required(given, "role", str, f"{param}.role").lower()
-        text = optional(given, "content", str, f"{param}.content") or ""
-        images += len(optional(given, "images", list, f"{param}.images") or ())
-        _check_count(images, "messages")
-        message: Json = {"role": role, "content": content(text, given, f"{param}.images")}
-        if thinking := optional(given, "thinking", str, f"{param}.thinking"):
+    calls, found, images = _Calls(), [], 0
+    for param, given in placed(request, "messages"):
+        role = required(given, "role", str, param).lower()
+        text = optional(given, "content", str, param) or ""
+        images += len(optional(given, "images", list, param) or ())
+        check_most(images, MAX_IMAGES, "images", "messages")
+        message: Json = {"role": role, "content": content(text, given, param)}
+        if thinking := optional(given, "thinking", str, param):
             message["reasoning_content"] = thinking
-        if made := objects(given, "tool_calls", f"{param}.tool_calls"):
+        if made := objects(given, "tool_calls", param):
             message["tool_calls"] = calls.made(made, f"{param}.tool_calls[]")
         if role == "tool":
             message |= calls.answered(given, param)
@@ -35,30 +29,23 @@ def messages(request: Json) -> list[Json]:
     return found
 
 
-def content(text: str, holder: Json, param: str) -> str | list[Json]:
+def content(text: str, holder: Json, within: str = "") -> str | list[Json]:
     """The text, behind the holder's images if it has any."""
-    images = optional(holder, "images", list, param)
-    if not images:
+    if not (images := optional(holder, "images", list, within)):
         return text
-    _check_count(len(images), param)
+    check_most(len(images), MAX_IMAGES, "images", "images")
     if not all(type(image) is str and ":" not in image for image in images):
-        raise invalid(f"`{param}` must be a list of base64 strings, without a `data:` prefix", param)
+        raise wrong("images", "must be a list of base64 strings, without a `data:` prefix", within)
     # llama-server finds the format in the bytes, and would stop decoding at a line break.
     urls = ["data:image/*;base64," + image.replace("\r", "").replace("\n", "") for image in images]
     return [*map(image_part, urls), text_part(text)]
 
 
-def _check_count(images: int, param: str) -> None:
-    """A few bytes for each would become a few hundred."""
-    if images > MAX_IMAGES:
-        raise GatewayError(Code.REQUEST_TOO_LARGE, f"more than {MAX_IMAGES:,} images", param=param)
-
-
 def tools(request: Json) -> list[Json]:
     found = []
-    for at, tool in enumerate(objects(request, "tools")):
-        function = required(tool, "function", dict, f"tools[{at}].function")
-        parameters = optional(function, "parameters", dict, f"tools[{at}].function.parameters") or {}
+    for param, tool in placed(request, "tools"):
+        function = required(tool, "function", dict, param)
+        parameters = optional(function, "parameters", dict, f"{param}.function") or {}
         found.append({"type": "function", "function": function | {"parameters": _parameters(parameters)}})
     return found
 
@@ -74,22 +61,19 @@ class _Calls:
         self._waiting.clear()
         calls = []
         for call in given:
-            function = required(call, "function", dict, f"{param}.function")
-            name = required(function, "name", str, f"{param}.function.name")
-            arguments = function.get("arguments") or {}
-            if not isinstance(arguments, str):
-                arguments = orjson.dumps(arguments).decode()
+            function = required(call, "function", dict, param)
+            name = required(function, "name", str, f"{param}.function")
             # The same in every turn, for the prompt cache; nine letters and digits, for Mistral's templates.
-            call_id = optional(call, "id", str, f"{param}.id") or f"call{next(self._numbers):05}"
+            call_id = optional(call, "id", str, param) or f"call{next(self._numbers):05}"
             for key in {"", name}:
                 self._waiting[key].append(call_id)
-            calls.append(tool_call(call_id, name, arguments))
+            calls.append(tool_call(call_id, name, function.get("arguments") or {}))
         return calls
 
     def answered(self, message: Json, param: str) -> Json:
-        name = optional(message, "tool_name", str, f"{param}.tool_name") or ""
+        name = optional(message, "tool_name", str, param) or ""
         oldest = self._waiting[name].popleft() if self._waiting[name] else None
-        call_id = optional(message, "tool_call_id", str, f"{param}.tool_call_id") or oldest
+        call_id = optional(message, "tool_call_id", str, param) or oldest
         return {key: value for key, value in (("name", name), ("tool_call_id", call_id)) if value}
 
 

@@ -10,7 +10,7 @@ import orjson
 from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.core.usage import Usage
-from gateway.dialects.chat import whole_calls
+from gateway.dialects.answer import ToolCall, ToolCalls
 from gateway.dialects.translation import decoded_events
 
 _LINE = orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z
@@ -36,7 +36,7 @@ class OllamaReply:
     def __init__(self, model: str, chat: bool, top_logprobs: int = 0, grammar: bool = False) -> None:
         self._model = model
         self._chat, self._top_logprobs, self._grammar = chat, top_logprobs, grammar
-        self._call_deltas: list[Json] = []
+        self._calls = ToolCalls()
         self._timings: Json = {}
         self._cut = False
         self._created = datetime.now(UTC)
@@ -89,7 +89,7 @@ class OllamaReply:
             probabilities = (choice.get("logprobs") or _NOTHING).get("content")
             self._cut = self._cut or choice.get("finish_reason") == "length"
             for at, call in enumerate(delta.get("tool_calls") or ()):
-                self._call_deltas.append({"index": at} | call)
+                self._calls.add(call, at)
         else:
             delta, text, probabilities = _NOTHING, event.get("content"), event.get("completion_probabilities")
             # /infill does not say whether a stop string left a grammar unfinished, so assume that it did.
@@ -129,7 +129,7 @@ class OllamaReply:
 
     def _whole_calls(self) -> list[Json]:
         """Arguments are an object here, so there is no way to send the call that was cut."""
-        calls = whole_calls(self._call_deltas)
+        calls = list(self._calls.values())
         return [_as_ollama(at, call) for at, call in enumerate(calls[:-1] if self._cut else calls)]
 
 
@@ -138,10 +138,9 @@ def _around(said: Json) -> list[bytes]:
     return orjson.dumps(said, default=lambda _: orjson.Fragment(b"\0"), option=_LINE).split(b"\0")
 
 
-def _as_ollama(index: int, call: Json) -> Json:
+def _as_ollama(index: int, call: ToolCall) -> Json:
     with suppress(orjson.JSONDecodeError):
-        if isinstance(arguments := orjson.loads(call["function"]["arguments"] or "{}"), dict):
-            function = {"index": index, "name": call["function"]["name"], "arguments": arguments}
-            return {"id": call["id"], "function": function}
+        if isinstance(arguments := orjson.loads(call.arguments or "{}"), dict):
+            return {"id": call.id, "function": {"index": index, "name": call.name, "arguments": arguments}}
     message = "the arguments of a tool call are not a JSON object"
     raise GatewayError(Code.OUTPUT_VIOLATES_SCHEMA, message, param="tools")

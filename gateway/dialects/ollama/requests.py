@@ -1,8 +1,7 @@
 """Restates a request to /api/chat or /api/generate for a dialect that llama-server speaks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from gateway.core.errors import GatewayError, invalid
 from gateway.core.types import Json
@@ -11,7 +10,7 @@ from gateway.dialects.base import Generative
 from gateway.dialects.chat import Chat
 from gateway.dialects.completions import Completions, Infill
 from gateway.dialects.constraints import conflict, find_grammar
-from gateway.dialects.fields import optional
+from gateway.dialects.fields import optional, wrong
 from gateway.dialects.ollama import history
 
 MAX_TOP_LOGPROBS = 20
@@ -28,8 +27,7 @@ _NAMES = dict.fromkeys(("json_schema", "response_format.json_schema.schema"), "f
 _NO_TEMPLATE = "{{.Prompt}}"  # how editors ask for raw mode
 
 
-@dataclass(frozen=True, slots=True)
-class OllamaTranslation:
+class OllamaTranslation(NamedTuple):
     dialect: Generative
     body: Json
     names: Mapping[str, str]  # what the client calls the fields of `body`
@@ -40,7 +38,7 @@ def chat(request: Json) -> OllamaTranslation:
     body = {"messages": history.messages(request)} | _thinking(request)
     if tools := history.tools(request):
         body["tools"] = tools
-    return _translation(Chat(), body, request, {})
+    return _restated(Chat(), body, request)
 
 
 def generate(request: Json) -> OllamaTranslation:
@@ -59,13 +57,13 @@ def generate(request: Json) -> OllamaTranslation:
     if raw and suffix:
         raise invalid("a raw prompt takes no `suffix`; put that text in the prompt", "suffix")
     if raw:
-        return _translation(Completions(), {"prompt": prompt}, request, {})
+        return _restated(Completions(), {"prompt": prompt}, request)
     if suffix:
         body: Json = {"input_prefix": prompt, "input_suffix": suffix}
-        return _translation(Infill(), body, request, {"input_prefix": "prompt", "input_suffix": "suffix"})
+        return _restated(Infill(), body, request, input_prefix="prompt", input_suffix="suffix")
     turns = [{"role": "system", "content": system}] if system else []
-    body = {"messages": [*turns, {"role": "user", "content": history.content(prompt, request, "images")}]}
-    return _translation(Chat(), body | _thinking(request), request, {"messages": "prompt"})
+    body = {"messages": [*turns, {"role": "user", "content": history.content(prompt, request)}]}
+    return _restated(Chat(), body | _thinking(request), request, messages="prompt")
 
 
 def streams(request: Json) -> bool:
@@ -81,9 +79,7 @@ def renamed(error: GatewayError, names: Mapping[str, str]) -> GatewayError:
     return GatewayError(error.code, message, **error.details)
 
 
-def _translation(
-    dialect: Generative, body: Json, request: Json, names: Mapping[str, str]
-) -> OllamaTranslation:
+def _restated(dialect: Generative, body: Json, request: Json, **names: str) -> OllamaTranslation:
     fields = {"model": request.get("model"), "stream": streams(request)}
     fields |= {"service_tier": request["service_tier"]} if "service_tier" in request else {}
     fields |= sampling(optional(request, "options", dict) or {}) | _constraint(request)
@@ -92,9 +88,7 @@ def _translation(
         raise invalid(f"`top_logprobs` must be from 0 to {MAX_TOP_LOGPROBS}", "top_logprobs")
     if optional(request, "logprobs", bool):
         asked = max(top, 1)  # with no alternatives, llama-server leaves out the chosen token too
-        fields |= (
-            {"logprobs": True, "top_logprobs": asked} if isinstance(dialect, Chat) else {"n_probs": asked}
-        )
+        fields |= {"logprobs": True, "top_logprobs": asked} if dialect.templated else {"n_probs": asked}
     return OllamaTranslation(dialect, body | fields, {**_NAMES, **names}, top)
 
 
@@ -106,25 +100,18 @@ def sampling(options: Json) -> Json:
 
 
 def _constraint(request: Json) -> Json:
-    grammar, schema = find_grammar(request), _schema(request.get("format"))
-    if grammar and schema is not None:
+    grammar, schema = find_grammar(request), request.get("format")
+    if schema in (None, ""):
+        return {"grammar": grammar} if grammar else {}
+    if schema != "json" and not isinstance(schema, dict):
+        raise wrong("format", 'must be "json" or a JSON Schema object')
+    if grammar:
         raise conflict("`grammar`", "`format`", "grammar")
-    return {"grammar": grammar} if grammar else {} if schema is None else {"json_schema": schema}
-
-
-def _schema(value: Any) -> Json | None:
-    if value is None or value == "":
-        return None
-    if value == "json":
-        return {"type": "object"}
-    if not isinstance(value, dict):
-        raise invalid('`format` must be "json" or a JSON Schema object', "format")
-    return value
+    return {"json_schema": {"type": "object"} if schema == "json" else schema}
 
 
 def _thinking(request: Json) -> Json:
-    think = request.get("think")
-    if think is None or think == "":
+    if (think := request.get("think")) in (None, ""):
         return {}
     if isinstance(think, bool):
         return {"chat_template_kwargs": {"enable_thinking": think}}

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from gateway.core.types import Json
+from gateway.dialects.answer import ToolCall
 from gateway.dialects.custom_tools import FreeText
 from gateway.dialects.responses.tools import BUILT_IN, SEARCH, Tool
-from gateway.dialects.translation import Call, parsed_arguments
 
 # By the kind of tool: the events that carry a call's text, and the key of that text. The API has no others.
 _FLOWING = {
@@ -19,7 +19,7 @@ _FLOWING = {
 class CallItem:
     """One call. Its events lack their place in the response, which the reply adds."""
 
-    def __init__(self, item_id: str, call: Call, tool: Tool) -> None:
+    def __init__(self, item_id: str, call: ToolCall, tool: Tool) -> None:
         self._id, self._call, self._tool = item_id, call, tool
         self._events, self._key = _FLOWING.get(tool.kind, ("", ""))
         self._text, self._commands = FreeText(self._key), 0
@@ -48,7 +48,7 @@ class CallItem:
         if self._events and self._tool.kind != "function":
             had_begun, piece = self._text.head, self._text.feed(piece)
             if not (self.opening or had_begun) and self._text.head:
-                operation = parsed_arguments(self._text.head + '"}')
+                operation = ToolCall("", [self._text.head, '"}']).parsed
                 if operation.keys() >= {"type", "path"}:  # a patch's diff can flow only after these
                     self.opening = self.whole() | {"operation": operation}
         return [{"type": f"{self._events}.delta", "delta": piece}] if piece and self.opening else []

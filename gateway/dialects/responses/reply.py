@@ -48,7 +48,7 @@ class ResponseReply(ReplyTranslator):
         if self._waiting == index and (opening := self._items[index].opening):
             self._waiting = None
             yield self._added(index, opening)
-        elif self._waiting == index and len(call.pieces) % PROGRESS_PIECES == 0:
+        elif self._waiting == index and len(call.fragments) % PROGRESS_PIECES == 0:
             yield self._progress("response.in_progress")  # agents give up on a stream of only pings
         yield from self._placed(index, events)
 

@@ -28,28 +28,25 @@ def translate(request: Json) -> Translation:
             raise invalid(f"`{param}` cannot be used: {reason}", param)
     if request.get("n", 1) != 1 or request.get("n_cmpl", 1) != 1:
         raise invalid("a response has one answer; for `n`, use /v1/chat/completions", "n")
-    toolbox, left_out = (
-        RequestTools(request),
-        {"context_management"} if request.get("context_management") else set(),
-    )
-    body = without(request, *_TRANSLATED, "logprobs", "top_logprobs", *_OF_THE_RESPONSE)
+    toolbox, left_out = RequestTools(request), {key for key in ["context_management"] if request.get(key)}
+    tools, names = toolbox.offer.offered()
+    body = without(request, *_TRANSLATED, "logprobs", "top_logprobs", *_OF_THE_RESPONSE) | tools
     body |= {"messages": history.messages(request, left_out), "stream_options": {"include_usage": True}}
-    body |= {"tools": toolbox.offer.functions} if toolbox.offer.functions else {}
     body |= {"tool_choice": toolbox.choice(request["tool_choice"])} if request.get("tool_choice") else {}
     body |= {"max_tokens": request["max_output_tokens"]} if "max_output_tokens" in request else {}
     if effort := (optional(request, "reasoning", dict) or {}).get("effort"):
         body |= {"reasoning_effort": effort}
     text = optional(request, "text", dict) or {}
-    body, names = constraints.with_format(body, {"text.format": text.get("format")})
+    body, of_format = constraints.with_format(body, {"text.format": text.get("format")})
     reply = ResponseReply(toolbox.by_function, _echo(request, body, toolbox))
-    return Translation(body, _NAMES | toolbox.offer.names | names, toolbox.offer.dropped, left_out, reply)
+    return Translation(body, _NAMES | names | of_format, toolbox.offer.dropped, left_out, reply)
 
 
 def _updated(request: Json) -> Json:
     """With the settings that its `configuration_update` items leave in force."""
     updates = [item for item in history.items(request) if item.get("type") == "configuration_update"]
     for key, name in (("reasoning", "effort"), ("text", "format")):
-        values = [(optional(item, key, dict, f"input[].{key}") or {}).get(name) for item in updates]
+        values = [(optional(item, key, dict, "input[]") or {}).get(name) for item in updates]
         request = request | ({key: {name: last}} if (last := next(filter(None, values[::-1]), None)) else {})
     return request
 

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from gateway.core.errors import Code, GatewayError, invalid
+from gateway.core.errors import Code, GatewayError
 from gateway.core.types import Json
 from gateway.dialects import built_in_tools, custom_tools
-from gateway.dialects.fields import objects, optional, required
+from gateway.dialects.fields import objects, optional, placed, required, wrong
 from gateway.dialects.translation import ChatTools, described
 
 SEARCH = "tool_search"  # a type of tool, and the function that stands for it
@@ -33,13 +33,12 @@ class RequestTools:
         self.offer = ChatTools()
         self.by_function: dict[str, Tool] = {}
         self._steps = 0
-        self.add_all(request, "tools")
-        for at, item in enumerate(request["input"] if isinstance(request.get("input"), list) else ()):
-            kind, param = isinstance(item, dict) and item.get("type"), f"input[{at}].tools"
-            if kind in ("additional_tools", "tool_search_output"):
+        self.add_all(request, "")
+        for param, item in placed(request, "input") if isinstance(request.get("input"), list) else ():
+            if item.get("type") in ("additional_tools", "tool_search_output"):
                 self.add_all(item, param)
-            elif kind == "configuration_update":
-                self._update(optional(item, "tools", dict, param) or {}, param)
+            elif item.get("type") == "configuration_update":
+                self._update(optional(item, "tools", dict, param) or {}, f"{param}.tools")
 
     def choice(self, given: Any) -> Any:
         """`tool_choice`, for the chat."""
@@ -49,27 +48,22 @@ class RequestTools:
         if kind in _CALLABLE:
             return _chosen(given, "tool_choice")
         if kind != "allowed_tools":
-            raise invalid(
-                "`tool_choice` must be auto, none, required, a tool or allowed_tools", "tool_choice"
-            )
-        tools = objects(given, "tools", "tool_choice.tools")
+            raise wrong("tool_choice", "must be auto, none, required, a tool or allowed_tools")
+        tools = objects(given, "tools", "tool_choice")
         allowed = [_chosen(each, "tool_choice.tools[]") for each in tools if each.get("type") in _CALLABLE]
         return {"type": kind, kind: {"mode": given.get("mode") or "auto", "tools": allowed}}
 
     def add_all(self, holder: Json, param: str, namespace: str | None = None, about: str = "") -> None:
         """A namespace's description, such as an MCP server's instructions, opens its first tool's."""
-        for at, tool in enumerate(objects(holder, "tools", param)):
-            self._add(tool, f"{param}[{at}]", namespace, "" if at else about)
+        for at, (where, tool) in enumerate(placed(holder, "tools", param)):
+            self._add(tool, where, namespace, "" if at else about)
 
     def _add(self, tool: Json, param: str, namespace: str | None = None, about: str = "") -> None:
-        kind, description = tool.get("type"), optional(tool, "description", str, f"{param}.description") or ""
+        kind, description = tool.get("type"), optional(tool, "description", str, param) or ""
         if kind == "namespace":
-            name = required(tool, "name", str, f"{param}.name")
-            return self.add_all(tool, f"{param}.tools", name, description)
-        place = optional(tool, "environment", dict, f"{param}.environment") if kind == "shell" else None
-        hosted = (
-            tool.get("execution") != "client" if kind == SEARCH else place and place.get("type") != "local"
-        )
+            return self.add_all(tool, param, required(tool, "name", str, param), description)
+        place = (optional(tool, "environment", dict, param) if kind == "shell" else None) or {"type": "local"}
+        hosted = tool.get("execution") != "client" if kind == SEARCH else place.get("type") != "local"
         if hosted or kind not in _CALLABLE:
             return self.offer.drop(tool)
         name, schema = _name(tool, param), tool.get("parameters")
@@ -81,10 +75,8 @@ class RequestTools:
             description, schema = custom_tools.description(tool, param), custom_tools.PARAMETERS
         elif built_in := built_in_tools.OPENAI.get(str(kind)):
             description, schema = built_in["description"], built_in["parameters"]
-            for skill in objects(place or {}, "skills", f"{param}.environment.skills"):
-                description += (
-                    f"\nSkill {skill.get('name')}, in {skill.get('path')}: {skill.get('description')}"
-                )
+            for each in objects(place, "skills", f"{param}.environment"):
+                description += f"\nSkill {each.get('name')}, in {each.get('path')}: {each.get('description')}"
         description = f"{about}\n\n{description}".rstrip() if about else description
         strict = tool.get("strict") in (None, True)
         told = described(description, "It returns JSON that follows this schema", tool.get("output_schema"))
@@ -92,21 +84,19 @@ class RequestTools:
 
     def _update(self, update: Json, param: str) -> None:
         """Applies the `tools` of a `configuration_update`."""
-        changes = sum(len(objects(update, key, f"{param}.{key}")) + 1 for key in ("remove", "replace", "add"))
+        changes = sum(len(objects(update, key, param)) + 1 for key in ("remove", "replace", "add"))
         self._steps += changes * len(self.by_function)
         if self._steps > _MOST_STEPS:
             raise GatewayError(Code.REQUEST_TOO_LARGE, "the history changes its tools too often", param=param)
         if update.get("replace") is not None:
             self.offer.withdrawn.update(self.by_function)
-        for reference in objects(update, "remove", f"{param}.remove"):
+        for reference in objects(update, "remove", param):
             self.offer.withdrawn.update(self._referred_to(reference))
-        for key in ("replace", "add"):
-            for entry in objects(update, key, where := f"{param}.{key}"):
-                if definition := optional(entry, "definition", dict, f"{where}[].definition"):
-                    self._add(definition, f"{where}[].definition")
-                else:
-                    reference = required(entry, "reference", dict, f"{where}[].reference")
-                    self.offer.withdrawn.difference_update(self._referred_to(reference))
+        for where, entry in placed(update, "replace", param) + placed(update, "add", param):
+            if definition := optional(entry, "definition", dict, where):
+                self._add(definition, f"{where}.definition")
+            else:
+                self.offer.withdrawn -= set(self._referred_to(required(entry, "reference", dict, where)))
 
     def _referred_to(self, reference: Json) -> list[str]:
         name = str(reference.get("name") or reference.get("type"))
@@ -118,7 +108,7 @@ class RequestTools:
 def found_by_search(output: Json, param: str) -> list[str]:
     """The functions that a `tool_search_output` brings."""
     toolbox = RequestTools({})
-    toolbox.add_all(output, f"{param}.tools")
+    toolbox.add_all(output, param)
     return list(toolbox.by_function)
 
 
@@ -129,10 +119,9 @@ def function_name(name: str, namespace: str | None) -> str:
 
 
 def _name(tool: Json, param: str) -> str:
-    return str(tool["type"]) if tool["type"] in BUILT_IN else required(tool, "name", str, f"{param}.name")
+    return str(tool["type"]) if tool["type"] in BUILT_IN else required(tool, "name", str, param)
 
 
 def _chosen(tool: Json, param: str) -> Json:
-    name = _name(tool, param)
-    namespace = optional(tool, "namespace", str, f"{param}.namespace")
-    return {"type": "function", "function": {"name": function_name(name, namespace)}}
+    name = function_name(_name(tool, param), optional(tool, "namespace", str, param))
+    return {"type": "function", "function": {"name": name}}
