@@ -33,6 +33,7 @@ class ToolCall:
     name: str
     fragments: list[str] = field(default_factory=list)
     id: str = ""
+    extra: Json = field(default_factory=dict)  # Gemini's signature, which the client must send back
 
     @property
     def arguments(self) -> str:
@@ -55,6 +56,8 @@ class ToolCalls(dict[int, ToolCall]):
         call = self[index] = self.get(index) or ToolCall("")
         call.name, call.id = call.name or function.get("name") or "", call.id or delta.get("id") or ""
         call.fragments.append(function.get("arguments") or "")
+        if "extra_content" in delta:
+            call.extra["extra_content"] = delta["extra_content"]
         return int(index)
 
 

@@ -227,4 +227,4 @@ def whole_calls(deltas: Iterable[Json]) -> list[Json]:
     calls = ToolCalls()
     for delta in deltas:
         calls.add(delta)
-    return [tool_call(each.id, each.name, each.arguments) for each in calls.values()]
+    return [tool_call(each.id, each.name, each.arguments) | each.extra for each in calls.values()]

@@ -124,7 +124,8 @@ def with_format(body: Json, spellings: dict[str, Any]) -> tuple[Json, dict[str, 
         if (schema := spelling.get("schema")) is None and kind == "json_schema":
             raise wrong("schema", "is required", param)
         formatted = {"type": "json_object"} if schema is None else {"type": "json_object", "schema": schema}
-        formatted |= {"json_schema": about} if (about := _about(spelling)) else {}
+        about = _about(spelling) | ({"strict": True} if spelling.get("strict") is True else {})
+        formatted |= {"json_schema": about} if about else {}
         names = {"response_format": param, "response_format.schema": f"{param}.schema"}
         return body | {"response_format": formatted}, names
     return body, {}

@@ -38,4 +38,5 @@ def inputs(request: Json) -> list[str]:
 
 
 def read(response: bytes) -> list[Vector]:
-    return [row["embedding"] for row in sorted(orjson.loads(response)["data"], key=lambda row: row["index"])]
+    rows = sorted(orjson.loads(response)["data"], key=lambda row: row.get("index", 0))  # some leave out a 0
+    return [row["embedding"] for row in rows]
