@@ -17,6 +17,7 @@ from pydantic.fields import FieldInfo
 from gateway.app import _NEED_RESTART
 from gateway.cli.main import build_parser
 from gateway.config import settings
+from gateway.config.keys import KeyLimits
 from gateway.config.units import parse_duration, parse_size
 from gateway.core.errors import Code
 from gateway.core.status import FleetStatus
@@ -115,7 +116,7 @@ def metrics() -> str:
 
 def block(name: str) -> str:
     writers = {each.__name__: each for each in (commands, arguments, errors, metrics)}
-    return writers[name]() if name in writers else keys(getattr(settings, name))
+    return writers[name]() if name in writers else keys((vars(settings) | {"KeyLimits": KeyLimits})[name])
 
 
 def generate() -> dict[Path, str]:

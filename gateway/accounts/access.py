@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from gateway.accounts.keys import PREFIX, StoredKey, digest
-from gateway.config.settings import ApiKey, Grant, Settings
+from gateway.config.keys import ApiKey, Grant
+from gateway.config.settings import Settings
 from gateway.core.bucket import Bucket
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import name_key

@@ -10,7 +10,8 @@ import orjson
 from pydantic import Field, ValidationError, model_validator
 
 from gateway.config.fields import Expiry
-from gateway.config.settings import ApiKey, Grant, Settings
+from gateway.config.keys import ApiKey, Grant
+from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
 

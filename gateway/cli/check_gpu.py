@@ -11,7 +11,8 @@ from gateway.app import Gateway
 from gateway.cli.plan import make_plan
 from gateway.cli.serving.serve import private_gateway, private_settings
 from gateway.config.load import STARTER, ConfigError
-from gateway.config.settings import ModelSettings, Settings
+from gateway.config.models import ModelSettings
+from gateway.config.settings import Settings
 from gateway.config.units import format_size
 from gateway.core.errors import Code, GatewayError
 from gateway.core.status import ReplicaStatus, State

@@ -13,8 +13,9 @@ from gateway.accounts import keys
 from gateway.accounts.key_store import SPREAD_SECONDS, KeyStore
 from gateway.cli.remote import KEY_VARIABLE, NoGateway, Refused, Remote
 from gateway.cli.tables import indented_json, table
+from gateway.config.keys import KeyLimits
 from gateway.config.load import ConfigError
-from gateway.config.settings import KeyLimits, Settings
+from gateway.config.settings import Settings
 from gateway.core.types import Json
 
 _TERMS = {

@@ -12,7 +12,7 @@ import numpy as np
 from gateway.cluster.cache_index import CacheIndex
 from gateway.cluster.node import Node, Report
 from gateway.cluster.route import Candidates, route, seed, to_holder
-from gateway.config.settings import ModelSettings
+from gateway.config.models import ModelSettings
 from gateway.core.capabilities import Capabilities
 from gateway.core.model import name_key
 from gateway.core.names import Names

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from gateway.config.settings import ApiKey, KeyLimits
+from gateway.config.keys import ApiKey, KeyLimits
 from gateway.core.types import Json
 
 UNGUESSABLE = 16  # characters of a secret

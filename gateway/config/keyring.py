@@ -14,8 +14,9 @@ from typing import TypeVar
 from pydantic import SecretStr
 
 from gateway.config import key_file
+from gateway.config.keys import Anonymous, ApiKey, Grant
 from gateway.config.load import ENV_PREFIX, ConfigError, Sources, cut_short, parse_yaml
-from gateway.config.settings import Anonymous, ApiKey, Grant, Settings
+from gateway.config.settings import Settings
 from gateway.core.model import name_key
 from gateway.core.types import Json
 

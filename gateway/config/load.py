@@ -14,7 +14,8 @@ from pydantic import SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 
 from gateway.config import key_file, unlisted
-from gateway.config.settings import ApiKey, Settings
+from gateway.config.keys import ApiKey
+from gateway.config.settings import Settings
 from gateway.core.types import Json
 
 STARTER = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,17 +1,11 @@
-"""The configuration model. The comment on each key is its entry in docs/reference/configuration.md."""
+"""The top level of the settings. The comment on each key is its entry in docs/reference/configuration.md."""
 
 import graphlib
-import hashlib
 import ipaddress
-import math
 import os
-import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from datetime import UTC, datetime
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import Field, SecretStr, ValidationInfo, field_validator, model_validator
 
@@ -19,29 +13,24 @@ from gateway.config import flags
 from gateway.config.fields import (
     AnyCase,
     BuildName,
-    Expiry,
     Located,
     Name,
     Origin,
     Program,
     Secret,
     Section,
-    Source,
     State,
     Url,
     folder_of,
     scheme_of,
 )
-from gateway.config.presets import Preset
-from gateway.config.units import Count, Duration, Lifetime, RequestRate, Size, TokenBudget
-from gateway.core.model import EngineChoice, Kind, name_key
+from gateway.config.keys import Anonymous, ApiKey
+from gateway.config.models import ModelDefaults, ModelSettings
+from gateway.config.units import Count, Duration, Size
+from gateway.core.model import EngineChoice, name_key
 from gateway.core.names import Names
 
 MIB = 2**20
-_OF_A_VARIANT = {"base", "aliases", "defaults", "overrides", "fallback", "spill_after"}
-_OF_A_PROCESS = {"mmproj", "replicas", "args", "speculate", "llama_server", "llama_build", "env"}
-_OF_A_SERVER = {"api", "remote_model", "api_key", "api_key_env"}
-_OF_ONE_MODEL = {"source", "urls", "base", "aliases", "mmproj", "kind", *_OF_A_SERVER}
 
 
 class Timeouts(Section):
@@ -61,215 +50,6 @@ class Limits(Section):
     answer: Size = 128 * MIB  # The events of one answer, which are held at about a twentieth of that.
     queue: Annotated[int, Field(ge=0)] = 1024  # Requests that may wait for one model.
     verdict_cache: Size = 32 * MIB  # Remembered verdicts on constraints. Needs a restart.
-
-
-class KeyLimits(Section):
-    concurrent: Count | None = None  # Requests in flight, queued ones included.
-    rate: RequestRate | None = None  # Such as `10/s` or `120/m`. The whole number may come at once.
-    tokens: TokenBudget | None = None  # A budget, such as `2000000/day` or `50M/month`.
-
-
-class Grant(Section):
-    models: tuple[Name, ...] | None = None  # What it may use and see, by name or pattern; by default all.
-    limits: KeyLimits = KeyLimits()  # See the limits of a key.
-    priority: Annotated[Literal["low", "normal", "high"], AnyCase] = "normal"  # `low`, `normal` or `high`.
-
-    @model_validator(mode="before")
-    @classmethod
-    def _says_which(cls, data: Any) -> Any:
-        """A list whose items are all commented out must not grant everything."""
-        for key, value in data.items() if isinstance(data, dict) else ():
-            if str(key).lower() == "models" and value is None:
-                raise ValueError('`models` has no value; write `[]` for none, or `["*"]` for all')
-        return data
-
-
-class Anonymous(Grant):
-    models: tuple[Name, ...]
-
-
-class ApiKey(Grant):
-    name: Name | None = None  # What logs, metrics and usage call it; by default `key-1`, `key-2` and so on.
-    key: Secret | None = None  # The secret.
-    key_file: Located | None = None  # In place of `key`: a file that holds it.
-    key_env: str | None = None  # In place of `key`: a variable that holds it.
-    admin: bool = False  # May use `/admin/*` and Ollama's `keep_alive`, change models, and see everything.
-    expires: Expiry | None = None  # Its last day, like `2030-01-31`, or a time. UTC unless it has a zone.
-
-    _fingerprint: str = ""  # of a key that was given no name, and is named by its position
-    _unended: Path | None = None  # the file that it ends, if that may have been cut short
-
-    @property
-    def identity(self) -> str:
-        """What its usage is kept under. It never passes to another key."""
-        return self._fingerprint or self.name or ""
-
-    @property
-    def expired(self) -> bool:
-        return bool(self.expires and self.expires < datetime.now(UTC))
-
-    @property
-    def unended(self) -> Path | None:
-        return self._unended
-
-    def completed(self, secret: SecretStr, position: int, unended: Path | None) -> Self:
-        key = self.model_copy(update={"key": secret, "name": self.name or f"key-{position}"})
-        key._unended = unended
-        if not self.name:
-            key._fingerprint = f"key-{hashlib.sha256(secret.get_secret_value().encode()).hexdigest()[:12]}"
-        return key
-
-    @model_validator(mode="after")
-    def _one_key(self) -> Self:
-        if [self.key, self.key_file, self.key_env].count(None) != 2:
-            raise ValueError("give exactly one of `key`, `key_file` and `key_env`")
-        return self
-
-
-class ModelSettings(Section):
-    source: Source | None = None  # A GGUF path, `hf:owner/repo[:quant]` or `ollama:NAME`.
-    # What the servers under `urls` speak: `llama.cpp`, or `openai` for any server of OpenAI's API.
-    api: Annotated[Literal["llama.cpp", "openai"], AnyCase] = "llama.cpp"
-    urls: tuple[Url, ...] = ()  # In place of `source`: servers that run already.
-    remote_model: Name | None = None  # With `api: openai`, the model's name there; by default this one's.
-    api_key: Secret | None = None  # The key that those servers demand.
-    api_key_env: str | None = None  # In place of `api_key`: a variable that holds it.
-    mmproj: Source | None = None  # A vision projector, written like `source`.
-    kind: Annotated[Kind, AnyCase] | None = None  # `chat`, `embedding` or `rerank`; by default the GGUF's.
-    aliases: tuple[Name, ...] = ()  # More names, or patterns such as `claude-*`.
-    context: Count | None = None  # Tokens that one request may use; by default, what fits.
-    # Requests at once in a replica; by default 4, or 64 with `api: openai`.
-    slots: Annotated[int, Field(gt=0, le=4096)] | None = None
-    replicas: Annotated[int, Field(gt=0, le=64)] = 1  # Processes. As many start as fit.
-    shared_kv: bool | None = None  # Whether the slots share one KV cache; by default, if no `context` is set.
-    preload: bool = False  # Load at start, and stay. `/ready` waits for it.
-    pinned: bool = False  # Load at start, and never evict.
-    keep_alive: Lifetime | None = None  # Idle time before it unloads: `5m`, or for ever (-1) with `urls`.
-    # `truncate` shortens a chat that is too long.
-    overflow: Annotated[Literal["refuse", "truncate"], AnyCase] = "refuse"
-    checked: bool = Field(default=True, alias="validate")  # `false` skips all checks: for trusted callers.
-    args: tuple[str, ...] = ()  # Flags for llama-server.
-    base: Name | None = None  # In place of `source`: the model whose processes this variant uses.
-    defaults: Preset = Field(default_factory=dict)  # Parameters for a request that does not set them.
-    overrides: Preset = Field(default_factory=dict)  # Parameters that hold whatever a request says.
-    fallback: tuple[Name, ...] = ()  # The models to try when this one cannot take a request.
-    spill_after: Duration | None = None  # A request that has queued this long goes to a `fallback` with room.
-    repair: bool = True  # `false` leaves what the model wrote as it is.
-    speculate: bool | None = None  # Turns speculation off or on; by default it is on where it pays.
-    llama_server: Program | None = None  # As at the top level, for this model alone.
-    llama_build: BuildName | None = None  # Likewise.
-    # Variables for its processes: `CUDA_VISIBLE_DEVICES`, say.
-    env: dict[str, str] = Field(default_factory=dict)
-
-    @property
-    def loads_at_start(self) -> bool:
-        return self.preload or self.pinned
-
-    @property
-    def lifetime(self) -> float:
-        """Seconds that the model stays loaded once it is idle."""
-        if self.keep_alive is not None:
-            return self.keep_alive
-        return math.inf if self.loads_at_start or self.urls else 300
-
-    @field_validator("urls", mode="wrap")
-    @classmethod
-    def _base_urls(cls, given: Any, check: Callable[[Any], tuple[str, ...]], info: ValidationInfo) -> Any:
-        """With `api: openai`, a URL is what an SDK takes as `base_url`, and not every one ends in /v1."""
-        urls = check(given)
-        if info.data.get("api") != "openai":
-            return urls
-        if any("?" in url for url in urls):
-            raise ValueError("a URL cannot hold a query; a key goes in `api_key`")
-        bases = (url.rstrip("/").removesuffix("/chat/completions") for url in given)
-        return tuple(url if urlsplit(url).path else f"{url}/v1" for url in bases)
-
-    @field_validator("args")
-    @classmethod
-    def _not_ours(cls, args: tuple[str, ...]) -> tuple[str, ...]:
-        for arg in args:
-            if re.match(r"--?[a-z][\w-]* ", arg):
-                raise ValueError(f"write `{arg}` as two items of the list")
-            if key := flags.OWNED.get(flags.name_of(arg)):
-                raise ValueError(f"the gateway sets {flags.name_of(arg)} itself; use the key `{key}`")
-            if flags.name_of(arg) == "--no-slots":
-                raise ValueError(
-                    "leave out --no-slots: it hides a hang, and /slots is closed to clients by default"
-                )
-        return args
-
-    @field_validator("env", mode="before")
-    @classmethod
-    def _variables(cls, env: Any) -> Any:
-        for name, value in env.items() if isinstance(env, dict) else ():
-            if not re.fullmatch(r"[A-Za-z_]\w*", str(name), re.ASCII) or "\0" in str(value):
-                raise ValueError(f"`{name}` cannot be set as a variable")
-            if name.startswith(("LLAMA_ARG_", "LLAMA_API_KEY")):
-                raise ValueError(f"the gateway cannot plan for {name}; put its flag in `args`")
-            if value is None or isinstance(value, bool):
-                raise ValueError(f"YAML does not read the value of {name} as text; put it in quotes")
-        return env
-
-    @model_validator(mode="after")
-    def _local_or_remote(self) -> Self:
-        if self.spill_after is not None and not self.fallback:
-            raise ValueError("`spill_after` needs a `fallback` to spill to")
-        if self.base:
-            if misplaced := sorted(self.model_fields_set - _OF_A_VARIANT):
-                key = type(self).model_fields[misplaced[0]].alias or misplaced[0]
-                raise ValueError(
-                    f"a variant shares the processes of its `base`; set `{key}` on `{self.base}`"
-                )
-            return self
-        if bool(self.source) == bool(self.urls):
-            raise ValueError("give either `source` (a GGUF path or hf:owner/repo) or `urls`")
-        other = _OF_A_PROCESS if self.urls else _OF_A_SERVER
-        if misplaced := sorted(other & self.model_fields_set):
-            raise ValueError(f"`{misplaced[0]}` has no effect with `{'urls' if self.urls else 'source'}`")
-        if self.remote_model and self.api != "openai":
-            raise ValueError("`remote_model` needs `api: openai`")
-        if self.api == "openai" and (self.shared_kv or self.overflow == "truncate"):
-            raise ValueError("`shared_kv` and `overflow: truncate` need llama.cpp, and not `api: openai`")
-        if self.api_key and self.api_key_env:
-            raise ValueError("give either `api_key` or `api_key_env`")
-        if self.pinned and self.lifetime != math.inf:
-            raise ValueError("a `pinned` model stays for ever; leave out `keep_alive`")
-        if self.shared_kv is not None and flags.has(
-            self.args, flags.SEPARATE_KV if self.shared_kv else flags.SHARED_KV
-        ):
-            raise ValueError("`shared_kv` and a flag in `args` contradict each other; leave out the flag")
-        return self
-
-
-class ModelDefaults(ModelSettings):
-    """The keys of a model, for each model that does not set them."""
-
-    def applied(self, model: ModelSettings, names: Sequence[str]) -> ModelSettings:
-        """A key is left out where the model could not have set it. A variant inherits from its `base`."""
-        keys = self.model_fields_set.copy()
-        if model.loads_at_start or model.urls:  # they say how long they stay
-            keys.discard("keep_alive")
-        if model.llama_build:
-            keys.discard("llama_server")
-        if not set(map(name_key, names)).isdisjoint(map(name_key, self.fallback)):
-            keys.discard("fallback")
-        for key in sorted(keys & {"fallback", "spill_after"} if model.base else keys):
-            value = getattr(self, key)
-            if isinstance(value, dict):
-                value = value | getattr(model, key)
-            elif key in model.model_fields_set:
-                continue
-            with suppress(ValueError):
-                model = ModelSettings.model_validate(model.model_copy(update={key: value}))
-        return model
-
-    @model_validator(mode="after")
-    def _local_or_remote(self) -> Self:
-        if misplaced := sorted(self.model_fields_set & _OF_ONE_MODEL):
-            raise ValueError(f"`{misplaced[0]}` belongs to one model; set it under `models`")
-        given = {key: getattr(self, key) for key in self.model_fields_set}
-        ModelSettings.model_validate(ModelSettings(source="any", fallback=("any",)).model_copy(update=given))
-        return self
 
 
 class PromptCacheSettings(Section):

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gateway.config.fields import in_folder, scheme_of
-from gateway.config.settings import ModelSettings, Settings
+from gateway.config.models import ModelSettings
+from gateway.config.settings import Settings
 from gateway.core.model import name_key
 from gateway.core.types import Json
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Protocol
 
 from gateway.backend.backend import Backend
-from gateway.config.settings import ModelSettings, Settings
+from gateway.config.models import ModelSettings
+from gateway.config.settings import Settings
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Kind, OnProgress, name_key

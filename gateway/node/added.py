@@ -10,7 +10,8 @@ from pydantic import TypeAdapter, ValidationError
 from gateway.accounts.store import default_folder
 from gateway.config.durable import exclusively, replace_file
 from gateway.config.fields import StatePlace
-from gateway.config.settings import ModelSettings, Settings
+from gateway.config.models import ModelSettings
+from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
 

@@ -9,7 +9,8 @@ from dataclasses import replace
 import structlog
 
 from gateway.config import flags
-from gateway.config.settings import ModelSettings, Settings
+from gateway.config.models import ModelSettings
+from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Card, Engine, EngineChoice, Kind, OnProgress, Progress
 from gateway.core.names import Names

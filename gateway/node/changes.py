@@ -18,7 +18,7 @@ from gateway.backend.http import Endpoint
 from gateway.backend.log import telling_lines
 from gateway.backend.process import output_of
 from gateway.config import flags
-from gateway.config.settings import ModelSettings
+from gateway.config.models import ModelSettings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Kind
 from gateway.library.models.header import identify

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gateway.config.settings import ModelSettings
+from gateway.config.models import ModelSettings
 from gateway.core.errors import GatewayError
 from gateway.core.model import Card, Engine, EngineChoice, OnProgress, Progress
 from gateway.fleet.base import Model

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gateway.config import flags
-from gateway.config.settings import ModelSettings
+from gateway.config.models import ModelSettings
 from gateway.core.capabilities import Capabilities
 
 MAX_TEMPLATE = 2**20

@@ -20,7 +20,7 @@ from gateway.backend.pace import CORE_PRODUCTS, DEFAULT_BATCH, IMAGE_PRODUCTS, S
 from gateway.backend.probe import read_capabilities
 from gateway.backend.process import LOG_LINES, Process, ProcessMeter, child_environment
 from gateway.config import flags
-from gateway.config.settings import ModelSettings
+from gateway.config.models import ModelSettings
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError
 from gateway.core.model import Kind

@@ -12,7 +12,8 @@ import structlog
 from gateway.config import flags
 from gateway.config.fields import scheme_of
 from gateway.config.load import STARTER
-from gateway.config.settings import ModelSettings, Settings
+from gateway.config.models import ModelSettings
+from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.model import OnProgress, name_key
 from gateway.core.types import Json

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from gateway.config.settings import ModelSettings
+from gateway.config.models import ModelSettings
 from gateway.config.units import format_size
 from gateway.core.errors import GatewayError
 from gateway.core.types import Json

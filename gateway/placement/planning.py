@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gateway.config import flags
-from gateway.config.settings import ModelSettings, Settings
+from gateway.config.models import ModelSettings
+from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Card, Engine, Kind, ModelFile
 from gateway.library.models.files import own_projector

@@ -9,7 +9,7 @@ import orjson
 from gateway.checks.contract import Contract
 from gateway.checks.parameters import with_banned
 from gateway.config import flags
-from gateway.config.settings import ModelSettings
+from gateway.config.models import ModelSettings
 from gateway.core.capabilities import Capabilities
 from gateway.core.edits import replaced, without
 from gateway.core.sender import Sender

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from gateway.answer import machine
 from gateway.answer.commands import Ask, Check, Generate, OnBackend
 from gateway.answer.machine import TRANSITIONS, Answer, Event, State
-from gateway.config.settings import ModelSettings, Settings
+from gateway.config.models import ModelSettings
+from gateway.config.settings import Settings
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import Code, GatewayError
 from gateway.core.sender import Sender

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from gateway.config.load import ConfigError, Sources
-from gateway.config.settings import ModelSettings
+from gateway.config.models import ModelSettings
 
 
 @pytest.fixture

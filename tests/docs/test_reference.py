@@ -8,6 +8,7 @@ import pytest
 
 from deploy.monitoring.alerts import ALERTS
 from gateway.config import settings
+from gateway.config.keys import KeyLimits
 from gateway.core.errors import Code
 from gateway.core.status import FleetStatus
 from gateway.telemetry.metrics import PREFIX, Metrics
@@ -32,7 +33,7 @@ def test_the_generated_pages_are_current():
         ("Top level", settings.Settings, {}),
         ("Models", settings.ModelSettings, {"source": "x"}),
         ("Keys", settings.ApiKey, {"key": "x"}),
-        ("Limits of a key", settings.KeyLimits, {}),
+        ("Limits of a key", KeyLimits, {}),
         ("Prompt cache", settings.PromptCacheSettings, {"size": 1}),
         ("HTTPS", settings.Tls, {}),
         ("Timeouts", settings.Timeouts, {}),

@@ -8,7 +8,7 @@ from subprocess import PIPE
 import psutil
 import pytest
 
-from gateway.config.settings import ModelSettings
+from gateway.config.models import ModelSettings
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import Progress
 from gateway.library.lock import locked

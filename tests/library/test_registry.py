@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.config.settings import ModelSettings, Settings
+from gateway.config.models import ModelSettings
+from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
 from gateway.library.models.files import fetch_files
 from gateway.library.models.ollama_store import OllamaName, OllamaStore

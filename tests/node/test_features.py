@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.config.settings import ModelSettings
+from gateway.config.models import ModelSettings
 from gateway.node.features import features, given_template
 from tests.support.models.puppet import puppet_model
 from tests.support.served import ONE_THREAD, Served

@@ -14,7 +14,8 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from gateway.app import Gateway
-from gateway.config.settings import ModelSettings, Settings
+from gateway.config.models import ModelSettings
+from gateway.config.settings import Settings
 from gateway.request.openai.errors import pause_asked
 from tests.support.apis import _REQUESTS, APIS, PATHS, Said, _take, call, tool
 from tests.support.scripted import CUT, DONE, HANG, Scripted, chunk, eventually, text, whole

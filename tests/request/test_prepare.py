@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gateway.api.door import call
-from gateway.config.settings import ModelSettings
+from gateway.config.models import ModelSettings
 from gateway.core.capabilities import Capabilities
 from gateway.core.sender import Sender
 from gateway.core.template_traits import TemplateTraits

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from gateway.api.door.call import Call
 from gateway.api.routes.listing import look_up, offered
-from gateway.config.settings import ModelSettings
+from gateway.config.models import ModelSettings
 from gateway.core.errors import invalid
 from gateway.core.status import ModelStatus
 from gateway.core.types import Json

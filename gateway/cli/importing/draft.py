@@ -12,7 +12,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from gateway.config.fields import Name
 from gateway.config.load import ConfigError, message_of, odd_space, read_text, read_yaml, written_for
-from gateway.config.settings import ModelSettings, Settings
+from gateway.config.models import ModelSettings
+from gateway.config.settings import Settings
 from gateway.core.types import Json
 
 _MODELS = TypeAdapter(dict[Name, ModelSettings])

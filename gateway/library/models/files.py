@@ -5,7 +5,7 @@ from pathlib import Path
 import structlog
 
 from gateway.config import flags
-from gateway.config.settings import ModelSettings
+from gateway.config.models import ModelSettings
 from gateway.core.errors import GatewayError
 from gateway.core.model import Engine, OnProgress
 from gateway.library.models.source import Wanted, on_hub

@@ -3,8 +3,8 @@
 import re
 from contextlib import suppress
 
+from gateway.config.models import ModelSettings
 from gateway.config.presets import checked_preset
-from gateway.config.settings import ModelSettings
 from gateway.core.model import Card, Kind
 from gateway.core.types import Json
 from gateway.dialects.ollama.requests import OPTIONS, sampling
