@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 
+from gateway.checks import regex
 from gateway.checks.gbnf.matcher import Matcher
 from gateway.checks.gbnf.parser import NOT_IN_C_STRING, parse
 from gateway.checks.gbnf.patterns import backtracks, read_pattern
@@ -119,8 +120,8 @@ def _read_trigger(entry: object, n_vocab: int | None) -> Trigger:
 def _check_pattern(pattern: str) -> list[str]:
     """Refuses a pattern that std::regex rejects or is slow on. Returns texts that it may fire on."""
     try:
-        whole = read_pattern(pattern)
-    except ValueError as error:
+        whole = read_pattern(regex.read(pattern))
+    except (regex.InvalidPattern, regex.TooComplex) as error:
         raise _bad(f"The trigger pattern {pattern[:60]!r} is not valid: {error}.") from None
     if whole.states > _MAX_STATES:
         raise _unsafe(pattern, "has counts too large for std::regex. Lower them.")

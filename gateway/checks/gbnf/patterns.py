@@ -1,32 +1,27 @@
 """Reads the regular expressions of std::regex into GBNF, so that the same analysis applies to them."""
 
 import re
-from collections import deque
+from functools import reduce
 from itertools import chain
+from math import inf
 from typing import NamedTuple
 
-from gateway.checks.charsets import DIGIT, WORD, Charset, complement, intersect, union
+from gateway.checks import charsets, regex
+from gateway.checks.charsets import Charset
 from gateway.checks.gbnf import lexer
 from gateway.checks.gbnf.model import Ref
 from gateway.checks.gbnf.outline import Outline
 from gateway.checks.gbnf.parser import parse
+from gateway.checks.regex import InvalidPattern, Term
 from gateway.core.errors import GatewayError
 
-_MAX_NESTING = 50
 _MAX_SAMPLES = 64
 _MAX_SAMPLE_LENGTH = 2000
 _MAX_OPEN_LOOPS = 2  # each loop whose end is in doubt multiplies the time by the length of the text
 _MAX_CHOICES = 4096  # ways through the other choices
 
-_ESCAPE = r"\\(?:x[0-9a-fA-F]{2}|u00[0-7][0-9a-fA-F]|.)"
-_WORD = re.compile(
-    rf"\[(?:[^\]\\]|\\.)*\]|\(\?.?|(?:[*+?]|\{{[0-9]+(?:,[0-9]*)?\}})\??|{_ESCAPE}|.", re.DOTALL
-)
-_MEMBER = re.compile(rf"({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", re.DOTALL)
-_COUNT = re.compile(r"([*+?])|\{([0-9]+)(,?)([0-9]*)\}")
-_SIGNS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
-_CONTROLS = {"t": 9, "n": 10, "v": 11, "f": 12, "r": 13}
-_CLASSES: dict[str, Charset] = {"d": DIGIT, "s": ((9, 13), (32, 32)), "w": WORD}
+_KNOWN_ESCAPE = re.compile(r"\\(?:x..|u00[0-7].|[tnvfrdswDSW\W_])")
+_SHORTHANDS = regex.SHORTHANDS | {"s": ((9, 13), (32, 32))}
 _LIKELY: Charset = ((10, 10), (32, 126))  # samples are drawn from these where they can be
 
 
@@ -48,13 +43,14 @@ class Pattern(NamedTuple):
 _NOTHING = Pattern("()", [Sample("")])
 
 
-def read_pattern(pattern: str) -> Pattern:
-    """Raises ValueError for what std::regex rejects, and for back references and named classes."""
-    words = deque(_WORD.findall(pattern))
-    whole = _choice(words, depth=0)
-    if words:
-        raise ValueError("a ')' closes nothing")
-    return whole
+def read_pattern(term: Term) -> Pattern:
+    """Raises InvalidPattern for what std::regex rejects, and for back references and named classes."""
+    if term.word in ("^", "$", r"\b", r"\B"):
+        if term.count:
+            raise InvalidPattern("a quantifier has nothing to repeat")
+        return Pattern("", _NOTHING.samples, 0)
+    part = _group(term) if term.branches else _atom(term.word)
+    return _repeat(part, *term.bounds) if term.count else part
 
 
 def backtracks(pattern: Pattern) -> bool:
@@ -94,96 +90,52 @@ def backtracks(pattern: Pattern) -> bool:
     return bool(in_doubt & looped) or loops > _MAX_OPEN_LOOPS or ways > _MAX_CHOICES
 
 
-def _choice(words: deque[str], depth: int) -> Pattern:
-    if depth > _MAX_NESTING:
-        raise ValueError(f"groups nest over {_MAX_NESTING} deep")
-    options = [_NOTHING]
-    while words and words[0] != ")":
-        word = words.popleft()
-        if word == "|":
-            options.append(_NOTHING)
-        elif word not in ("^", "$", r"\b", r"\B"):
-            part = _atom(word, words, depth)
-            if words and (count := _COUNT.match(words[0])):
-                words.popleft()
-                part = _repeat(part, count)
-            options[-1] = _join(options[-1], part)
+def _group(group: Term) -> Pattern:
+    if group.word not in ("(", "(?:", "(?=", "(?!"):
+        raise InvalidPattern("std::regex has no lookbehind, named groups or flags")
+    options = [reduce(_join, map(read_pattern, terms), _NOTHING) for terms in group.branches]
+    gbnf = f"({' | '.join(option.gbnf for option in options)})"
+    states = sum(option.states for option in options)
+    if group.word in ("(?=", "(?!"):  # a lookahead costs what an optional group does, and adds no text
+        return Pattern(f"{gbnf}?", _NOTHING.samples, states)
     samples = [option.samples[0] for option in options]
     samples += [sample for option in options for sample in option.samples[1:]]
-    gbnf = " | ".join(option.gbnf for option in options)
-    return Pattern(f"({gbnf})", samples[:_MAX_SAMPLES], sum(option.states for option in options))
+    if group.word == "(":
+        samples = [Sample(text, 0 if text else None) for text, _ in samples]
+    return Pattern(gbnf, samples[:_MAX_SAMPLES], states)
 
 
-def _atom(word: str, words: deque[str], depth: int) -> Pattern:
-    if word in ("(", "(?:", "(?=", "(?!"):
-        inner = _choice(words, depth + 1)
-        if not words:
-            raise ValueError("a '(' is never closed")
-        words.popleft()
-        if word == "(":
-            return inner._replace(samples=[Sample(text, 0 if text else None) for text, _ in inner.samples])
-        # A lookahead costs what an optional group does, and adds no text.
-        return inner if word == "(?:" else Pattern(f"{inner.gbnf}?", _NOTHING.samples, inner.states)
-    if word.startswith("(?"):
-        raise ValueError("std::regex has no lookbehind, named groups or flags")
-    if word in ("[", "{", "\\") or _COUNT.match(word):
-        raise ValueError(f"{word!r} is unfinished, or has nothing to repeat")
-    if word == ".":
-        ranges = complement(((10, 10), (13, 13)))
-    else:
-        ranges = _class(word) if word[0] == "[" else _member(word)
+def _atom(word: str) -> Pattern:
+    if word == "{":
+        raise InvalidPattern("a count is unfinished")
+    if re.search(r"\[[:.=]", word[1:]):
+        raise InvalidPattern("named classes such as [:alpha:] are not supported; list the characters")
+    for escape in regex.ESCAPE.findall(word):
+        if not _KNOWN_ESCAPE.fullmatch(escape):
+            raise InvalidPattern(f"the escape {escape} is not supported; write the character itself")
+    for first, last in regex.members(word):  # std::regex compares bytes
+        if last and (any(map(regex.is_shorthand, (first, last))) or regex.member(last)[0][0] > 127):
+            raise InvalidPattern(f"the range {first}-{last} must run between two ASCII characters")
+    ranges = regex.characters(r"[^\n\r]" if word == "." else word, _SHORTHANDS)
     if not ranges:
-        raise ValueError("a class matches nothing")
-    likely = intersect(ranges, _LIKELY) or ranges
+        raise InvalidPattern("a class matches nothing")
+    likely = charsets.intersect(ranges, _LIKELY) or ranges
     codes = dict.fromkeys(code for span in reversed(likely) for code in span)
     return Pattern(lexer.write_class(ranges), [Sample(chr(code)) for code in codes])
 
 
-def _class(word: str) -> Charset:
-    if re.search(r"\[[:.=]", word[1:]):
-        raise ValueError("named classes such as [:alpha:] are not supported; list the characters")
-    negated = word[1] == "^"
-    spans: list[tuple[int, int]] = []
-    for first, last in _MEMBER.findall(word[1 + negated : -1]):
-        if not last:
-            spans += _member(first)
-            continue
-        low, high = _member(first), _member(last)
-        # std::regex compares bytes, so a range holds ASCII only.
-        if not low[0][0] == low[-1][1] <= high[0][0] == high[-1][1] < 128:
-            raise ValueError(f"the range {first}-{last} must run upwards between two ASCII characters")
-        spans.append((low[0][0], high[0][0]))
-    return complement(union(spans)) if negated else union(spans)
-
-
-def _member(word: str) -> Charset:
-    letter = word[-1]
-    if len(word) > 2:
-        code = int(word[2:], 16)
-    elif len(word) == 1 or not letter.isalnum():
-        code = ord(letter)
-    elif letter in _CONTROLS:
-        code = _CONTROLS[letter]
-    elif ranges := _CLASSES.get(letter.lower()):
-        return ranges if letter.islower() else complement(ranges)
-    else:
-        raise ValueError(f"the escape {word} is not supported; write the character itself")
-    return ((code, code),)
-
-
-def _repeat(part: Pattern, count: re.Match[str]) -> Pattern:
-    sign, low, comma, high = count.groups()
-    least, most = _SIGNS[sign] if sign else (int(low), int(high or low) if high or not comma else None)
-    if most is not None and most < least:
-        raise ValueError("a count runs backwards")
+def _repeat(part: Pattern, least: int, most: float) -> Pattern:
+    if most < least:
+        raise InvalidPattern("a count runs backwards")
     rounds = (least, least + 1) if most != least else (least,)
     samples = [
         Sample((text * min(times, _MAX_SAMPLE_LENGTH))[:_MAX_SAMPLE_LENGTH], capture if times else None)
         for times in rounds
         for text, capture in part.samples
     ]
-    gbnf = f"({part.gbnf}){{{least},{'' if most is None else most}}}"
-    return Pattern(gbnf, list(dict.fromkeys(samples))[:_MAX_SAMPLES], part.states * (1 + (most or least)))
+    gbnf = f"({part.gbnf}){{{least},{'' if most == inf else most}}}"
+    copies = 1 + (least if most == inf else int(most))
+    return Pattern(gbnf, list(dict.fromkeys(samples))[:_MAX_SAMPLES], part.states * copies)
 
 
 def _join(left: Pattern, right: Pattern) -> Pattern:

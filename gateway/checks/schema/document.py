@@ -9,11 +9,11 @@ from typing import Any
 
 import jsonschema_rs
 
+from gateway.checks.regex import MAX_NESTING, InvalidPattern, TooComplex
 from gateway.checks.schema import drafts
 from gateway.checks.schema.limits import MAX_JSON_DEPTH, excerpt, invalid, unsupported
 from gateway.checks.schema.references import BASE_URI, Place, Resolver, pointer_to
 from gateway.checks.schema.text import regex
-from gateway.checks.schema.text.expressions import TooComplex
 
 _PROPERTY = re.compile(r"\\[pP](?:[A-Z]|\{[\w^=:&! -]+\})")
 _SURROGATE = re.compile("[\ud800-\udfff]|\\\\u[dD]")
@@ -130,11 +130,9 @@ def _portable(source: str, place: Place, lenient: bool) -> str | None:
     except TooComplex:
         if lenient:
             return None
-        limits = (
-            f"{regex.MAX_LENGTH:,} characters, {regex.MAX_NESTING} levels of groups and nine-digit counts"
-        )
+        limits = f"{regex.MAX_LENGTH:,} characters, {MAX_NESTING} levels of groups and nine-digit counts"
         raise unsupported(f"the pattern is past the limits, which include {limits}", place.pointer) from None
-    except regex.InvalidPattern as error:
+    except InvalidPattern as error:
         if lenient and _is_foreign_pattern(source):
             return None
         reason = f"{excerpt(source)!r} is not an ECMA-262 regular expression: {error}"

@@ -6,6 +6,7 @@ from math import inf
 
 from gateway.checks import charsets
 from gateway.checks.charsets import Charset
+from gateway.checks.regex import TooComplex
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,6 @@ EMPTY = Sequence(0, 0, 1, 0, ())
 NOTHING = Alternation(1, 0, 1, 0, ())
 START = Anchor(0, 0, 1, 0, "^")
 END = Anchor(0, 0, 1, 0, "$")
-
-
-class TooComplex(Exception):
-    """A valid pattern is too complex for the backend, and is left to verification."""
 
 
 def chars(members: Charset) -> Node:

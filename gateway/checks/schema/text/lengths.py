@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from math import inf
 
+from gateway.checks.regex import TooComplex
 from gateway.checks.schema.text import expressions as ex
-from gateway.checks.schema.text.expressions import Alternation, Node, Repeat, Sequence, TooComplex
+from gateway.checks.schema.text.expressions import Alternation, Node, Repeat, Sequence
 
 MAX_CASES = 200
 

@@ -6,6 +6,7 @@ from math import inf
 
 from gateway.checks import charsets
 from gateway.checks.charsets import Charset
+from gateway.checks.regex import TooComplex
 from gateway.checks.schema.limits import MAX_REPEAT
 from gateway.checks.schema.text import expressions as ex
 from gateway.checks.schema.text.expressions import Alternation, Anchor, CharClass, Node, Repeat, Sequence
@@ -86,7 +87,7 @@ def _nonempty(node: Node) -> Node:
     if node.shortest:
         return node
     if node.size > 200:
-        raise ex.TooComplex
+        raise TooComplex
     match node:
         case Alternation():
             return ex.choice(map(_nonempty, node.items))
@@ -101,7 +102,7 @@ def _nonempty(node: Node) -> Node:
 def stacks(node: Node) -> int:
     """An upper bound on the parse stacks that the backend holds at once for a tamed tree."""
     if node.size > MAX_SIZE or (count := _stacks(node, (), staggered=False)) > MAX_STACKS:
-        raise ex.TooComplex
+        raise TooComplex
     return count
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import inf
 
+from gateway.checks.regex import TooComplex
 from gateway.checks.schema.branches import Branch, Expander
 from gateway.checks.schema.drafts import defines_format
 from gateway.checks.schema.limits import MAX_REPEAT
@@ -12,7 +13,7 @@ from gateway.checks.schema.references import Place
 from gateway.checks.schema.shapes import Conflict, Scalar, Schema
 from gateway.checks.schema.text import expressions as ex
 from gateway.checks.schema.text import formats, lengths, patterns, regex
-from gateway.checks.schema.text.expressions import Node, TooComplex
+from gateway.checks.schema.text.expressions import Node
 from gateway.checks.schema.text.spelling import spell
 
 MAX_EFFORT = 200_000  # About in characters of pattern read and written.
