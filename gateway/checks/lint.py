@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from itertools import islice, pairwise
 
 from gateway.checks.gbnf import lexer
+from gateway.checks.graphs import breadth_first
+from gateway.checks.schema.branches import ASSERTIONS
 from gateway.checks.schema.document import parse_json
-from gateway.checks.schema.references import HOLDERS, REFERENCES, Place, breadth_first, pointer_to
+from gateway.checks.schema.references import HOLDERS, REFERENCES, Place, pointer_to
 from gateway.core.types import Json
 
 MOST = 20
 _KEYWORDS = HOLDERS.union(
     REFERENCES,
-    ("type", "enum", "const", "format", "pattern", "required", "dependentRequired", "uniqueItems"),
-    ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-    (end + what for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")),
+    ASSERTIONS,
     ("$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$comment"),
     ("title", "description", "default", "examples", "example"),
 )
@@ -42,7 +42,7 @@ def _redefined(text: str) -> Iterator[Json]:
 def _misspelt(schema: bytes) -> Iterator[Json]:
     """A schema may have keywords of its author's own, so only those near a real one are named."""
     root = Place(parse_json(schema.decode()))
-    for place in breadth_first(root, lambda each: (member for _, member in each.subschemas())):
+    for place in breadth_first([root], lambda each: (member for _, member in each.subschemas())):
         for word in (each for each in place.keywords if each not in _KEYWORDS and each[:2] != "x-"):
             for near in difflib.get_close_matches(word[:60].lower(), _BY_LOWER_CASE, n=1, cutoff=0.75):
                 message = (

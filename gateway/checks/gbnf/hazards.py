@@ -1,9 +1,9 @@
 """Refuses grammars that parse, but lead llama.cpp into a loop or into a state that no token continues."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import chain
 
 from gateway.checks.charsets import Charset, intersect
 from gateway.checks.gbnf.model import Chars, Item, Literal, Ref, Rule, Token, invalid, unsafe
@@ -18,6 +18,8 @@ _WRITABLE: Charset = ((1, 0xD7FF), (0xE000, 0x10FFFF))
 _COMMON: Charset = ((9, 10), (0x20, 0x7E), (0x80, 0xD7FF), (0xE000, 0x3FFFF))
 _UNCOMMON = re.compile("[^\t\n\x20-\x7e\x80-\ud7ff\ue000-\U0003ffff]")
 _PLANE_GROUP = 0x40000  # code points that share the first of four bytes
+
+RareTerminal = tuple[Item, Rule, bool]  # and whether root leads to it
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,14 +37,6 @@ class Vocabulary:
     size: int | None = None
     ids: Mapping[str, int] = field(default_factory=dict)  # of the names that are one token
     lacks: frozenset[int | str] = frozenset()  # token ids and characters that it cannot produce
-
-
-class RareTerminal(NamedTuple):
-    """A token, or text with a character that some vocabularies lack."""
-
-    item: Item
-    rule: Rule
-    rank: int | None  # of its rule among those that root leads to
 
 
 def check_structure(outline: Outline) -> None:
@@ -75,41 +69,37 @@ def check_structure(outline: Outline) -> None:
             raise unsafe(text, rule.name, rule.alternatives[overlap.alternative][overlap.place].at, problem)
 
 
-def rare_terminals(outline: Outline) -> list[RareTerminal]:
-    ranks = {index: rank for rank, index in enumerate(outline.reachable)}
-    return [
-        RareTerminal(item, rule, ranks.get(index))
-        for index, rule in enumerate(outline.rules)
-        for items in rule.alternatives
-        for item in items
-        if type(item) is not Ref and (type(item) is Token or _uncommon_needs(item))
-    ]
+def rare_terminals(outline: Outline) -> Iterator[RareTerminal]:
+    """The tokens, and the text with a character that some vocabularies lack, nearest to root first."""
+    reached = dict.fromkeys(outline.reachable)
+    for index in reached | dict.fromkeys(range(len(outline.rules))):
+        for item in chain(*outline.rules[index].alternatives):
+            if type(item) is Token or (type(item) is not Ref and index in reached and _uncommon_needs(item)):
+                yield item, outline.rules[index], index in reached
 
 
 def questions(text: str, terminals: list[RareTerminal]) -> Questions:
     tokens: dict[int | str, bool] = {}
     characters: set[str] = set()
-    for item, rule, rank in terminals:
+    for item, rule, reached in terminals:
         if type(item) is Token:  # llama.cpp resolves names in unused rules too
-            produced = rank is not None and not item.negated
-            tokens[item.token] = tokens.get(item.token, False) or produced
+            tokens[item.token] = tokens.get(item.token, False) or (reached and not item.negated)
             if len(tokens) > MAX_TOKENS:
                 problem = f"over {MAX_TOKENS} different tokens are named. Write some as strings."
                 raise unsafe(text, rule.name, item.at, problem)
-        elif rank is not None:
+        else:
             characters.update(*_uncommon_needs(item))
     return Questions(tokens, frozenset(characters))
 
 
 def check_terminals(text: str, terminals: list[RareTerminal], vocabulary: Vocabulary) -> None:
     """Refuses a terminal that no token matches: llama.cpp aborts when it gets there."""
-    for item, _, _ in terminals:
+    for item, rule, reached in terminals:
         if type(item) is Token and isinstance(item.token, str) and item.token not in vocabulary.ids:
             problem = "this is not one token of the model. To match it as text, put it in double quotes."
             raise invalid(text, item.at, problem)
-    reached = (terminal for terminal in terminals if terminal.rank is not None)
-    for item, rule, _ in sorted(reached, key=lambda terminal: terminal.rank or 0):
-        if fault := _token_fault(item, vocabulary) if type(item) is Token else _text_fault(item, vocabulary):
+        fault = _token_fault(item, vocabulary) if type(item) is Token else _text_fault(item, vocabulary)
+        if fault and reached:
             raise unsafe(text, rule.name, item.at, fault)
 
 

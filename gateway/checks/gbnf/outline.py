@@ -4,13 +4,14 @@ Sets of characters are bit masks: exact for ASCII and hashed beyond it, so an ov
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
 from gateway.checks.charsets import Charset
-from gateway.checks.gbnf.model import Chars, Grammar, Item, Literal, Ref, Rule, Token, unsafe
+from gateway.checks.gbnf.model import Chars, Grammar, Item, Literal, Ref, Token, unsafe
+from gateway.checks.graphs import completable
 
 _BUCKETS = 127  # for what lies beyond ASCII
 _ANY_CHARACTER = (1 << 128 + _BUCKETS) - 1
@@ -34,15 +35,16 @@ class Outline:
     def __init__(self, grammar: Grammar) -> None:
         self.grammar = grammar
         self.rules = grammar.rules
-        self.nullable = self._complete(range(len(self.rules)), with_text=False)
-        self.leading_calls: list[dict[int, Ref]] = []  # of each rule, those that can come before any text
-        self.first: list[int] = []
-        for rule in self.rules:
-            self._read_openings(rule)
+        self.nullable = self._complete(with_text=False)
+        self.leading_calls = [  # of each rule, those that can come before any text
+            {ref.rule: ref for items in rule.alternatives for ref in self.leading(items) if type(ref) is Ref}
+            for rule in self.rules
+        ]
         self.order = self._leading_calls_first()
+        self.first = [0] * len(self.rules)
         for index in self.order:
-            for callee in self.leading_calls[index]:
-                self.first[index] |= self.first[callee]
+            for items in self.rules[index].alternatives:
+                self.first[index] |= self.first_of(items)
 
     @cached_property
     def first_calls(self) -> dict[int, tuple[int, int, int]]:
@@ -62,7 +64,7 @@ class Outline:
 
     def endless(self) -> list[int]:
         """The rules that root leads to, and that no text completes."""
-        finishing = self._complete(reversed(self.reachable), with_text=True)
+        finishing = self._complete(with_text=True)
         return [rule for rule in self.reachable if rule not in finishing]
 
     @cached_property
@@ -76,13 +78,11 @@ class Outline:
             elif index in self.nullable or rule.least != rule.most:
                 masks[index] = self.first[index] & ~SEAM
             for items in rule.alternatives:
-                for item in reversed(items):
-                    if type(item) is not Ref:
-                        masks[index] |= 0 if type(item) is Token else SEAM
-                        break
-                    callers[item.rule].append(index)
-                    if item.rule not in self.nullable:
-                        break
+                for item in self.leading(items[::-1]):
+                    if type(item) is Ref:
+                        callers[item.rule].append(index)
+                    elif type(item) is not Token:
+                        masks[index] |= SEAM
         todo = list(callers)
         while todo:
             callee = todo.pop()
@@ -157,79 +157,33 @@ class Outline:
 
     def first_of(self, items: list[Item]) -> int:
         mask = 0
-        for item in items:
-            if type(item) is not Ref:
-                return mask | _first_of_terminal(item)
-            mask |= self.first[item.rule]
-            if item.rule not in self.nullable:
-                break
+        for item in self.leading(items):
+            mask |= self.first[item.rule] if type(item) is Ref else _first_of_terminal(item)
         return mask
 
-    def _complete(self, rules: Iterable[int], *, with_text: bool) -> set[int]:
-        """The rules that some text completes or, without `with_text`, that the empty text does.
-
-        An alternative is read up to its first call that is not known to complete, and waits there.
-        """
-        found: set[int] = set()
-        waiting: dict[int, list[tuple[int, Iterator[Item]]]] = defaultdict(list)
-        for start in rules:
-            rule = self.rules[start]
-            todo = [(start, iter(items)) for items in (rule.alternatives if rule.least else [[]])]
-            while todo:
-                index, rest = todo.pop()
-                if index in found:
-                    continue
-                for item in rest:
-                    if type(item) is not Ref:
-                        if not with_text:
-                            break
-                    elif item.rule not in found:
-                        waiting[item.rule].append((index, rest))
-                        break
-                else:
-                    found.add(index)
-                    todo += waiting.pop(index, ())
-        return found
-
-    def _read_openings(self, rule: Rule) -> None:
-        calls, mask = {}, 0
-        for items in rule.alternatives:
-            for item in items:
-                if type(item) is not Ref:
-                    mask |= _first_of_terminal(item)
-                    break
-                calls[item.rule] = item
-                if item.rule not in self.nullable:
-                    break
-        self.leading_calls.append(calls)
-        self.first.append(mask)
+    def _complete(self, *, with_text: bool) -> dict[int, None]:
+        """The rules that some text completes or, without `with_text`, that the empty text does."""
+        return completable(
+            (index, [item.rule for item in items if type(item) is Ref])
+            for index, rule in enumerate(self.rules)
+            for items in (rule.alternatives if rule.least else [[]])
+            if with_text or {Ref}.issuperset(map(type, items))
+        )
 
     def _leading_calls_first(self) -> list[int]:
-        callers = defaultdict(list)
-        for caller, callees in enumerate(self.leading_calls):
-            for callee in callees:
-                callers[callee].append(caller)
-        missing = list(map(len, self.leading_calls))
-        order = [rule for rule, count in enumerate(missing) if not count]
-        for callee in order:
-            for caller in callers.get(callee, ()):
-                missing[caller] -= 1
-                if not missing[caller]:
-                    order.append(caller)
+        order = completable(enumerate(self.leading_calls))
         if len(order) == len(self.rules):
-            return order
-
+            return list(order)
         # Every call that is left leads into a circle.
-        rule, seen = next(rule for rule, count in enumerate(missing) if count), set()
+        rule, seen = next(rule for rule in range(len(self.rules)) if rule not in order), set()
         while rule not in seen:
             seen.add(rule)
-            call = next(call for call in self.leading_calls[rule].values() if missing[call.rule])
-            caller, rule = rule, call.rule
+            caller, rule = rule, next(callee for callee in self.leading_calls[rule] if callee not in order)
         problem = (
             f"left recursion: '{self.rules[rule].name[:60]}' can reach itself before it has matched any text."
             ' Write a loop in its place, as in: sum ::= term ("+" term)*'
         )
-        raise unsafe(self.grammar.text, self.rules[caller].name, call.at, problem)
+        raise unsafe(self.grammar.text, self.rules[caller].name, self.leading_calls[caller][rule].at, problem)
 
 
 def _first_of_terminal(item: Item) -> int:

@@ -1,7 +1,6 @@
 """The grammar of what may follow a text, so that an answer that broke off can go on under its constraint."""
 
 from collections.abc import Iterator
-from itertools import groupby
 
 from gateway.checks.gbnf import lexer
 from gateway.checks.gbnf.automaton import Automaton
@@ -51,18 +50,9 @@ class _Writer:
     def _items(self, position: int) -> Iterator[str]:
         """From a position to the end of its alternative."""
         steps = self._automaton.steps
-        for is_text, run in groupby(steps[position : steps.index(None, position)], _is_one_character):
-            spelt = []
-            for step in run:
-                assert step is not None and not isinstance(step, Token)
-                if isinstance(step, int):
-                    yield from self._rounds(step, 0)
-                elif is_text:
-                    spelt.append(chr(step[0][0]))
-                else:
-                    yield lexer.write_class(step)
-            if spelt:
-                yield lexer.write_string("".join(spelt))
+        for step in steps[position : steps.index(None, position)]:
+            assert step is not None and not isinstance(step, Token)
+            yield from self._rounds(step, 0) if isinstance(step, int) else [lexer.write_class(step)]
 
     def _rounds(self, index: int, done: int) -> Iterator[str]:
         """What is left of a rule after `done` rounds."""
@@ -70,7 +60,3 @@ class _Writer:
         least, most = max(rule.least - done, 0), "" if rule.most is None else rule.most - done
         if most != 0:
             yield self._rules.name(index) + ("" if least == most == 1 else f"{{{least},{most}}}")
-
-
-def _is_one_character(step: object) -> bool:
-    return type(step) is tuple and len(step) == 1 and step[0][0] == step[0][1]

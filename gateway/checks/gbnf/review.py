@@ -1,6 +1,6 @@
 """The whole analysis of a grammar, from its text to the text that is safe to run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gateway.checks.gbnf import hazards, lexer
 from gateway.checks.gbnf.ambiguity import find_explosion, is_proven_tame
@@ -25,14 +25,14 @@ def review(text: str, vocabulary: Vocabulary, *, answered: bool = False) -> Appr
     """Raises for a grammar that is invalid or unsafe. After `Questions`, call again with the answers."""
     outline = Outline(parse(text))
     hazards.check_structure(outline)
-    rare = hazards.rare_terminals(outline)
+    rare = list(hazards.rare_terminals(outline))
     if not answered:
         questions = hazards.questions(text, rare)
         if questions.tokens or questions.characters:
             return questions
     hazards.check_terminals(text, rare, vocabulary)
     if vocabulary.ids:
-        outline = Outline(_resolve_names(outline.grammar, vocabulary))
+        _resolve_names(outline.grammar, vocabulary)
     doubts = outline.grammar.doubts or [Flaw(0, "this build of llama.cpp rejects it.")]
     return Approval(_tame(outline), invalid(text, *doubts[0]))
 
@@ -53,13 +53,11 @@ def as_probe(text: str, sentinel: str) -> str:
     return f"root ::= {lexer.write_string(sentinel)}\n{renamed}"
 
 
-def _resolve_names(grammar: Grammar, vocabulary: Vocabulary) -> Grammar:
-    rules = [replace(rule, alternatives=list(map(list, rule.alternatives))) for rule in grammar.rules]
-    for items in (items for rule in rules for items in rule.alternatives):
+def _resolve_names(grammar: Grammar, vocabulary: Vocabulary) -> None:
+    for items in (items for rule in grammar.rules for items in rule.alternatives):
         for index, item in enumerate(items):
             if type(item) is Token and isinstance(item.token, str):
                 items[index] = item._replace(token=vocabulary.ids[item.token])
-    return replace(grammar, rules=rules)
 
 
 def _tame(outline: Outline) -> str | None:

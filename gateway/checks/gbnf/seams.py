@@ -5,13 +5,16 @@ that it stands for neither when it accepts it, and aborts.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import cast
 
 from gateway.checks.charsets import Charset, contains
 from gateway.checks.gbnf.automaton import Automaton
 from gateway.checks.gbnf.model import Grammar, Token, unsafe
 from gateway.checks.gbnf.parser import parse
+from gateway.checks.graphs import breadth_first
+
+_Node = int | tuple[str, int]  # a position, or the way into or out of a rule
 
 
 def check_seams(text: str, pieces: Mapping[int, str]) -> None:
@@ -22,7 +25,7 @@ def check_seams(text: str, pieces: Mapping[int, str]) -> None:
         piece = token if isinstance(token, str) else pieces.get(token, "")
         places = {place for place in flow.characters if not flow.swallows(place, piece)}
         for length, char in enumerate(piece[:-1], 1):
-            places = flow.reach(place + 1 for place in places if flow.takes(place, char))
+            places = flow.reach([place + 1 for place in places if flow.takes(place, char)])
             for place in sorted(places & flow.terminals.keys()):
                 if flow.terminals[place].token == token:
                     owner = grammar.rules[flow.automaton.owners[place]]
@@ -74,30 +77,21 @@ class _Flow:
                 todo += self._callers[rule]
         return True
 
-    def reach(self, places: Iterable[int]) -> set[int]:
+    def reach(self, places: list[_Node]) -> set[int]:
         """The positions that these lead to without any text."""
-        automaton, todo, seen = self.automaton, list(places), set()
-        entered: set[int] = set()
-        left: set[int] = set()
+        return {node for node in breadth_first(places, self._next) if isinstance(node, int)}
 
-        def enter(rule: int) -> None:
-            if rule not in entered:
-                entered.add(rule)
-                todo.extend(start for start, _ in automaton.rounds(rule, 0))
-
-        while todo:
-            place = todo.pop()
-            if place in seen:
-                continue
-            seen.add(place)
-            step, owner = automaton.steps[place], automaton.owners[place]
-            if isinstance(step, int):
-                enter(step)
-                if automaton.rules[step].least == 0:
-                    todo.append(place + 1)
-            elif step is None and owner not in left:
-                left.add(owner)
-                todo += (caller + 1 for caller in self._callers[owner])
-                if automaton.rules[owner].repeats:
-                    enter(owner)
-        return seen
+    def _next(self, node: _Node) -> Iterator[_Node]:
+        automaton = self.automaton
+        if isinstance(node, tuple):
+            way, rule = node
+            if way == "leave":
+                yield from (caller + 1 for caller in self._callers[rule])
+            if way == "enter" or automaton.rules[rule].repeats:
+                yield from (start for start, _ in automaton.rounds(rule, 0))
+        elif isinstance(step := automaton.steps[node], int):
+            yield "enter", step
+            if automaton.rules[step].least == 0:
+                yield node + 1
+        elif step is None:
+            yield "leave", automaton.owners[node]

@@ -83,7 +83,7 @@ def _too_wide(shapes: list[Shape], expander: Expander) -> list[Shape]:
         queued.remove(shape := queue.popleft())
         if shape in wide:
             continue
-        expander.budget.spend(1 + sum(len(children(form)) for form in shape.forms) // 4)
+        expander.spend(1 + sum(len(children(form)) for form in shape.forms) // 4)
         width = max((_width(group, widths) for group in rivals[shape]), default=0)
         if width <= widths[shape]:
             continue
@@ -179,11 +179,11 @@ class _Merger:
         return merged
 
     def union(self, shapes: list[Shape]) -> Shape:
-        self.expander.budget.spend(len(shapes))
+        self.expander.spend(len(shapes))
         key = frozenset(shapes)
         if key not in self.unions:
             forms = [form for shape in dict.fromkeys(shapes) for form in shape.forms]
-            self.expander.budget.spend(4 * len(forms))
+            self.expander.spend(4 * len(forms))
             self.unions[key] = Shape(shapes[0].place, forms)
             self.pending.append(self.unions[key])
         return self.unions[key]

@@ -6,7 +6,7 @@ from itertools import chain
 from math import inf
 from typing import Any
 
-from gateway.checks.schema.limits import Budget
+from gateway.checks.schema.limits import MAX_STEPS, unsupported
 from gateway.checks.schema.references import REFERENCES, Place, Resolver
 
 Branch = tuple[Place, ...]
@@ -50,7 +50,7 @@ class Expander:
     def __init__(self, resolver: Resolver, tool: bool) -> None:
         self.resolver = resolver
         self.tool = tool
-        self.budget = Budget()
+        self.steps = 0
         self.relaxed: dict[Place, None] = {}
         self.translated: set[tuple[str, int, float]] = set()
         self.effort = 0  # Spent on those translations of patterns.
@@ -58,20 +58,19 @@ class Expander:
         self._unknown = {keyword for keyword, draft in _SINCE.items() if draft > resolver.draft}
         self._expanded: dict[Place, Branches] = {}
 
+    def spend(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > MAX_STEPS:
+            problem = f"expanding it takes more than {MAX_STEPS:,} steps"
+            raise unsupported(f"{problem}; split it, or nest fewer unions")
+
     def find(self, branch: Branch, keyword: str) -> list[Place]:
         """The parts of a branch that have the keyword, if their draft knows it."""
-        found = []
-        for part in branch:  # The rewrite's innermost loop: a comprehension takes twice as long.
-            if keyword in part.keywords and keyword not in self._unknown:
-                found.append(part)
-        return found
+        return [part for part in branch if keyword in part.keywords and keyword not in self._unknown]
 
     def values(self, branch: Branch, keyword: str) -> list[Any]:
-        found = []
-        for part in branch:
-            if keyword in part.keywords and keyword not in self._unknown:
-                found.append(part.keywords[keyword])
-        return found
+        known = () if keyword in self._unknown else branch
+        return [part.keywords[keyword] for part in known if keyword in part.keywords]
 
     def counts(self, branch: Branch, noun: str) -> tuple[int, float]:
         lows, highs = self.values(branch, f"min{noun}"), self.values(branch, f"max{noun}")
@@ -79,9 +78,8 @@ class Expander:
 
     def relax(self, branch: Branch, *keywords: str) -> None:
         for keyword in keywords:
-            for part in branch:
-                if keyword in part.keywords and keyword not in self._unknown:
-                    self.relaxed[part / keyword] = None
+            for part in self.find(branch, keyword):
+                self.relaxed[part / keyword] = None
 
     def types(self, branch: Branch) -> list[str] | None:
         """The types that all parts allow, or None if no part names any."""
@@ -100,7 +98,7 @@ class Expander:
 
     def any_of(self, choices: Iterable[Branches]) -> Branches:
         branches = tuple(dict.fromkeys(chain.from_iterable(choices)))
-        self.budget.spend(len(branches))
+        self.spend(len(branches))
         return branches
 
     def expand(self, place: Place) -> Branches:
@@ -137,7 +135,7 @@ class Expander:
             shared = set(right[0]).intersection(*right)
             right = (tuple(part for part in right[0] if part in shared),)
         branches = [tuple(dict.fromkeys(one + other)) for one in left for other in right]
-        self.budget.spend(sum(1 + len(branch) // 16 for branch in branches))
+        self.spend(sum(1 + len(branch) // 16 for branch in branches))
         return tuple(dict.fromkeys(branches))
 
     def listings(self, branch: Branch) -> list[list[Any]]:
@@ -159,7 +157,7 @@ class Expander:
         return any(_distinct([self._tag((place, *branch), name) for branch in branches]) for name in names)
 
     def _tag(self, branch: Branch, name: str) -> list[str] | None:
-        self.budget.spend(1)
+        self.spend(1)
         if not any(name in required for required in self.values(branch, "required")):
             return None
         holders = [part / "properties" for part in self.find(branch, "properties")]

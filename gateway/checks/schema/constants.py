@@ -37,7 +37,7 @@ def values_form(expander: Expander, branch: Branch) -> Values | None:
     lists = expander.listings(branch)
     if not lists:
         return None
-    expander.budget.spend(sum(map(len, lists)) // 4)
+    expander.spend(sum(map(len, lists)) // 4)
     values = {identity(value): value for value in lists[0]}
     for others in lists[1:]:
         allowed = set(map(identity, others))
@@ -51,7 +51,7 @@ def values_form(expander: Expander, branch: Branch) -> Values | None:
             continue
         keywords = [key for key in part.value if key in ASSERTIONS or key in ("then", "else")]
         check = {key: part.value[key] for key in keywords if key != "enum"}
-        expander.budget.spend(len(text := json.dumps(check)) // 16)
+        expander.spend(len(text := json.dumps(check)) // 16)
         if _REFERS.search(text):
             expander.relax((part,), *(key for key in check if key not in ("type", "const")))
         else:

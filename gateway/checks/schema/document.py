@@ -86,16 +86,10 @@ def _audited(root: Place, lenient: bool) -> tuple[Resolver, list[Place], list[st
     draft, valid = drafts.choose(root, lenient)
     resolver = Resolver(root, draft)
     forgiven: list[str] = []
+    # Even if it is valid: a meta-schema passes over unknown keywords, yet a reference may lead into one.
     suspects = resolver.reachable() if valid else list(resolver.bases)
-    # A meta-schema passes over keywords that it does not know, yet a reference may lead into one.
-    cleared = drafts.cleared(resolver) if valid else set()
     while True:
-        dropped = [
-            pointer
-            for place in suspects
-            if place not in cleared
-            for pointer in drafts.audit(place, draft, lenient)
-        ]
+        dropped = [pointer for place in suspects for pointer in drafts.audit(place, draft, lenient)]
         if valid and not dropped:
             return resolver, suspects, forgiven
         forgiven += dropped

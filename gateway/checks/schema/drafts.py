@@ -9,7 +9,7 @@ from typing import Any
 import jsonschema_rs
 
 from gateway.checks.schema.limits import excerpt, invalid
-from gateway.checks.schema.references import BASE_URI, Place, Resolver
+from gateway.checks.schema.references import BASE_URI, Place
 from gateway.checks.schema.text.formats import UUIDS
 
 _DRAFTS: dict[int, tuple[str, type[jsonschema_rs.Validator]]] = {
@@ -22,11 +22,6 @@ _DRAFTS: dict[int, tuple[str, type[jsonschema_rs.Validator]]] = {
 _DRAFT_NAME = re.compile(r"json-schema\.org/draft[-/](0[467]|2019|2020)")
 _TYPES = "object, array, string, number, integer, boolean and null"
 _COMPANIONS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}  # Draft 4 wants both.
-# Every draft's meta-schema looks at the schemas under these.
-_ALWAYS_KNOWN = frozenset(
-    {"properties", "patternProperties", "additionalProperties", "items", "definitions"}
-    | {"allOf", "anyOf", "oneOf", "not"}
-)
 
 
 def compile_validator(schema: Any, draft: int) -> jsonschema_rs.Validator:
@@ -54,17 +49,6 @@ def choose(root: Place, lenient: bool) -> tuple[int, bool]:
         if _meta_validator(draft).is_valid(root.value):
             return draft, True
     return candidates[0], False
-
-
-def cleared(resolver: Resolver) -> set[Place]:
-    """The schemas of a valid document in which an audit can find nothing more."""
-    known = _ALWAYS_KNOWN | {"$defs"} if resolver.draft >= 2019 else _ALWAYS_KNOWN
-    seen = [resolver.root]
-    for place in seen:
-        for keyword, member in resolver.subschemas[place]:
-            if keyword in known:
-                seen.append(member)
-    return {place for place in seen if "$id" not in place.keywords}
 
 
 def audit(place: Place, draft: int, lenient: bool) -> list[str]:

@@ -63,7 +63,7 @@ class Emitter:
         return {"$ref": f"#/$defs/{self.names[shape]}"}
 
     def _body(self, shape: Shape, path: int) -> Schema:
-        self.expander.budget.spend(len(shape.forms))
+        self.expander.spend(len(shape.forms))
         return _union([_noted(self._form(form, shape, path), form.notes) for form in shape.forms])
 
     def _form(self, form: Form, shape: Shape, path: int) -> Schema:

@@ -1,7 +1,5 @@
 """The stated limits on a schema, and the errors that point into one."""
 
-from dataclasses import dataclass
-
 from gateway.core.errors import Code, GatewayError
 
 MAX_JSON_DEPTH = 200
@@ -40,17 +38,3 @@ def excerpt(text: str, length: int = 80) -> str:
     """A short piece of a user's text that is safe to encode."""
     piece = text if len(text) <= length else text[:length] + "..."
     return piece.encode(errors="backslashreplace").decode()
-
-
-@dataclass
-class Budget:
-    """The work that one rewrite may still do."""
-
-    steps: int = MAX_STEPS
-
-    def spend(self, steps: int) -> None:
-        self.steps -= steps
-        if self.steps < 0:
-            raise unsupported(
-                f"expanding it takes more than {MAX_STEPS:,} steps; split it, or nest fewer unions"
-            )

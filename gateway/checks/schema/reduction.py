@@ -37,7 +37,7 @@ class Reducer:
         top = self._shape(self.expander.expand(root), root)
         for shape, branches in self._pending:
             for branch in branches:
-                self.expander.budget.spend(2 + len(branch))
+                self.expander.spend(2 + len(branch))
                 shape.forms += self._forms(shape, branch)
         return top
 
@@ -146,7 +146,7 @@ class Reducer:
             expander.all_of(chain.from_iterable(prefix[i : i + 1] or rest for prefix, rest in layouts))
             for i in range(fixed)
         ]
-        expander.budget.spend(fixed * len(layouts))
+        expander.spend(fixed * len(layouts))
         tail = expander.all_of(tails)
         if not fixed and any(expander.values(branch, "uniqueItems")):
             most = self._distinct_items(tail, least, most)
@@ -234,7 +234,7 @@ class Reducer:
         """The schemas of one part that apply to a property."""
         found = [part / "properties" / name] if name in part.value.get("properties", ()) else []
         patterns = part.value.get("patternProperties", ())
-        self.expander.budget.spend(1 + len(patterns))
+        self.expander.spend(1 + len(patterns))
         if patterns:
             found += [part / "patternProperties" / source for source in patterns if _matcher(source)(name)]
         return found or part.members("additionalProperties")
@@ -250,7 +250,7 @@ class Reducer:
                         found.setdefault(str(declared.step), []).append(declared)
                     for name in chain.from_iterable(self.expander.values(inner, "required")):
                         found.setdefault(name, [])
-        self.expander.budget.spend(len(found))
+        self.expander.spend(len(found))
         return found
 
     def _extra(self, branch: Branch, place: Place, wanted: bool) -> Shape | None:

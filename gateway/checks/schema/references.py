@@ -1,18 +1,18 @@
 """Places in a schema document, and where its references lead. Nothing is ever fetched."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
 from urllib.parse import quote, unquote, urljoin
 
+from gateway.checks.graphs import breadth_first
 from gateway.checks.schema.limits import MAX_DEPTH, MAX_STEPS, excerpt, invalid, too_deep, unsupported
 
-T = TypeVar("T")
 BASE_URI = "https://schema.invalid/"  # Of a document that names none.
 REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _IN_PLACE = frozenset(
     {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas", "dependencies"}
 )
-_LEADS_ON = _IN_PLACE.union(REFERENCES)
 _DEFINITIONS = frozenset({"$defs", "definitions"})
 _BY_NAME = _DEFINITIONS | {"properties", "patternProperties", "dependentSchemas", "dependencies"}
 HOLDERS = (
@@ -23,16 +23,6 @@ HOLDERS = (
 )
 _APPLIED = HOLDERS - _DEFINITIONS
 _SCHEMA = (dict, bool)
-
-
-def breadth_first(start: T, neighbours: Callable[[T], Iterable[T]]) -> list[T]:
-    found, seen = [start], {start}
-    for each in found:
-        for other in neighbours(each):
-            if other not in seen:
-                seen.add(other)
-                found.append(other)
-    return found
 
 
 def pointer_to(*path: str | int) -> str:
@@ -146,7 +136,7 @@ class Resolver:
 
     def reachable(self) -> list[Place]:
         """Every schema that can apply to some part of a value."""
-        return breadth_first(self.root, lambda place: self._applied(place, _APPLIED))
+        return list(breadth_first([self.root], lambda place: self._applied(place, _APPLIED)))
 
     def _applied(self, place: Place, keywords: frozenset[str]) -> list[Place]:
         """What a schema refers to, and its subschemas under some keywords."""
@@ -157,32 +147,20 @@ class Resolver:
 
     def refuse_circles(self, places: list[Place]) -> None:
         """A schema that applies itself to the same value means nothing; one that doubles never ends."""
-        measures: dict[Place, tuple[int, int]] = {}
-        path: set[Place] = set()
-
-        def measure(place: Place) -> tuple[int, int]:
-            if place in measures:
-                return measures[place]
-            if place in path:
-                reason = "references go round in a circle without passing through a property or an item"
-                raise invalid(reason, place.pointer)
-            if len(path) > MAX_DEPTH:
+        inner = {place: others for place in places if (others := self._applied(place, _IN_PLACE))}
+        try:
+            order = list(TopologicalSorter(inner).static_order())
+        except CycleError as circle:
+            reason = "references go round in a circle without passing through a property or an item"
+            raise invalid(reason, circle.args[1][0].pointer) from None
+        sizes, depths = dict.fromkeys(order, 1), dict.fromkeys(order, 1)
+        for place in filter(inner.__contains__, order):
+            sizes[place] += sum(sizes[other] for other in inner[place])
+            depths[place] += max(depths[other] for other in inner[place])
+            if depths[place] > MAX_DEPTH:
                 raise too_deep(place.pointer)
-            path.add(place)
-            inner = [measure(other) for other in self._applied(place, _IN_PLACE)]
-            path.remove(place)
-            size = 1 + sum(size for size, _ in inner)
-            depth = 1 + max((depth for _, depth in inner), default=0)
-            if depth > MAX_DEPTH:
-                raise too_deep(place.pointer)
-            if size > MAX_STEPS:
+            if sizes[place] > MAX_STEPS:
                 raise unsupported(f"it expands to more than {MAX_STEPS:,} schemas", place.pointer)
-            measures[place] = size, depth
-            return size, depth
-
-        for place in places:
-            if not _LEADS_ON.isdisjoint(place.keywords):
-                measure(place)
 
 
 def _join(base: str, reference: str, place: Place) -> tuple[str, str]:

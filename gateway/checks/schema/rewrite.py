@@ -7,7 +7,7 @@ from gateway.checks.schema import ambiguity, shapes
 from gateway.checks.schema.branches import Expander
 from gateway.checks.schema.document import load
 from gateway.checks.schema.emit import Emitter
-from gateway.checks.schema.limits import Budget, invalid, too_deep, unsatisfiable
+from gateway.checks.schema.limits import invalid, too_deep, unsatisfiable
 from gateway.checks.schema.reduction import Reducer
 from gateway.checks.schema.shapes import Anything, Form, Object, Scalar, Shape, Values
 
@@ -49,15 +49,15 @@ def _prepare(schema: bytes, tool: bool) -> Rewrite:
     tag = hashlib.blake2b(repr(document.resolver.root.value).encode(), digest_size=4).hexdigest()
     text = Emitter(expander, tag, narrow=False).document(root)
     relaxed = tuple(dict.fromkeys([*document.forgiven, *(place.pointer for place in expander.relaxed)]))
+    expander.steps = 0  # The schema for a retry has a budget of its own.
     if tool and len(objects) > 1:
         # Merged, the alternatives may require nothing. A retry gets the first alone.
-        first, expander.budget = Shape(root.place, [objects[0]]), Budget()
+        first = Shape(root.place, [objects[0]])
         ambiguity.disambiguate(first, expander)
         return Rewrite(text, relaxed, Emitter(expander, tag, narrow=False).document(first))
     forms = (form for shape in root.reachable() for form in shape.forms)
     if tool or not any(isinstance(form, Scalar) and form.narrowed for form in forms):
         return Rewrite(text, relaxed)
-    expander.budget = Budget()
     return Rewrite(text, relaxed, Emitter(expander, tag, narrow=True).document(root))
 
 

@@ -1,14 +1,14 @@
 """The graph that a schema is reduced to: each shape is a choice among forms that the backend can compile."""
 
 import difflib
-from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import chain
 from math import inf
 from typing import Any
 
+from gateway.checks.graphs import breadth_first, completable
 from gateway.checks.schema.limits import excerpt
-from gateway.checks.schema.references import Place, breadth_first
+from gateway.checks.schema.references import Place
 
 Schema = dict[str, Any]
 _FOR_OTHER_NAMES = ("additionalProperties", "patternProperties")
@@ -24,7 +24,7 @@ class Shape:
     conflict: str = ""  # Why a form was ruled out.
 
     def reachable(self) -> list["Shape"]:
-        return breadth_first(self, lambda shape: chain.from_iterable(map(children, shape.forms)))
+        return list(breadth_first([self], lambda shape: chain.from_iterable(map(children, shape.forms))))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -88,23 +88,7 @@ def needs(form: Form) -> list[Shape]:
 
 def inhabited(shapes: list[Shape]) -> set[Shape]:
     """The shapes that some finite value fits."""
-    missing: dict[Form, set[Shape]] = {}
-    waiting: defaultdict[Shape, list[tuple[Shape, Form]]] = defaultdict(list)
-    ready = []
-    for shape in shapes:
-        for form in shape.forms:
-            if needed := needs(form):
-                missing[form] = set(needed)
-                for child in missing[form]:
-                    waiting[child].append((shape, form))
-            else:
-                ready.append(shape)
-    for child in ready:
-        for shape, form in waiting.pop(child, []):
-            missing[form].discard(child)
-            if not missing[form]:
-                ready.append(shape)
-    return set(ready)
+    return set(completable((shape, needs(form)) for shape in shapes for form in shape.forms))
 
 
 def prune(shapes: list[Shape], alive: set[Shape]) -> None:

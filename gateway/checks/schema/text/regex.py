@@ -14,7 +14,7 @@ from gateway.checks.schema.text.expressions import Node
 MAX_LENGTH = 20_000
 MAX_PROPERTIES = 16  # Each \p{...} stands for hundreds of ranges.
 
-_ANCHORS = {"^": ex.START, "$": ex.END}
+_MARKS = {"^": ex.START, "$": ex.END, ".": ex.chars(charsets.DOT)}
 _UNSEEN = (r"\b", r"\B", "(?=", "(?!", "(?<=", "(?<!")  # These match no text.
 _UNKNOWN = re.compile(rf"{regex.BACKREFERENCE.pattern}|\(\?[a-z-]+:")  # These are taken to match any.
 _PORTABLE_ESCAPES = r"^$\.*+?()[]{}|/tnrdwspDWSP"
@@ -45,18 +45,23 @@ def parse(source: str) -> Regex:
 
 def _tree(term: Term) -> Node:
     # Even a group that is left out is read, for the faults in it.
-    node = ex.choice(ex.sequence(list(map(_tree, terms))) for terms in term.branches)
+    branches = [ex.sequence(list(map(_tree, terms))) for terms in term.branches]
     if term.word in _UNSEEN:
-        node = ex.EMPTY
+        node: Node = ex.EMPTY
     elif _UNKNOWN.match(term.word):
         node = ex.ANY_TEXT
-    elif term.word in _ANCHORS:
-        node = _ANCHORS[term.word]
-    elif not term.branches:
-        node = ex.chars(charsets.DOT if term.word == "." else regex.characters(term.word))
+    else:
+        node = ex.choice(branches) if branches else _atom(term.word)
+    if not term.count:
+        return node
     if re.search("[0-9]{10}", term.count):
         raise TooComplex
-    return ex.repeat(node, *term.bounds) if term.count else node
+    return ex.repeat(node, *term.bounds)
+
+
+@lru_cache(maxsize=128)
+def _atom(word: str) -> Node:
+    return _MARKS.get(word) or ex.chars(regex.characters(word))
 
 
 def _portable(match: re.Match[str]) -> str:
@@ -68,6 +73,7 @@ def _portable(match: re.Match[str]) -> str:
     return "[" + ("".join(f"{_point(low)}-{_point(high)}" for low, high in spans) or r"^\s\S") + "]"
 
 
+@lru_cache(maxsize=128)
 def _is_legacy(atom: str) -> bool:
     return (
         atom in ("{", "}", "]", "[]", "[^]")
