@@ -57,8 +57,7 @@ class Gateway:
         self.observer = Observer([*sinks, self.history, *trace_sinks(os.environ)], not settings.is_front)
         self._sandbox, self._turns = Sandbox(), Turns(lambda: self.settings)
         verdicts = VerdictCache(settings.limits.verdict_cache, self.metrics.count_verdict)
-        self._checker = Checker(self._sandbox, verdicts)
-        self.fleet, self.pipeline = self._front() if settings.is_front else self._node(store or Store())
+        self.fleet, self.pipeline = self._role(store, Checker(self._sandbox, verdicts))
         self.edge = Edge(settings, self.observer, self.ledger, self.fleet.names)
         self.metrics.in_flight.set_function(lambda: self.edge.in_flight)
         self.metrics.recent_requests.set_function(lambda: len(self.recent))
@@ -141,17 +140,16 @@ class Gateway:
         if self.edge.access.is_closed:
             log.warning("no key is left, so every caller is refused; add one, or set `allow_keyless: true`")
 
-    def _node(self, store: Store) -> tuple[Fleet, Pipeline]:
-        pool = PoolWithVariants(self.settings, store, self.metrics, self.journal)
+    def _role(self, store: Store | None, checker: Checker) -> tuple[Fleet, Pipeline]:
         suspects = Quarantine(lambda: self.settings.timeouts.quarantine, time.monotonic)
         self.metrics.quarantined.set_function(lambda: suspects.quarantined)
-        return pool, NodePipeline(pool, self._checker, suspects)
+        if self.settings.is_front:
+            from gateway.cluster.front import Front  # it brings numpy, which a node does without
 
-    def _front(self) -> tuple[Fleet, Pipeline]:
-        from gateway.cluster.front import Front  # it brings numpy, which a node does without
-
-        front = Front(self.settings, self.metrics, self.journal)
-        return front, FrontPipeline(front, self._checker)
+            front = Front(self.settings, self.metrics, self.journal)
+            return front, FrontPipeline(front, checker, suspects)
+        pool = PoolWithVariants(self.settings, store or Store(), self.metrics, self.journal)
+        return pool, NodePipeline(pool, checker, suspects)
 
     def _reread(self) -> Settings:
         if self._sources is None:
@@ -182,8 +180,6 @@ class Gateway:
 
 def withhold_keys(settings: Settings) -> None:
     """No child process inherits a variable that holds a key. A reload reads the copy in `Sources`."""
-    names = [key.key_env for key in settings.api_keys] + [
-        each.api_key_env for each in settings.models.values()
-    ]
-    for name in filter(None, names):
+    of_servers = [model.api_key_env for model in settings.models.values()]
+    for name in filter(None, [key.key_env for key in settings.api_keys] + of_servers):
         os.environ.pop(name, None)

@@ -19,7 +19,7 @@ from gateway.dialects.base import Generative
 from gateway.dialects.lookups import GrammarCheck, InputTokens
 from gateway.dialects.vectors import Embeddings, Rerank
 from gateway.fleet.base import Fleet, Lease, fallbacks
-from gateway.fleet.blame import NoQuarantine, Quarantine
+from gateway.fleet.blame import Quarantine
 from gateway.promptcache.misses import MissExplainer
 from gateway.request import admission, grammar_route
 from gateway.request.chores import SlotlessQueue
@@ -28,7 +28,6 @@ from gateway.request.leasing.channel import Channel
 from gateway.request.leasing.failover import Failover
 from gateway.request.leasing.spill import Spilled
 from gateway.request.length import Length
-from gateway.request.openai import preparation as openai
 from gateway.request.preparation import Preparer, for_node
 from gateway.request.stages import Prepared, Reply, Request
 from gateway.telemetry.observer import Incident
@@ -44,9 +43,11 @@ _MODEL = re.compile(rb'"model": ?"(?:[^"\\]|\\.)*"')  # in a string, its quotes 
 class Pipeline(ABC):
     """Serves a request from its model, or else from the next in that model's `fallback`."""
 
-    def __init__(self, fleet: Fleet, checker: Checker, failover: Failover) -> None:
-        self._fleet, self._checker, self._failover = fleet, checker, failover
-        self._driver = Driver(failover, checker)
+    _table = retry.NODE
+
+    def __init__(self, fleet: Fleet, checker: Checker, suspects: Quarantine) -> None:
+        self._fleet, self._checker, self._failover = fleet, checker, Failover(fleet, self._table, suspects)
+        self._driver = Driver(self._failover, checker)
 
     async def run(self, request: Request) -> bytes:
         """The JSON response, or nothing once a stream has been sent."""
@@ -54,13 +55,8 @@ class Pipeline(ABC):
             return await self._serve_or_spill(request)
         except GatewayError as error:
             answers = isinstance(request.dialect, Generative | Embeddings | Rerank)
-            # A front falls back itself, since it knows the key and all the nodes.
-            if (
-                error.code not in _FALL_BACK_ON
-                or request.reply.began
-                or request.sender.relayed
-                or not answers
-            ):
+            is_final = request.reply.began or request.sender.relayed  # a front falls back itself
+            if is_final or not answers or error.code not in _FALL_BACK_ON:
                 raise
             return await self._fall_back(request, error)
         finally:
@@ -99,11 +95,8 @@ class Pipeline(ABC):
         before, response = reply.headers.get(ANSWERED_BY), None
         _reset_headers(reply, header_list([name]))
         try:
-            return (
-                response := await self._serve_or_spill(
-                    replace(request, asked=request.asked | {"model": name})
-                )
-            )
+            response = await self._serve_or_spill(replace(request, asked=request.asked | {"model": name}))
+            return response
         except GatewayError as refusal:
             if reply.began:
                 raise
@@ -153,7 +146,7 @@ class NodePipeline(Pipeline):
     """Checks and prepares a request, and follows its answer to a verified ending."""
 
     def __init__(self, fleet: Fleet, checker: Checker, suspects: Quarantine) -> None:
-        super().__init__(fleet, checker, Failover(fleet, retry.NODE, suspects))
+        super().__init__(fleet, checker, suspects)
         self._chores, self._sketches = SlotlessQueue(), MissExplainer()
         self._length = Length(self._failover, self._chores)
         self._preparer = Preparer(self._failover, self._length)
@@ -165,10 +158,7 @@ class NodePipeline(Pipeline):
         admitted = await admission.resolve(fleet, failover, request)
         admission.refuse_closed(admitted)
         admitted = await admission.check_constraints(failover, checker, admitted)
-        if admitted.model.settings.api == "openai":
-            prepared = await openai.prepare(failover, admitted)
-        else:
-            prepared = await self._preparer.prepare(admitted)
+        prepared = await self._preparer.prepare(admitted)
         if isinstance(request.dialect, InputTokens):
             return await self._length.report(prepared)
         work = self._generate if isinstance(request.dialect, Generative) else self._forward_in_turn
@@ -187,8 +177,7 @@ class NodePipeline(Pipeline):
 class FrontPipeline(Pipeline):
     """Passes a request to a node. It follows only a stream, so that another node can resume that."""
 
-    def __init__(self, fleet: Fleet, checker: Checker) -> None:
-        super().__init__(fleet, checker, Failover(fleet, retry.FRONT, NoQuarantine()))
+    _table = retry.FRONT
 
     async def _serve(self, request: Request) -> bytes:
         if isinstance(request.dialect, GrammarCheck):

@@ -42,10 +42,8 @@ class TokenReservation:
         if wait > LONGEST_RETRY:
             headers["X-Should-Retry"] = "false"
         renewal = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(balance.window.ends))
-        message = (
-            f"this key has used its {budget.tokens} tokens of this {budget.period}; more come at {renewal}"
-        )
-        raise GatewayError(Code.BUDGET_EXCEEDED, message, retry_after=wait)
+        message = f"this key has used its {budget.tokens} tokens of this {budget.period}"
+        raise GatewayError(Code.BUDGET_EXCEEDED, f"{message}; more come at {renewal}", retry_after=wait)
 
     async def reserve(self, tokens: int, patience: float) -> None:
         """`release` must follow, whatever this raises."""
@@ -85,6 +83,5 @@ class TokenReservation:
         return True
 
 
-RESERVATION: ContextVar[TokenReservation | None] = ContextVar(
-    "claim", default=None
-)  # of the request that is being served
+# Of the request that is being served.
+RESERVATION: ContextVar[TokenReservation | None] = ContextVar("reservation", default=None)

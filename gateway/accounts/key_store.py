@@ -15,7 +15,7 @@ from pydantic import SecretStr
 
 from gateway.accounts import keys
 from gateway.accounts.keys import StoredKey
-from gateway.accounts.store import KeyDocument, Unavailable, default_folder
+from gateway.accounts.store import Unavailable, store_in
 from gateway.config.durable import exclusively, replace_file
 from gateway.config.fields import StatePlace
 from gateway.config.settings import KeyStoreState, Settings
@@ -29,14 +29,19 @@ MAX_BYTES = 2**20
 
 
 class KeyFile:
+    """Holds the document on one machine, as `ValkeyStore` does for several. It raises OSError."""
+
     def __init__(self, folder: Path) -> None:
         self._file = folder / "keys.json"
         self.name = str(self._file)
 
     async def read_keys(self) -> str | None:
+        """None if no key was ever made."""
         return self._read()
 
     async def swap_keys(self, old: str | None, new: str | None) -> bool:
+        """Writes `new` durably, or with None deletes, unless what is there is no longer `old`."""
+
         def swap() -> bool:
             with exclusively(self._file.parent):
                 if self._read() != old:
@@ -62,7 +67,7 @@ class KeyStore:
     """The made keys as last read. `on_change` is called whenever other keys come into force."""
 
     def __init__(self, state: StatePlace | None, on_change: Callable[[], None] = lambda: None) -> None:
-        self._document, self._on_change = _document_in(state), on_change
+        self._document, self._on_change = store_in(state, KeyFile), on_change
         self._shared = isinstance(state, SecretStr)
         self.name = self._document.name if self._document else "`state: off`"
         self.problem = None if self._document else "with `state: off`, keys can only be in the config"
@@ -141,11 +146,3 @@ class KeyStore:
             self.keys = [] if text is None else keys.decode(text)
             self._text, self._state = text, state
             self._on_change()
-
-
-def _document_in(state: StatePlace | None) -> KeyDocument | None:
-    if isinstance(state, SecretStr):
-        from gateway.accounts.valkey import ValkeyStore  # its client is large, and one machine does without
-
-        return ValkeyStore(state.get_secret_value())
-    return None if state == "off" else KeyFile(state or default_folder())

@@ -102,11 +102,8 @@ def beside(config: Settings, stored: list[StoredKey]) -> list[StoredKey]:
 def describe(key: ApiKey) -> Json:
     """For an admin. It holds neither the secret nor its hash."""
     created = key.created.isoformat() if isinstance(key, StoredKey) else None
-    return _terms(key) | {
-        "source": "state" if created else "config",
-        "created": created,
-        "expired": key.expired,
-    }
+    source = "state" if created else "config"
+    return _terms(key) | {"source": source, "created": created, "expired": key.expired}
 
 
 def encode(keys: list[StoredKey]) -> str:

@@ -13,13 +13,11 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field, replace
 
 import structlog
-from pydantic import SecretStr
 
 from gateway.accounts import unsent
 from gateway.accounts.sharing import PATIENCE, SharedLimits, SharedStore, wait_for
 from gateway.accounts.sqlite import SqliteStore
-from gateway.accounts.store import Batch, Row, Unavailable, UsageStore, default_folder
-from gateway.accounts.windows import Window, window_at
+from gateway.accounts.store import Batch, Row, Unavailable, UsageStore, Window, store_in, window_at
 from gateway.config.fields import StatePlace
 from gateway.config.units import Budget
 from gateway.telemetry.journal import Journal
@@ -210,9 +208,4 @@ class Ledger(Sink):
 
 
 def usage_store(state: StatePlace | None) -> UsageStore | None:
-    """The store for the config's `state`. Nothing is opened or connected to until it is first used."""
-    if isinstance(state, SecretStr):
-        from gateway.accounts.valkey import ValkeyStore  # its client is large, and one machine does without
-
-        return ValkeyStore(state.get_secret_value())
-    return None if state == "off" else SqliteStore(state or default_folder())
+    return store_in(state, SqliteStore)

@@ -7,8 +7,7 @@ import unicodedata
 from collections.abc import Iterable
 from datetime import date
 
-from gateway.accounts.store import Row
-from gateway.accounts.windows import day_at
+from gateway.accounts.store import Row, day_at
 from gateway.config.units import parse_duration
 from gateway.core.types import Json
 

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Protocol, runtime_checkable
 
 from gateway.accounts.store import Meter, Unavailable
+from gateway.backend.tasks import Tasks
 from gateway.core.bucket import Bucket
 
 PATIENCE = 0.5  # of a request, with a store that is slow and not yet known to be down
@@ -40,7 +41,7 @@ class SharedLimits:
 
     def __init__(self, reachable: Callable[[], SharedStore | None]) -> None:
         self._reachable = reachable
-        self._keepers: set[asyncio.Task[None]] = set()
+        self._keepers = Tasks()
 
     async def take_request(self, key: str, bucket: Bucket) -> float:
         """As `Bucket.take`. The bucket follows the shared one, and so can refuse a flood without asking."""
@@ -59,9 +60,7 @@ class SharedLimits:
             return True
         key, seat = f"tokens\n{key}" if meter else key, f"{secrets.token_hex(8)}:{size}"
         take = partial(store.take_seat, key, seat, most, SEAT_SECONDS, meter)
-        keeper = asyncio.create_task(self._keep(take, partial(store.leave_seat, key, seat), ended))
-        self._keepers.add(keeper)
-        keeper.add_done_callback(self._keepers.discard)
+        self._keepers.spawn(self._keep(take, partial(store.leave_seat, key, seat), ended))
         async with _or_alone():
             if not await take():
                 await asyncio.sleep(SECOND_TRY)

@@ -1,7 +1,6 @@
 """The store of one machine: an SQLite file, written by a thread of its own."""
 
 import asyncio
-import contextlib
 import os
 import sqlite3
 import time
@@ -64,7 +63,7 @@ class Database:
             try:
                 if self._connection is None or not self.exists:
                     self._disconnect()  # or it would write on, to a file that has been removed
-                    self._connection = self._connect()
+                    return work(self._connect())
                 return work(self._connection)
             except (OSError, sqlite3.Error) as error:
                 self._disconnect()
@@ -75,18 +74,15 @@ class Database:
     def _connect(self) -> sqlite3.Connection:
         if self._file:
             self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with contextlib.ExitStack() as on_failure:
-            db = sqlite3.connect(self._file or ":memory:", timeout=2)
-            on_failure.callback(db.close)
-            if (version := db.execute("PRAGMA user_version").fetchone()[0]) > self._version:
-                raise Unavailable(
-                    f"a later release wrote it (format {version}); this one reads {self._version}"
-                )
-            # A commit then outlives the process, and does not wait for the disk.
-            db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
-            if not version:
-                db.executescript(self._schema)
-            on_failure.pop_all()
+        db = self._connection = sqlite3.connect(self._file or ":memory:", timeout=2)
+        if (version := db.execute("PRAGMA user_version").fetchone()[0]) > self._version:
+            raise sqlite3.Error(
+                f"a later release wrote it (format {version}); this one reads {self._version}"
+            )
+        # A commit then outlives the process, and does not wait for the disk.
+        db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+        if not version:
+            db.executescript(self._schema)
         return db
 
     def _disconnect(self) -> None:

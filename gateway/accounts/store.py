@@ -1,20 +1,37 @@
-"""The interfaces of the stores for usage and for keys, and the batches of usage that are written."""
+"""The interface of the stores for usage, the batches that are written, and the windows that they count in."""
 
 import os
 import secrets
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, Protocol, get_args
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar, get_args
 
-from gateway.accounts.windows import Window, day_at, window_at
+from pydantic import SecretStr
+
+from gateway.config.fields import StatePlace
 from gateway.config.units import Period
 
+if TYPE_CHECKING:
+    from gateway.accounts.valkey import ValkeyStore
+
+T = TypeVar("T")
 MAX_ROWS = 100_000  # that may wait for a store that is down
 COUNTS = ("requests", "prompt_tokens", "cached_tokens", "generated_tokens")
+_SECONDS = {"minute": 60, "hour": 3600, "day": 86400}
+
+
+class Window(NamedTuple):
+    """A minute, hour, day or month of the calendar, in UTC so that every front agrees on it."""
+
+    period: Period
+    ends: int  # in Unix time
+
+
 Meter = tuple[str, Window]  # what counts one key's tokens in one window
 
 
@@ -68,18 +85,25 @@ class UsageStore(Protocol):
     async def close(self) -> None: ...
 
 
-class KeyDocument(Protocol):
-    """Where made keys are kept. Every method but `close` may raise Unavailable or OSError."""
+def window_at(period: Period, moment: float) -> Window:
+    if period in _SECONDS:
+        return Window(period, (int(moment) // _SECONDS[period] + 1) * _SECONDS[period])
+    today = datetime.fromtimestamp(moment, UTC)
+    later = datetime(today.year, today.month, 1, tzinfo=UTC) + timedelta(days=31)
+    return Window(period, int(later.replace(day=1).timestamp()))
 
-    name: str  # for people
 
-    async def read_keys(self) -> str | None:
-        """None if no key was ever made."""
+def day_at(moment: float) -> str:
+    return datetime.fromtimestamp(moment, UTC).date().isoformat()
 
-    async def swap_keys(self, old: str | None, new: str | None) -> bool:
-        """Writes `new` durably, or with None deletes, unless what is there is no longer `old`."""
 
-    async def close(self) -> None: ...
+def store_in(state: StatePlace | None, local: Callable[[Path], T]) -> "T | ValkeyStore | None":
+    """The store for the config's `state`. Nothing is opened or connected to until it is first used."""
+    if isinstance(state, SecretStr):
+        from gateway.accounts.valkey import ValkeyStore  # its client is large, and one machine does without
+
+        return ValkeyStore(state.get_secret_value())
+    return None if state == "off" else local(state or default_folder())
 
 
 def default_folder() -> Path:

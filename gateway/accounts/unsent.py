@@ -10,8 +10,8 @@ from pathlib import Path
 import orjson
 import structlog
 
-from gateway.accounts.store import Batch, UsageStore, default_folder
-from gateway.accounts.windows import Window
+from gateway.accounts.store import Batch, UsageStore, Window, default_folder
+from gateway.config.durable import exclusively, replace_file
 
 log = structlog.get_logger()
 VERSION = 1
@@ -25,12 +25,8 @@ def keep(store: UsageStore, batch: Batch) -> None:
     file = _folder(store) / f"{secrets.token_hex(8)}.json"
     try:
         default_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        file.parent.mkdir(mode=0o700, exist_ok=True)
-        with file.with_suffix(".part").open("wb") as part:
-            part.write(orjson.dumps(content | {"rows": rows, "tokens": tokens}))
-            part.flush()
-            os.fsync(part.fileno())
-        file.with_suffix(".part").replace(file)
+        with exclusively(file.parent):
+            replace_file(file, orjson.dumps(content | {"rows": rows, "tokens": tokens}))
     except OSError as error:
         log.error("usage lost", rows=rows, reason=str(error))
     else:

@@ -209,10 +209,9 @@ async def measure_pace(backend: Backend, kind: Kind | None, patience: float) -> 
 
 
 async def answers(endpoint: Endpoint, patience: float) -> bool:
-    try:
+    with contextlib.suppress(TransportError):
         return (await endpoint.fetch("GET", "/health", seconds=patience)).status == 200
-    except TransportError:
-        return False
+    return False
 
 
 def _request(kind: Kind, text: str) -> tuple[str, bytes]:

@@ -6,6 +6,7 @@ from typing import Any
 import orjson
 
 from gateway.backend.http import Exchange, TransportError
+from gateway.core.edits import without
 from gateway.core.errors import Code, Crowded, GatewayError, Unexplained
 
 _OURS = {code.value for code in Code}
@@ -49,10 +50,7 @@ def translate(error: Any, status: int = 500, generating: bool = True) -> Excepti
     message = str(fields.get("message") or "the backend gave no reason")[:2000]
     code = fields.get("code")
     if isinstance(code, str) and code in _OURS:  # a node has judged it already
-        details = {
-            key: value for key, value in fields.items() if key not in ("message", "type", "code", "status")
-        }
-        return GatewayError(Code(code), message, **details)
+        return GatewayError(Code(code), message, **without(fields, "message", "type", "code", "status"))
     status = code if isinstance(code, int) else status
     if sizes := _TOO_LARGE.search(message):
         fields = {"n_prompt_tokens": int(sizes[1]), "n_ctx": int(sizes[2])}

@@ -190,9 +190,7 @@ class Endpoint:
         exchange = Exchange(on_events, partial(self._idle.keep, most=keep_idle) if keep_idle else None)
         lines = self._headers + (_header_lines(headers) if headers else "")
         lines += "" if keep_idle else "Connection: close\r\n"
-        head = (
-            f"{method} {self._url.path}{path} HTTP/1.1\r\n{lines}Content-Length: {len(body)}\r\n\r\n".encode()
-        )
+        head = f"{method} {self._url.path}{path} HTTP/1.1\r\n{lines}Content-Length: {len(body)}\r\n\r\n"
         if keep_idle and (transport := self._idle.take()):
             transport.set_protocol(exchange)
             exchange.connection_made(transport)
@@ -200,7 +198,7 @@ class Endpoint:
             self._idle.make_room()
             transport = await self._connect(exchange)
         if not exchange.done.done():
-            transport.writelines((head, body))
+            transport.writelines((head.encode(), body))
         return exchange
 
     async def fetch(self, method: str, path: str, body: bytes = b"", seconds: float = math.inf) -> Exchange:

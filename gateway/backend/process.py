@@ -17,7 +17,7 @@ import psutil
 from gateway.core.errors import Code, GatewayError
 
 MAX_SOCKET_PATH = 100  # sun_path holds 104 bytes on macOS and 108 on Linux
-ANSWER_SECONDS = 60
+ANSWER_SECONDS = 120  # Metal compiles its shaders at an engine's first start
 LOG_LINES = 2000
 LOG_LINE_BYTES = 1000
 # The guard leads the process group and reads a pipe that only the gateway holds open. However the gateway

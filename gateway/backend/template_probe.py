@@ -93,13 +93,12 @@ async def _learn_reasoning(render: Render) -> Json:
         # A template that treats any word alike says nothing about its model, which knows only the usual ones.
         alike = rendered == other.replace(_word(8), each)
         efforts += [each] if rendered and (each in TemplateTraits().efforts or not alike) else []
+    tags = re.findall(call_syntax.TAG, prompt.partition(thought)[0])
     return {
         "continues_text": prompt.endswith(text),
         "continues_reasoning": thinks,
         "calls_after_text": _word(9) not in called or thought_end in called.partition(_word(9))[2],
-        "thought_start": "".join(re.findall(call_syntax.TAG, prompt.partition(thought)[0])[-1:])
-        if thinks
-        else "",
+        "thought_start": tags[-1] if thinks and tags else "",
         "thought_end": thought_end,
         "switch": switch,
         "efforts": tuple(efforts),

@@ -16,6 +16,7 @@ from gateway.cli.tables import indented_json, table
 from gateway.config.keys import KeyLimits
 from gateway.config.load import ConfigError
 from gateway.config.settings import Settings
+from gateway.core.edits import without_nulls
 from gateway.core.types import Json
 
 _TERMS = {
@@ -111,9 +112,7 @@ async def _comes_to_know(running: Remote, name: str) -> bool:
 
 
 def _wanted(args: argparse.Namespace, first: bool) -> Json:
-    given = {
-        name: value for name in (*_TERMS, "admin") if (value := getattr(args, f"key_{name}")) is not None
-    }
+    given = without_nulls({name: getattr(args, f"key_{name}") for name in (*_TERMS, "admin")})
     if first and not given.setdefault("admin", not given):
         raise ConfigError("the first key must be an admin's; pass --admin, or make that key first")
     if "models" in given:
@@ -133,15 +132,8 @@ def _show(listed: list[Json], as_json: bool) -> None:
         models = "all" if key["models"] is None else ",".join(key["models"])
         limits = " ".join(f"{name}={value}" for name, value in key["limits"].items() if value)
         ends = "expired" if key["expired"] else (key["expires"] or "")[:10]
-        return (
-            key["name"],
-            key["source"],
-            "yes" if key["admin"] else "",
-            models,
-            limits,
-            key["priority"],
-            ends,
-        )
+        admin = "yes" if key["admin"] else ""
+        return key["name"], key["source"], admin, models, limits, key["priority"], ends
 
     heads = ("NAME", "SOURCE", "ADMIN", "MODELS", "LIMITS", "PRIORITY", "EXPIRES")
     print(indented_json({"keys": listed}) if as_json else table(heads, [*map(row, listed)]) or "No keys.")

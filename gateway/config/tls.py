@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 from gateway.config.load import ConfigError
 from gateway.config.settings import Tls
 
+_system_trust = cache(ssl.create_default_context)  # reading the system's CAs takes tens of milliseconds
+
 
 def server_context(tls: Tls) -> ssl.SSLContext | None:
     """None for plain HTTP. Raises ConfigError."""
@@ -54,12 +56,6 @@ def host_in(cert: Path, address: str) -> str:
         if kind in ("DNS", "IP Address")
     ]
     return address if address in names else next((name for name in names if "*" not in name), address)
-
-
-@cache
-def _system_trust() -> ssl.SSLContext:
-    """Reading the system's CAs takes tens of milliseconds."""
-    return ssl.create_default_context()
 
 
 def _trusting(key: str, file: Path) -> ssl.SSLContext:

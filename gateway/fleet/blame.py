@@ -77,13 +77,3 @@ class Quarantine:
 
     def acquit(self, request: bytes) -> None:
         self._strikes.pop(request, None)
-
-
-class NoQuarantine(Quarantine):
-    """A quarantine that admits nobody, for a front: its nodes keep their own."""
-
-    def __init__(self) -> None:
-        super().__init__(float, float)
-
-    def record(self, request: bytes, fault: Fault) -> bool:
-        return False

@@ -1,6 +1,5 @@
 """From a request to the body that its backend gets. Pure: each edit takes a body and gives a body."""
 
-from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
@@ -132,23 +131,11 @@ def constraint(body: Json, given: Given) -> Json:
 def tools_first(body: Json, given: Given) -> Json:
     """Under a schema llama-server lets no tool be called, so the schema waits until none has been."""
     found = given.reading.constraints
-    return (
-        without(body, "response_format")
-        if found.output and found.may_call and not given.reading.prefill
-        else body
-    )
+    waits = found.output and found.may_call and not given.reading.prefill
+    return without(body, "response_format") if waits else body
 
 
-EDITS: tuple[Callable[[Json, Given], Json], ...] = (
-    limit,
-    ranges,
-    seed,
-    descriptions,
-    history,
-    reasoning,
-    constraint,
-    tools_first,
-)
+EDITS = (limit, ranges, seed, descriptions, history, reasoning, constraint, tools_first)
 
 
 def prepared_body(request: Admitted, reading: Reading, capabilities: Capabilities) -> Json:

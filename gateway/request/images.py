@@ -31,7 +31,6 @@ class ImageCounts:
             if error.code is not Code.CONTEXT_LENGTH_EXCEEDED:
                 raise
             total = error.details.get("n_prompt_tokens") or 0
-        tokens = self._tokens[key] = max(
-            total - await count_chat({"messages": without_media(messages)}, ask), 0
-        )
-        return int(tokens)
+        text = await count_chat({"messages": without_media(messages)}, ask)
+        self._tokens[key] = max(total - text, 0)
+        return self._tokens[key]

@@ -48,11 +48,8 @@ class InfillPrompts:
         return is_infill and replica.lowered_batch
 
     async def read(self, request: Admitted, replica: Capabilities) -> Reading:
-        ask, body, args = (
-            partial(self._failover.ask, request),
-            request.reading.body,
-            request.model.settings.args,
-        )
+        ask, body = partial(self._failover.ask, request), request.reading.body
+        args = request.model.settings.args
         if (frame := self._frames.get(key := (request.model.identity, *args))) is None:
             frame = self._frames[key] = await _learn_frame(ask)
         files: list[int | str] = [*frame.before_files]

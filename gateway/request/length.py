@@ -39,29 +39,22 @@ class Length:
         """
         if isinstance(request.dialect, Embeddings | Rerank):
             request = await with_inputs_cut(request, partial(self._ask, request))
-        bounds, reserve = (
-            [self._bound(request, prompt) for prompt in request.reading.prompts],
-            _reserve(request),
-        )
+        bounds = [self._bound(request, prompt) for prompt in request.reading.prompts]
         if None not in bounds:
             return request, sum(filter(None, bounds)), set()
-        media = request.reading.media and _has_media(request)
+        reserve, media = _reserve(request), request.reading.media and _has_media(request)
         if media and not (_must_count_media(request) or _too_many_messages(request)):
             sizes = [request.capabilities.n_ctx - reserve]  # the backend will refuse it if need be
         else:
             request, sizes = await self._sizes(request)
         needed = max(sizes, default=0) + reserve
-        return (
-            request,
-            sum(sizes),
-            {address for address, each in request.replicas.items() if each.n_ctx < needed},
-        )
+        too_small = {address for address, each in request.replicas.items() if each.n_ctx < needed}
+        return request, sum(sizes), too_small
 
     async def report(self, request: Prepared) -> bytes:
         """Answers a request for a count, which may exceed the context."""
-        tokens, _ = await self._measure(request, Chat(), sys.maxsize).count(
-            request.body, Prompt("messages", 0)
-        )
+        measure = self._measure(request, Chat(), sys.maxsize)
+        tokens, _ = await measure.count(request.body, Prompt("messages", 0))
         return orjson.dumps({"input_tokens": tokens})
 
     async def learning(self, request: Prepared, answering: Awaitable[bytes]) -> bytes:
@@ -95,9 +88,8 @@ class Length:
             return request, [await self._size(request, measure, each) for each in request.reading.prompts]
         except GatewayError as error:
             too_long = error.code in (Code.CONTEXT_LENGTH_EXCEEDED, Code.REQUEST_TOO_LARGE)
-            if not (
-                too_long and _may_truncate(request) and (shorter := await _truncated(request, measure, most))
-            ):
+            shorter = too_long and _may_truncate(request) and await _truncated(request, measure, most)
+            if not shorter:
                 raise
         return shorter, [await self._size(shorter, measure, shorter.reading.prompts[0])]
 

@@ -30,6 +30,10 @@ class Preparer:
         model = request.model
         if not model.replicas:  # only at its first load: later, what it can do is known even while unloaded
             await self._failover.wait_for_replica(request)
+        if model.settings.api == "openai" and (widest := model.widest):
+            # Only its server can tell whether a prompt fits. With no `growth`, the answer is never paused.
+            body = prepared_body(request, request.reading, widest)
+            return request.becoming(Prepared, replicas=model.replicas, capabilities=widest, body=body)
         known = len(model.replicas)
         try:
             return await self._prepare(request)

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 from gateway.accounts import report
 from gateway.accounts.ledger import Ledger
-from gateway.accounts.store import Row
-from gateway.accounts.windows import window_at
+from gateway.accounts.store import Row, window_at
 from gateway.config.load import Sources
 from gateway.config.units import Budget, Period
 from gateway.telemetry.journal import Journal

@@ -35,9 +35,6 @@ class BodyBudget:
         self._turns: WeakValueDictionary[tuple[str, bool], asyncio.Lock] = WeakValueDictionary()
         self.released = 0  # bytes since the last collection
 
-    def configure(self, settings: Settings) -> None:
-        self.share.resize(settings.limits.bodies)
-
     def turn_of(self, key: str, size: int) -> asyncio.Lock:
         return self._turns.setdefault((key, size > LARGE), asyncio.Lock())
 

@@ -4,7 +4,7 @@ import asyncio
 
 from aiohttp import web
 
-from gateway.config.settings import Settings
+from gateway.api.door.call import Call
 from gateway.core.share import FairShare
 
 PIECE = 64 * 1024  # aiohttp writes this much without waiting for the client
@@ -12,18 +12,12 @@ PROMPT_SECONDS = 1  # a response that takes longer to leave counts as unread
 
 
 class LargeResponses:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self) -> None:
         self._unread = FairShare(0)
-        self.configure(settings)
 
-    def configure(self, settings: Settings) -> None:
-        self._patience = settings.timeouts.client
-        self._unread.resize(settings.limits.bodies)
-
-    async def send(
-        self, request: web.Request, key: str, whole: web.Response, body: bytes
-    ) -> web.StreamResponse:
+    async def send(self, call: Call, whole: web.Response, body: bytes) -> web.StreamResponse:
         """Hangs up on a client that reads nothing for `timeouts.client`, or whose key has too much unread."""
+        request, key, self._unread.size = call.request, call.sender.key, call.settings.limits.bodies
         if (transport := request.transport) is None:
             return whole
         response = web.StreamResponse(status=whole.status, headers=whole.headers)
@@ -40,7 +34,7 @@ class LargeResponses:
         try:
             await response.prepare(request)
             for at in range(0, len(body), PIECE):
-                async with asyncio.timeout(self._patience):
+                async with asyncio.timeout(call.settings.timeouts.client):
                     await response.write(body[at : at + PIECE])
                     await request.writer.drain()
         except (ConnectionError, TimeoutError, asyncio.CancelledError):

@@ -1,6 +1,7 @@
 """Every request's way in, and its one way out: release, log, count, render."""
 
 import asyncio
+import math
 import random
 import re
 import sys
@@ -13,14 +14,15 @@ import structlog
 from aiohttp import web
 
 from gateway.accounts.access import Access, Caller, too_many_in_flight
+from gateway.accounts.budgets import RESERVATION, TokenReservation
 from gateway.accounts.ledger import Ledger
-from gateway.api.door import limits
 from gateway.api.door.bodies import READ_BUFFER, BodyBudget, discard_rest
 from gateway.api.door.call import Call, Gate, Route
 from gateway.api.door.delivery import PIECE, LargeResponses
 from gateway.api.door.visibility import visible_message
 from gateway.checks.sandbox.sandbox import ASKER
 from gateway.config.settings import Settings
+from gateway.config.units import Rate
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.names import Names
 from gateway.core.sender import Priority, Sender
@@ -29,8 +31,9 @@ from gateway.telemetry.observer import CLIENT_CLOSED, OK, Observer
 
 log = structlog.get_logger()
 _REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
+_LIMITS = [f"X-RateLimit-{a}-{b}" for b in ("Tokens", "Requests") for a in ("Limit", "Remaining", "Reset")]
 _EXPOSED = (
-    f"X-Request-Id, X-Should-Retry, Retry-After, {', '.join(limits.HEADERS)}, "
+    f"X-Request-Id, X-Should-Retry, Retry-After, {', '.join(_LIMITS)}, "
     "X-Gateway-Relaxed, X-Gateway-Truncated-Turns, X-Gateway-Dropped-Tools, X-Gateway-Dropped-Input, "
     "X-Gateway-Truncated-Inputs, X-Gateway-Adapted, X-Gateway-Ignored, X-Gateway-Model, X-Gateway-Repaired"
 )
@@ -62,7 +65,7 @@ class Edge:
     ) -> None:
         self._settings, self._observer, self._ledger = settings, observer, ledger
         self.access = Access(settings, names)
-        self.bodies, self._deliveries = BodyBudget(settings), LargeResponses(settings)
+        self.bodies, self._deliveries = BodyBudget(settings), LargeResponses()
         self.capacity = sys.maxsize  # requests in flight that there are descriptors for
         self.serving: set[object] = set()  # the connections that have a request
         self.draining = False
@@ -76,8 +79,8 @@ class Edge:
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
-        for part in (self.access, self.bodies, self._deliveries):
-            part.configure(settings)
+        self.access.configure(settings)
+        self.bodies.share.resize(settings.limits.bodies)
         for task, call in self._in_flight.items():
             try:
                 self.access.identify(call.request.headers)
@@ -186,13 +189,17 @@ class Edge:
         own, ended = caller.grant.limits, None
         try:
             if (budget := own.tokens) and route.gate is Gate.WORK:
-                await limits.hold_to_budget(self._ledger, caller, budget, call.headers)
+                # The pipeline reserves tokens with it, once it knows how many the request may use.
+                RESERVATION.set(
+                    claim := TokenReservation(self._ledger, caller.identity, budget, call.headers)
+                )
+                await claim.check()
             if own.concurrent and self._ledger.shared:
                 ended = asyncio.Event()
                 if not await self._ledger.sharing.take_seat(caller.identity, own.concurrent, ended):
                     raise too_many_in_flight(own.concurrent)
             if rate := own.rate:
-                await limits.hold_to_rate(self._ledger, caller, rate, call.headers)
+                await self._hold_to_rate(caller, rate, call.headers)
             return await self._run(route, call)
         except asyncio.CancelledError:
             if task in self._aborted and not task.uncancel():  # and the client has not left as well
@@ -205,6 +212,18 @@ class Edge:
             if ended:
                 ended.set()
 
+    async def _hold_to_rate(self, caller: Caller, rate: Rate, headers: dict[str, str]) -> None:
+        """Says in OpenAI's headers what is left of it."""
+        bucket = caller.tally.bucket
+        assert bucket is not None
+        wait = await self._ledger.sharing.take_request(caller.identity, bucket)
+        headers["X-RateLimit-Limit-Requests"] = str(rate.requests)
+        headers["X-RateLimit-Remaining-Requests"] = str(max(int(bucket.size - bucket.spent), 0))
+        headers["X-RateLimit-Reset-Requests"] = f"{math.ceil(bucket.spent / bucket.per_second)}s"
+        if wait:
+            message = f"this key may send {rate.requests} requests in {rate.seconds:g} s"
+            raise GatewayError(Code.RATE_LIMITED, message, retry_after=math.ceil(wait))
+
     async def _run(self, route: Route, call: Call) -> web.StreamResponse:
         try:
             response = await route.handler(call)
@@ -212,7 +231,7 @@ class Edge:
             if call.upload:
                 call.upload.release()
         if type(response) is web.Response and type(body := response.body) is bytes and len(body) > PIECE:
-            return await self._deliveries.send(call.request, call.sender.key, response, body)
+            return await self._deliveries.send(call, response, body)
         return response
 
     async def _render(self, error: GatewayError, call: Call) -> web.StreamResponse:
@@ -242,12 +261,9 @@ class Edge:
         async def answer(call: Call) -> web.StreamResponse:
             if request.method == "OPTIONS" and "Access-Control-Allow-Origin" in call.headers:
                 asked = request.headers.get("Access-Control-Request-Headers", "")
-                allowed = {
-                    "Access-Control-Allow-Methods": "GET, POST, DELETE",
-                    "Access-Control-Allow-Headers": asked,
-                }
-                allowed["Access-Control-Max-Age"] = "600"
-                return web.Response(status=204, headers=call.headers | allowed)
+                call.headers["Access-Control-Allow-Methods"] = "GET, POST, DELETE"
+                call.headers |= {"Access-Control-Allow-Headers": asked, "Access-Control-Max-Age": "600"}
+                return web.Response(status=204, headers=call.headers)
             if not here:
                 raise GatewayError(Code.ROUTE_NOT_FOUND, "no such route; /openapi.json lists them")
             call.headers["Allow"] = methods

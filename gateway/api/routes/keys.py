@@ -28,9 +28,7 @@ class KeyRoutes:
         route = partial(Route, gate=Gate.LOOK)
         return [
             route("GET", "/admin/keys", self._list, "The keys, without their secrets, for an admin"),
-            route(
-                "POST", "/admin/keys", self._add, "Make a key, as an admin. Only this answer has its secret"
-            ),
+            route("POST", "/admin/keys", self._add, "Make a key, as an admin. Its secret is shown once"),
             route("DELETE", "/admin/keys/{name}", self._revoke, "Revoke a key that was made, as an admin"),
         ]
 

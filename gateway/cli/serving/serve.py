@@ -116,10 +116,8 @@ async def _listen(listener: Listener, settings: Settings) -> int:
     try:
         return await listener.start(settings.host, settings.port)
     except OSError as error:
-        where = f"{settings.host}:{settings.port}"
-        raise ConfigError(
-            f"cannot listen on {where}: {error.strerror}; choose another --host or --port"
-        ) from None
+        problem = f"cannot listen on {settings.host}:{settings.port}: {error.strerror}"
+        raise ConfigError(f"{problem}; choose another --host or --port") from None
 
 
 def _handle_signals(gateway: Gateway) -> asyncio.Event:

@@ -62,15 +62,10 @@ class Accounting:
 
     def _most_tokens(self, request: Prepared) -> int:
         reading, dialect = request.reading, request.dialect
-        known = (
-            self.contexts.get(request.model.name) if request.settings.is_front else request.capabilities.n_ctx
-        )
-        context, choices = known or UNKNOWN_CONTEXT, reading.choices_per_prompt
-        most = (
-            min(dialect.max_tokens(request.body) or context, context)
-            if isinstance(dialect, Generative)
-            else 0
-        )
+        known = request.capabilities.n_ctx or self.contexts.get(request.model.name)
+        context, choices, most = known or UNKNOWN_CONTEXT, reading.choices_per_prompt, 0
+        if isinstance(dialect, Generative):
+            most = min(dialect.max_tokens(request.body) or context, context)
         unknown = reading.media or "input_prefix" in request.body
         sizes = (context if unknown else each.size for each in reading.prompts)
         return sum(min(size + most * choices, context * choices) for size in sizes)

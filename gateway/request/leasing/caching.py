@@ -66,9 +66,8 @@ def _miss(request: Prepared, turn: SlotUse | None, usage: Usage, sketches: MissE
 def _trail(request: Prepared) -> PrefixHashes:
     if request.dialect.templated or "input_prefix" in request.reading.body:
         return prefix_hashes(_parts(request))
-    return TextPrefixHashes.of(
-        orjson.dumps(request.reading.body.get("prompt"))[:-1]
-    )  # open-ended, as its next turn is
+    text = orjson.dumps(request.reading.body.get("prompt"))
+    return TextPrefixHashes.of(text[:-1])  # open-ended, as its next turn is
 
 
 def _parts(request: Prepared) -> Sequence[bytes]:

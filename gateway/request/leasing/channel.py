@@ -9,7 +9,7 @@ from typing import Protocol
 import orjson
 
 from gateway.backend.backend import Backend
-from gateway.backend.errors import from_response
+from gateway.backend.errors import checked
 from gateway.backend.http import Exchange, Stalled, TransportError
 from gateway.backend.pace import Work, pace_of
 from gateway.backend.watchdog import Watchdog
@@ -67,13 +67,12 @@ class Channel:
                 message = "tokenizing took longer than `timeouts.stall`; send less text"
                 raise GatewayError(Code.REQUEST_TOO_LARGE, message) from None
             raise
-        if sent.status != 200:
-            raise from_response(sent.status, sent.body)
+        body = checked(sent)
         if reader and not sent.streamed:
             raise GatewayError(Code.BACKEND_FAILED, "the backend did not answer with a stream")
         if reader and reader.closing and not request.reading.media:
             backend.silence.pace.learn(*pace_of(reader.closing[-1].get("timings")))
-        return sent.body
+        return body
 
     async def exchange(
         self, method: str, path: str, payload: bytes, reader: Reader | None, stall: float

@@ -107,12 +107,8 @@ class Failover:
             at_work = False
             if not isinstance(error, GatewayError) or address in tries.refusals:
                 raise
-            if (
-                counted
-                and not metering.hear_node(counted)
-                and channel.latest
-                and channel.latest.status == 200
-            ):
+            was_served = channel.latest and channel.latest.status == 200
+            if counted and not metering.hear_node(counted) and was_served:
                 await metering.count_unreported(counted, lease.backend)
             if isinstance(error, NoRoom):
                 raise
@@ -162,9 +158,8 @@ class Failover:
         self._refuse_if_quarantined(request)  # a twin may have been convicted while this one waited
         check_kind(request.model.name, lease.backend.kind, request.dialect.kind)
         if alone:
-            await rule_out_a_hang(
-                lease.backend.endpoint, request.dialect.kind, request.settings.timeouts.stall
-            )
+            stall = request.settings.timeouts.stall
+            await rule_out_a_hang(lease.backend.endpoint, request.dialect.kind, stall)
 
     async def _see_out(
         self, channel: Channel, lease: Lease, broken: TransportError | None, counted: Prepared | None
@@ -190,7 +185,8 @@ class Failover:
         """Learns what happened to the backend, and holds it against the request."""
         fault = await lease.fault(isinstance(broken, Stalled), not isinstance(broken, Unreachable))
         request.observation.incident(Incident("attempt_failed", fault.cause, str(broken)))
-        if lease.backend.capabilities.llama_cpp and self._suspects.record(request.fingerprint, fault):
+        is_ours = lease.backend.capabilities.llama_cpp and not request.settings.is_front  # else a node judges
+        if is_ours and self._suspects.record(request.fingerprint, fault):
             request.observation.incident(Incident("quarantine"))
         return fault
 
@@ -220,9 +216,8 @@ async def _pausable(lease: Lease, work: Awaitable[T]) -> T:
 
 def _may_spill(request: Admitted, tries: Tries) -> bool:
     """Only while it waits for its first turn."""
-    return bool(
-        request.offer.settings.spill_after and tries.demand.slots and not (tries.ahead or request.reply.began)
-    )
+    is_new = not (tries.ahead or request.reply.began)
+    return bool(request.offer.settings.spill_after and tries.demand.slots and is_new)
 
 
 def _given_up(request: Admitted, fault: Fault, stalled: bool) -> GatewayError:

@@ -23,9 +23,8 @@ def tell_front(request: Prepared) -> None:
     """What the answer reports, and all that was counted. They differ if it was generated twice."""
     record = request.observation.record
     if not request.reply.began:
-        request.reply.headers[HEADER] = orjson.dumps(
-            [record.usage and record.usage[:3], record.total[:3]]
-        ).decode()
+        counts = [record.usage and record.usage[:3], record.total[:3]]
+        request.reply.headers[HEADER] = orjson.dumps(counts).decode()
 
 
 def hear_node(request: Prepared) -> bool:

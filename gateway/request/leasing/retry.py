@@ -106,9 +106,7 @@ class Tries:
     def after(self, setback: Setback, policy: Policy, output_began: bool, generated: int = 0) -> Action:
         """Raises the setback's error if there is to be no further attempt."""
         failure, demand = setback.failure, self.demand
-        if (
-            failure is Failure.CROWDED
-        ):  # some tokens went unseen, so this time it reserves all that it may need
+        if failure is Failure.CROWDED:  # some tokens went unseen, so now it reserves all that it may need
             demand = demand._replace(tokens=demand.tokens + demand.growth, growth=0)
         pauses = demand.pauses + (failure in (Failure.PAUSED, Failure.CROWDED))
         self.demand = demand._replace(

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 from urllib.parse import urlencode
 from weakref import WeakValueDictionary
@@ -39,12 +39,14 @@ class Spills:
 
     async def from_queue(self, request: Admitted, leasing: Awaitable[Lease]) -> Lease:
         """On a node, where the wait for a lease is the queue."""
+        watch = asyncio.create_task(self._watch(request, lambda: wait.reschedule(0), None))
         try:
             async with asyncio.timeout(None) as wait:
-                with self._watching(request, lambda: wait.reschedule(0)):
-                    return await leasing
+                return await leasing
         except TimeoutError:
             raise Spilled from None
+        finally:
+            watch.cancel()
 
     async def from_node(self, channel: Channel, working: Awaitable[T]) -> T:
         """On a front, whose request has been sent, and queues on the node."""
@@ -53,16 +55,9 @@ class Spills:
             if channel.latest:
                 channel.latest.close(Spilled())
 
-        with self._watching(channel.request, hang_up, channel):
-            return await working
-
-    @contextlib.contextmanager
-    def _watching(
-        self, request: Admitted, leave: Callable[[], None], channel: Channel | None = None
-    ) -> Iterator[None]:
-        watch = asyncio.create_task(self._watch(request, leave, channel))
+        watch = asyncio.create_task(self._watch(channel.request, hang_up, channel))
         try:
-            yield
+            return await working
         finally:
             watch.cancel()
 
@@ -90,9 +85,8 @@ class Spills:
 async def _is_queued(channel: Channel) -> bool:
     """By the node's own record. From outside, a queue looks like a long prompt."""
     request = channel.request
-    query = urlencode(
-        {"id": request.observation.record.id, "key": request.sender.as_headers()["X-Gateway-Key"]}
-    )
+    key = request.sender.as_headers()["X-Gateway-Key"]
+    query = urlencode({"id": request.observation.record.id, "key": key})
     with contextlib.suppress(TransportError, ValueError, LookupError):
         answer = await channel.backend.endpoint.fetch("GET", f"/requests?{query}", seconds=ASK_SECONDS)
         return not orjson.loads(answer.body)["requests"][0]["attempts"]

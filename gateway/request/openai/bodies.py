@@ -132,11 +132,8 @@ def _reasoning(body: Json, spelling: Spelling, name: str) -> Json:
     effort = effort or arguments.get("reasoning_effort")
     if spelling.template_arguments:
         arguments = ({SWITCH: effort != OFF} if effort else {}) | arguments
-        fields = {
-            "chat_template_kwargs": arguments or None,
-            "reasoning_effort": None if effort == OFF else effort,
-        }
-        return without_nulls(fields)
+        level = None if effort == OFF else effort
+        return without_nulls({"chat_template_kwargs": arguments or None, "reasoning_effort": level})
     if arguments.keys() - {SWITCH, "reasoning_effort"}:
         raise invalid(f"the server of '{name}' takes no `chat_template_kwargs`", "chat_template_kwargs")
     return {"reasoning_effort": effort} if effort else {}
