@@ -33,6 +33,7 @@ from gateway.request.stages import Prepared
 
 _NOTHING = Carried()
 SHORT_PROMPT = 2048  # bytes
+Flaw = Looping | Unparsed
 
 
 class Ending(NamedTuple):
@@ -46,7 +47,7 @@ class Ending(NamedTuple):
     unflushed: tuple[int, ...] = ()  # the choices that may have lost the start of a stop string
     plain: bytes | None = None  # the whole response, if the backend did not stream
     screen: Screen | None = None  # which may still keep back the end of the text
-    flaw: Looping | Unparsed | None = None  # why it broke off. The closing events then say that it was cut
+    flaw: Flaw | None = None  # why it broke off. The closing events then say that it was cut
 
 
 @dataclass(slots=True)
@@ -148,7 +149,8 @@ class Attempt:
             request.reading.slots,
             request.reply.hold,
         )
-        holding, flaw = holding_for(request.reading, request.body), None
+        holding = holding_for(request.reading, request.body)
+        flaw: Flaw | None = None
         gatherer.spool.on_block = watch_for(request)
         try:
             await self._send(request.body, gatherer)
@@ -163,8 +165,7 @@ class Attempt:
         try:
             gatherer.read(holding, screen)
         except Unparsed as unparsed:
-            self.transcript.adopt(gatherer.passed)
-            return await self._ending(request.body, gatherer, _NOTHING, screen, unparsed)
+            flaw = unparsed
         self.transcript.adopt(gatherer.passed)
         return await self._ending(request.body, gatherer, _NOTHING, screen, flaw)
 
@@ -184,7 +185,7 @@ class Attempt:
         reader: Relay | Gatherer,
         carried: Carried,
         screen: Screen | None,
-        flaw: Looping | Unparsed | None,
+        flaw: Flaw | None,
     ) -> Ending:
         if isinstance(flaw, Unparsed) and not screen:
             raise flaw
@@ -202,7 +203,7 @@ class Attempt:
         unflushed = tuple(index for index, cut in finishes.items() if cut and body.get("stop") and not flaw)
         return Ending(reader.closing, finishes, usage, reader.held, carried, unflushed, None, screen, flaw)
 
-    async def _broken_off(self, body: Json, carried: Carried, flaw: Looping | Unparsed) -> list[Json]:
+    async def _broken_off(self, body: Json, carried: Carried, flaw: Flaw) -> list[Json]:
         """The closing events of a chat whose backend has sent none."""
         transcript, known = self.transcript, self.transcript.opening or Usage()
         prompt, generated = known.prompt, max(transcript.tokens() - carried.generated, 0)

@@ -145,16 +145,19 @@ class Answer:
     async def _repair(self) -> Event:
         for repair in self._repairs:
             if rewritten := await repair(self):
-                observation, counted = rewritten.observation, rewritten.observation.counted
-                goes_on = rewritten.reading is self.request.reading
+                counted, goes_on = rewritten.observation.counted, rewritten.reading is self.request.reading
                 self._ask_anew(rewritten)  # which drops what was held back
-                if goes_on:  # its prompt, and what is kept of it, count once
-                    self._tries.action = Action.CONTINUE
-                    self.transcript.opening = self.transcript.opening or counted._replace(generated=0)
-                    kept = sum(bool(self.dialect.pieces(each)) for each in self.transcript.events())
-                    observation.counted = counted._replace(generated=min(counted.generated, kept))
+                if goes_on:
+                    self._carry_over(counted)
                 return Event.REWRITTEN
         return Event.PASSED
+
+    def _carry_over(self, counted: Usage) -> None:
+        """The same answer goes on, so its prompt and what is kept of it are not counted again."""
+        self._tries.action = Action.CONTINUE
+        self.transcript.opening = self.transcript.opening or counted._replace(generated=0)
+        kept = sum(bool(self.dialect.pieces(each)) for each in self.transcript.events())
+        self.request.observation.counted = counted._replace(generated=min(counted.generated, kept))
 
     async def _verify(self) -> Event:
         request = self.request

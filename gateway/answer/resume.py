@@ -152,6 +152,8 @@ class Resume:
         ):
             return None
         body, found = dialect.continued(request.body, said.text, said.reasoning), request.reading.constraints
+        if body and self._attempt.transcript.thought_is_over:
+            body = body | {"continue_final_message": "content"}
         if body is None or not (found.grammar or (found.output and said.text)):
             return body
         if found.grammar:

@@ -29,6 +29,7 @@ class Transcript:
         self.lease: Lease | None = None  # of the present attempt
         self.begun = False
         self.flowing = False  # the client has a part of a tool call
+        self.thought_is_over = False  # so that a prefill closes it, though no text has followed
         self.repeats = 0  # how many of the thought's last tokens are a loop, which a prefill leaves out
         self.opening: Usage | None = None  # the prompt, as the first backend to read it saw it
         self.shows_progress = bool(request.reply.send and request.body.get("return_progress"))

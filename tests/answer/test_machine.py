@@ -141,6 +141,16 @@ def test_a_repair_has_the_answer_go_on_before_any_ending_is_sent():
     assert sum(map(Chat().is_closing, world.events)) == sum(map(Chat().is_closing, closing(["a "])))
 
 
+def test_a_plain_answer_that_is_lost_after_its_thought_was_closed_begins_as_it_was_asked():
+    async def close_thought(answer):
+        answer.transcript.thought_is_over = True
+        return None if answer.repairs else answer.go_on("empty_turn")
+
+    world = World(["a "], [(None, None), (CRASH, 0)], streams=False, repairs=[close_thought])
+    assert orjson.loads(world.run())["choices"][0]["message"]["content"] == "a "
+    assert [body.get("continue_final_message") for body in world.bodies] == [None, "content", None]
+
+
 def test_the_only_way_to_the_end_is_through_verification():
     assert [before for before, after in TRANSITIONS.items() if after is State.ENDED] == [
         (State.VERIFYING, Event.PASSED)

@@ -32,6 +32,5 @@ def after_thought(answer: Answer, kind: str) -> Prepared | None:
     request = answer.request
     if not request.capabilities.traits.continues_reasoning or answer.ending.plain is not None:
         return None
-    if answer.said()[0].thoughts:
-        return answer.go_on(kind, continue_final_message="content")
-    return answer.go_on(kind, **thinking.skipped(request.body))
+    answer.transcript.thought_is_over = True
+    return answer.go_on(kind, **({} if answer.said()[0].thoughts else thinking.skipped(request.body)))

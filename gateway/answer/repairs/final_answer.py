@@ -29,6 +29,5 @@ async def answer_in_schema(answer: Answer) -> Prepared | None:
                 raise
     reading = answer.dialect.read(request.reading.body | {"tool_choice": "none"})
     body = prepared_body(request, reading, request.capabilities)
-    if said.thoughts and request.capabilities.traits.continues_reasoning:
-        body = body | {"continue_final_message": "content"}  # the thought is over
+    answer.transcript.thought_is_over = bool(said.thoughts)
     return replace(request, reading=reading, body=body)

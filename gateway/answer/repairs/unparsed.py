@@ -35,7 +35,7 @@ async def recover_unparsed(answer: Answer) -> Prepared | None:
     if may_call and not tries and (said.text or request.capabilities.traits.calls_after_text):
         return answer.go_on(KIND, tool_choice="none")
     # Some formats want a header before the text, which closing the thought supplies.
-    if said.text or "continue_final_message" in request.body or not (going_on := after_thought(answer, KIND)):
+    if said.text or answer.transcript.thought_is_over or not (going_on := after_thought(answer, KIND)):
         raise error
     return going_on
 

@@ -16,8 +16,8 @@ from gateway.answer.transcript import choices
 from gateway.core.template_traits import TemplateTraits
 from gateway.dialects.chat import Chat
 from gateway.wire import sse
+from tests.answer.repairs.spoiled import FAMILIES, TOOLS, mentions, some_call
 from tests.support.scripted import chunk
-from tests.support.spoiled import FAMILIES, TOOLS, mentions, some_call
 
 SCHEMAS = {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS}
 TRAITS = TemplateTraits(thought_start="<think>", thought_end="</think>")

@@ -7,10 +7,10 @@ from os.path import commonprefix
 
 import pytest
 
+from tests.answer.repairs.spoiled import FAMILIES, TOOLS, mentions, some_call
 from tests.support.apis import ask, call, tool
 from tests.support.models.puppet import repertoire
 from tests.support.served import Served
-from tests.support.spoiled import FAMILIES, TOOLS, mentions, some_call
 from tests.support.templates import REAL, model_with, template
 
 STAND_INS = ("xml-thinking", "json-thinking", "key-value-calls", "quoted-calls", "bare-calls", "channels")
