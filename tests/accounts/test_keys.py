@@ -167,8 +167,11 @@ async def test_keys_that_cannot_be_read_close_the_gateway(gateway, tmp_path, dam
         assert await ask(client, None) == 503
     async with gateway(allow_keyless=True) as client:
         assert (await ask(client, None), (await client.post(KEYS, json=FIRST)).status) == (503, 503)
+        ready = await client.get("/ready")
+        assert (ready.status, await ready.json()) == (503, {"status": "keys_unavailable"})
     async with gateway(api_keys=[BOSS]) as client:
         assert [await ask(client, key) for key in ("boss", root, "wrong")] == [200, 503, 401]
+        assert (await client.get("/ready")).status == 200
         assert (await client.post(KEYS, json=FIRST, headers=using("boss"))).status == 503
         assert file.read_bytes() == damage
         file.write_bytes(whole_file)

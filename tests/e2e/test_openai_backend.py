@@ -205,5 +205,6 @@ def test_what_ollamas_v1_would_pass_over_is_refused_or_named(remote):
     assert (sampled.status_code, sampled.headers["X-Gateway-Ignored"]) == (200, "top_k")
     raw = remote.post("/api/generate", {"model": "talker", "prompt": "Go", "raw": True})
     assert (raw.status_code, "`raw`" in raw.text) == (400, True)
-    uncut = remote.post("/v1/embeddings", {"model": "embed", "input": "cat", "truncate": False})
-    assert (uncut.status_code, "`truncate`" in uncut.text) == (400, True)
+    for path in ("/v1/embeddings", "/api/embed"):
+        uncut = remote.post(path, {"model": "embed", "input": "cat", "truncate": False})
+        assert (uncut.status_code, "`truncate`" in uncut.text) == (400, True)

@@ -162,6 +162,17 @@ async def test_a_schema_is_sent_as_written_and_verified(over):
     assert not any("seed" in each for each in provider.bodies)
 
 
+async def test_a_responses_schema_stays_strict(over):
+    provider, text = (
+        Provider(whole('{"zip": "12345"}')),
+        {"format": {"type": "json_schema", "schema": SCHEMA}},
+    )
+    text["format"]["strict"] = True
+    async with over(provider) as client:
+        await client.post(PATHS["responses"], json={"model": "chat", "input": "Hi", "text": text})
+    assert provider.bodies[0]["response_format"]["json_schema"]["strict"] is True
+
+
 A, B = ({"name": name, "arguments": '{"x": 1}'} for name in "ab")
 PIECES = [{"name": "a", "arguments": '{"x"'}, {"name": "b", "arguments": '{"x"'}, {"arguments": ": 1}"}]
 CALLS = {
@@ -463,6 +474,19 @@ async def test_a_budget_is_charged_all_that_the_server_reports(over, case, monke
     assert used["prompt_tokens"] + used["generated_tokens"] == 12000
 
 
+async def test_the_servers_counts_replace_those_estimated_for_a_stop_sequence(over):
+    async with over(Provider(BILLED["a stop sequence"][2])) as client:
+        for stop in ("END", "other"):
+            answer = await (
+                await client.post(PATHS["messages"], json=STOPPED | {"stop_sequences": [stop]})
+            ).json()
+            assert answer["usage"] == {
+                "input_tokens": 3000,
+                "cache_read_input_tokens": 0,
+                "output_tokens": 9000,
+            }
+
+
 @pytest.mark.parametrize("status", [500, 502, 503, 404, 401])
 async def test_a_server_that_fails_is_passed_over_for_another(over, status):
     bad, good = Provider(refusal("no", status)), Provider(whole("Hi"))
@@ -506,8 +530,9 @@ async def test_a_calls_signature_returns_to_its_server_from_any_api(over):
     earlier = {"role": "assistant", "content": "", "tool_calls": [call("c1", "a")]}
     history = [*ASK["messages"], earlier, {"role": "tool", "tool_call_id": "c1", "content": "ok"}]
     async with over(provider) as client:
-        streamed = await client.post(CHAT, json=ASK | {"tools": tools, "stream": True})
-        assert "thought_signature" in await streamed.text()
+        for stream in (False, True):
+            response = await client.post(CHAT, json=ASK | {"tools": tools, "stream": stream})
+            assert "thought_signature" in await response.text()
         for api in ("chat", "messages", "responses"):
             await ask(client, api, messages=history, tools=tools)
             assert provider.bodies[-1]["messages"][1]["tool_calls"][0]["extra_content"] == signature, api
@@ -556,7 +581,8 @@ async def test_only_an_admin_is_told_a_servers_address(over, unused_tcp_port):
         for key in ("ann", "boss"):
             said = await ask(client, headers=(keyed := {"Authorization": f"Bearer {key}"}))
             assert (said.status, address in said.error["message"]) == (503, key == "boss")
-            assert (address in await (await client.get("/status", headers=keyed)).text()) == (key == "boss")
+            for path in ("/status", "/requests"):
+                assert (address in await (await client.get(path, headers=keyed)).text()) == (key == "boss")
 
 
 async def test_a_request_is_listed_under_a_model_that_could_not_be_fetched(fronted, tmp_path):

@@ -46,6 +46,8 @@ class Events:
         self.reported: Json = {}
         self.closing: list[Json] = []
         self.heard = 0.0
+        asked = request.reading.body
+        self._timed = asked.get("timings_per_token") or asked.get("stop_sequences")  # counts are needed early
 
     def feed(self, data: bytes) -> None:
         self._left -= len(data)
@@ -96,10 +98,9 @@ class Events:
     def usage_event(self) -> Json:
         prompt, cached, generated, *_ = self.usage()
         sums = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
-        return self._head | {
-            "choices": [],
-            "usage": sums | {"prompt_tokens_details": {"cached_tokens": cached}},
-        }
+        usage = sums | {"prompt_tokens_details": {"cached_tokens": cached}}
+        timings = {"cache_n": cached, "prompt_n": prompt - cached, "predicted_n": generated}
+        return self._head | {"choices": [], "usage": usage} | ({"timings": timings} if self._timed else {})
 
     def _allowed_calls(self, index: int) -> list[Json]:
         """A server may ignore `tool_choice` and `parallel_tool_calls`."""
@@ -159,8 +160,7 @@ class Events:
             self._send(index, {"role": "assistant", "content": None})
         said = {"delta": delta} if self._chat else {"text": delta.get("content", "")}
         event = self._head | {"choices": [{"index": index, "finish_reason": None} | said | more]}
-        asked = self._request.reading.body
-        if asked.get("timings_per_token") or asked.get("stop_sequences"):  # then counts are needed early
+        if self._timed:
             event["timings"] = {"prompt_n": self._prompt, "predicted_n": self._written // BYTES_PER_TOKEN}
         self._deliver(sse.encode(event))
 
