@@ -145,5 +145,5 @@ def test_a_score_between_0_and_1_is_converted_only_if_the_model_gives_logits(unr
             found = [scores(served.post("/v2/rerank", body))[0] for _ in range(2)]
         server.shutdown()
     assert found == pytest.approx([expected] * 2)
-    assert [each.get("max_tokens_per_doc") for each in asked] == [4096, None, 4096]
+    assert [each.get("max_tokens_per_doc") for each in asked] == [None, None, None]
     assert asked[0]["documents"] == [LONG]
