@@ -53,7 +53,7 @@ class ToolCalls(dict[int, ToolCall]):
     def add(self, delta: Json, at: int = 0) -> int:
         """Returns the call's index. In a whole message calls have none, and `at` is their position."""
         index, function = delta.get("index", at), delta.get("function") or {}
-        call = self[index] = self.get(index) or ToolCall("")
+        call = self.get(index) or self.setdefault(index, ToolCall(""))
         call.name, call.id = call.name or function.get("name") or "", call.id or delta.get("id") or ""
         call.fragments.append(function.get("arguments") or "")
         if "extra_content" in delta:

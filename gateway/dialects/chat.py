@@ -17,6 +17,7 @@ from gateway.wire.structure import StructureLimit
 
 # Where OpenRouter and LiteLLM send a thought back, as a list of blocks; and where a block has its text.
 _REASONING_BLOCKS, _THOUGHTS = ("reasoning_details", "thinking_blocks"), ("text", "thinking", "summary")
+_RENDERED = frozenset({"role", "content", "reasoning_content", "tool_calls"})  # of an assistant's message
 _CONSTRAINING = constraints.KEYS | {"tools", "tool_choice"}
 
 
@@ -121,10 +122,11 @@ class _History:
         param = f"messages[{at}]"
         required(message, "role", str, param)
         message = _without_legacy_calls(message, at)
-        if message["role"] == "assistant":
+        if message["role"] == "assistant" and not message.keys() <= _RENDERED:
             message = self._with_all_its_words(message, param)
         if "tool_calls" in message:
-            calls = [self._call(each, where) for where, each in placed(message, "tool_calls", param)]
+            where = f"{param}.tool_calls[]"
+            calls = [self._call(each, where) for each in objects(message, "tool_calls", param)]
             message = message | {"tool_calls": calls} if calls else without(message, "tool_calls")
         if type(message.get("tool_call_id")) is int:
             message = message | {"tool_call_id": str(message["tool_call_id"])}

@@ -78,10 +78,9 @@ def without_oldest(history: list[Json], turns: int) -> list[Json] | None:
 
 
 def text_of(message: Json) -> str:
-    content = message.get("content") or ""
-    return (
-        content if isinstance(content, str) else "".join(each["text"] for each in filter(_is_text, content))
-    )
+    if isinstance(content := message.get("content") or "", str):
+        return content
+    return "".join(part["text"] for part in content if _is_text(part))
 
 
 def prefill(messages: list[Json]) -> str:

@@ -21,8 +21,8 @@ def optional(holder: Json, key: str, kind: type[T], within: str = "") -> T | Non
 
 
 def required(holder: Json, key: str, kind: type[T], within: str = "") -> T:
-    if (value := optional(holder, key, kind, within)) is None:
-        raise wrong(key, "is required", within)
+    if type(value := holder.get(key)) is not kind:
+        raise wrong(key, "is required" if value is None else f"must be {_WORDS[kind]}", within)
     return value
 
 

@@ -97,9 +97,8 @@ def _call(item: Json, param: str) -> Json:
 def _result(item: Json, param: str, left_out: set[str]) -> str | list[Json]:
     match item["type"]:
         case "tool_search_output":
-            return (
-                "\n".join(map(translation.now_callable, found_by_search(item, param))) or "No tool was found."
-            )
+            found = found_by_search(item, param)
+            return "\n".join(map(translation.now_callable, found)) or "No tool was found."
         case "shell_call_output":
             return orjson.dumps(objects(item, "output", param)).decode()
         case "apply_patch_call_output":

@@ -66,13 +66,7 @@ class ResponseReply(ReplyTranslator):
         yield self._event(f"response.{response['status']}", response=response)
 
     def whole(self) -> Json:
-        items = (
-            self._prose(key, "".join(self._texts[key]))
-            if isinstance(key, Channel)
-            else self._items[key].whole()
-            for key in self._places
-        )
-        output = [item | {"status": "completed"} for item in items]
+        output = [self._item(key) | {"status": "completed"} for key in self._places]
         prompt, cached, generated, *_ = self._usage
         usage = {
             "input_tokens": prompt,
@@ -108,8 +102,11 @@ class ResponseReply(ReplyTranslator):
     def _progress(self, name: str) -> Json:
         return self._event(name, response=self._response() | {"status": "in_progress", "output": []})
 
-    def _placed(self, index: int, events: list[Json]) -> list[Json]:
-        return [self._event(each["type"], **self._places[index], **each) for each in events]
+    def _placed(self, index: int, events: list[Json]) -> Iterator[Json]:
+        for event in events:
+            self._sequence += 1
+            event.update(self._places[index], sequence_number=self._sequence)
+            yield event
 
     def _end_prose(self, channel: Channel, part: Json) -> Iterator[Json]:
         place = self._places[channel]
@@ -125,6 +122,11 @@ class ResponseReply(ReplyTranslator):
         about = {"id": f"resp_{self._id}", "object": "response", "created_at": self._created}
         about |= {"model": self._head.get("model")} | self._echo
         return about if self.stored else about | {"store": False}
+
+    def _item(self, key: Channel | int) -> Json:
+        if isinstance(key, Channel):
+            return self._prose(key, "".join(self._texts[key]))
+        return self._items[key].whole()
 
     def _prose(self, channel: Channel, text: str) -> Json:
         own = self._places[channel]["item_id"]
