@@ -24,6 +24,7 @@ CALL = (
     "<tool_call>\n<function=weather>\n<parameter=city>\n<i>Oslo</i> by the fjord\n"
     "</parameter>\n</function>\n</tool_call>"
 )
+FENCED_CALL = '```json\n{"name": "weather", "arguments": {"city": "Oslo"}}\n```'
 KEYS = [
     {"name": "ops", "key": "ops-key", "admin": True},
     {"name": "app", "key": "app-key"},
@@ -63,6 +64,7 @@ def team(fetched, tmp_path_factory):
         "chat": puppet_model(preload=True),
         "thinker": model_with(OWN / "xml-thinking.jinja", THOUGHT + "Water is wet."),
         "caller": model_with(OWN / "xml-thinking.jinja", THOUGHT + CALL),
+        "fencer": model_with(OWN / "xml-thinking.jinja", THOUGHT + FENCED_CALL),
         "split": hollow_model(
             "llama-1b", "--tensor-split", "1,1", context=2048, env={"PRETEND_GPU_HOLLOW": "1"}
         ),

@@ -7,6 +7,7 @@ import subprocess
 from playwright.sync_api import expect
 
 from tests.console.browsing import LONG, TOOLS, enter, opened, press, say, use_key, view
+from tests.console.conftest import FENCED_CALL
 from tests.support.models.vision import png, png_url
 
 APIS = ("OpenAI chat", "Responses", "Anthropic", "Ollama")
@@ -52,29 +53,41 @@ def test_a_conversation_is_continued_retried_edited_and_kept(admin_page):
     page.get_by_label("Edited text").fill("**Dry**")
     page.keyboard.press("Enter")
     expect(turns.nth(1).get_by_role("button", name="Edit")).to_be_focused()
+    page.get_by_label("Message", exact=True).fill("Half a thought")
     page.reload()
+    expect(page.get_by_label("Message", exact=True)).to_have_value("Half a thought")
     expect(turns.nth(1).locator("strong")).to_have_text("Dry")
     expect(page.locator("#chat-model")).to_have_value("thinker")
     press(turns.first, "Edit")
-    page.get_by_label("Edited text").fill("Anew")
+    page.keyboard.type(" anew")
     body = sent_by(page, lambda: press(page, "Save and send"))
-    assert [each["content"] for each in body["messages"]] == ["Be brief.", "Anew"]
+    assert [each["content"] for each in body["messages"]] == ["Be brief.", "One <b> anew"]
     expect(turns).to_have_count(2)
     page.get_by_role("link", name="Where its time went").press("Enter")
     expect(page.locator("#requests > li")).to_have_text([re.compile("thinker.*went to")])
     page.get_by_label("Request id").clear()
 
 
-def test_a_repair_is_shown_with_the_answer_and_in_its_record(admin_page):
-    def repaired(route):
-        route.fulfill(json=route.fetch().json() | {"repaired": ["misplaced_call"]})
-
+def test_a_fenced_call_is_code_to_copy_and_with_its_tool_on_offer_is_repaired(admin_page):
     page = admin_page
-    new_chat(page, "chat")
-    with page.route("**/requests/*", repaired):
-        expect(say(page, "Hi").locator(".figures")).to_contain_text("repaired: misplaced call")
-        page.get_by_role("link", name="Where its time went").press("Enter")
-        expect(page.locator("#requests .story")).to_contain_text("Repairedmisplaced call")
+    page.context.grant_permissions(["clipboard-read"])
+    enter(view(page, "Playground"), "Tools", TOOLS)
+    turns = new_chat(page, "fencer")
+    copied = []
+    expect(say(page, "Rain?").get_by_role("button", name="Copy")).to_have_count(2)
+    for button in turns.last.get_by_role("button", name="Copy").all():
+        button.press("Enter")
+        copied.append(page.evaluate("navigator.clipboard.readText()"))
+    assert copied == [FENCED_CALL.split("\n")[1], FENCED_CALL]
+    expect(turns.last).not_to_contain_text("repaired")
+
+    page.get_by_label("From the playground").select_option("tools")
+    press(page, "Retry")
+    expect(turns.last.locator(".figures")).to_contain_text("repaired: misplaced call")
+    expect(turns.last.locator(".calls strong")).to_have_text(["weather"])
+    page.get_by_role("link", name="Where its time went").press("Enter")
+    expect(page.locator("#requests .story")).to_contain_text("Repairedmisplaced call")
+    expect(page.locator("#requests .request")).to_be_focused()
     page.get_by_label("Request id").clear()
 
 
@@ -90,6 +103,7 @@ def test_a_constrained_answer_is_stopped_and_its_record_has_its_prompt(node_page
     expect(turns.last.locator(".warn")).to_contain_text("Stopped")
     page.get_by_role("link", name="Where its time went").press("Enter")
     expect(page.locator("#requests > li")).to_have_text([re.compile(r"left.*[1-9]\d in the prompt, [1-9]")])
+    expect(page.locator("#reuse")).to_contain_text("% reused")
     page.get_by_label("Request id").clear()
 
 
@@ -104,7 +118,7 @@ def test_a_calls_result_is_typed_in_and_the_request_runs_as_code_in_each_api(adm
     *_, call, result = sent_by(page, lambda: page.keyboard.type("Sleet\n"))["messages"]
     assert result == {"role": "tool", "tool_call_id": call["tool_calls"][0]["id"], "content": "Sleet"}
 
-    press(turns.last, "Copy as code")
+    press(turns.last, "Request as code")
     code = {}
     for api in APIS:
         for language in ("curl", "Python"):
@@ -113,7 +127,7 @@ def test_a_calls_result_is_typed_in_and_the_request_runs_as_code_in_each_api(adm
             code[language, api] = text = page.locator("#export-code").text_content()
             assert "ops-key" not in text and "9007199254740993" in text and "Sleet" in text
     page.context.grant_permissions(["clipboard-read"])
-    press(page, "Copy")
+    press(page.get_by_role("dialog"), "Copy")
     assert page.evaluate("navigator.clipboard.readText()") == text
     page.keyboard.press("Escape")
 
@@ -149,6 +163,7 @@ def test_an_image_is_sent_to_a_model_that_sees_and_forgotten_with_the_key(browse
             [{"name": name, "mimeType": "image/png", "buffer": data} for name, data in files.items()]
         )
         expect(page.locator("#toast")).to_contain_text("broken.png")
+        press(page, "Dismiss")
         image, text = sent_by(page, lambda: say(page, "A secret"))["messages"][0]["content"]
         assert image["image_url"]["url"].startswith("data:image/png;base64,") and text["text"] == "A secret"
         assert turns.first.locator("img").evaluate("(image) => image.naturalWidth") == 2048
@@ -168,29 +183,60 @@ MARKDOWN = {
         '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol>'
         "<blockquote><p>d</p></blockquote><hr>"
     ),
-    "a | b\n--|:-:\n0 | `c`": (
+    "a | b\n--|:-:\n0 | `c\\|`": (
         '<div class="table" tabindex="0"><table><tr><th>a</th><th>b</th></tr>'
-        "<tr><td>0</td><td><code>c</code></td></tr></table></div>"
+        "<tr><td>0</td><td><code>c|</code></td></tr></table></div>"
     ),
-    "```html\n<script>\n# unended": '<pre tabindex="0">&lt;script&gt;\n# unended</pre>',
-    "<img src=x> ![a](/b.png) [c](javascript:d)": (
+    "```html\n<script>\n# unended": '<div class="code"><pre>&lt;script&gt;\n# unended</pre></div>',
+    r"\(a *b* \,c\) $$\{d\}$$ \[1\]": r"<p>\(a *b* \,c\) $$\{d\}$$ [1]</p>",
+    "<img src=x> ![a](/b.png) [c](javascript:d())": (
         '<p>&lt;img src=x&gt; <span>a <span class="muted">(/b.png)</span></span> '
-        '<span>c <span class="muted">(javascript:d)</span></span></p>'
+        '<span>c <span class="muted">(javascript:d())</span></span></p>'
     ),
 }
 RENDER = """async (texts) => {
-    const { markdown } = await import("./ui/chat/markdown.js");
-    return texts.map((text) => markdown(text).map((block) => block.outerHTML).join(""));
+    const { showMarkdown } = await import("./ui/chat/markdown.js");
+    return texts.map((text) => {
+        const box = document.createElement("div");
+        showMarkdown(box, text);
+        return box.innerHTML.replace(/<button[^>]*>Copy<.button>/g, "");
+    });
+}"""
+GROW = """async (text) => {
+    const { showMarkdown } = await import("./ui/chat/markdown.js");
+    const grown = document.body.appendChild(document.createElement("div"));
+    const wrong = [];
+    for (let end = 0; end <= text.length; end++) {
+        const whole = document.createElement("div");
+        for (const box of [grown, whole]) showMarkdown(box, text.slice(0, end));
+        if (!grown.isEqualNode(whole)) wrong.push(text.slice(0, end));
+    }
+    grown.firstChild.textContent = "not read again";
+    getSelection().selectAllChildren(grown.lastChild);
+    const longer = text + " selected" + "\\n```\\n\\na\\n\\nb\\n\\nc";
+    showMarkdown(grown, longer);
+    getSelection().removeAllRanges();
+    showMarkdown(grown, longer);
+    grown.remove();
+    return [wrong, grown.textContent];
 }"""
 
 
 def test_markdown_is_rendered_and_nothing_in_it_can_run_or_fetch(node_page):
     assert node_page.evaluate(RENDER, list(MARKDOWN)) == list(MARKDOWN.values())
     floods = [each * 5000 for each in ("> ", "- ", "*a ", "[", "`", "**a", "[a](", "- a\n ", "|-\n")]
+    floods += [each * 5000 for each in ("\\(", "\\[ ", "[a](()")]
     whole = "\n".join(sorted(MARKDOWN, key=lambda text: "```" in text))
     rendered = "".join(node_page.evaluate(RENDER, [*floods, *(whole[:at] for at in range(len(whole)))]))
     harmless = "p h3 em code strong del ol ul li blockquote hr div table tr th td pre span"
     assert set(re.findall(r"<(\w+)", rendered)) == set(harmless.split())
+
+
+def test_a_growing_text_is_read_only_at_its_end_and_looks_as_it_would_whole(node_page):
+    turning = "1. a\n\n2. b\n\nc\nd | e\n-|x\n\nf\n#g\n- h\n\n  i\n``` `\n"
+    text = "\n".join([turning, *sorted(MARKDOWN, key=lambda text: "```" in text)])
+    wrong, shown = node_page.evaluate(GROW, text)
+    assert wrong == [] and shown.startswith("not read again") and shown.endswith("unended selectedabc")
 
 
 def test_images_and_a_schema_are_restated_in_each_api(admin_page, team):

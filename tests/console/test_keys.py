@@ -36,7 +36,8 @@ def test_a_key_that_is_no_admins_is_told_what_it_does_not_see(browser, team, adm
         use_key(page, "app-key")
         expect(view(page, "Manage").locator("#manage")).to_have_text(re.compile("with an admin's key"))
         expect(page.locator("#manage").get_by_role("button")).to_have_count(0)
-        view(page, "Overview")
+        expect(page.locator("#scope")).to_be_hidden()
+        expect(view(page, "Overview").locator("#scope")).to_be_visible()
         try:
             team.write_config(good | {"<b>mistake": 1})
             press(admin_page, "Reload config")

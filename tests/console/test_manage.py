@@ -1,16 +1,22 @@
 """A new user's first visit: no config, no terminal, a phone in the dark, and only the keyboard."""
 
+import asyncio
 import re
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect
 
 from gateway.config.load import STARTER
+from gateway.library.store import Store
 from tests.console.browsing import PHONE, chat, fits_the_screen, opened, tab_to
 from tests.support.models.hollow import hollow
 from tests.support.models.puppet import SMALL_TALK, puppet
 from tests.support.served import Served
 from tests.support.services.hub import Hub
+
+STARTER_NAME = STARTER.rpartition("/")[2]
 
 
 class Unconfigured(Served):
@@ -21,12 +27,14 @@ class Unconfigured(Served):
 def fresh(fetched, tmp_path_factory):
     """With an empty cache, and a hub on which even the starter is a puppet."""
     folder = str(tmp_path_factory.mktemp("fresh"))
-    with Hub() as hub:
+    with Hub() as hub, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
         hub.add(STARTER.removeprefix("hf:"), {"starter-Q8_0.gguf": puppet("I am small.")})
         hub.add("owner/mine", {"mine-Q8_0.gguf": puppet(SMALL_TALK)})
         env = {"HF_ENDPOINT": hub.url, "XDG_CACHE_HOME": folder, "XDG_CONFIG_HOME": folder}
+        env["LLAMA_GATEWAY_OLLAMA_REGISTRY"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
         with Unconfigured({}, env=env | {"LLAMA_GATEWAY_LLAMA_SERVER": str(fetched[None].server)}) as served:
-            served.hub = hub
+            served.hub, served.cache = hub, folder
             yield served
 
 
@@ -50,7 +58,12 @@ def type_into(page, label, text):
 
 def test_a_model_is_added_chatted_with_and_removed(page, fresh):
     fit, row = page.locator("#fit"), page.locator("#library > li").filter(has_text="owner/mine")
+    activate(page, "Chat", "link")
+    expect(page.locator("#welcome")).to_be_visible()
+    expect(page.locator("#chat-model option")).to_have_count(1)
+    expect(page.locator("#send")).to_be_in_viewport(ratio=1)
     activate(page, "Add a model of your own", "link")
+    expect(page.get_by_label("Source", exact=True)).to_be_focused()
     type_into(page, "Source", "hf:owner/nothing\n")
     expect(fit.locator(".bad")).to_contain_text("owner/nothing")
     fresh.hub.add_start_of("owner/huge", "huge-Q8_0.gguf", hollow("llama-70b"), 2**23)
@@ -59,7 +72,8 @@ def test_a_model_is_added_chatted_with_and_removed(page, fresh):
     expect(fit.locator(".bad")).to_contain_text("GiB to download")
     expect(fit.get_by_role("button")).to_have_count(0)
 
-    type_into(page, "Source", "hf:owner/mine\n")
+    type_into(page, "Source", "owner/mine\n")
+    activate(page, "Look for it on Hugging Face")
     expect(fit).to_contain_text(re.compile(r"mine fits.*CPU: [\d.]+ .iB of.*MiB to download"))
     assert "mine-Q8_0.gguf" not in fresh.hub.downloads
     fresh.hub.stall_on = "mine-Q8_0.gguf"
@@ -67,7 +81,10 @@ def test_a_model_is_added_chatted_with_and_removed(page, fresh):
     expect(row).to_contain_text(re.compile(r"downloading.*[\d.]+ MiB of [\d.]+ MiB, \d+%"))
     fresh.hub.resume.set()
 
-    activate(page, "Chat with mine", "link")
+    expect(row.get_by_role("link", name="Chat with mine")).to_be_visible()
+    activate(page, "Chat", "link")
+    expect(page.locator("#chat-model")).to_have_value("mine")
+    expect(page.get_by_label("Message", exact=True)).to_be_focused()
     expect(page.locator("#welcome")).to_be_hidden()
     for turn in range(3):
         type_into(page, "Message", f"Turn {turn}\n")
@@ -76,6 +93,9 @@ def test_a_model_is_added_chatted_with_and_removed(page, fresh):
     expect(page.locator("#turns .markdown")).to_have_text([SMALL_TALK] * 3)
     expect(page.get_by_role("button", name="Retry")).to_be_in_viewport()
 
+    activate(page, "Manage", "link")
+    activate(page, f"Chat with {STARTER_NAME}", "link")
+    expect(page.locator("#chat-model")).to_have_value(STARTER_NAME)
     activate(page, "Manage", "link")
     activate(page, "Remove mine")
     size = f"{puppet(SMALL_TALK).stat().st_size / 2**20:.1f}".removesuffix(".0")
@@ -86,6 +106,17 @@ def test_a_model_is_added_chatted_with_and_removed(page, fresh):
     expect(page.locator("#toast")).to_have_text(f"mine was removed, which freed {size} MiB")
     expect(row).to_have_count(0)
     assert chat(fresh, model="mine").status_code == 404
+
+
+def test_files_that_no_model_uses_are_served_without_a_download(page, fresh, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", fresh.hub.url)
+    monkeypatch.setenv("XDG_CACHE_HOME", fresh.cache)
+    with ThreadPoolExecutor(1) as pool:  # Playwright has this thread's event loop
+        pool.submit(asyncio.run, Store().fetch("hf:owner/mine")).result()
+    page.reload()
+    activate(page, "Manage", "link")
+    page.get_by_role("button", name="Serve hf:owner/mine").press("Enter")
+    expect(page.locator("#fit")).to_contain_text(re.compile("mine fits.*Nothing to download"))
 
 
 def test_the_first_key_signs_the_tab_in_and_another_is_made_used_and_revoked(page, fresh):
@@ -101,7 +132,11 @@ def test_the_first_key_signs_the_tab_in_and_another_is_made_used_and_revoked(pag
     expect(page.locator("#first-key")).to_be_visible()
     admin = make("me")
     expect(page.locator("#caller")).to_have_text("me (admin)")
+    page.keyboard.press("Escape")
+    expect(page.locator("#secret-text")).to_have_text(admin)
     activate(page, "Done")
+    expect(page.locator("#keys")).to_contain_text("to revoke it, make another admin's key first")
+    expect(page.get_by_role("button", name="Revoke me")).to_have_count(0)
     expect(page.locator("#first-key")).to_be_hidden()
     assert admin not in page.content() and fresh.http.get("/v1/models").status_code == 401
 
@@ -109,7 +144,15 @@ def test_the_first_key_signs_the_tab_in_and_another_is_made_used_and_revoked(pag
     type_into(page, "Name of the new key", "app\n")
     expect(page.locator("#key-problem")).to_contain_text("rate")
     type_into(page, "Request rate", "60/m")
+    page.get_by_label("Last day").fill("2020-01-01")
+    type_into(page, "Name of the new key", "app\n")
+    expect(page.locator("#key-problem")).to_contain_text("in the past")
+    page.get_by_label("Last day").fill("2999-03-01")
+    tab_to(page, page.get_by_role("checkbox", name=STARTER_NAME))
+    page.keyboard.press("Space")
     secret = make("app")
+    listed = fresh.http.get("/admin/keys", headers={"Authorization": f"Bearer {admin}"}).json()["keys"]
+    assert [each["models"] for each in listed] == [None, [STARTER_NAME]]
     activate(page, "Use it in this tab")
     expect(page.locator("#caller")).to_have_text("app")
     activate(page, "Chat", "link")
@@ -119,7 +162,9 @@ def test_the_first_key_signs_the_tab_in_and_another_is_made_used_and_revoked(pag
     activate(page, "Forget key")
     type_into(page, "API key", f"{admin}\n")
     activate(page, "Manage", "link")
-    expect(page.locator("#keys > li").filter(has_text="app")).to_contain_text("60/m requests")
+    expect(page.locator("#keys > li").filter(has_text="app")).to_contain_text(
+        re.compile(f"{STARTER_NAME} · 60/m requests · until 3/[12]/2999")  # in the browser's time zone
+    )
     assert status_with(secret) == 200
     activate(page, "Revoke app")
     activate(page, "Revoke")

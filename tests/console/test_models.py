@@ -68,7 +68,7 @@ def test_a_crash_is_listed_with_its_reason(page, node):
 def test_a_variant_stands_under_its_base(admin_page):
     variants = model_row(admin_page, "thinker").get_by_label("Variants")
     expect(variants).to_have_text("variant brief · falls back to caller")
-    expect(admin_page.locator("#totals")).to_contain_text("of 6 loaded")
+    expect(admin_page.locator("#totals")).to_contain_text("of 7 loaded")
 
 
 def test_a_plain_kill_is_called_one(admin_page, team):

@@ -276,7 +276,7 @@ def test_reasoning_and_tool_calls_are_shown_apart_from_the_text(admin_page):
     expect(page.locator("#calls strong")).to_have_text(["weather"])
     assert json.loads(page.locator("#calls pre").text_content()) == {"city": "<i>Oslo</i> by the fjord"}
 
-    press(page, "Copy as code")
+    press(page, "Request as code")
     expect(page.locator("#export-code")).to_contain_text(re.compile('^curl .*"Go.".*"weather"', re.S))
     page.keyboard.press("Escape")
 

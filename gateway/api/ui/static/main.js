@@ -25,7 +25,8 @@ import { watchUsage } from "./overview/usage.js";
 const main = document.querySelector("main");
 const key = keyForm(start);
 const constraints = playground();
-const trials = [constraints, chat(constraints.constraint)]; // the views in which a model is tried
+const conversation = chat(constraints.constraint);
+const trials = [constraints, conversation]; // the views in which a model is tried
 let session = new AbortController();
 
 /** Starts over, so that nothing which was fetched or begun with an earlier key stays. */
@@ -35,7 +36,7 @@ async function start({ forgotten = false, signedIn = false } = {}) {
   const { signal } = session;
   for (const each of trials) each.reset(forgotten);
   for (const part of document.querySelectorAll("[data-private]")) part.replaceChildren();
-  main.hidden = byId("reload").hidden = byId("welcome").hidden = true;
+  main.hidden = byId("welcome").hidden = true;
   showState("idle", "Connecting");
   // Finding that out by a refusal would list one at each visit.
   const locked = !storedKey.get() && (await requestJson("ui/access", { signal }).catch(() => ({}))).needs_key;
@@ -57,8 +58,8 @@ function watch(signal, signedIn) {
       requests = watchRequests(caller, signal);
       watchTraffic(caller, signal);
       watchUsage(signal);
-      showManage = manage(status, signal, refresh, key.use);
-      if (signedIn) main.querySelector(".view:not([hidden])").focus({ preventScroll: true });
+      showManage = manage(status, signal, { refresh, signIn: key.use, chatWith: conversation.choose });
+      if (signedIn) focusView();
     }
     if (status.started > started) {
       showWarning(`The gateway restarted at ${moment(new Date(status.started * 1000))}`, "Its charts and its lists of requests and refusals begin there.");
@@ -108,6 +109,16 @@ function showView() {
   window.scrollTo(0, 0);
 }
 
-window.addEventListener("hashchange", showView);
+/** On its first field, unless that would slide a touch screen's keyboard over the view. */
+function focusView() {
+  const view = main.querySelector(".view:not([hidden])");
+  view.focus({ preventScroll: true });
+  if (!matchMedia("(pointer: coarse)").matches) view.querySelector("[data-first]")?.focus();
+}
+
+window.addEventListener("hashchange", () => {
+  showView();
+  focusView();
+});
 showView();
 start();

@@ -3,16 +3,18 @@
 import { addRecord, newAnswer, write } from "../answer/stream.js";
 import { showExport } from "../export/dialog.js";
 import { storedJson } from "../shared/api.js";
+import { copy } from "../shared/dialogs.js";
 import { byId, emptyRow, onClick, patch, perFrame } from "../shared/dom.js";
 import { modelPicker } from "../shared/picker.js";
 import { attachments } from "./images.js";
+import { showMarkdown } from "./markdown.js";
 import { messagesOf } from "./messages.js";
 import { settings } from "./settings.js";
 import { turnRow } from "./turn.js";
 
 const NEAR_END = 40; // pixels within which the list follows a growing answer
 const ENDINGS = { ended: "The answer has ended.", stopped: "The answer was stopped.", failed: "The request failed." };
-const kept = storedJson("chat 1");
+const [kept, unsent] = ["chat 1", "message 1"].map(storedJson);
 
 /** `constraintOf` gives the playground's draft of a kind. */
 export function chat(constraintOf) {
@@ -28,6 +30,7 @@ export function chat(constraintOf) {
     const { progress, vision } = picker.chosen() ?? {};
     const rows = turns.map((turn, place) => turnRow(turn, place, { last: turn === turns.at(-1), busy: Boolean(writing), editing: turn === editing, progress }));
     patch(list, rows.length ? rows : emptyRow("Say something. The conversation is kept in this tab only."));
+    for (const part of list.querySelectorAll(".markdown")) showMarkdown(part, turns[part.parentNode.dataset.place].text);
     patch(button, writing ? "Stop" : "Send");
     byId("attach").hidden = !vision;
     if (follows && list.scrollHeight !== height) scrollToEnd();
@@ -48,6 +51,8 @@ export function chat(constraintOf) {
     // A reload ends an answer that is running.
     if (turns.length) kept.set(turns.map((turn) => (turn.state === "running" ? { ...turn, state: "stopped" } : turn)));
     else kept.clear();
+    if (box.value) unsent.set(box.value);
+    else unsent.clear();
   }
 
   /** Makes `history` the conversation, and asks for the next answer. */
@@ -80,7 +85,9 @@ export function chat(constraintOf) {
   function edit(turn, place) {
     editing = turn;
     draw();
-    list.children[place].querySelector(turn ? "textarea" : "[data-do=edit]")?.focus();
+    const control = list.children[place].querySelector(turn ? "textarea" : "[data-do=edit]");
+    control?.focus();
+    if (turn) control.selectionStart = control.value.length;
   }
 
   function clear() {
@@ -93,6 +100,7 @@ export function chat(constraintOf) {
   const actions = {
     edit,
     cancel: (_, place) => edit(null, place),
+    copy: (answer, _, control) => copy(control, answer.text),
     retry: (_, place) => askIfReady(turns.slice(0, place)),
     export: (answer) => showExport(requestOf(answer)),
     thought: (answer, _, summary) => (answer.showsThought = !summary.parentNode.open),
@@ -142,10 +150,12 @@ export function chat(constraintOf) {
   });
   byId("chat-model").addEventListener("change", draw);
   onClick("[data-chat]", undefined, ({ dataset }) => picker.choose(dataset.chat));
+  box.value = unsent.get() ?? "";
   window.addEventListener("pagehide", save);
   window.addEventListener("hashchange", () => requestAnimationFrame(draw));
 
   return {
+    choose: picker.choose,
     offerModels(models) {
       picker.offer(models);
       if (!view.hidden) draw();
@@ -154,8 +164,8 @@ export function chat(constraintOf) {
     reset(forget) {
       writing?.abort();
       if (!forget) return;
-      clear();
       form.reset();
+      clear();
       images.clear();
       for (const each of [picker, options]) each.forget();
     },

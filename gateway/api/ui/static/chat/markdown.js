@@ -1,7 +1,8 @@
 // Markdown as models write it, made into elements that can neither run nor fetch anything.
 // HTML stays text, and a link or an image is shown as its label and its address.
+// A formula in TeX stays as it was written.
 
-import { el } from "../shared/dom.js";
+import { copyButton, el, patch } from "../shared/dom.js";
 
 const MAX_DEPTH = 8;
 const FENCE = /^( *)(`{3,}(?!.*`)|~{3,})/;
@@ -13,9 +14,10 @@ const DIVIDER = /^(?=.*\|)(?=.*-)[ |:-]+$/;
 // Each span has a bound, so that a text full of openers takes linear time.
 const SPAN = new RegExp(
   [
+    /(?<formula>\\\([^]{1,500}?\\\)|\\\[\s[^]{1,1000}?\\\]|\$\$[^]{1,1000}?\$\$)/,
     /\\(?<escaped>[!-/:-@[-`{-~])/,
     /(?<!`)(?<ticks>`{1,3})(?<code>[^`].{0,500}?)\k<ticks>/,
-    /!?\[(?<label>[^\]\n]{0,300})\]\((?<address>[^\s)]{1,1000})\)/,
+    /!?\[(?<label>[^\]\n]{0,300})\]\((?<address>(?:[^\s()]|\([^\s()]{0,100}\)){1,1000})\)/,
     /\*\*(?<strong>\S.{0,500}?)\*\*(?!\*)/,
     /~~(?<del>\S.{0,500}?)~~/,
     /(?<![\w*])(?<mark>[*_])(?<em>[^\s*_].{0,500}?)(?<!\s)\k<mark>(?![\w*])/,
@@ -25,12 +27,29 @@ const SPAN = new RegExp(
   "g",
 );
 
-export const markdown = (text) => blocks(text.split(/\r?\n/), 0);
+const shown = new WeakMap(); // by container: its text, and the line on which each of its blocks starts
+
+/** Makes `container` show `text`. Of a text that has only grown, just the end is read again. */
+export function showMarkdown(container, text) {
+  const before = shown.get(container);
+  if (before?.text === text) return;
+  // A line that is half written may yet join the block before it.
+  const settled = before && text.startsWith(before.text) ? Math.max(before.starts.length - 2, 0) : 0;
+  const starts = before?.starts.slice(0, settled) ?? [];
+  const fresh = blocks(text.split(/\r?\n/), 0, settled && before.starts[settled], starts);
+  patch(container, [...container.children].slice(0, settled), fresh);
+  // `patch` holds selected text still, so that part is not done with.
+  const selection = getSelection();
+  const held = !selection.isCollapsed && selection.containsNode(container, true);
+  if (!held) shown.set(container, { text, starts });
+  else if (!settled) shown.delete(container);
+}
 
 /** Each reader takes the lines and a place in them, and gives an element and the place after it, or nothing. */
 const READERS = [fence, heading, rule, quote, list, table];
 
-function blocks(lines, depth) {
+/** The blocks from line `from` on. The line on which each starts is added to `starts`. */
+function blocks(lines, depth, from = 0, starts = []) {
   if (depth > MAX_DEPTH) return [el("p", {}, lines.join("\n"))];
   const found = [];
   let paragraph = [];
@@ -38,8 +57,9 @@ function blocks(lines, depth) {
     if (paragraph.length) found.push(el("p", {}, spans(paragraph.join("\n"))));
     paragraph = [];
   }
-  for (let at = 0; at < lines.length; ) {
+  for (let at = from; at < lines.length; ) {
     const [block, next = at + 1] = READERS.reduce((read, reader) => read || reader(lines, at, depth), null) || [];
+    if (block || (lines[at].trim() && !paragraph.length)) starts.push(at);
     if (block || !lines[at].trim()) endParagraph();
     else paragraph.push(lines[at]);
     if (block) found.push(block);
@@ -63,7 +83,7 @@ function fence(lines, at) {
   if (!marks) return null;
   const end = endOf(lines, at + 1, (line) => !(line.trim().startsWith(marks) && /^[`~]+$/.test(line.trim())));
   const code = lines.slice(at + 1, end).map((line) => unindent(line, indent.length));
-  return [el("pre", { tabindex: 0 }, code.join("\n")), end + 1];
+  return [el("div", { class: "code" }, copyButton(), el("pre", {}, code.join("\n"))), end + 1];
 }
 
 /** The page's own headings take the first two levels. */
@@ -99,7 +119,7 @@ function table(lines, at) {
   if (!lines[at].includes("|") || !DIVIDER.test(lines[at + 1] ?? "")) return null;
   const end = endOf(lines, at + 2, (line) => line.includes("|"));
   const cells = (line) => line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
-  const row = (tag) => (line) => el("tr", {}, cells(line).map((cell) => el(tag, {}, spans(cell.trim()))));
+  const row = (tag) => (line) => el("tr", {}, cells(line).map((cell) => el(tag, {}, spans(cell.trim().replaceAll("\\|", "|")))));
   const rows = [row("th")(lines[at]), ...lines.slice(at + 2, end).map(row("td"))];
   return [el("div", { class: "table", tabindex: 0 }, el("table", {}, rows)), end];
 }
@@ -115,8 +135,8 @@ function spans(text, depth = 0) {
   return [...found, text.slice(at)];
 }
 
-function span({ escaped, code, label, address, ...styles }, depth) {
-  if (escaped) return escaped;
+function span({ formula, escaped, code, label, address, ...styles }, depth) {
+  if (formula || escaped) return formula ?? escaped;
   if (code) return el("code", {}, code);
   if (address) return el("span", {}, ...spans(label, depth), " ", el("span", { class: "muted" }, `(${address})`));
   const tag = ["strong", "del", "em"].find((name) => styles[name]);

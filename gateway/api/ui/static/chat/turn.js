@@ -4,11 +4,10 @@ import { callRow, figures, hasOutput, incomplete, relaxedNotice } from "../answe
 import { progressGauge } from "../overview/models.js";
 import { isWellFormed } from "../playground/constraint.js";
 import { titleOf } from "../playground/verdict.js";
-import { el, notice, smallButton } from "../shared/dom.js";
+import { copyButton, el, notice, smallButton } from "../shared/dom.js";
 import { thumbnail } from "./images.js";
-import { markdown } from "./markdown.js";
 
-/** `progress` is that of the model's download or load, for an answer that has yet to begin. */
+/** `progress` is that of the model's download or load, for an answer that has yet to begin. Its Markdown is left empty. */
 export function turnRow(turn, place, { last, busy, editing, progress }) {
   const isAnswer = turn.role === "assistant";
   const speaker = { user: "You", tool: `Result of ${turn.call?.name}` }[turn.role] ?? turn.asked.fields.model;
@@ -32,7 +31,7 @@ function answerParts(answer, last, progress) {
   return {
     waiting: running && !hasOutput(answer) && (progress ? progressGauge(progress) : el("p", { class: "muted" }, "Waiting for the first token…")),
     thought: thought && el("details", open ? { open: "" } : {}, el("summary", { "data-do": "thought" }, "Thoughts"), el("p", { class: "said muted" }, thought.trim())),
-    text: text && el("div", { class: "markdown" }, isData ? el("pre", { tabindex: 0 }, text) : markdown(text)),
+    text: text && (isData ? el("pre", {}, text) : el("div", { class: "markdown", "data-own": true })),
     calls: calls.length && el("ul", { class: "calls", "aria-label": "Tool calls" }, calls.map(callRow)),
     error: error && notice("bad", titleOf(error, asked.constraint, hasOutput(answer) && "The answer above is void"), el("pre", {}, error.message)),
     incomplete: incomplete(answer),
@@ -45,7 +44,14 @@ function answerParts(answer, last, progress) {
 function buttons({ role, text, error, asked }, last, busy) {
   const button = (label, action) => smallButton(label, { "data-do": action, "aria-disabled": busy });
   if (role !== "assistant") return el("div", { class: "row" }, button("Edit", "edit"));
-  return el("div", { class: "row" }, last && button("Retry", "retry"), text && !error && button("Edit", "edit"), isWellFormed(asked.constraint) && button("Copy as code", "export"));
+  return el(
+    "div",
+    { class: "row" },
+    text && copyButton({ "data-do": "copy" }),
+    last && button("Retry", "retry"),
+    text && !error && button("Edit", "edit"),
+    isWellFormed(asked.constraint) && button("Request as code", "export"),
+  );
 }
 
 function editor({ role, text }, last) {

@@ -7,6 +7,7 @@ import { bytes, facts, whole } from "../shared/format.js";
 /** `onAdded` is given the model's name. */
 export function addForm(signal, onAdded) {
   const [form, verdict] = ["add-form", "fit"].map(byId);
+  const { source, name, context } = form.elements;
   let checking = null;
 
   /** A verdict is only ever shown beside the source that it is about. */
@@ -16,7 +17,6 @@ export function addForm(signal, onAdded) {
   }
 
   function ask(more, until) {
-    const { source, name, context } = form.elements;
     const fields = { source: source.value.trim(), name: name.value.trim() || undefined, context: context.valueAsNumber || undefined };
     return requestJson("admin/models", { body: JSON.stringify({ ...fields, ...more }), signal: until });
   }
@@ -27,20 +27,27 @@ export function addForm(signal, onAdded) {
     const over = AbortSignal.any([signal, checking.signal]);
     patch(verdict, notice("idle", "Reading the model's header…"));
     try {
-      patch(verdict, fitNotice(await ask({ dry_run: true }, over)));
-      verdict.querySelector("button")?.focus();
+      const fit = await ask({ dry_run: true }, over);
+      patch(verdict, fitNotice(fit, Object.keys(fit.memory).length ? null : hubHint(source.value.trim())));
+      if (form.contains(document.activeElement)) verdict.querySelector("button")?.focus();
     } catch (error) {
       if (!over.aborted) patch(verdict, notice("bad", "It cannot be added", el("p", {}, error.message)));
     }
   }
 
+  function checkOffered({ dataset }) {
+    source.value = dataset.source;
+    source.focus();
+    check();
+  }
+
   async function add() {
     patch(verdict, notice("idle", "Adding…"));
     try {
-      const { name } = await ask({}, signal);
+      const added = await ask({}, signal);
       form.reset();
       patch(verdict);
-      onAdded(name);
+      onAdded(added.name);
     } catch (error) {
       if (!signal.aborted) patch(verdict, notice("bad", "It was not added", el("p", {}, error.message)));
     }
@@ -48,10 +55,17 @@ export function addForm(signal, onAdded) {
 
   onSubmit(form, check, signal);
   form.addEventListener("input", dropVerdict, { signal });
-  onClick("#fit button", signal, add);
+  onClick("#fit .primary", signal, add);
+  onClick("[data-source]", signal, checkOffered);
 }
 
-function fitNotice({ name, fits, problem, download, free, memory, usable, context }) {
+/** Hugging Face's own copy button gives OWNER/REPO, which the gateway takes for a name of Ollama's. */
+function hubHint(typed) {
+  const attributes = { type: "button", "data-source": `hf:${typed}` };
+  return /^[\w-]+\/[^/]+$/.test(typed) && el("button", attributes, "Look for it on Hugging Face");
+}
+
+function fitNotice({ name, fits, problem, download, free, memory, usable, context }, hint) {
   const needs = Object.entries(memory).map(([device, size]) => `${device}: ${bytes(size)} of ${bytes(usable[device] ?? 0)}`);
   const disk = download ? `${bytes(download)} to download, with ${bytes(free)} of disk free` : fits && "Nothing to download";
   return notice(
@@ -61,5 +75,6 @@ function fitNotice({ name, fits, problem, download, free, memory, usable, contex
     needs.length && el("p", {}, facts(...needs, context && `a context of ${whole(context)} tokens`)),
     disk && el("p", {}, disk),
     fits && el("button", { type: "button", class: "primary" }, download ? "Download and add" : "Add"),
+    hint,
   );
 }

@@ -16,7 +16,9 @@ export function watchKeys(caller, signal, signIn) {
 
   function onData({ keys, can_add: canAdd, why_not: whyNot }) {
     first = !keys.length;
-    patch(list, ...keys.map(keyRow), !canAdd && emptyRow(`No key can be made here: ${whyNot}`));
+    const admins = keys.filter(({ admin, expired }) => admin && !expired);
+    const isNeeded = (key) => admins.length === 1 && key === admins[0];
+    patch(list, keys.map((key) => keyRow(key, isNeeded(key))), !canAdd && emptyRow(`No key can be made here: ${whyNot}`));
     form.hidden = !canAdd;
     byId("first-key").hidden = !first;
     byId("key-grant").hidden = byId("key-grant").disabled = first;
@@ -63,13 +65,22 @@ export function watchKeys(caller, signal, signIn) {
   onClick("[data-revoke]", signal, revoke);
 }
 
-function fieldsOf({ elements }) {
+/** A key can be held to any of the models that are served. */
+export function offerModels({ models }) {
+  const choice = ({ name }) => el("label", { class: "row", "data-key": name }, el("input", { type: "checkbox", name: "models", value: name }), name);
+  patch(byId("key-models"), models.map(choice));
+}
+
+function fieldsOf(form) {
+  const { elements } = form;
   const text = (name) => elements[name].value.trim() || undefined;
-  const models = text("models")?.split(/[\s,]+/).filter(Boolean);
+  const ticked = new FormData(form).getAll("models");
+  const models = ticked.length ? ticked : undefined;
   return { name: text("name"), admin: elements.admin.checked, models, limits: { rate: text("rate"), tokens: text("tokens") }, expires: text("expires") };
 }
 
-function keyRow({ name, source, admin, models, limits, expires, expired }) {
+/** The gateway would refuse to revoke a key that `isNeeded`. */
+function keyRow({ name, source, admin, models, limits, expires, expired }, isNeeded) {
   const detail = facts(
     models ? models.join(", ") || "no model" : "every model",
     limits.rate && `${limits.rate} requests`,
@@ -77,9 +88,10 @@ function keyRow({ name, source, admin, models, limits, expires, expired }) {
     limits.concurrent && `${limits.concurrent} at once`,
     expires && `until ${moment(new Date(expires))}`,
     source === "config" && "named in the config",
+    source === "state" && isNeeded && "to revoke it, make another admin's key first",
   );
   const state = expired ? badge("bad", "expired") : admin && badge("accent", "admin");
-  const button = source === "state" && smallButton("Revoke", { "aria-label": `Revoke ${name}`, "data-revoke": name });
+  const button = source === "state" && !isNeeded && smallButton("Revoke", { "aria-label": `Revoke ${name}`, "data-revoke": name });
   return el("li", { class: "entry", "data-key": name }, summary(name, state, detail), el("div", { class: "row" }, button));
 }
 
@@ -90,10 +102,14 @@ function showSecret({ name, key }, inUse, signIn) {
   byId("secret-in-use").hidden = !inUse;
   byId("secret-use").hidden = inUse;
   dialog.returnValue = "";
+  // Escape is pressed from habit, and this key is the only way back in.
+  dialog.onkeydown = (event) => {
+    if (inUse && event.key === "Escape") event.preventDefault();
+  };
   dialog.onclose = () => {
     secret.replaceChildren();
     if (dialog.returnValue === "use") signIn(key);
-    else byId("manage").focus();
+    else byId("keys").focus();
   };
   dialog.showModal();
 }

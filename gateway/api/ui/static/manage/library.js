@@ -12,15 +12,15 @@ import { addForm } from "./add.js";
 
 const ORIGINS = { config: "named in the config", starter: "the starter model", cache: "no model uses these files" };
 
-/** `onChange` is called once a model was added or removed. Returns what takes each status. */
-export function library(signal, onChange) {
+/** `onChange` is called once a model was added or removed, and `chatWith` with the first of one's own. Returns what takes each status. */
+export function library(signal, onChange, chatWith) {
   const list = byId("library");
   let [entries, served, seen] = [null, new Map(), ""];
 
   function draw() {
     if (!entries) return;
     patch(list, entries.length ? entries.map((entry) => row(entry, served.get(entry.name))) : emptyRow("None yet."));
-    byId("welcome").hidden = !isBare(entries.filter(({ origin }) => origin !== "cache"));
+    byId("welcome").hidden = !isBare(entries);
   }
 
   function onData({ models, free }) {
@@ -54,6 +54,7 @@ export function library(signal, onChange) {
   onClick("[data-remove]", signal, remove);
   addForm(signal, (name) => {
     showSuccess(`${name} was added`);
+    if (entries && isBare(entries.filter((entry) => entry.name !== name))) chatWith(name);
     list.focus();
     changed();
   });
@@ -68,7 +69,7 @@ export function library(signal, onChange) {
   };
 }
 
-const isBare = (entries) => entries.every(({ origin }) => origin === "starter");
+const isBare = (entries) => entries.every(({ origin }) => origin === "starter" || origin === "cache");
 
 function row({ name, source, origin, bytes: size, last_used: used, removable }, model) {
   const detail = facts(source !== name && source, size && bytes(size), ORIGINS[origin], used && `last used ${moment(new Date(used * 1000))}`);
@@ -76,6 +77,7 @@ function row({ name, source, origin, bytes: size, last_used: used, removable }, 
   const buttons = [
     chats && el("a", { href: "#chat", "aria-label": `Chat with ${name}`, "data-chat": name, "data-key": "chat" }, "Chat"),
     model?.error && smallButton("Try again", { "aria-label": `Try ${name} again`, "data-action": "load", "data-model": name }),
+    origin === "cache" && smallButton("Serve", { "aria-label": `Serve ${name}`, "data-source": source }),
     removable && smallButton("Remove", { "aria-label": `Remove ${name}`, "data-remove": name }),
   ];
   return el(

@@ -23,7 +23,7 @@ export function showHealth(status) {
     fault && notice("bad", "The config on disk is faulty, so the last good one is in use", el("pre", {}, fault)),
     unsaved && notice("bad", "Usage cannot be written, so this gateway counts alone", el("pre", {}, unsaved)),
     slow.map(({ name, advice }) => notice("warn", `Engine ${name} is slower than it could be: ${advice}.`)),
-    !caller.admin && el("p", { class: "notice idle" }, `${who} models, requests, usage and refusals.`),
+    !caller.admin && el("p", { id: "scope", class: "notice idle" }, `${who} models, requests, usage and refusals.`),
   );
 }
 

@@ -42,8 +42,9 @@ export function watchRequests(caller, signal) {
     records = requests.filter((record) => !(form.elements.code.value === "error" && isVerdict(record)));
     for (const { code, message } of records) if (message) codes.add(code);
     // Whoever pastes an id wants that request's story.
-    if (searched && records.length === 1) toggle(records[0]);
-    else draw();
+    if (!searched || records.length !== 1) return draw();
+    toggle(records[0]);
+    if (document.activeElement === byId("overview")) list.querySelector("button").focus(); // a link led here
   }
 
   function toggle(record) {

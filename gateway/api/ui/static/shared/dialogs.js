@@ -15,14 +15,20 @@ export function confirmed(title, consequence, action) {
   return new Promise((resolve) => dialog.addEventListener("close", () => resolve(dialog.returnValue === "yes"), { once: true }));
 }
 
-/** By way of the selection, since `navigator.clipboard` is missing on a page that comes over plain HTTP. */
-function copy(button) {
-  getSelection().selectAllChildren(byId(button.dataset.copy));
-  if (!document.execCommand("copy")) return;
+/** By way of a selection, since `navigator.clipboard` is missing on a page that comes over plain HTTP. */
+export function copy(button, text) {
+  document.oncopy = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  getSelection().selectAllChildren(button);
+  const copied = document.execCommand("copy");
   getSelection().removeAllRanges();
+  document.oncopy = null;
+  if (!copied) return;
   button.textContent = "Copied";
   setTimeout(() => (button.textContent = "Copy"), COPIED_MS);
 }
 
 onClick("dialog [data-close]", undefined, (button) => button.closest("dialog").close(button.dataset.close));
-onClick("[data-copy]", undefined, copy);
+onClick("[data-copy]", undefined, (button) => copy(button, button.closest(".fields, .code").querySelector("pre").textContent));

@@ -18,6 +18,9 @@ export function notice(tone, title, ...rest) {
 
 export const smallButton = (label, attributes) => el("button", { type: "button", class: "small", "data-key": label, ...attributes }, label);
 
+/** It copies the `pre` beside it, unless `attributes` say what it does. */
+export const copyButton = (attributes = { "data-copy": "" }) => smallButton("Copy", { "data-own": true, ...attributes });
+
 export const emptyRow = (text) => el("li", { class: "muted" }, text);
 
 /** Fills a card's list, and hides the card while there is nothing to list. */
@@ -66,6 +69,7 @@ export function perFrame(draw) {
 /**
  * Gives `parent` these children while touching as little as it can, so that a poll keeps focus,
  * selection and scroll. Children are paired by `data-key`, or else by place.
+ * An element with `data-own` is filled by other code, and is left as it is.
  */
 export function patch(parent, ...children) {
   const fresh = keyed(nodes(children));
@@ -83,7 +87,7 @@ export function patch(parent, ...children) {
 }
 
 function update(node, wanted) {
-  if (node.isEqualNode(wanted)) return;
+  if ((node.dataset?.own && wanted.dataset.own) || node.isEqualNode(wanted)) return;
   if (node.nodeType === Node.TEXT_NODE) {
     // Text that is being copied holds still until the selection moves on.
     const selection = getSelection();

@@ -25,8 +25,9 @@ export function modelPicker(id) {
   return {
     chosen: () => named(select.value),
     forget: kept.clear,
+    /** One that is not on offer yet is chosen once it is. */
     choose(name) {
-      select.value = name;
+      if (named(name)) select.value = name;
       kept.set(name);
       describe();
     },
@@ -34,7 +35,7 @@ export function modelPicker(id) {
     offer(models) {
       offered = models.filter(({ kind }) => (kind ?? "chat") === "chat");
       // The first choice is a loaded model, so that trying the page evicts nobody's.
-      const chosen = named(select.value) ?? named(kept.get()) ?? offered.find(({ loaded }) => loaded);
+      const chosen = named(kept.get()) ?? named(select.value) ?? offered.find(({ loaded }) => loaded);
       offer(select, offered.map(({ name }) => [name, name]));
       if (chosen && chosen.name !== select.value) select.value = chosen.name;
       describe();
