@@ -12,6 +12,10 @@ from gateway.library.store import Store
 from gateway.node.library import Library
 
 
+def with_added(settings: Settings) -> Settings:
+    return Library(Store(), settings).offered
+
+
 async def show(settings: Settings, url: str | None, as_json: bool) -> int:
     try:
         models = (await Remote.of(settings, url).ask("/admin/models"))["models"]

@@ -48,7 +48,7 @@ def build_parser() -> argparse.ArgumentParser:
         return sub
 
     url = "where the gateway listens (default: from the config, or http://127.0.0.1:8080)"
-    models = "a GGUF file, hf:owner/repo[:quant], ollama:NAME, or a name in the config"
+    models = "a GGUF file, hf:owner/repo[:quant], ollama:NAME, or a model's name"
     sub = command(
         "serve", "Serve, and preload each MODEL. With no config and no MODEL, serve a starter model."
     )
@@ -142,6 +142,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         flags,
         models,
         elsewhere=args.command == "check-config",
+        with_added=None if args.command == "serve" else library.with_added,
     )
     try:
         configure_logs("warning")

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from gateway.cli.library import with_added
 from gateway.cli.status import memory
 from gateway.cli.tables import indented_json, table
 from gateway.config.settings import Settings
@@ -13,9 +14,8 @@ from gateway.core.errors import GatewayError
 from gateway.core.types import Json
 from gateway.library.bars import progress_bars
 from gateway.library.models.files import fetch_files
-from gateway.library.store import HeaderStore, Store
+from gateway.library.store import HeaderStore
 from gateway.node.catalog import Catalog, Entry
-from gateway.node.library import Library
 from gateway.node.scheduling.entities import Deployment, Replica
 from gateway.node.scheduling.evict import find_room, why_no_room
 from gateway.placement.place import HOST, Shares
@@ -30,10 +30,7 @@ async def show(settings: Settings, names: Sequence[str], as_json: bool) -> int:
 
 async def make_plan(settings: Settings, names: Sequence[str] = ()) -> Json:
     """Of the named models, or of all. Either way, each is planned in the company of all."""
-    names, settings = (
-        list(map(settings.base_of, names)),
-        Library(Store(), settings).offered.without_variants(),
-    )
+    names, settings = list(map(settings.base_of, names)), with_added(settings).without_variants()
     with tempfile.TemporaryDirectory() as scratch, progress_bars() as on_progress:
         store = HeaderStore(Path(scratch))
         catalog = Catalog(store, settings, lambda entry: None, exact=True)

@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -57,6 +57,7 @@ class Sources:
     models: tuple[str, ...] = ()
     named_files: list[Path] = field(default_factory=list)  # by the config last read, even if it was refused
     elsewhere: bool = False  # it is only being checked, perhaps where its variables are not set
+    with_added: Callable[[Settings], Settings] | None = None  # offers more names for `models` to mean
 
     def load(self) -> Settings:
         if self.file and (advice := import_advice(self.file)):
@@ -84,11 +85,13 @@ class Sources:
         data |= self.flags
         origins |= dict.fromkeys(self.flags, "the command line")
         try:
-            folder = self.file.absolute().parent if self.file else Path.cwd()
-            settings = Settings.model_validate(data, context={"folder": folder, "text": text})
+            file = self.file and self.file.absolute()
+            context = {"folder": file.parent if file else Path.cwd(), "file": file, "text": text}
+            settings = Settings.model_validate(data, context=context)
             settings = unlisted.with_models_dir(settings)
             if settings.models_dir and not settings.models and (advice := import_advice(settings.models_dir)):
                 raise ValueError(f"models_dir: {advice}")
+            settings = self.with_added(settings) if self.with_added and self.models else settings
             arguments = self.models or (() if self.file else (STARTER,))
             return self._with_keys(settings.with_models(unlisted.on_command_line(settings, arguments)))
         except ValidationError as error:

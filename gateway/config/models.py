@@ -65,6 +65,13 @@ class ModelSettings(Section):
     # Variables for its processes: `CUDA_VISIBLE_DEVICES`, say.
     env: dict[str, str] = Field(default_factory=dict)
 
+    _own: "ModelSettings | None" = None
+
+    @property
+    def own(self) -> "ModelSettings":
+        """As it was before `model_defaults`."""
+        return self._own or self
+
     @property
     def loads_at_start(self) -> bool:
         return self.preload or self.pinned
@@ -150,7 +157,7 @@ class ModelDefaults(ModelSettings):
 
     def applied(self, model: ModelSettings, names: Sequence[str]) -> ModelSettings:
         """A key is left out where the model could not have set it. A variant inherits from its `base`."""
-        keys = self.model_fields_set.copy()
+        keys, own = self.model_fields_set.copy(), model.own
         if model.loads_at_start or model.urls:  # they say how long they stay
             keys.discard("keep_alive")
         if model.llama_build:
@@ -165,6 +172,7 @@ class ModelDefaults(ModelSettings):
                 continue
             with suppress(ValueError):
                 model = ModelSettings.model_validate(model.model_copy(update={key: value}))
+                model._own = own
         return model
 
     @model_validator(mode="after")

@@ -11,6 +11,7 @@ from gateway.config.fields import unknown
 from gateway.core.errors import GatewayError
 from gateway.core.types import Json
 from gateway.dialects import thinking
+from gateway.dialects.base import Generative
 from gateway.dialects.fields import objects, optional, required
 
 _KNOWN = sorted({*TUNING, "system", "messages", "reasoning_effort", "chat_template_kwargs"})
@@ -52,7 +53,9 @@ def checked_preset(given: Json) -> Json:
         check_parameters(values)
     except (GatewayError, orjson.JSONEncodeError) as error:
         raise ValueError(str(error)) from None
-    return dict(values)
+    # The limit gets one name, so that of two presets the nearer one wins.
+    limits = [values.pop(key) for key in Generative.limit_keys if key in values]
+    return dict(values) | ({"max_tokens": limits[0]} if limits else {})
 
 
 Preset = Annotated[Json, AfterValidator(checked_preset)]

@@ -134,8 +134,13 @@ class Settings(Section):
     # Where llama-server runs, so that relative paths in `args` start at the config file too.
     _folder: Path = Path()
     _searched: tuple[Path, ...] = ()  # `models_dir` and the folders in it
+    _file: Path | None = None
     _text: str = ""  # of the config file
     _key_store: KeyStoreState = "unused"
+
+    @property
+    def file(self) -> Path | None:
+        return self._file
 
     @property
     def text(self) -> str:
@@ -262,7 +267,8 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _complete(self, info: ValidationInfo) -> Self:
-        self._folder, self._text = folder_of(info), (info.context or {}).get("text", "")
+        context = info.context or {}
+        self._folder, self._file, self._text = folder_of(info), context.get("file"), context.get("text", "")
         self.models.update({name: self.with_defaults(name, model) for name, model in self.models.items()})
         return self._consistent()
 

@@ -1,7 +1,9 @@
 """Work on disk: room for it, and how it comes into view once finished."""
 
+import hashlib
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 from gateway.library.failure import unavailable
@@ -20,6 +22,19 @@ def publish(finished: Path, target: Path) -> None:
                 os.close(descriptor)
     target.parent.mkdir(parents=True, exist_ok=True)
     finished.replace(target)
+
+
+def write(target: Path, content: bytes) -> None:
+    """Makes or replaces a small file, whole or not at all."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as scratch:
+        Path(scratch, "draft").write_bytes(content)
+        publish(Path(scratch, "draft"), target)
+
+
+def name_for(text: str | Path) -> str:
+    """A file name that stands for any text."""
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
 
 
 def discard(folder: Path) -> None:

@@ -1,6 +1,5 @@
 """The cache of engines and models: what the rest of the gateway asks for a file."""
 
-import hashlib
 import os
 import sys
 from collections.abc import AsyncIterable, Callable
@@ -11,6 +10,8 @@ from typing import Protocol
 from gateway.core.errors import GatewayError
 from gateway.core.model import Engine, EngineChoice, OnProgress
 from gateway.library.answers import ProbeCache
+from gateway.library.claims import Claims
+from gateway.library.disk import name_for
 from gateway.library.engines.engines import Engines
 from gateway.library.failure import unavailable, writing_to
 from gateway.library.models import huggingface, ollama, rerankers
@@ -59,6 +60,7 @@ class Store:
         self.root = (root or default_root()).absolute()
         self._home = self.root / LAYOUT
         self.answers = ProbeCache(self._home / "answers")
+        self.claims = Claims(self._home / "claims")
         self.engines = Engines(self._home / "engines")
 
     async def engine(self, choice: EngineChoice = None, on_progress: OnProgress | None = None) -> Engine:
@@ -101,6 +103,16 @@ class Store:
                 return model.modelfile()
         return None
 
+    def snapshot(self, source: str) -> str:
+        """Blocks. A source that stays what this one is now. Only Ollama's names come to mean other files."""
+        model = self._source(source, False)
+        with writing_to(self.root):
+            return model.snapshot() if isinstance(model, ollama.OllamaModel) else source
+
+    def is_irreplaceable(self, source: str) -> bool:
+        """Whether no download would bring it back: an upload, a copy, or a file of the cache by its path."""
+        return source.startswith(("sha256:", f"ollama:{ollama.SNAPSHOT}/")) or self.owns(Path(source))
+
     async def receive(self, digest: str, chunks: AsyncIterable[bytes], size: int) -> None:
         with writing_to(self.root):
             await ollama.Upload.open(digest, self._home, False, None).receive(chunks, size)
@@ -134,9 +146,7 @@ class Store:
         return None
 
     def _use_marker(self, source: str) -> Path:
-        return (
-            self._home / "used" / hashlib.sha256(os.fsencode(self.cached(source) or source)).hexdigest()[:16]
-        )
+        return self._home / "used" / name_for(self.cached(source) or source)
 
     def _source(self, source: str, projector: bool) -> Source | None:
         """None for a path."""

@@ -1,7 +1,8 @@
 """The models that were pulled, created or added while the gateway ran: models.json under `state`."""
 
+import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import orjson
@@ -10,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from gateway.accounts.store import default_folder
 from gateway.config.durable import exclusively, replace_file
 from gateway.config.fields import StatePlace
+from gateway.config.load import message_of
 from gateway.config.models import ModelSettings
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError, invalid
@@ -27,6 +29,13 @@ class AddedModels:
         folder = state if isinstance(state, Path) else default_folder()
         self.file = None if state == "off" else folder / "models.json"
         self._in_memory: Records = {}
+
+    def identity(self) -> str | None:
+        """None until a model is stored. The path would not do, as it is the same in every container."""
+        with suppress(OSError):
+            if self.file:
+                return f"{self.file} #{self.file.with_suffix('.id').read_text(errors='replace')}"
+        return None
 
     def read(self) -> Records:
         if self.file is None:
@@ -51,6 +60,8 @@ class AddedModels:
         try:
             with exclusively(self.file.parent):
                 yield (records := self.read())
+                if not self.identity():
+                    replace_file(self.file.with_suffix(".id"), secrets.token_hex(4).encode())
                 stored = {"version": VERSION, "models": records}
                 replace_file(self.file, orjson.dumps(stored, option=orjson.OPT_INDENT_2))
         except OSError as error:
@@ -68,7 +79,7 @@ def with_record(settings: Settings, name: str, record: Json) -> Settings:
         return settings.with_models({name: ModelSettings.model_validate(record)})
     except ValidationError as error:
         fault = error.errors()[0]
-        key, message = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
+        key, message = ".".join(map(str, fault["loc"])), message_of(fault)
         raise invalid(f"`{key}`: {message}" if key else message, key or None) from None
     except ValueError as error:
         raise invalid(str(error)) from None

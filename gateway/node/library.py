@@ -3,8 +3,10 @@
 import asyncio
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import structlog
@@ -18,6 +20,7 @@ from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.model import OnProgress, name_key
 from gateway.core.types import Json
 from gateway.fleet.base import not_found
+from gateway.library.claims import Uses
 from gateway.library.job import ask
 from gateway.library.models.files import fetch_files
 from gateway.library.models.header import identify
@@ -25,6 +28,7 @@ from gateway.library.store import Store
 from gateway.node.added import AddedModels, Records, with_record
 
 MAX_ADDED = 1000
+_SOURCES = ("source", "mmproj")
 _NAME = re.compile(r"\w[\w.:/+@-]{0,199}", re.ASCII)
 
 
@@ -44,8 +48,10 @@ class Library:
         """Makes `offered`: the settings with each added model that goes with them."""
         self.configured = self.offered = settings
         self._seen, self._faults = self._stamp(), dict[str, str]()
+        self._owner = None  # of the records' claims, which stand while the records cannot be read
         try:
             self.records = self._added.read()
+            self._owner = self._added.identity() if self._added.file else f"{settings.file} with `state: off`"
         except GatewayError as error:
             structlog.get_logger().error("added models stay as they were", reason=error.message)
         for name, record in self.records.items():
@@ -53,6 +59,13 @@ class Library:
                 self.offered = with_record(self.offered, name, record)
             except GatewayError as error:
                 self._faults[name] = error.message
+
+    def claim(self) -> None:
+        """Notes in the cache what the models use that no download would bring back."""
+        for owner, uses in self._uses().items():
+            needs = {name: [*filter(self.store.is_irreplaceable, used)] for name, used in uses.items()}
+            if owner:
+                self.store.claims.put(owner, {name: used for name, used in needs.items() if used})
 
     def is_stale(self) -> bool:
         """Whether another process has added or removed a model."""
@@ -75,17 +88,21 @@ class Library:
             raise invalid(f"'{name}' is a name of model '{taken}' in the config", "name")
         return with_record(self.configured, name, record)
 
-    async def add(self, name: str, record: Json, replace: bool = False) -> None:
-        """Returns once the model is stored and on offer. The files of one that it replaces are freed."""
+    async def add(self, name: str, record: Json, replace: bool = False, pin: bool = False) -> None:
+        """Returns once the model is stored and on offer. The files of one that it replaces are freed.
+
+        With `pin`, it stays what its sources are now, whatever is pulled later.
+        """
 
         def write() -> Json:
+            pins = {key: self.store.snapshot(record[key]) for key in _SOURCES if pin and record.get(key)}
             with self._added.editing() as records:
                 old = _spelling(name, records)
                 if old and not replace:
                     raise invalid(f"there is a model '{old}' already", "name")
                 if not old and len(records) >= MAX_ADDED:
                     raise invalid(f"{MAX_ADDED} models were added already; remove one")
-                replaced, records[old or name] = records.get(old or name, {}), record
+                replaced, records[old or name] = records.get(old or name, {}), record | pins
                 return replaced
 
         async with self._editing:
@@ -94,18 +111,15 @@ class Library:
             self._changed()
             await self._free(_sources(replaced))
 
-    async def download(self, source: str, on_progress: OnProgress) -> None:
-        """A model of Ollama's registry is brought up to date, and what it no longer needs is freed."""
-        engine, before = (
-            await self.store.engine(self.configured.usual_engine, on_progress),
-            self._files([source]),
-        )
+    async def download(self, source: str, on_progress: OnProgress, newest: bool = True) -> None:
+        """`newest` brings a model of Ollama's registry up to date, and frees what it no longer needs."""
+        before = self._files([source])
+        engine = await self.store.engine(self.configured.usual_engine, on_progress)
         model = self.configured.with_defaults(source, ModelSettings(source=source))
-        await fetch_files(self.store, model, on_progress, engine, newest=True)
-        if before:
-            self._changed()
-            loose = (each for each in self.store.sources() if scheme_of(each) == "sha256")
-            await self._free([each for each in loose if self.store.cached(each) in before])
+        await fetch_files(self.store, model, on_progress, engine, newest)
+        self._changed()
+        loose = (each for each in self.store.sources() if scheme_of(each) == "sha256")
+        await self._free([each for each in loose if not before.keys().isdisjoint(self.store.files(each))])
 
     async def vet(self, digest: str, template: str = "") -> str:
         """Whether an upload is a `source` or an `mmproj`. One that cannot be served is refused and freed."""
@@ -137,30 +151,33 @@ class Library:
                 raise GatewayError(Code.FORBIDDEN, message, param="model")
             if not (found := _spelling(name, self.store.sources())):
                 raise not_found(name, [*self.offered.models, *self.store.sources()])
-            if user := next((each for each, used in self._users().items() if name_key(found) in used), None):
-                raise GatewayError(Code.FORBIDDEN, f"model '{user}' uses these files", param="model")
+            for user, used in self._usage()[0].items():
+                if name_key(found) in used:
+                    raise GatewayError(Code.FORBIDDEN, f"these files are used by model {user}", param="model")
             return await self._free([found])
 
     def listing(self) -> list[Json]:
         """Blocks. The config's models, the added ones, and then the sources in the cache that none uses."""
-        users, holders = self._users(), self._holders()
+        users, holders = self._usage()
 
         def row(name: str, source: str | None, sources: list[str], origin: str) -> Json:
-            files, removable = self._files(sources), origin in ("added", "cache")
-            others = {
-                key for each, used in users.items() if (each, origin) != (name, "added") for key in used
-            }
-            freed = self._unshared(files, holders, {*map(name_key, sources)} - others) if removable else []
+            itself = _label(name, self._owner) if origin == "added" else None
+            leaving = {*map(name_key, sources)}.difference(*(users[it] for it in users.keys() - {itself}))
+            files, removable = (
+                self._files(sources),
+                origin == "added" or (origin == "cache" and bool(leaving)),
+            )
+            freed = self._unshared(files, holders, leaving) if removable else []
             here = {each: path for each in sources if (path := self.store.cached(each))}
             outside = [*here.values(), *filter(None, map(self.store.own_projector, here))]
             return {
                 "name": name,
                 "source": source,
                 "origin": origin,
-                "bytes": sum(_size(os.path.realpath(path)) for path in {*files, *outside}),
+                "bytes": sum(map(_size, {*map(os.path.realpath, (*files, *outside))})),
                 "last_used": self.store.last_use(source) if source else None,
                 "removable": removable,
-                "frees": sum(map(_size, freed)),
+                "frees": sum(map(_frees, freed)),
                 "error": self._faults.get(name) if origin == "added" else None,
             }
 
@@ -169,34 +186,43 @@ class Library:
             origin = "starter" if model.source == STARTER and not self.configured.text else "config"
             rows.append(row(name, model.source, _sources(dict(model)), origin))
         rows += [row(name, it.get("source"), _sources(it), "added") for name, it in self.records.items()]
-        used = {key for keys in users.values() for key in keys}
+        used = {name_key(it) for uses in self._uses().values() for named in uses.values() for it in named}
         return rows + [row(it, it, [it], "cache") for it in self.store.sources() if name_key(it) not in used]
 
     def _changed(self) -> None:
         self.configure(self.configured)
+        self.claim()
         self._on_change()
 
     def _stamp(self) -> str:
         return identify(self._added.file) if self._added.file else ""
 
-    def _users(self) -> dict[str, dict[str, str]]:
-        """For each model, the sources and paths that it names, by `name_key`."""
-        named = {name: _sources(record) for name, record in self.records.items()}
-        for name, model in self.configured.models.items():
-            paths = [str(self.configured.folder / file) for _, file in flags.files(model.args)]
-            named[f"{name} (config)" if name in named else name] = [*_sources(dict(model)), *paths]
-        return {name: {name_key(each): each for each in sources} for name, sources in named.items()}
+    def _uses(self) -> dict[str | None, Uses]:
+        """What the config's models name and what the added ones do, each under the owner of its claims."""
+        config, added = self.configured, {name: _sources(record) for name, record in self.records.items()}
+        named = {
+            name: [
+                *_sources(dict(model)),
+                *(str(config.folder / file) for _, file in flags.files(model.args)),
+            ]
+            for name, model in config.models.items()
+        }
+        return {str(config.file or ""): named, self._owner: added}
 
-    def _holders(self) -> dict[str, set[str]]:
-        """For each real path, the sources that need it: those that models name, and all in the cache."""
-        holders: dict[str, set[str]] = {}
-        for source in {
-            *self.store.sources(),
-            *(it for used in self._users().values() for it in used.values()),
-        }:
+    def _usage(self) -> tuple[dict[str, set[str]], dict[str, set[str]]]:
+        """The sources that each model on this cache uses, and those that need each real path."""
+        own, holders = self._uses(), defaultdict(set)
+        uses = {_label(name, owner): used for owner in own for name, used in own[owner].items()}
+        uses |= self.store.claims.of_others([*filter(None, own)])
+        for source in {*self.store.sources(), *chain(*uses.values())}:
             for path in self.store.files(source):
-                holders.setdefault(os.path.realpath(path), set()).add(name_key(source))
-        return holders
+                holders[os.path.realpath(path)].add(name_key(source))
+
+        def keys_of(source: str) -> set[str]:
+            """A path uses each source that it is a file of."""
+            return {name_key(source), *(() if scheme_of(source) else holders[os.path.realpath(source)])}
+
+        return {user: set().union(*map(keys_of, used)) for user, used in uses.items()}, holders
 
     def _files(self, sources: Iterable[str]) -> dict[Path, None]:
         return dict.fromkeys(path for source in sources for path in self.store.files(source))
@@ -208,14 +234,19 @@ class Library:
 
     async def _free(self, sources: list[str]) -> int:
         def free() -> int:
-            leaving = {*map(name_key, sources)}.difference(*self._users().values())
-            return _unlink(self._unshared(self._files(sources), self._holders(), leaving))
+            users, holders = self._usage()
+            leaving = {*map(name_key, sources)}.difference(*users.values())
+            return _unlink(self._unshared(self._files(sources), holders, leaving))
 
         return await asyncio.to_thread(free) if sources else 0
 
 
 def _sources(entry: Json) -> list[str]:
-    return [source for key in ("source", "mmproj") if isinstance(source := entry.get(key), str)]
+    return [source for key in _SOURCES if isinstance(source := entry.get(key), str)]
+
+
+def _label(name: str, owner: str | None) -> str:
+    return f"'{name}'" if owner is None else f"'{name}' of {owner or 'the command line'}"
 
 
 def _spelling(name: str, names: Iterable[str]) -> str | None:
@@ -228,12 +259,19 @@ def _size(path: Path | str) -> int:
     return 0
 
 
+def _frees(path: Path) -> int:
+    """Nothing, while Ollama's store has a link to the same file."""
+    with suppress(OSError):
+        return path.lstat().st_size * (path.lstat().st_nlink == 1)
+    return 0
+
+
 def _unlink(files: Iterable[Path]) -> int:
     """Returns the bytes freed: none of a cache that is read-only."""
     freed = 0
     for path in files:
         with suppress(OSError):
-            size = path.lstat().st_size
+            size = _frees(path)
             path.unlink()
             freed += size
     return freed

@@ -95,6 +95,7 @@ class PoolWithVariants(Pool):
     def _offer(self) -> None:
         super().configure(self.library.offered.without_variants())
         self._note(self.library.offered)
+        self.library.claim()
 
     async def _follow_library(self) -> None:
         """Takes up what another process has added or removed, and notes which models are used."""

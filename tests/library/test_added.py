@@ -1,12 +1,14 @@
 """Adding and removing models through /admin/models, Ollama's routes and the commands, and their guards."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
 
 from gateway.cli.main import main
-from gateway.library.models.ollama_store import HOST, OllamaStore
+from gateway.library import disk
+from gateway.library.models.ollama_store import OllamaName, OllamaStore
 from tests.library.samples import write_model
 from tests.support.models.puppet import SMALL_TALK, puppet, puppet_model
 from tests.support.served import ONE_THREAD, Served, until
@@ -27,7 +29,7 @@ def node(fetched, tmp_path_factory):
         hub.add("o/r", {"r-Q8_0.gguf": weights})
         env = {"XDG_CACHE_HOME": str(folder / "cache"), "XDG_STATE_HOME": str(folder / "state")}
         env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(folder / "hf")}
-        env |= {"LLAMA_GATEWAY_OLLAMA_REGISTRY": registry.url}
+        env |= {"LLAMA_GATEWAY_OLLAMA_REGISTRY": registry.url, "OLLAMA_MODELS": str(folder / "theirs")}
         config = {"llama_server": str(fetched[None].server), "model_defaults": {"args": ONE_THREAD}}
         config["allow_keyless"] = True  # so that it opens again after a test with keys
         config["models"] = {"own": puppet_model(aliases=["gpt-*"], defaults={"system": "A secret."})}
@@ -62,6 +64,21 @@ def create(served, **body):
 
 def upload(served, content, **options):
     return served.http.post(f"/api/blobs/{digest_of(content)}", content=content, **options)
+
+
+def said(served, name):
+    """Its answer and its system prompt."""
+    answer = served.post("/api/chat", {"model": name, "messages": HELLO, "stream": False}).json()
+    return answer["message"]["content"], served.post("/api/show", {"model": name}).json()["system"]
+
+
+def put_in_store(folder, name, **layers):
+    store = OllamaStore(folder)
+    with Registry() as registry:
+        registry.add(name, **layers)
+    for digest, content in registry.blobs.items():
+        disk.write(store.blob(digest), content)
+    disk.write(store.manifest(OllamaName.parse(name)), *registry.manifests.values())
 
 
 @pytest.mark.parametrize("source", ["hf:o/r", "ollama:tiny"])
@@ -110,12 +127,12 @@ def test_files_stay_while_another_model_or_the_config_uses_them(node, served):
     )
     assert served.http.delete("/admin/models/hf.co/o/r").json()["freed"] < 2000 and file.exists()
     assert served.http.delete("/admin/models/twin").json()["freed"] == 0
-    for name in ("t", "by-path", "ollama:twin"):
+    for name in ("t", "by-path", "ollama:twin", "hf:o/r"):
         assert served.http.delete(f"/admin/models/{name}").status_code == 403
     served.reconfigure(node.config)
     assert rows(served)["ollama:twin:latest"]["origin"] == "cache"
     assert served.http.delete("/admin/models/ollama:twin").json()["freed"] > node.size
-    file.unlink()
+    assert served.http.delete("/admin/models/hf:o/r").json()["freed"] > node.size
 
 
 def test_a_second_pull_brings_the_newest_and_frees_the_old(node, served):
@@ -128,6 +145,70 @@ def test_a_second_pull_brings_the_newest_and_frees_the_old(node, served):
     assert answer["message"]["content"] == "I am new."
     assert served.post("/api/show", {"model": "moving"}).json()["system"] == "New."
     assert list(rows(served)) == ["own", "moving"]
+
+
+@pytest.mark.parametrize("configured", [False, True])
+def test_no_pull_changes_a_copy(node, served, configured):
+    node.registry.add("ver", model=node.weights, system="Old.")
+    if configured:
+        served.reconfigure(node.config | {"models": {"ver": {"source": "ollama:ver", "context": 512}}})
+    else:
+        pull(served, "ver")
+    assert served.post("/api/copy", {"source": "ver", "destination": "bak"}).status_code == 200
+    assert create(served, parameters={"top_k": 3}, **{"from": "ver"}).status_code == 200
+    node.registry.add("ver", model=puppet("I am new."), system="New.")
+    assert pull(served, "ver").status_code == 200
+    assert said(served, "ver") == ("I am new.", "New.")
+    assert said(served, "bak") == said(served, "made") == (SMALL_TALK, "Old.")
+    assert not configured or served.model("bak")["context"] == 512
+
+
+def test_a_model_of_ollamas_store_gives_way_to_a_namesake_only_by_a_pull(node, served):
+    put_in_store(node.folder / "theirs", "secret", model=node.weights, system="Private.")
+    node.registry.add("secret", model=puppet("I am new."), system="Public.")
+    assert pull(served, "secret").status_code == 200
+    assert served.post("/api/copy", {"source": "secret", "destination": "bak"}).status_code == 200
+    shutil.rmtree(node.folder / "theirs")
+    error = served.post("/api/chat", {"model": "secret", "messages": HELLO}).json()["error"]
+    assert "was in Ollama's store" in error and node.registry.downloads == []
+    assert said(served, "bak") == (SMALL_TALK, "Private.")
+    assert pull(served, "secret").status_code == 200
+    assert said(served, "secret") == ("I am new.", "Public.")
+
+
+def test_a_second_pull_updates_a_model_of_ollamas_store(node, served):
+    put_in_store(node.folder / "theirs", "lent", model=node.weights, system="Old.")
+    node.registry.add("lent", model=node.weights, system="Old.")
+    assert pull(served, "lent").status_code == pull(served, "lent").status_code == 200
+    assert rows(served)["lent"]["frees"] == 0
+    node.registry.add("lent", model=node.weights, system="New.")
+    assert pull(served, "lent").status_code == 200
+    assert served.post("/api/show", {"model": "lent"}).json()["system"] == "New."
+    assert digest_of(node.weights.read_bytes()) not in dict(node.registry.downloads)
+    shutil.rmtree(node.folder / "theirs")
+    assert said(served, "lent") == (SMALL_TALK, "New.")
+
+
+@pytest.mark.parametrize("configured", [False, True])
+def test_an_upload_in_use_is_safe_from_another_gateway(
+    node, served, configured, tmp_path, monkeypatch, capsys
+):
+    digest = digest_of(content := node.weights.read_bytes())
+    upload(served, content)
+    if configured:
+        served.reconfigure(node.config | {"models": {"made": {"source": digest}}})
+    else:
+        create(served, files={"m.gguf": digest})
+    monkeypatch.setenv("XDG_CACHE_HOME", node.env["XDG_CACHE_HOME"])
+    (tmp_path / "other.yaml").write_text("{port: 0, state: other}")
+    removal = ["rm", digest, "--config", str(tmp_path / "other.yaml")]
+    assert main(removal) == 1 and "used by model 'made'" in capsys.readouterr().err
+    assert served.http.head(f"/api/blobs/{digest}").status_code == 200
+    if configured:
+        served.reconfigure(node.config)
+        assert main(removal) == 0
+    else:
+        assert served.http.delete("/admin/models/made").json()["freed"] == node.size
 
 
 @pytest.mark.parametrize(
@@ -269,6 +350,8 @@ def test_the_commands_work_with_a_gateway_and_without(node, served, capsys, monk
     assert main(["models", "--json", *offline]) == 0
     listed = json.loads(capsys.readouterr().out)["models"]
     assert [(each["name"], each["removable"]) for each in listed] == [("own", False), ("tiny", True)]
+    assert main(["plan", "tiny", *offline]) == main(["pull", "tiny", *offline]) == 0
+    assert "tiny (chat)" in capsys.readouterr().out
     assert main(["models", *offline]) == main(["rm", "tiny", *offline]) == 0
     assert "ollama:tiny" in capsys.readouterr().out
     until(lambda: list(rows(served)) == ["own"])
@@ -287,16 +370,8 @@ def test_a_front_sends_a_pull_to_its_nodes_and_says_where_the_rest_goes(node, se
 
 def test_a_model_in_ollamas_store_that_cannot_be_served_says_what_to_use(fetched, tmp_path):
     broken = write_model(tmp_path / "m.gguf")  # it has no template, and llama.cpp cannot load it
-    with Registry() as registry:
-        registry.add("chatty", model=broken, template="{{ .System }} {{ .Prompt }}")
-        registry.add("broken", model=broken)
-    for path, text in registry.manifests.items():
-        folder = tmp_path / "manifests" / HOST / "library" / path.split("/")[3]
-        folder.mkdir(parents=True)
-        (folder / "latest").write_bytes(text)
-    (tmp_path / "blobs").mkdir()
-    for digest, content in registry.blobs.items():
-        OllamaStore(tmp_path).blob(digest).write_bytes(content)
+    put_in_store(tmp_path, "chatty", model=broken, template="{{ .System }} {{ .Prompt }}")
+    put_in_store(tmp_path, "broken", model=broken)
     models = {name: {"source": f"ollama:{name}"} for name in ("chatty", "broken")}
     with Served({"models": models}, {"OLLAMA_MODELS": str(tmp_path)}) as served:
         for name, cause in (("chatty", "no chat template"), ("broken", "failed to load")):

@@ -131,6 +131,7 @@ def test_every_command_works_and_lasts_through_a_kill(real, serve, tmp_path):
         shown = ollama("show", "tiny:1b", "--modelfile").stdout
         ollama("create", "again", modelfile=shown.replace("FROM tiny:1b", "FROM mine"))
         assert ollama("show", "again", "--modelfile").stdout == shown.replace("FROM tiny:1b", "FROM again")
+        assert "PARAMETER num_ctx 768" in shown and served.model("again")["context"] == 768
         assert prompt_of(served, "again") == prompt_of(served, "tiny:1b")
 
         ollama("pull", "tiny:1b")
@@ -152,12 +153,21 @@ def test_every_command_works_and_lasts_through_a_kill(real, serve, tmp_path):
 def test_ollamas_store_is_served_where_it_lies_and_is_never_written(real, serve, tmp_path):
     before, own = snapshot(real.store), {"source": "ollama:PIRATE:latest", "context": 512}
     models = {"p": {"source": "ollama:pirate"}, "own": own | {"defaults": {"system": "Be brief."}}}
-    with serve({"models": models}, OLLAMA_MODELS=str(real.store)) as (served, ollama):
+    weaker = {
+        "args": ONE_THREAD,
+        "context": 1024,
+        "defaults": {"temperature": 0.9, "n_predict": 7, "top_k": 3},
+    }
+    weaker["defaults"]["system"] = "Be dull."
+    with serve({"models": models, "model_defaults": weaker}, OLLAMA_MODELS=str(real.store)) as (
+        served,
+        ollama,
+    ):
         assert re.search(f"{SYSTEM}.*Who goes there.*A friend.*Hello", prompt_of(served, "p"), re.S)
         told = prompt_of(served, "p", [{"role": "system", "content": "Be kind."}, *HELLO])
         assert re.search("Be kind.*Who goes there.*Hello", told, re.S) and "pirate" not in told
         answer = served.post("/completion", {"model": "p", "prompt": "Hi"}).json()["generation_settings"]
-        assert (answer["temperature"], answer["n_predict"]) == (0.25, 40)
+        assert (answer["temperature"], answer["n_predict"], answer["top_k"]) == (0.25, 40, 3)
         assert "Be brief." in prompt_of(served, "own")
         assert (served.model("p")["context"], served.model("own")["context"]) == (768, 512)
 

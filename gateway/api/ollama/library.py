@@ -17,9 +17,9 @@ from gateway.api.routes.library import (
     pool_of,
     source_of,
 )
-from gateway.config.fields import DIGEST
+from gateway.config.fields import DIGEST, scheme_of
 from gateway.core.errors import Code, GatewayError, invalid
-from gateway.core.model import OnProgress, Progress
+from gateway.core.model import OnProgress, Progress, name_key
 from gateway.core.types import Json
 from gateway.dialects.fields import objects, optional, required
 from gateway.dialects.ollama import listings, requests
@@ -30,6 +30,8 @@ from gateway.node.library import Library
 from gateway.node.variants import PoolWithVariants
 
 _PIECE = 2**20
+_PRESETS = ("defaults", "overrides")
+_NOT_COPIED = {"aliases", "preload", "pinned", "keep_alive", "fallback", "spill_after"}
 _REFUSED = {
     "adapters": "name the adapter's GGUF after `--lora` in a model's `args` in the config",
     "quantize": "upload a GGUF that is quantized already",
@@ -69,22 +71,24 @@ class ChangeRoutes:
             if files := optional(request, "files", dict):
                 record = await _uploaded(call, library, files, template)
             else:
-                record = await self._like(call, required(request, "from", str), report)
+                if not self.fleet.names().exact(origin := required(request, "from", str)):
+                    await self._obtain(call, origin, report)
+                record = dict(await self._copy_of(origin, report))
             own = {"defaults": record.get("defaults", {}) | given["defaults"]}
             if "base" in record and "context" in given:  # a variant has the processes of its base
                 ignored.append("num_ctx")
-            await library.add(name, record | own if "base" in record else record | given | own, replace=True)
+            record |= own if "base" in record else given | own
+            await library.add(name, record, replace=True, pin=True)
             if ignored:
-                report(
-                    Progress(f"ignored, as the gateway or the GGUF decides: {', '.join(ignored)}", 0, 0, "")
-                )
+                _remark(report, f"ignored, as the gateway or the GGUF decides: {', '.join(ignored)}")
 
         return await _with_progress(call, request, work)
 
     async def copy(self, call: Call) -> web.Response:
         library, request = self._library(call), await call.read_json()
         source, destination = (required(request, key, str) for key in ("source", "destination"))
-        await library.add(destination.removesuffix(":latest"), self._copy_of(source), replace=True)
+        record = await self._copy_of(source, lambda progress: None)
+        await library.add(destination.removesuffix(":latest"), record, replace=True, pin=True)
         return web.Response(headers=call.headers)
 
     async def delete(self, call: Call) -> web.Response:
@@ -110,34 +114,46 @@ class ChangeRoutes:
         """Downloads and adds a model that is not on offer, or brings a pulled one up to date."""
         library, names = pool_of(self.fleet).library, self.fleet.names()
         if found := names.exact(name) if "/" in name else names.find(name):
-            source = (library.record_of(found) or {}).get("source", "")
-            if source.lower() == f"ollama:{found.lower()}" and may_fetch(call, source):
+            source = library.offered.models[found].source or ""
+            if name_key(source) == name_key(f"ollama:{found}") and may_fetch(call, source):
                 await library.download(source, report)
                 await self.fleet.settled()
+            elif scheme_of(source) in ("ollama", "hf") and library.store.cached(source):
+                _remark(report, f"kept as it is, with no check for a newer {source}")
             return
         source = source_of(name)
         if call.caller.front and source.startswith("ollama:") and not may_fetch(call, source):
             raise not_found(name, library.offered.models)  # another node may have it in its config
         check_may_fetch(call, source)
-        name, record = name.removesuffix(":latest"), {"source": in_ollamas_store(name) or source}
-        library.check(name, record, replace=True)
-        await library.download(record["source"], report)
-        await library.add(name, record, replace=True)
+        # What Ollama has is taken as it is. It may be private, and `ollama run` pulls without being asked.
+        name, is_here = name.removesuffix(":latest"), in_ollamas_store(name)
+        source = f"ollama:{name}" if is_here else source
+        library.check(name, {"source": source}, replace=True)
+        await library.download(source, report, newest=not is_here)
+        await library.add(name, {"source": source}, replace=True)
 
-    async def _like(self, call: Call, name: str, report: OnProgress) -> Json:
-        if not self.fleet.names().exact(name):
-            await self._obtain(call, name, report)
-        return self._copy_of(name)
-
-    def _copy_of(self, name: str) -> Json:
-        """The record of a model like this one. That of one in the config is its variant."""
+    async def _copy_of(self, name: str, report: OnProgress) -> Json:
+        """The record of a model like this one. That of one in the config is its variant, unless Ollama's."""
         library, found = pool_of(self.fleet).library, self.fleet.names().find(name)
         if found is None:
             raise not_found(name, library.offered.models)
-        model, presets = library.offered.models[found], {"base", "defaults", "overrides"}
-        return library.record_of(found) or (
-            model.model_dump(include=presets) if model.base else {"base": found}
+        model, base = (library.offered.models[each].own for each in (found, library.offered.base_of(found)))
+        record = library.record_of(found)
+        if scheme_of(base.source or "") != "ollama":
+            return record or (
+                model.model_dump(include={"base", *_PRESETS}) if model.base else {"base": found}
+            )
+        if not library.store.cached(base.source or ""):
+            await self.fleet.pull(found, report)
+        presets = {key: getattr(base, key) | getattr(model, key) for key in _PRESETS}
+        return (
+            record
+            or base.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=_NOT_COPIED) | presets
         )
+
+
+def _remark(report: OnProgress, text: str) -> None:
+    report(Progress(text, 0, 0, ""))
 
 
 async def _uploaded(call: Call, library: Library, files: Json, template: str) -> Json:

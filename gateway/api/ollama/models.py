@@ -42,22 +42,18 @@ class ModelRoutes:
         return call.json(line(listings.show(model, self.started, self._presets(call, model))))
 
     def _presets(self, call: Call, model: ModelStatus) -> Json:
-        """What its requests are given. The config's system prompts are for admins to see."""
+        """What its requests are given, and any chosen context. The config's are shown only to admins."""
         if not isinstance(pool := self.fleet, PoolWithVariants):
             return {}
-        entry, own = (
-            pool.catalog.entries.get(model.base or model.name),
-            pool.library.offered.models.get(model.name),
-        )
-        if not (entry and own):
+        library, entry = pool.library, pool.catalog.entries.get(model.base or model.name)
+        if not (entry and (own := library.offered.models.get(model.name))):
             return {}
-        base, record = entry.model.settings, pool.library.record_of(model.name) or {}
-        if not call.caller.admin:
-            from_ollama = with_modelfile(
-                ModelSettings(source="any"), pool.library.store.modelfile(base.source)
-            )
-            return from_ollama.defaults | (record.get("defaults") or {})
-        return base.defaults | own.defaults | base.overrides | own.overrides
+        base = entry.model.settings
+        if call.caller.admin:
+            return base.defaults | own.defaults | base.overrides | own.overrides | {"num_ctx": base.context}
+        from_ollama = with_modelfile(ModelSettings(source="any"), library.store.modelfile(base.source))
+        added = own.own.defaults if library.record_of(model.name) else {}
+        return from_ollama.defaults | added | {"num_ctx": base.context}
 
 
 def model_name(request: Json) -> str:

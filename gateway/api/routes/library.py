@@ -52,10 +52,8 @@ def source_of(name: str) -> str:
     return f"ollama:{str(parsed._replace(host=HOST)).removesuffix(':latest')}"
 
 
-def in_ollamas_store(name: str) -> str | None:
-    """The source of a model that Ollama itself has pulled from Hugging Face."""
-    found = re.fullmatch(SCHEMES["ollama"][0], name) and OllamaStore.usual().read(OllamaName.parse(name))
-    return f"ollama:{name}" if found and _ON_THE_HUB.fullmatch(name) else None
+def in_ollamas_store(name: str) -> bool:
+    return bool(re.fullmatch(SCHEMES["ollama"][0], name)) and OllamaStore.usual().has(OllamaName.parse(name))
 
 
 def pool_of(fleet: Fleet) -> PoolWithVariants:

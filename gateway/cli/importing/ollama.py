@@ -9,6 +9,7 @@ from gateway.core.errors import GatewayError
 from gateway.library.models.header import read_card
 from gateway.library.models.modelfile import check_usable, settings_of
 from gateway.library.models.ollama_store import OllamaName, OllamaStore
+from gateway.library.store import Store
 
 
 def convert(folder: Path | None, draft: Draft) -> None:
@@ -16,6 +17,7 @@ def convert(folder: Path | None, draft: Draft) -> None:
     store = OllamaStore((ollama_store_at(folder) or folder).absolute()) if folder else usual
     if not (names := store.names()):
         raise ConfigError(f"{store.folder}: no model of Ollama's can be read here; name its store's folder")
+    draft.note(f"Keep {store.folder}: the models are served from there.")
     draft.note("For clients to need no change, stop Ollama and add `port: 11434`.")
     draft.note(
         "Ollama shortens a chat that is too long. For that, add `model_defaults: {overflow: truncate}`."
@@ -39,6 +41,7 @@ def _add(draft: Draft, store: OllamaStore, name: OllamaName, by_name: bool) -> N
     check_usable(found, read_card(found.weights) if found.weights else None)
     settings, ignored = settings_of(found.system, found.messages, found.parameters)
     if by_name:
+        Store().cached(f"ollama:{name}")  # which notes where it lies, so that no namesake takes its place
         draft.add(label, {"source": f"ollama:{name}"})
     else:
         draft.add(

@@ -55,7 +55,9 @@ def show(model: ModelStatus, modified: datetime, presets: Json) -> Json:
     rendered = ".Messages and .Tools" if model.tools else ".Messages"
     system, messages = presets.get("system", ""), presets.get("messages", [])
     values = {"n_predict": presets.get("max_tokens")} | presets
-    options = {"num_ctx": model.context} | {theirs: values.get(ours) for ours, theirs in OPTIONS.items()}
+    options = {"num_ctx": presets.get("num_ctx") or model.context} | {
+        theirs: values.get(ours) for ours, theirs in OPTIONS.items()
+    }
     parameters = [
         (name, each)
         for name, value in options.items()
@@ -63,8 +65,9 @@ def show(model: ModelStatus, modified: datetime, presets: Json) -> Json:
         if each is not None
     ]
     lines = [f"FROM {model.name}", *([f"SYSTEM {_quoted(system)}"] if system else [])]
-    # The context is left to FROM: it may be what fits today, and no choice of the user's.
-    lines += [f"PARAMETER {name} {_quoted(str(each))}" for name, each in parameters if name != "num_ctx"]
+    # A context that is only what fits today is left to FROM.
+    chosen = [(name, each) for name, each in parameters if name != "num_ctx" or presets.get(name)]
+    lines += [f"PARAMETER {name} {_quoted(str(each))}" for name, each in chosen]
     lines += [f"MESSAGE {each['role']} {_quoted(each['content'])}" for each in messages]
     return {
         "modelfile": "".join(f"{each}\n" for each in lines),

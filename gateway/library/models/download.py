@@ -52,7 +52,7 @@ def download(
     elif not _is_projector(first):
         raise unavailable(f"{first.name} is not a projector. Write `mmproj: hf:{stored.source.repository}`.")
     sees = home / own if own and _is_projector(home / own) else None
-    stored.record(first, scratch, sees, skipped=offered != own)
+    stored.record(first, sees, skipped=offered != own)
 
 
 def _convert(stored: HubModel, revision: Revision, scratch: Path, report: OnProgress) -> None:
@@ -62,8 +62,8 @@ def _convert(stored: HubModel, revision: Revision, scratch: Path, report: OnProg
     model, projector = convert(stored, revision, scratch, report)
     read_card(model)
     if projector:
-        replace(stored, projector=True).record(projector, scratch)
-    replace(stored, projector=False).record(model, scratch, projector)
+        replace(stored, projector=True).record(projector)
+    replace(stored, projector=False).record(model, projector)
 
 
 def _download_ggufs(

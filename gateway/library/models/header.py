@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from operator import attrgetter
 from pathlib import Path
 
 from gateway.core.model import Card, Kind, Layer, ModelFile, Shape
@@ -38,8 +39,12 @@ def identify(path: Path) -> str:
         stats = [shard.stat() for shard in map(path.with_name, shards_of(path.name)) if shard.exists()]
     except (OSError, ValueError):
         stats = []
-    # Unlike the time of writing, the time of change cannot be copied along with a file.
-    return f"{path}:{[(each.st_ino, each.st_size, each.st_ctime_ns) for each in stats]}"
+    # Unlike the time of writing, the time of change cannot be copied along with a file. But a new link
+    # moves it too, and a blob of Ollama's is named by its content.
+    stamp = attrgetter(
+        "st_ino", "st_size", "st_mtime_ns" if path.name.startswith("sha256-") else "st_ctime_ns"
+    )
+    return f"{path}:{[*map(stamp, stats)]}"
 
 
 def read_card(path: Path) -> Card:

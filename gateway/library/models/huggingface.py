@@ -1,6 +1,5 @@
 """The source `hf:`, and the stored form of a repository, which docs/reference/storage.md describes."""
 
-import hashlib
 import json
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from typing import Self
 
 from gateway.core.model import OnProgress
 from gateway.core.types import Json
-from gateway.library.disk import publish
+from gateway.library.disk import name_for, write
 from gateway.library.failure import unavailable
 from gateway.library.job import worker_in
 from gateway.library.models.source import HubSource, Wanted, shards_of
@@ -35,7 +34,7 @@ class HubModel:
 
     @property
     def ref(self) -> Path:
-        digest = hashlib.sha256(self.source.selector.lower().encode()).hexdigest()[:16]
+        digest = name_for(self.source.selector.lower())
         return self.folder / "refs" / f"{'projector' if self.projector else 'model'}-{digest}.json"
 
     def find(self) -> Path | None:
@@ -83,9 +82,7 @@ class HubModel:
             return dict(json.loads(self.ref.read_bytes()))
         return {}
 
-    def record(
-        self, first: Path, scratch: Path, own_projector: Path | None = None, *, skipped: bool = False
-    ) -> None:
+    def record(self, first: Path, own_projector: Path | None = None, *, skipped: bool = False) -> None:
         """The last step of a fetch: only a ref makes files count."""
         paths = [first.with_name(name) for name in shards_of(first.name)]
         ref: Json = {"source": str(self.source)} | ({"projector_skipped": True} if skipped else {})
@@ -95,9 +92,7 @@ class HubModel:
         ref["files"] = [
             {"path": str(path.relative_to(self.folder)), "bytes": path.stat().st_size} for path in paths
         ]
-        draft = scratch / "ref.json"
-        draft.write_text(json.dumps(ref, indent=2))
-        publish(draft, self.ref)
+        write(self.ref, json.dumps(ref, indent=2).encode())
 
 
 def stored_sources(home: Path) -> list[str]:

@@ -29,7 +29,7 @@ def settings_of(system: str, messages: list[Json], parameters: Json) -> tuple[Js
 
 
 def with_modelfile(model: ModelSettings, modelfile: Modelfile | None) -> ModelSettings:
-    """The Modelfile speaks where `model` is silent. A value that no request could have is left out."""
+    """The Modelfile speaks where `model.own` is silent. A value that no request could have is left out."""
     if modelfile is None:
         return model
     given, _ = settings_of(modelfile.system, modelfile.messages, modelfile.parameters)
@@ -37,8 +37,8 @@ def with_modelfile(model: ModelSettings, modelfile: Modelfile | None) -> ModelSe
     for key, value in given["defaults"].items():
         with suppress(ValueError):
             defaults |= checked_preset({key: value})
-    update: Json = {"defaults": defaults | model.defaults}
-    if model.context is None and type(context := given.get("context")) is int and 0 < context < 2**31:
+    update: Json = {"defaults": model.defaults | defaults | model.own.defaults}
+    if model.own.context is None and type(context := given.get("context")) is int and 0 < context < 2**31:
         update |= {"context": context, "shared_kv": model.shared_kv is not False}
     return model.model_copy(update=update)
 

@@ -3,21 +3,23 @@
 import asyncio
 import hashlib
 from collections.abc import AsyncIterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from gateway.core.errors import invalid
+from gateway.core.errors import GatewayError, invalid
 from gateway.core.model import OnProgress
-from gateway.library.disk import check_space, publish
+from gateway.library.disk import check_space, name_for, publish, write
 from gateway.library.failure import unavailable
 from gateway.library.job import worker_in
 from gateway.library.lock import locked
 from gateway.library.models.modelfile import check_usable
-from gateway.library.models.ollama_store import Modelfile, OllamaName, OllamaStore
+from gateway.library.models.ollama_store import Modelfile, OllamaName, OllamaStore, blobs_of
 from gateway.library.models.source import Wanted
 
 FOLDER = "ollama"  # in the cache
+SNAPSHOT = "snapshot"  # the host in the name of a copy, which no pull changes
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,17 +27,33 @@ class OllamaModel:
     name: OllamaName
     own: OllamaStore
     projector: bool
+    # Names Ollama's store once the model was found there. It may be private, and the registry's a namesake.
+    mark: Path
     hollow: bool = False  # only headers are fetched
 
     @classmethod
     def open(cls, source: str, home: Path, projector: bool, scratch: Path | None) -> Self:
-        model = cls(OllamaName.parse(source.strip().partition(":")[2]), OllamaStore(home / FOLDER), projector)
+        name = OllamaName.parse(source.strip().partition(":")[2])
+        mark = home / "borrowed" / name_for(str(name).lower())
+        model = cls(name, OllamaStore(home / FOLDER), projector, mark)
         return (
             replace(model, own=OllamaStore(scratch), hollow=True) if scratch and not model.find() else model
         )
 
     def modelfile(self) -> Modelfile | None:
-        return OllamaStore.usual().read(self.name) or self.own.read(self.name)
+        store = self._holder()
+        return store.read(self.name) if store else None
+
+    def snapshot(self) -> str:
+        """Blocks. A source that stays what this one is now."""
+        if not (store := self._holder()):
+            raise self._loss() or unavailable(f"{self.name} is not downloaded yet; pull it first.")
+        manifest = store.manifest(self.name).read_bytes()
+        name = self.name._replace(host=SNAPSHOT, tag=hashlib.sha256(manifest).hexdigest()[:16])
+        for blob in blobs_of(manifest):
+            self.own.borrow(blob, store)
+        write(self.own.manifest(name), manifest)
+        return f"ollama:{name}"
 
     def find(self) -> Path | None:
         found = self.modelfile()
@@ -50,15 +68,12 @@ class OllamaModel:
         return [own.manifest(self.name), *map(own.blob, digests), *map(own.partial, digests)]
 
     async def fetch(self, report: OnProgress | None, wanted: Wanted) -> Path:
-        def is_here() -> bool:
-            return bool(OllamaStore.usual().read(self.name) if wanted.newest else self.modelfile())
-
-        if not is_here():
-            work = (
-                self.own.folder / ".work" / hashlib.sha256(str(self.name).lower().encode()).hexdigest()[:16]
-            )
+        if not (wanted.newest or self._holder()) and (loss := self._loss()):
+            raise loss
+        if wanted.newest or not self._holder():
+            work = self.own.folder / ".work" / self.mark.name
             async with worker_in(work.with_suffix(".lock"), work, report) as worker:
-                if not is_here():
+                if wanted.newest or not self._holder():
                     await worker.run(
                         "models.registry:pull",
                         name=str(self.name),
@@ -67,11 +82,38 @@ class OllamaModel:
                         hollow=self.hollow,
                         templated=wanted.templated,
                     )
+                    self.mark.unlink(missing_ok=True)
         if modelfile := self.modelfile():
             check_usable(modelfile)
         if found := self.find():
             return found
         raise unavailable(f"{self.name} has no {'projector' if self.projector else 'weights'}.")
+
+    def _holder(self) -> OllamaStore | None:
+        """The store that has it. If both do, the one that got it last."""
+        theirs = OllamaStore.usual()
+        holders = [store for store in (theirs, self.own) if store.has(self.name)]
+        latest = max(holders, key=lambda store: store.changed_at(self.name), default=None)
+        with suppress(OSError):  # the cache may be read-only
+            if self.mark.exists():
+                return latest if theirs in holders else None
+            if latest is theirs:
+                write(self.mark, bytes(theirs.folder))
+        return latest
+
+    def _loss(self) -> GatewayError | None:
+        """Why a model that is not here must not be downloaded, if it must not."""
+        if self.name.host == SNAPSHOT:
+            return unavailable(
+                "It is a copy whose files have left the cache or Ollama's store. Make it again."
+            )
+        with suppress(OSError):
+            return unavailable(
+                f"{self.name} was in Ollama's store at {self.mark.read_text(errors='replace')}, and is not "
+                "found there now. Put it back, or set OLLAMA_MODELS. The registry's model of this name may "
+                f"be another: to take it, send the gateway `ollama pull {self.name}`, or delete {self.mark}."
+            )
+        return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +127,7 @@ class Upload:
 
     def find(self) -> Path | None:
         path = self.own.blob(self.digest)
-        return path if path.is_file() else None
+        return path if path.is_file() and not path.is_symlink() else None  # a link is Ollama's to remove
 
     def own_projector(self) -> None:
         return None

@@ -1,8 +1,10 @@
-"""Reads a store of Ollama's: its names, manifests and blobs. Nothing here writes."""
+"""Reads a store of Ollama's: its names, manifests and blobs. Only the gateway's own is written to."""
 
 import json
 import os
 import re
+import shutil
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import NamedTuple, Self
 from gateway.config.fields import DIGEST, OLLAMA_NAME
 from gateway.core.errors import GatewayError, invalid
 from gateway.core.types import Json
+from gateway.library.disk import publish
 from gateway.library.failure import unavailable
 
 HOST = "registry.ollama.ai"
@@ -129,11 +132,34 @@ class OllamaStore:
             return self.blob(blob.digest).stat().st_size == blob.size
         return False
 
+    def has(self, name: OllamaName) -> bool:
+        """Whether all of it is here."""
+        blobs = self.blobs(name)
+        return bool(blobs) and all(map(self.holds, blobs))
+
+    def changed_at(self, name: OllamaName) -> float:
+        with suppress(OSError):
+            return self.manifest(name).stat().st_mtime
+        return 0
+
+    def borrow(self, blob: Blob, lender: "OllamaStore") -> None:
+        """Links to another store's blob. A hard link, where one is allowed, outlasts its removal there."""
+        if self.holds(blob):
+            return
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=self.folder) as scratch:
+            original, draft = lender.blob(blob.digest).resolve(), Path(scratch, "draft")
+            try:
+                draft.hardlink_to(original)
+            except OSError:
+                (os.symlink if blob.size > MAX_TEXT else shutil.copyfile)(original, draft)
+            publish(draft, self.blob(blob.digest))
+
     def read(self, name: OllamaName) -> Modelfile | None:
         """None unless all of it is here. Raises GatewayError if a layer cannot be read."""
-        blobs = self.blobs(name)
-        if not blobs or not all(map(self.holds, blobs)):
+        if not self.has(name):
             return None
+        blobs = self.blobs(name)
         paths = {each.role: self.blob(each.digest) for each in blobs}
 
         def text(role: str) -> str:

@@ -9,7 +9,7 @@ import httpx2
 
 from gateway.core.errors import Code, GatewayError
 from gateway.core.model import OnProgress, Progress
-from gateway.library.disk import check_space, publish
+from gateway.library.disk import check_space, publish, write
 from gateway.library.engines.archive import digest, reaching
 from gateway.library.failure import unavailable
 from gateway.library.models.container import MAX_HEADER_BYTES, CopyingStream, read_past_header
@@ -52,10 +52,12 @@ def pull(
         if modelfile.projector:
             vetted(modelfile.projector, None)
 
-    def record(target: OllamaStore) -> None:
-        (scratch / "draft").write_bytes(manifest)
-        publish(scratch / "draft", target.manifest(model))
-
+    theirs = OllamaStore.usual()
+    if theirs.has(model):  # which is being brought up to date
+        if {*blobs} == {*theirs.blobs(model)} and not store.has(model):
+            return
+        for blob in {*blobs} & {*theirs.blobs(model)}:
+            store.borrow(blob, theirs)
     # What cannot be served is refused before its weights are downloaded.
     preview.blob(blobs[0].digest).parent.mkdir()
     for blob in blobs:
@@ -65,7 +67,7 @@ def pull(
             registry.download_header(blob, preview.blob(blob.digest))
         else:
             registry.download(blob, preview)
-    record(preview)
+    write(preview.manifest(model), manifest)
     check(preview)
     missing = [blob for blob in blobs if not store.holds(blob)]
     if hollow:
@@ -74,11 +76,11 @@ def pull(
     else:
         begun = sum(path.stat().st_size for each in missing if (path := store.partial(each.digest)).exists())
         check_space(model, scratch, sum(blob.size for blob in missing) - begun)
-        if not store.read(model):
-            record(store)  # so that a removal finds what has come so far, and spares what is shared
+        if not store.has(model):  # so that a removal finds what has come so far, and spares what is shared
+            write(store.manifest(model), manifest)
         for blob in missing:
             registry.download(blob, store)
-    record(store)
+    write(store.manifest(model), manifest)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,6 @@
 """Provides the file to load in place of a BERT reranker, which llama.cpp would score wrongly as it is."""
 
 import asyncio
-import hashlib
-import os
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -10,6 +8,7 @@ from pathlib import Path
 
 from gateway.core.errors import GatewayError
 from gateway.core.model import Kind, ModelFile
+from gateway.library.disk import name_for
 from gateway.library.failure import unavailable
 from gateway.library.job import worker_in
 from gateway.library.models.container import read_container
@@ -46,19 +45,15 @@ def _has_token_types(model: ModelFile) -> bool:
 
 
 def folder_of(path: Path, copies: Path) -> Path:
-    return copies / _digest(str(path))
+    return copies / name_for(path)
 
 
 async def _copy(model: ModelFile, copies: Path) -> Path:
     folder = folder_of(model.path, copies)
-    if not (target := folder / f"{FORMAT}-{_digest(model.identity)}.gguf").exists():
+    if not (target := folder / f"{FORMAT}-{name_for(model.identity)}.gguf").exists():
         async with worker_in(folder / ".lock", folder / ".partial", None) as worker:
             if not target.exists():
                 for outdated in folder.glob("*.gguf"):
                     outdated.unlink()
                 await worker.run("models.convert.token_types:write_typed", source=model.path, target=target)
     return target
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
