@@ -12,6 +12,7 @@ from typing import Any
 
 import uvloop
 
+from gateway.app import withhold_keys
 from gateway.cli import (
     bench,
     check,
@@ -151,6 +152,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "import":
             return uvloop.run(importing.run(args.tool, args.path))
         settings = sources.load()
+        if not sources.elsewhere:  # `check-config` reports on those variables
+            withhold_keys(settings)
         match args.command:
             case "serve":
                 check_exposure(uvloop.run(keys.guarding(settings)))

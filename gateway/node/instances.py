@@ -5,7 +5,6 @@ import contextlib
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -113,11 +112,9 @@ class LocalInstance(Instance):
         threads: int | None,
         answers: ProbeCache,
         cache: PromptCache,
-        secrets: Collection[str | None],
     ) -> None:
-        """`secrets` name the variables that hold keys, which it must not inherit."""
         super().__init__()
-        self._answers, self._secrets = answers, secrets
+        self._answers = answers
         self.launch, self._hardware, self._folder, self._threads = launch, hardware, folder, threads
         self.threads = flags.number(launch.args, flags.THREADS) or threads
         self._cache = cache
@@ -137,7 +134,7 @@ class LocalInstance(Instance):
         started = replace(launch, args=setup.args, model=replace(launch.model, path=file))
         command = started.command(self._threads, tuning.tuning_flags(launch, cores))
         try:
-            environment = child_environment(launch.environment().items(), self._secrets)
+            environment = child_environment(launch.environment().items())
             process = Process(command, self._folder, environment, saves)
         except OSError as error:  # of the program, of its folder or of the socket's
             raise LoadFailed(f"cannot start llama-server: {error}") from None

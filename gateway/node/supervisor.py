@@ -68,9 +68,7 @@ class Supervisor:
             launch = entry.launch_on(replica.shares)
             threads = self._threads(entry) if launch.computes_on_host else None
             hardware, folder = self._catalog.hardware, settings.folder
-            secrets = {each.api_key_env for each in settings.models.values()}
-            secrets |= {each.key_env for each in settings.api_keys}
-            instance = LocalInstance(launch, hardware, folder, threads, self._answers, self._cache, secrets)
+            instance = LocalInstance(launch, hardware, folder, threads, self._answers, self._cache)
         elif model.api == "openai":
             instance = OpenAIInstance(model.urls[replica.index], entry.model)
         else:

@@ -20,7 +20,7 @@ async def embed(ollama: OllamaCall) -> web.Response:
     texts, truncate = vectors.inputs(request), optional(request, "truncate", bool) is not False
     if (dimensions := optional(request, "dimensions", int) or 0) < 0:
         raise invalid("`dimensions` must not be negative", "dimensions")
-    whole = await _vectors(ollama, texts, truncate, {}, {})
+    whole = await _vectors(ollama, texts, truncate, {} if truncate else {"truncate": False}, {})
     # Ollama ignores `dimensions` beyond the model's.
     found = [shortened_vector(each, min(dimensions or len(each), len(each))) for each in whole]
     counts = {"prompt_eval_count": (ollama.record.usage or Usage()).prompt} | ollama.durations()
