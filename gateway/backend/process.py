@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -25,14 +25,10 @@ LOG_LINE_BYTES = 1000
 _GUARD = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$1"; kill -s KILL 0'
 
 
-def child_environment(
-    own: Iterable[tuple[str, str]] = (), secrets: Container[str | None] = ()
-) -> dict[str, str]:
+def child_environment(own: Iterable[tuple[str, str]] = ()) -> dict[str, str]:
     """llama-server reads flags from LLAMA_ARG_*, and no reader of requests has a use for our secrets."""
     hidden = ("LLAMA_ARG_", "LLAMA_API_KEY", "LLAMA_GATEWAY_", "HF_TOKEN", "OTEL_")
-    kept = {
-        name: value for name, value in os.environ.items() if not (name.startswith(hidden) or name in secrets)
-    }
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
     return kept | {"XDG_CONFIG_HOME": os.devnull} | dict(own)  # or it would read the user's config.ini
 
 
