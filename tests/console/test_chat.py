@@ -101,6 +101,7 @@ def test_a_constrained_answer_is_stopped_and_its_record_has_its_prompt(node_page
     expect(turns.last.locator("pre")).to_contain_text("la la ")
     page.keyboard.press("Escape")
     expect(turns.last.locator(".warn")).to_contain_text("Stopped")
+    expect(turns.last.locator(".figures")).to_contain_text(re.compile(r"of [1-9]\d prompt tokens"))
     page.get_by_role("link", name="Where its time went").press("Enter")
     expect(page.locator("#requests > li")).to_have_text([re.compile(r"left.*[1-9]\d in the prompt, [1-9]")])
     expect(page.locator("#reuse")).to_contain_text("% reused")

@@ -45,10 +45,8 @@ def test_markup_stays_text_and_fits_a_phone_in_the_dark(browser, node):
     with opened(browser, node.url, **PHONE) as page:
         expect(model_row(page, ODD_NAME).locator(".notice")).to_contain_text("<b>broken.gguf")
         expect(page.locator("#events")).to_contain_text("<h1>nobody</h1>")
-        assert chat(node, grammar=f"root ::= @ {MARKUP}").status_code == 400
-        page.locator("#requests button").filter(has_text="invalid_grammar").filter(
-            has_text="/v1/"
-        ).first.click()
+        assert chat(node, grammar=f"root ::= ~ {MARKUP}").status_code == 400
+        page.locator("#requests button").filter(has_text="unexpected '~'").click()
         expect(page.locator("#requests .story")).to_contain_text(MARKUP)
         assert page.evaluate("document.documentElement.scrollWidth") == 320
         for name in ("#events", "#requests"):

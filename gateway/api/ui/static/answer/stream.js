@@ -3,6 +3,8 @@
 import { ApiError, events, request, requestJson } from "../shared/api.js";
 import { requestBody } from "../playground/constraint.js";
 
+const RECORD_TRIES = 20;
+const RECORD_WAIT_MS = 500;
 const STREAMED = { stream: true, stream_options: { include_usage: true } };
 
 /** `state` goes on to "ended", "stopped" or "failed". `asked` is `{fields, constraint}`. */
@@ -24,8 +26,14 @@ export async function write(answer, { constraint, fields }, signal, onChange) {
 }
 
 /** Adds the request's record, which alone tells of a stream's repairs and of where its prompt was cached. */
-export async function addRecord(answer) {
-  if (answer.id) answer.record = await requestJson(`requests/${encodeURIComponent(answer.id)}`).catch(() => undefined);
+export async function addRecord(answer, isShown, onChange, tries = RECORD_TRIES) {
+  if (!answer.id || !isShown()) return;
+  const record = await requestJson(`requests/${encodeURIComponent(answer.id)}`).catch(() => undefined);
+  // The gateway learns of a stop after the page does, and counts the tokens after that.
+  const early = record?.code === "running" || (record?.code === "client_closed" && !record.usage?.prompt_tokens);
+  if (early && tries > 1) return void setTimeout(addRecord, RECORD_WAIT_MS, answer, isShown, onChange, tries - 1);
+  answer.record = record;
+  onChange();
 }
 
 /** Throws for an error event, and for a stream that just stops. */

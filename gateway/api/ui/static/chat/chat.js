@@ -65,7 +65,7 @@ export function chat(constraintOf) {
     draw();
     scrollToEnd();
     await write(answer, requestOf(answer), writing.signal, perFrame(draw));
-    if (turns.includes(answer)) await addRecord(answer);
+    await addRecord(answer, () => turns.includes(answer), draw);
     writing = null;
     draw();
     save();

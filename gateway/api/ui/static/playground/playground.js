@@ -65,8 +65,7 @@ export function playground() {
     generating = null;
     button.textContent = "Generate";
     draw();
-    if (answer === mine) await addRecord(mine);
-    draw();
+    await addRecord(mine, () => answer === mine, draw);
     showEnding();
   }
 
