@@ -135,7 +135,7 @@ async def _greet(gateway: Gateway, url: str) -> None:
     if status.models:
         model = min(status.models, key=lambda each: (not each.loaded, each.kind is not Kind.CHAT))
         keyed = any(each.keyed and not each.front for each in gateway.edge.access.callers)
-        print(f"\nReady at {url}. Try:\n\n  {_curl_line(url, model, keyed)}\n", flush=True)
+        print(f"\nReady at {url}. Open {url}/ui, or try:\n\n  {_curl_line(url, model, keyed)}\n", flush=True)
     # Without a preloaded model, no engine is known until the first request.
     while status.role == "node" and not status.engines:
         await asyncio.sleep(1)
