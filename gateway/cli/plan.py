@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from gateway.cli.library import with_added
@@ -14,8 +14,9 @@ from gateway.core.errors import GatewayError
 from gateway.core.types import Json
 from gateway.library.bars import progress_bars
 from gateway.library.models.files import fetch_files
-from gateway.library.store import HeaderStore
-from gateway.node.catalog import Catalog, Entry
+from gateway.library.store import Store
+from gateway.node.catalog import Catalog
+from gateway.node.entry import Entry
 from gateway.node.scheduling.entities import Deployment, Replica
 from gateway.node.scheduling.evict import find_room, why_no_room
 from gateway.placement.place import HOST, Shares
@@ -28,11 +29,12 @@ async def show(settings: Settings, names: Sequence[str], as_json: bool) -> int:
     return 0
 
 
-async def make_plan(settings: Settings, names: Sequence[str] = ()) -> Json:
+async def make_plan(settings: Settings, names: Collection[str] = ()) -> Json:
     """Of the named models, or of all. Either way, each is planned in the company of all."""
-    names, settings = list(map(settings.base_of, names)), with_added(settings).without_variants()
+    settings = with_added(settings)
+    names, settings = {*map(settings.base_of, names or settings.models)}, settings.without_variants()
     with tempfile.TemporaryDirectory() as scratch, progress_bars() as on_progress:
-        store = HeaderStore(Path(scratch))
+        store = Store(scratch=Path(scratch))
         catalog = Catalog(store, settings, lambda entry: None, exact=True)
         catalog.on_progress = on_progress
         catalog.configure(settings)
@@ -40,11 +42,7 @@ async def make_plan(settings: Settings, names: Sequence[str] = ()) -> Json:
             with contextlib.suppress(GatewayError):  # which comes again below, for its model
                 await store.engine(settings.engine_of(model), on_progress)
                 await fetch_files(store, model, on_progress)
-        entries = {
-            name: each
-            for name, each in catalog.entries.items()
-            if not names or name in names or each.model.settings.pinned
-        }
+        entries = {name: each for name, each in catalog.entries.items() if name in names or each.model.pinned}
         for name in entries:
             with contextlib.suppress(GatewayError):
                 await catalog.prepared(name)
@@ -60,7 +58,7 @@ async def make_plan(settings: Settings, names: Sequence[str] = ()) -> Json:
         "models": [
             _describe(entry, pinned, usable, settings.max_loaded)
             for name, entry in entries.items()
-            if not names or name in names
+            if name in names
         ],
         "together": list(together),
         "devices": [
@@ -99,9 +97,8 @@ def _describe(entry: Entry, pinned: list[Plan], usable: Shares, max_loaded: int 
     elif launch.spilled:
         problem = f"spills to the CPU, which is slower. {plan.advice}"
     if 0 < len(own) < plan.replicas:
-        problem = f"has room for {len(own)} of its {plan.replicas} replicas" + (
-            f", and {problem}" if problem else f". {plan.advice}"
-        )
+        rest = f", and {problem}" if problem else f". {plan.advice}"
+        problem = f"has room for {len(own)} of its {plan.replicas} replicas{rest}"
     return described | {
         "fits": bool(own),
         "slots": launch.slots,

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from gateway.config.fields import scheme_of
 from gateway.core.errors import GatewayError
 from gateway.core.model import Engine, EngineChoice, OnProgress
 from gateway.library.answers import ProbeCache
@@ -54,9 +55,9 @@ def default_root() -> Path:
 class Store:
     """The cache of engines and models. Processes may share it, and what it holds needs no write access."""
 
-    _scratch: Path | None = None  # if set, a source may put only a model's header there, and fetch no more
-
-    def __init__(self, root: Path | None = None) -> None:
+    def __init__(self, root: Path | None = None, *, scratch: Path | None = None) -> None:
+        """For planning, with `scratch`: a model that is not cached has only its header fetched, into that."""
+        self._scratch = scratch
         self.root = (root or default_root()).absolute()
         self._home = self.root / LAYOUT
         self.answers = ProbeCache(self._home / "answers")
@@ -121,16 +122,28 @@ class Store:
         """Of all that the cache holds."""
         return [*dict.fromkeys(huggingface.stored_sources(self._home)), *ollama.stored_sources(self._home)]
 
-    def files(self, source: str) -> list[Path]:
-        """What a source has in the cache, or for a path its shards."""
+    def files(self, *sources: str) -> list[Path]:
+        """What the sources have in the cache, or for a path its shards."""
         found: list[Path] = []
-        with suppress(GatewayError, OSError, LookupError, TypeError, ValueError):
-            for remote in filter(None, (self._source(source, projector) for projector in (False, True))):
-                found += remote.files()
-            found = found or [*map(Path(source).with_name, shards_of(Path(source).name))]
-        if first := self.cached(source):
-            found += rerankers.folder_of(first, self._home / "rerankers").glob("*.gguf")
+        for source in sources:
+            with suppress(GatewayError, OSError, LookupError, TypeError, ValueError):
+                for remote in (self._source(source, projector) for projector in (False, True)):
+                    found += (
+                        remote.files()
+                        if remote
+                        else map(Path(source).with_name, shards_of(Path(source).name))
+                    )
+            if first := self.cached(source):
+                found += rerankers.folder_of(first, self._home / "rerankers").glob("*.gguf")
         return [path for path in dict.fromkeys(found) if os.path.lexists(path)]
+
+    def size(self, *sources: str) -> int:
+        """Of their files, wherever those lie."""
+        here = {each: path for each in sources if (path := self.cached(each))}
+        paths = {*self.files(*sources), *here.values(), *filter(None, map(self.own_projector, here))}
+        with suppress(OSError):  # a download has just renamed one
+            return sum(map(os.path.getsize, filter(os.path.exists, {*map(os.path.realpath, paths)})))
+        return 0
 
     def owns(self, path: Path) -> bool:
         return Path(os.path.normpath(path)).is_relative_to(self._home)
@@ -150,14 +163,5 @@ class Store:
 
     def _source(self, source: str, projector: bool) -> Source | None:
         """None for a path."""
-        scheme, colon, _ = source.strip().lower().partition(":")
-        opened = SOURCES.get(scheme) if colon else None
+        opened = SOURCES.get(scheme_of(source.strip()) or "")
         return opened(source, self._home, projector, self._scratch) if opened else None
-
-
-class HeaderStore(Store):
-    """A store for planning, which fetches only the headers of models that are not cached, into `scratch`."""
-
-    def __init__(self, scratch: Path, root: Path | None = None) -> None:
-        super().__init__(root)
-        self._scratch = scratch

@@ -20,8 +20,7 @@ from gateway.library.models.header import identify
 from gateway.library.models.modelfile import check_usable, with_modelfile
 from gateway.library.store import Store
 from gateway.node.changes import Change, check_flags, named_files
-from gateway.node.entry import WITHOUT_RESTART
-from gateway.node.entry import Entry as Entry
+from gateway.node.entry import WITHOUT_RESTART, Entry
 from gateway.node.features import given_template
 from gateway.placement import planning
 from gateway.placement.command import CONTEXT_STEP, Launch
@@ -69,7 +68,7 @@ class Catalog:
                 _hand_over(before[name], entry)
         for entry in known - {*self.entries.values(), *(each.new for each in self.changes.values())}:
             entry.drop()
-        self._index()
+        self.names = settings.names
         return before.keys() - self.entries.keys()
 
     def is_stale(self) -> bool:
@@ -361,9 +360,6 @@ class Catalog:
         """None until its engine is installed."""
         engine = entry.engine or self._engine(entry.choice)
         return Recipe(entry.model.settings, engine, not entry.mtp_failed) if engine else None
-
-    def _index(self) -> None:
-        self.names = Names({name: entry.model.settings.aliases for name, entry in self.entries.items()})
 
 
 def _hand_over(leaving: Entry, coming: Entry) -> None:

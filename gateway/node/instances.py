@@ -317,11 +317,8 @@ class OpenAIInstance(Instance):
 
     def __init__(self, url: str, model: Model) -> None:
         super().__init__()
-        self.address, self._settings, self._name = (
-            url,
-            model.settings,
-            model.settings.remote_model or model.name,
-        )
+        self.address, self._settings = url, model.settings
+        self._name = model.settings.remote_model or model.name
         self._endpoint = Endpoint.with_key(url, model.settings.api_key)
 
     async def load(self, before: Capabilities | None) -> None:

@@ -1,13 +1,8 @@
 """A node's library: adding models beside the config's, listing what is on disk, and removing both."""
 
 import asyncio
-import os
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from itertools import chain
-from pathlib import Path
 
 import structlog
 
@@ -25,6 +20,7 @@ from gateway.library.job import ask
 from gateway.library.models.files import fetch_files
 from gateway.library.models.header import identify
 from gateway.library.store import Store
+from gateway.library.usage import Usage
 from gateway.node.added import AddedModels, Records, with_record
 
 MAX_ADDED = 1000
@@ -33,12 +29,10 @@ _NAME = re.compile(r"\w[\w.:/+@-]{0,199}", re.ASCII)
 
 
 class Library:
-    """Works with or without a running pool. `on_change` is to take up `offered`."""
+    """Works with or without a running pool. `on_change` is to take up `offered`, and to `claim`."""
 
-    def __init__(
-        self, store: Store, settings: Settings, on_change: Callable[[], None] = lambda: None
-    ) -> None:
-        self.store, self._on_change = store, on_change
+    def __init__(self, store: Store, settings: Settings, on_change: Callable[[], None] | None = None) -> None:
+        self.store, self._on_change = store, on_change or self.claim
         self._added = AddedModels(settings.state)
         self._editing = asyncio.Lock()
         self.records: Records = {}
@@ -113,13 +107,13 @@ class Library:
 
     async def download(self, source: str, on_progress: OnProgress, newest: bool = True) -> None:
         """`newest` brings a model of Ollama's registry up to date, and frees what it no longer needs."""
-        before = self._files([source])
+        before = {*self.store.files(source)}
         engine = await self.store.engine(self.configured.usual_engine, on_progress)
         model = self.configured.with_defaults(source, ModelSettings(source=source))
         await fetch_files(self.store, model, on_progress, engine, newest)
         self._changed()
         loose = (each for each in self.store.sources() if scheme_of(each) == "sha256")
-        await self._free([each for each in loose if not before.keys().isdisjoint(self.store.files(each))])
+        await self._free([each for each in loose if before & {*self.store.files(each)}])
 
     async def vet(self, digest: str, template: str = "") -> str:
         """Whether an upload is a `source` or an `mmproj`. One that cannot be served is refused and freed."""
@@ -127,9 +121,7 @@ class Library:
             raise invalid(f"nothing was uploaded as {digest[:80]}; send it to /api/blobs first", "files")
         server = (await self.store.engine(self.configured.usual_engine)).server
         try:
-            return await ask(
-                "models.vetting:vet_upload", file=file, server=server, template=template[: 2**14]
-            )
+            return await ask("models.vetting:vet_upload", file=file, server=server, template=template[:16384])
         except GatewayError as error:
             await self._free([digest])
             raise invalid(error.message.replace(str(file), "The upload"), "files") from None
@@ -151,34 +143,28 @@ class Library:
                 raise GatewayError(Code.FORBIDDEN, message, param="model")
             if not (found := _spelling(name, self.store.sources())):
                 raise not_found(name, [*self.offered.models, *self.store.sources()])
-            for user, used in self._usage()[0].items():
-                if name_key(found) in used:
-                    raise GatewayError(Code.FORBIDDEN, f"these files are used by model {user}", param="model")
+            if users := (await asyncio.to_thread(self._usage)).users(found):
+                raise GatewayError(
+                    Code.FORBIDDEN, f"these files are used by model {min(users)}", param="model"
+                )
             return await self._free([found])
 
     def listing(self) -> list[Json]:
         """Blocks. The config's models, the added ones, and then the sources in the cache that none uses."""
-        users, holders = self._usage()
+        usage = self._usage()
 
         def row(name: str, source: str | None, sources: list[str], origin: str) -> Json:
-            itself = _label(name, self._owner) if origin == "added" else None
-            leaving = {*map(name_key, sources)}.difference(*(users[it] for it in users.keys() - {itself}))
-            files, removable = (
-                self._files(sources),
-                origin == "added" or (origin == "cache" and bool(leaving)),
-            )
-            freed = self._unshared(files, holders, leaving) if removable else []
-            here = {each: path for each in sources if (path := self.store.cached(each))}
-            outside = [*here.values(), *filter(None, map(self.store.own_projector, here))]
+            added = origin == "added"
+            spare = usage.spare(sources, _label(name, self._owner) if added else None)
             return {
                 "name": name,
                 "source": source,
                 "origin": origin,
-                "bytes": sum(map(_size, {*map(os.path.realpath, (*files, *outside))})),
+                "bytes": self.store.size(*sources),
                 "last_used": self.store.last_use(source) if source else None,
-                "removable": removable,
-                "frees": sum(map(_frees, freed)),
-                "error": self._faults.get(name) if origin == "added" else None,
+                "removable": added or (origin == "cache" and not usage.users(name)),
+                "frees": sum(spare.values()),
+                "error": self._faults.get(name) if added else None,
             }
 
         rows = []
@@ -191,7 +177,6 @@ class Library:
 
     def _changed(self) -> None:
         self.configure(self.configured)
-        self.claim()
         self._on_change()
 
     def _stamp(self) -> str:
@@ -199,46 +184,21 @@ class Library:
 
     def _uses(self) -> dict[str | None, Uses]:
         """What the config's models name and what the added ones do, each under the owner of its claims."""
-        config, added = self.configured, {name: _sources(record) for name, record in self.records.items()}
-        named = {
-            name: [
-                *_sources(dict(model)),
-                *(str(config.folder / file) for _, file in flags.files(model.args)),
+        config, named = self.configured, Uses()
+        for name, model in config.models.items():
+            named[name] = _sources(dict(model)) + [
+                str(config.folder / it) for _, it in flags.files(model.args)
             ]
-            for name, model in config.models.items()
-        }
+        added = {name: _sources(record) for name, record in self.records.items()}
         return {str(config.file or ""): named, self._owner: added}
 
-    def _usage(self) -> tuple[dict[str, set[str]], dict[str, set[str]]]:
-        """The sources that each model on this cache uses, and those that need each real path."""
-        own, holders = self._uses(), defaultdict(set)
+    def _usage(self) -> Usage:
+        own = self._uses()
         uses = {_label(name, owner): used for owner in own for name, used in own[owner].items()}
-        uses |= self.store.claims.of_others([*filter(None, own)])
-        for source in {*self.store.sources(), *chain(*uses.values())}:
-            for path in self.store.files(source):
-                holders[os.path.realpath(path)].add(name_key(source))
-
-        def keys_of(source: str) -> set[str]:
-            """A path uses each source that it is a file of."""
-            return {name_key(source), *(() if scheme_of(source) else holders[os.path.realpath(source)])}
-
-        return {user: set().union(*map(keys_of, used)) for user, used in uses.items()}, holders
-
-    def _files(self, sources: Iterable[str]) -> dict[Path, None]:
-        return dict.fromkeys(path for source in sources for path in self.store.files(source))
-
-    def _unshared(self, files: Iterable[Path], holders: dict[str, set[str]], leaving: set[str]) -> list[Path]:
-        """Those of the files that are the cache's own, and that only the sources in `leaving` need."""
-        ours = filter(self.store.owns, files)
-        return [path for path in ours if holders.get(os.path.realpath(path), set()) <= leaving]
+        return Usage(self.store, uses | self.store.claims.of_others([*filter(None, own)]))
 
     async def _free(self, sources: list[str]) -> int:
-        def free() -> int:
-            users, holders = self._usage()
-            leaving = {*map(name_key, sources)}.difference(*users.values())
-            return _unlink(self._unshared(self._files(sources), holders, leaving))
-
-        return await asyncio.to_thread(free) if sources else 0
+        return await asyncio.to_thread(lambda: self._usage().free(sources)) if sources else 0
 
 
 def _sources(entry: Json) -> list[str]:
@@ -251,27 +211,3 @@ def _label(name: str, owner: str | None) -> str:
 
 def _spelling(name: str, names: Iterable[str]) -> str | None:
     return next((each for each in names if name_key(each) == name_key(name)), None)
-
-
-def _size(path: Path | str) -> int:
-    with suppress(OSError):
-        return os.lstat(path).st_size
-    return 0
-
-
-def _frees(path: Path) -> int:
-    """Nothing, while Ollama's store has a link to the same file."""
-    with suppress(OSError):
-        return path.lstat().st_size * (path.lstat().st_nlink == 1)
-    return 0
-
-
-def _unlink(files: Iterable[Path]) -> int:
-    """Returns the bytes freed: none of a cache that is read-only."""
-    freed = 0
-    for path in files:
-        with suppress(OSError):
-            size = _frees(path)
-            path.unlink()
-            freed += size
-    return freed

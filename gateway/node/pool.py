@@ -10,10 +10,9 @@ import structlog
 from gateway.backend.tasks import Tasks
 from gateway.config.settings import Settings
 from gateway.core.errors import GatewayError
-from gateway.core.model import Kind, OnProgress
-from gateway.core.names import Names
-from gateway.core.status import BackendLog, FleetStatus, State
-from gateway.fleet.base import Allowed, Model, removed
+from gateway.core.model import OnProgress
+from gateway.core.status import FleetStatus, State
+from gateway.fleet.base import removed
 from gateway.fleet.demand import Demand
 from gateway.library.store import Store
 from gateway.node.catalog import Catalog
@@ -38,7 +37,7 @@ DESCRIBE_SECONDS = 15
 
 
 class Pool:
-    """The `Fleet` of a node. It tells the scheduler of requests and configs, and does as it commands."""
+    """Tells the scheduler of requests and configs, and does as it commands. `variants` makes it a `Fleet`."""
 
     def __init__(self, settings: Settings, store: Store, metrics: Metrics, journal: Journal) -> None:
         self.settings, self.metrics, self.journal = settings, metrics, journal
@@ -90,12 +89,6 @@ class Pool:
         self.review_due.set()
         self.update_usable()
 
-    def names(self) -> Names:
-        return self.catalog.names
-
-    async def resolve(self, name: str | None, kind: Kind | None, allowed: Allowed) -> Model:
-        return await self.catalog.resolve(name, kind, allowed)
-
     async def lease(self, model: str, demand: Demand, ahead: bool = False) -> PoolLease:
         if demand.arrived <= (await self.catalog.prepared(model)).void_until:
             raise file_replaced(model)
@@ -136,12 +129,6 @@ class Pool:
     async def clear_cache(self, model: str | None, key: str | None) -> int:
         known = model and self.settings.names.exact(model)  # a removed model may have states too
         return await self.prompt_cache.clear(self.settings.base_of(known) if known else model, key)
-
-    async def pull(self, name: str, on_progress: OnProgress) -> None:
-        await self.catalog.pull(name, on_progress)
-
-    def logs(self, model: str) -> list[BackendLog]:
-        return self.supervisor.logs(model)
 
     def status(self) -> FleetStatus:
         return report(self.catalog, self.scheduler, self.supervisor, self.prompt_cache)

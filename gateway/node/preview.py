@@ -10,7 +10,7 @@ from gateway.core.types import Json
 from gateway.library.disk import free_space
 from gateway.library.models.files import fetch_files, gives_template
 from gateway.library.models.modelfile import check_usable, with_modelfile
-from gateway.library.store import HeaderStore, Store
+from gateway.library.store import Store
 from gateway.node.catalog import Catalog
 from gateway.node.scheduling.entities import Deployment
 from gateway.node.scheduling.evict import find_room, why_no_room
@@ -21,7 +21,7 @@ async def preview(catalog: Catalog, store: Store, name: str, model: ModelSetting
     """It is planned on the running gateway's devices, beside its pinned models."""
     free, settings = free_space(store.root), catalog.settings
     with tempfile.TemporaryDirectory() as scratch:
-        headers = HeaderStore(Path(scratch), store.root)
+        headers = Store(store.root, scratch=Path(scratch))
         try:
             engine = await store.engine(settings.engine_of(model))
             await fetch_files(headers, model, None, engine)
@@ -34,10 +34,9 @@ async def preview(catalog: Catalog, store: Store, name: str, model: ModelSetting
         except (GatewayError, OSError) as error:
             unknown: Json = {"download": 0, "memory": {}, "usable": {}, "context": None}
             return {"fits": False, "problem": str(error), "free": free} | unknown
-        files = {path for each in filter(None, (model.source, model.mmproj)) for path in headers.files(each)}
-        download = sum(
-            it.stat().st_size for it in files if it.is_relative_to(scratch) and not it.is_symlink()
-        )
+        files = headers.files(*filter(None, (model.source, model.mmproj)))
+        fetched = [each for each in files if each.is_relative_to(scratch) and not each.is_symlink()]
+        download = sum(each.stat().st_size for each in fetched)
     deployment, usable, problem = Deployment(plan, plan.layouts, 0), catalog.usable, None
     if not find_room(deployment, [], usable, None):
         problem = f"It {why_no_room(deployment, [], usable)}"

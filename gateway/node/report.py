@@ -119,7 +119,6 @@ def _replica(replica: Replica, instance: Instance | None) -> ReplicaStatus:
     for ticket in replica.tickets:
         holders[ticket.demand.key] += ticket.slots
     pid, launch = (instance.pid, instance.launch) if instance else (None, None)
-    spilled = launch.spilled if launch else None
     return ReplicaStatus(
         replica.id,
         replica.state,
@@ -129,7 +128,7 @@ def _replica(replica: Replica, instance: Instance | None) -> ReplicaStatus:
         replica.shares,
         replica.restarts,
         dict(+holders),
-        spilled,
+        launch.spilled if launch else None,
         bool(launch and not launch.computes_on_host),
         instance.threads if instance else None,
     )

@@ -16,7 +16,7 @@ from gateway.library.models.download import download
 from gateway.library.models.files import fetch_files
 from gateway.library.models.header import read_card
 from gateway.library.models.hub import Revision
-from gateway.library.store import HeaderStore, Store
+from gateway.library.store import Store
 from tests.library.samples import llama_checkpoint, write_model
 from tests.support.models.puppet import puppet_model
 from tests.support.served import Served
@@ -69,7 +69,7 @@ async def test_a_repositorys_projector_comes_along_once_it_is_wanted(hub, store,
     blind, seeing = ModelSettings(source="hf:o/r", args=["--no-mmproj"]), ModelSettings(source="hf:o/r")
     file, projector = await fetch_files(store, blind, None)
     assert (projector, hub.downloads) == (None, [model.name])
-    planning = HeaderStore(store.root / "scratch")
+    planning = Store(scratch=store.root / "scratch")
     planning._home = store._home
     assert (await fetch_files(planning, seeing, None), hub.headers) == ((file, None), [])
     with monkeypatch.context() as offline:

@@ -1,5 +1,6 @@
 """Fetching from Ollama's registry, and from Hugging Face's cache."""
 
+import asyncio
 import json
 import shutil
 import subprocess
@@ -127,6 +128,27 @@ async def test_neither_a_pull_nor_an_upload_fills_the_disk(registry, weights, fe
         with pytest.raises(GatewayError, match="free"):
             await store.receive(digest_of(b""), endless(), size)
     assert written(store.root) == 0
+
+
+def test_a_copy_that_cannot_hard_link_lasts_as_long_as_ollamas_weights(
+    registry, fetch, store, tmp_path, monkeypatch
+):
+    def refuse(*paths):
+        raise PermissionError
+
+    registry.add("m", model=write_model(tmp_path / "big.gguf", rows=2**16), system="Mine.")
+    theirs = fetch().weights
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "own"))
+    monkeypatch.setattr("pathlib.Path.hardlink_to", refuse)
+    monkeypatch.setattr("gateway.library.models.ollama_store.MAX_TEXT", 5000)
+    copy = store.snapshot("ollama:m")
+    for other in [each for each in theirs.parent.iterdir() if each != theirs]:
+        other.unlink()
+    assert store.modelfile(copy).system == "Mine." and store.cached(copy).samefile(theirs)
+    assert store.cached(theirs.name.replace("-", ":")) is None  # so that an upload of it is really made
+    theirs.unlink()
+    with pytest.raises(GatewayError, match="a copy whose files have left"):
+        asyncio.run(store.fetch(copy))
 
 
 def written(folder):

@@ -23,9 +23,7 @@ from gateway.node.variants import PoolWithVariants
 # None of these names a program, a flag, a path or a host.
 _SETTINGS = ("source", "mmproj", "kind", "context", "slots", "shared_kv", "speculate", "keep_alive")
 _ALLOWED = ("name", "dry_run", *_SETTINGS, "overflow", "defaults", "overrides")
-_ON_THE_HUB = re.compile(
-    r"(?:https://)?(?:hf\.co|huggingface\.co)/(.*?)(?::latest)?", re.IGNORECASE | re.DOTALL
-)
+_ON_THE_HUB = re.compile(r"(?is)(?:https://)?(?:hf\.co|huggingface\.co)/(.*?)(?::latest)?")
 
 
 def source_of(name: str) -> str:
@@ -34,9 +32,8 @@ def source_of(name: str) -> str:
         name = f"hf:{on_hub[1]}"
     scheme = scheme_of(name)
     scheme, rest = (scheme, name.partition(":")[2]) if scheme else ("ollama", name)
-    if (rest.lower().endswith(".gguf") and scheme != "hf") or not re.fullmatch(
-        SCHEMES[scheme][0], rest, re.ASCII
-    ):
+    is_file = scheme != "hf" and rest.lower().endswith(".gguf")
+    if is_file or not re.fullmatch(SCHEMES[scheme][0], rest, re.ASCII):
         raise invalid(
             "name a model of Ollama's library, like qwen3:8b, or hf.co/OWNER/REPO[:QUANT]", "source"
         )
@@ -119,14 +116,11 @@ class LibraryRoutes:
     async def _add(self, call: Call) -> web.Response:
         pool, body = pool_of(self.fleet), await call.read_json()
         check_may_change(call)
-        if others := [key for key in body if key not in _ALLOWED]:
-            raise invalid(
-                f"`{others[0][:100]}` cannot be set here; these can: {', '.join(_ALLOWED)}", others[0][:100]
-            )
+        for key in (key[:100] for key in body if key not in _ALLOWED):
+            raise invalid(f"`{key}` cannot be set here; these can: {', '.join(_ALLOWED)}", key)
         required(body, "source", str)
-        sources = {
-            key: source_of(it) for key in ("source", "mmproj") if (it := optional(body, key, str)) is not None
-        }
+        given = {key: optional(body, key, str) for key in ("source", "mmproj")}
+        sources = {key: source_of(it) for key, it in given.items() if it is not None}
         for source in sources.values():
             check_may_fetch(call, source)
         record = {key: value for key, value in body.items() if key not in ("name", "dry_run")} | sources
@@ -136,9 +130,8 @@ class LibraryRoutes:
             if re.fullmatch(DIGEST, source) and await pool.library.vet(source) != key:
                 raise invalid(f"this upload cannot be a model's `{key}`", key)
         if optional(body, "dry_run", bool):
-            return call.json(
-                answer | await preview(pool.catalog, pool.library.store, name, settings.models[name])
-            )
+            answer |= await preview(pool.catalog, pool.library.store, name, settings.models[name])
+            return call.json(answer)
         await pool.library.add(name, record)
         pool.fetch_later(name)
         return call.json({"status": "added"} | answer)

@@ -39,9 +39,8 @@ async def _drop_refused_flags(draft: Draft) -> None:
         if engine and args and "llama_server" not in model and await refusals(engine, args, Path()):
             for group in flags.grouped(args):
                 if await refusals(engine, group, Path()):
-                    draft.note(
-                        f"Not carried over: {group[0]}, which {engine.name} refuses as it was given.", name
-                    )
+                    why = f"which {engine.name} refuses as it was given"
+                    draft.note(f"Not carried over: {group[0]}, {why}.", name)
                 else:
                     kept += group
             model["args"] = kept

@@ -33,9 +33,7 @@ def add_server(draft: Draft, name: str, command: str, folder: Path) -> bool | No
     if (start := next(starts, None)) is None:
         return None
     args, located = words[start + 1 :], partial(_located, folder, words[:start])
-    path, repository, file, mmproj = (
-        flags.value(args, each) for each in (_PATH, _REPOSITORY, _FILE, _MMPROJ)
-    )
+    path, repository, file, mmproj = map(partial(flags.value, args), (_PATH, _REPOSITORY, _FILE, _MMPROJ))
     if repository and file:
         repository = f"{repository.partition(':')[0]}:{file}"
     if not (source := f"hf:{repository}" if repository else path and located(path)):
@@ -46,9 +44,8 @@ def add_server(draft: Draft, name: str, command: str, folder: Path) -> bool | No
         return False
     if start:
         draft.note(f"Not carried over: {words[0]} and its options. For variables, there is `env`.", name)
-    program = (
-        None if contained else shutil.which(located(words[start]) if "/" in words[start] else words[start])
-    )
+    given = located(words[start]) if "/" in words[start] else words[start]
+    program = None if contained else shutil.which(given)
     draft.extend(name, llama_server=program)
     if not program:
         draft.note(f"It runs on the gateway's own llama.cpp, in place of {words[start]}.", name)

@@ -17,6 +17,7 @@ from gateway.config.settings import Settings
 from gateway.core.types import Json
 
 _MODELS = TypeAdapter(dict[Name, ModelSettings])
+_COMMENT = textwrap.TextWrapper(108, "# ", "#   ", break_on_hyphens=False, break_long_words=False)
 _SHAPES = {
     dict: "`key: value` entries",
     list: "a list",
@@ -121,12 +122,11 @@ class Draft:
             elif isinstance(value, list) and key != "args":
                 parts = [(f"{key} {each}", [each]) for each in value]
             for label, part in parts:
-                if (old := self.models[name].get(key)) and isinstance(part, dict | list):
-                    part = (
-                        old | part
-                        if isinstance(part, dict)
-                        else old + [x for x in part if key == "args" or x not in old]
-                    )
+                old = self.models[name].get(key)
+                if old and isinstance(part, dict):
+                    part = old | part
+                elif old and isinstance(part, list):
+                    part = old + [x for x in part if key == "args" or x not in old]
                 if why := self._try(name, self.models[name] | {key: part}):
                     self.note(f"Not carried over: {label}: {why}.", name)
 
@@ -147,17 +147,8 @@ class Draft:
 
     def _comments(self, name: str | None) -> str:
         """A line break in a foreign name must not end its comment."""
-        notes = (
-            "".join(c if c.isprintable() else ascii(c)[1:-1] for c in note) for note in self._notes[name]
-        )
-        lines = (
-            line
-            for note in notes
-            for line in textwrap.wrap(
-                note, 106, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False
-            )
-        )
-        return "".join(f"# {line}\n" for line in lines)
+        notes = ("".join(c if c.isprintable() else ascii(c)[1:-1] for c in it) for it in self._notes[name])
+        return "".join(f"{_COMMENT.fill(note)}\n" for note in notes)
 
 
 def _yaml(data: Json) -> str:

@@ -22,6 +22,7 @@ _BASES = {
     "ollama": "http://localhost:11434",
 } | dict.fromkeys(("azure", "hosted_vllm", "litellm_proxy", "llamafile", "lm_studio", "openai_like"), "")
 _SAME = {"ollama_chat": "ollama", "custom_openai": "openai", "text-completion-openai": "openai"}
+_BY_NAME = {"anthropic": "claude", "openai": r"(chat|ft:)?gpt|o\d|text-emb"}  # where no provider is given
 _KINDS = {None: None, "chat": None, "completion": None, "embedding": "embedding", "rerank": "rerank"}
 
 
@@ -31,11 +32,9 @@ def convert(config: Foreign, environ: Mapping[str, str], draft: Draft) -> None:
     if master := general.take("master_key", str):
         draft.set("api_keys", [{"name": "master", "admin": True} | _key(master, "key")])
         draft.note("Not carried over: virtual keys, which are in a database. List them in `api_keys_file`.")
-    variables = {
-        key: str(value) for key, value in config.section("environment_variables").rest.items() if value
-    }
+    variables = {key: str(it) for key, it in config.section("environment_variables").rest.items() if it}
     credentials = [
-        Foreign(each, config.file, "credential_list.") for each in config.take("credential_list", list)
+        Foreign(it, config.file, "credential_list.") for it in config.take("credential_list", list)
     ]
     stored = {each.take("credential_name", str): each.take("credential_values", dict) for each in credentials}
     common = {"api_base": shared.take("api_base", str), "api_key": shared.take("api_key", str)}
@@ -50,9 +49,8 @@ def convert(config: Foreign, environ: Mapping[str, str], draft: Draft) -> None:
         except ValueError as error:
             draft.leave_out(name, f"{error}.")
     for alias, target in router.take("model_group_alias", dict).items():
-        if found := _find(
-            draft, target.get("model") if isinstance(target, dict) else target, f"the alias {alias}"
-        ):
+        target = target.get("model") if isinstance(target, dict) else target
+        if found := _find(draft, target, f"the alias {alias}"):
             draft.extend(found, aliases=[alias])
     for section in (shared, router):
         _fall_back(draft, section)
@@ -63,13 +61,7 @@ def _server(name: str, params: Foreign, common: Json, environ: Mapping[str, str]
     """Raises ValueError for a deployment that OpenAI's API cannot reach."""
     model, provider = params.take("model", str) or "", params.take("custom_llm_provider", str)
     if not provider:
-        known = (
-            "anthropic"
-            if model.startswith("claude")
-            else "openai"
-            if re.match(r"(chat|ft:)?gpt|o\d|text-emb", model)
-            else ""
-        )
+        known = next((each for each, names in _BY_NAME.items() if re.match(names, model)), "")
         provider = model.partition("/")[0] if "/" in model else known
     model, provider = model.removeprefix(f"{provider}/"), _SAME.get(provider, provider)
     if "*" in name + model:
@@ -96,12 +88,9 @@ def _deploy(draft: Draft, name: str, group: list[str], server: Json, entry: Fore
     info = entry.section("model_info")
     if (mode := info.take("mode", str)) not in _KINDS:
         raise ValueError(f"the gateway does not serve {mode}")
-    tuning = sorted(params.rest.keys() & {*TUNING, "reasoning_effort"})
+    tuning = {key: params.rest.pop(key) for key in sorted(params.rest.keys() & {*TUNING, "reasoning_effort"})}
     keys = {"kind": _KINDS[mode], "context": info.take("max_input_tokens", int)}
-    keys |= {
-        "slots": params.take("max_parallel_requests", int),
-        "defaults": {key: params.rest.pop(key) for key in tuning},
-    }
+    keys |= {"slots": params.take("max_parallel_requests", int), "defaults": tuning}
     wanted = {key: value for key, value in (server | keys).items() if value} | {"urls": None}
     if twin := next((each for each in group if draft.models[each] | {"urls": None} == wanted), None):
         draft.extend(twin, urls=server["urls"])
@@ -120,9 +109,8 @@ def _fall_back(draft: Draft, section: Foreign) -> None:
     for given in (*rules, {"*": section.take("default_fallbacks", list)}):
         rule = Foreign(given, section.file, "fallbacks.")
         for name in list(rule.rest):
-            targets = [
-                *filter(None, (_find(draft, each, f"a fallback of {name}") for each in rule.take(name, list)))
-            ]
+            found = (_find(draft, each, f"a fallback of {name}") for each in rule.take(name, list))
+            targets = [*filter(None, found)]
             others = [each for each in draft.models if each not in targets]
             for model in others if name == "*" else filter(None, [_find(draft, name, "fallbacks")]):
                 draft.extend(model, fallback=targets)

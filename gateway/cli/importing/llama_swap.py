@@ -89,14 +89,8 @@ def _add_model(draft: Draft, name: str, model: Foreign) -> None:
         ttl = model.take("ttl", int)
         draft.extend(name, keep_alive=None if ttl in (None, -1) else ttl or -1)
         _filter(draft, name, model.section("filters"))
-        draft.extend(
-            name,
-            aliases=[
-                each
-                for each in model.take("aliases", list)
-                if not draft.models.get(str(each), {}).get("base")
-            ],
-        )
+        variants = [each for each, entry in draft.models.items() if "base" in entry]
+        draft.extend(name, aliases=[each for each in model.take("aliases", list) if each not in variants])
         draft.note_unread(model, name)
 
 
@@ -123,10 +117,8 @@ def _add_peer(draft: Draft, peer_name: str, peer: Foreign) -> None:
 def _schedule(draft: Draft, config: Foreign) -> None:
     """Groups become the most models that they let run at once. With none, that is one."""
     router = config.section("routing").section("router")
-    settings, by_matrix = (
-        router.section("settings"),
-        router.take("use", str) == "matrix" or "matrix" in config.rest,
-    )
+    settings = router.section("settings")
+    by_matrix = router.take("use", str) == "matrix" or "matrix" in config.rest
     groups = config.take("groups", dict) or ({} if by_matrix else settings.take("groups", dict))
     ungrouped, most = {name for name, model in draft.models.items() if "source" in model}, 0
     for name, given in groups.items():
@@ -144,10 +136,10 @@ def _schedule(draft: Draft, config: Foreign) -> None:
         else:
             draft.note(f"Not carried over: the preload of {each}, which is no model here.")
     if not by_matrix and (most := most + bool(ungrouped)):
-        at_start = sum(
-            "source" in each and ("preload" in each or "pinned" in each) for each in draft.models.values()
-        )
-        draft.set("max_loaded", max(most, at_start))
+        at_start = [
+            it for it in draft.models.values() if "source" in it and it.keys() & {"preload", "pinned"}
+        ]
+        draft.set("max_loaded", max(most, len(at_start)))
         draft.note("`max_loaded` is what llama-swap allowed. Without it, memory alone decides.")
 
 

@@ -44,9 +44,8 @@ def _add(draft: Draft, store: OllamaStore, name: OllamaName, by_name: bool) -> N
         Store().cached(f"ollama:{name}")  # which notes where it lies, so that no namesake takes its place
         draft.add(label, {"source": f"ollama:{name}"})
     else:
-        draft.add(
-            label, {"source": str(found.weights)}, mmproj=found.projector and str(found.projector), **settings
-        )
+        projector = found.projector and str(found.projector)
+        draft.add(label, {"source": str(found.weights)}, mmproj=projector, **settings)
     if ignored:
         draft.note(f"Not carried over: the parameters {', '.join(ignored)}.", label)
     if found.template.strip() not in ("", "{{ .Prompt }}"):
