@@ -145,6 +145,18 @@ class Store:
             return sum(map(os.path.getsize, filter(os.path.exists, {*map(os.path.realpath, paths)})))
         return 0
 
+    def cost(self, *sources: str) -> tuple[int, int]:
+        """After a fetch of their headers: the bytes that all of them take to download, and of disk."""
+        download, disk, counted = 0, 0, set[Path]()
+        for source in dict.fromkeys(sources):
+            files = {it for it in self.files(source) if not (self.owns(it) or it.is_symlink())} - counted
+            counted |= files
+            size, model = sum(it.stat().st_size for it in files), self._source(source, False)
+            checkpoint = model.checkpoint_bytes() if isinstance(model, huggingface.HubModel) else None
+            download += size if checkpoint is None else checkpoint
+            disk += size + (checkpoint or 0)
+        return download, disk
+
     def owns(self, path: Path) -> bool:
         return Path(os.path.normpath(path)).is_relative_to(self._home)
 

@@ -34,14 +34,12 @@ async def preview(catalog: Catalog, store: Store, name: str, model: ModelSetting
         except (GatewayError, OSError) as error:
             unknown: Json = {"download": 0, "memory": {}, "usable": {}, "context": None}
             return {"fits": False, "problem": str(error), "free": free} | unknown
-        files = headers.files(*filter(None, (model.source, model.mmproj)))
-        fetched = [each for each in files if each.is_relative_to(scratch) and not each.is_symlink()]
-        download = sum(each.stat().st_size for each in fetched)
+        download, disk = headers.cost(*filter(None, (model.source, model.mmproj)))
     deployment, usable, problem = Deployment(plan, plan.layouts, 0), catalog.usable, None
     if not find_room(deployment, [], usable, None):
         problem = f"It {why_no_room(deployment, [], usable)}"
-    elif download > free:
-        problem = f"It needs {format_size(download)} of disk, and {format_size(free)} are free."
+    elif disk > free:
+        problem = f"It needs {format_size(disk)} of disk, and {format_size(free)} are free."
     spills = f"It spills to the CPU, which is slower. {plan.advice}" if launches[0].spilled else None
     return {
         "fits": problem is None,

@@ -10,6 +10,7 @@ from gateway.library.models.container import read_container
 from gateway.library.models.convert.recipe import Unconvertible
 from gateway.library.models.convert.write import choose_recipe, write_gguf
 from gateway.library.models.hub import Revision
+from gateway.library.store import Store
 from tests.library.samples import bert_checkpoint, idefics_checkpoint, llama_checkpoint
 
 CLASSIFIER = {"architectures": ["BertForSequenceClassification"]}
@@ -119,6 +120,17 @@ async def test_one_download_gives_a_model_that_sees_and_its_projector(hub, store
     assert projector.keys["clip.vision.preproc_image_size"] == 16
     files[True].unlink()
     assert store.cached("hf:o/r") is None
+
+
+async def test_the_cost_of_a_conversion_counts_its_safetensors(hub, store, tmp_path):
+    hub.add("o/r", files := llama_checkpoint())
+    planning = Store(store.root, scratch=tmp_path / "headers")
+    converted = (await planning.fetch("hf:o/r")).stat().st_size
+    download, disk = planning.cost("hf:o/r")
+    assert download == len(files["model.safetensors"])
+    assert 0 < disk - download - converted < 2000  # its ref
+    await store.fetch("hf:o/r")
+    assert planning.cost("hf:o/r") == (0, 0)
 
 
 async def test_a_model_that_does_not_see_gives_no_projector(hub, store):

@@ -52,18 +52,20 @@ def download(
     elif not _is_projector(first):
         raise unavailable(f"{first.name} is not a projector. Write `mmproj: hf:{stored.source.repository}`.")
     sees = home / own if own and _is_projector(home / own) else None
-    stored.record(first, sees, skipped=offered != own)
+    stored.record(first, sees, **({"projector_skipped": True} if offered != own else {}))
 
 
 def _convert(stored: HubModel, revision: Revision, scratch: Path, report: OnProgress) -> None:
     """A model and its projector come from the same weights, so a fetch of either stores both."""
-    from gateway.library.models.convert.checkpoint import convert  # only a conversion pays for numpy
+    from gateway.library.models.convert.checkpoint import convert, weights_of  # which import numpy
 
     model, projector = convert(stored, revision, scratch, report)
     read_card(model)
     if projector:
         replace(stored, projector=True).record(projector)
-    replace(stored, projector=False).record(model, projector)
+    coming = sum(revision.sizes[name] for name in weights_of(revision) if name not in revision.cached)
+    notes = {"checkpoint_bytes": coming} if isinstance(revision, HollowRevision) else {}
+    replace(stored, projector=False).record(model, projector, **notes)
 
 
 def _download_ggufs(

@@ -49,6 +49,10 @@ class HubModel:
         name = self._read_ref().get("projector")
         return self.folder / str(name) if name else None
 
+    def checkpoint_bytes(self) -> int | None:
+        """Of a hollow model that is converted: the safetensors that a real fetch would download."""
+        return self._read_ref().get("checkpoint_bytes")
+
     def files(self) -> list[Path]:
         return [self.ref, *(self.folder / file["path"] for file in self._read_ref().get("files", ()))]
 
@@ -82,10 +86,10 @@ class HubModel:
             return dict(json.loads(self.ref.read_bytes()))
         return {}
 
-    def record(self, first: Path, own_projector: Path | None = None, *, skipped: bool = False) -> None:
+    def record(self, first: Path, own_projector: Path | None = None, **notes: int) -> None:
         """The last step of a fetch: only a ref makes files count."""
         paths = [first.with_name(name) for name in shards_of(first.name)]
-        ref: Json = {"source": str(self.source)} | ({"projector_skipped": True} if skipped else {})
+        ref: Json = {"source": str(self.source)} | notes
         if own_projector:
             paths.append(own_projector)
             ref["projector"] = str(own_projector.relative_to(self.folder))

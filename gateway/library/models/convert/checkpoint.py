@@ -30,12 +30,16 @@ def convert(
         ) from reason
 
 
+def weights_of(revision: Revision) -> list[str]:
+    weights = sorted(filter(_WEIGHTS.fullmatch, revision.sizes))
+    # Some repositories keep a sharded copy as well.
+    return ["model.safetensors"] if "model.safetensors" in weights else weights
+
+
 def _convert(
     stored: HubModel, revision: Revision, scratch: Path, report: OnProgress
 ) -> tuple[Path, Path | None]:
-    weights = sorted(filter(_WEIGHTS.fullmatch, revision.sizes))
-    if "model.safetensors" in weights:  # some repositories keep a sharded copy as well
-        weights = ["model.safetensors"]
+    weights = weights_of(revision)
     size = sum(revision.sizes[name] for name in weights)
     require(weights and "config.json" in revision.sizes, "it lacks config.json or model.safetensors")
     require(size <= MAX_CHECKPOINT_BYTES, f"its weights take {size / 2**30:.1f} GiB, and the limit is 4 GiB")
