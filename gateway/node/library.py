@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import structlog
 
@@ -14,7 +14,7 @@ from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.model import OnProgress, name_key
 from gateway.core.types import Json
-from gateway.fleet.base import not_found
+from gateway.fleet.base import Fleet, not_found
 from gateway.library.claims import Uses
 from gateway.library.job import ask
 from gateway.library.models.files import fetch_files
@@ -29,10 +29,10 @@ _NAME = re.compile(r"\w[\w.:/+@-]{0,199}", re.ASCII)
 
 
 class Library:
-    """Works with or without a running pool. `on_change` is to take up `offered`, and to `claim`."""
+    """Works with or without a running `fleet`, whose `configure` calls this one's, and then `claim`."""
 
-    def __init__(self, store: Store, settings: Settings, on_change: Callable[[], None] | None = None) -> None:
-        self.store, self._on_change = store, on_change or self.claim
+    def __init__(self, store: Store, settings: Settings, fleet: Fleet | None = None) -> None:
+        self.store, self._fleet = store, fleet
         self._added = AddedModels(settings.state)
         self._editing = asyncio.Lock()
         self.records: Records = {}
@@ -102,16 +102,16 @@ class Library:
         async with self._editing:
             self.check(name, record, replace)
             replaced = await asyncio.to_thread(write)
-            self._changed()
+            await self._changed(bool(replaced))
             await self._free(_sources(replaced))
 
     async def download(self, source: str, on_progress: OnProgress, newest: bool = True) -> None:
         """`newest` brings a model of Ollama's registry up to date, and frees what it no longer needs."""
-        before = {*self.store.files(source)}
+        before, was_here = {*self.store.files(source)}, self.store.cached(source)
         engine = await self.store.engine(self.configured.usual_engine, on_progress)
         model = self.configured.with_defaults(source, ModelSettings(source=source))
         await fetch_files(self.store, model, on_progress, engine, newest)
-        self._changed()
+        await self._changed(bool(was_here))
         loose = (each for each in self.store.sources() if scheme_of(each) == "sha256")
         await self._free([each for each in loose if before & {*self.store.files(each)}])
 
@@ -136,7 +136,7 @@ class Library:
         async with self._editing:
             if found := _spelling(name, self.records):
                 sources = _sources(await asyncio.to_thread(write, found))
-                self._changed()
+                await self._changed()
                 return await self._free(sources)
             if found := self.configured.names.exact(name):
                 message = f"'{found}' is served by the config or the command line; take it out there first"
@@ -175,9 +175,15 @@ class Library:
         used = {name_key(it) for uses in self._uses().values() for named in uses.values() for it in named}
         return rows + [row(it, it, [it], "cache") for it in self.store.sources() if name_key(it) not in used]
 
-    def _changed(self) -> None:
-        self.configure(self.configured)
-        self._on_change()
+    async def _changed(self, replacing: bool = False) -> None:
+        """A loaded model that is replaced answers, and needs its files, until its successor has loaded."""
+        if self._fleet is None:
+            self.configure(self.configured)
+            self.claim()
+            return
+        self._fleet.configure(self.configured)
+        if replacing:
+            await self._fleet.settled()
 
     def _stamp(self) -> str:
         return identify(self._added.file) if self._added.file else ""

@@ -18,7 +18,7 @@ from gateway.telemetry.metrics import Metrics
 
 class PoolWithVariants(Pool):
     def __init__(self, settings: Settings, store: Store, metrics: Metrics, journal: Journal) -> None:
-        self.library = Library(store, settings, self._offer)
+        self.library = Library(store, settings, self)
         super().__init__(settings, store, metrics, journal)
         self._names = self.library.offered.names
 
@@ -29,7 +29,9 @@ class PoolWithVariants(Pool):
 
     def configure(self, settings: Settings) -> None:
         self.library.configure(settings)
-        self._offer()
+        self._names = self.library.offered.names
+        super().configure(self.library.offered.without_variants())
+        self.library.claim()
 
     def fetch_later(self, name: str) -> None:
         """Downloads a model in the background. The status shows its progress, or its failure."""
@@ -79,11 +81,6 @@ class PoolWithVariants(Pool):
         """The model that has the processes."""
         model = self.library.offered.models.get(name)
         return (model and model.base and self._names.exact(model.base)) or name
-
-    def _offer(self) -> None:
-        self._names = self.library.offered.names
-        super().configure(self.library.offered.without_variants())
-        self.library.claim()
 
     async def _follow_library(self) -> None:
         """Takes up what another process has added or removed, and notes which models are used."""

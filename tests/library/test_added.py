@@ -160,7 +160,13 @@ def test_no_pull_changes_a_copy(node, served, configured):
     assert pull(served, "ver").status_code == 200
     assert said(served, "ver") == ("I am new.", "New.")
     assert said(served, "bak") == said(served, "made") == (SMALL_TALK, "Old.")
-    assert not configured or served.model("bak")["context"] == 512
+    if configured:
+        assert served.model("bak")["context"] == 512
+    else:  # a rollback, which the next pull undoes
+        served.post("/api/copy", {"source": "bak", "destination": "ver"})
+        assert said(served, "ver") == (SMALL_TALK, "Old.")
+        pull(served, "ver")
+        assert (said(served, "ver"), said(served, "bak")) == (("I am new.", "New."), (SMALL_TALK, "Old."))
 
 
 def test_a_model_of_ollamas_store_gives_way_to_a_namesake_only_by_a_pull(node, served):

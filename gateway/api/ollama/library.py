@@ -26,6 +26,7 @@ from gateway.dialects.ollama import listings, requests
 from gateway.dialects.ollama.replies import line
 from gateway.fleet.base import Fleet, not_found
 from gateway.library.models.modelfile import settings_of
+from gateway.library.models.ollama import is_copy_of
 from gateway.node.library import Library
 from gateway.node.variants import PoolWithVariants
 
@@ -113,11 +114,12 @@ class ChangeRoutes:
     async def _obtain(self, call: Call, name: str, report: OnProgress) -> None:
         """Downloads and adds a model that is not on offer, or brings a pulled one up to date."""
         library, names = pool_of(self.fleet).library, self.fleet.names()
-        if found := names.exact(name) if "/" in name else names.find(name):
-            source = library.offered.models[found].source or ""
+        found = names.exact(name) if "/" in name else names.find(name)
+        source = (found and library.offered.models[found].source) or ""
+        # A copy that was put back under its original's name is pulled anew.
+        if found and not (library.record_of(name) and is_copy_of(source, name)):
             if name_key(source) == name_key(f"ollama:{found}") and may_fetch(call, source):
                 await library.download(source, report)
-                await self.fleet.settled()
             elif scheme_of(source) in ("ollama", "hf") and library.store.cached(source):
                 _remark(report, f"kept as it is, with no check for a newer {source}")
             return

@@ -159,6 +159,12 @@ class Upload:
                 partial.unlink(missing_ok=True)
 
 
+def is_copy_of(source: str, name: str) -> bool:
+    """Whether it is a snapshot of a model of this name, under whichever tag."""
+    copied, model = source.lower().rpartition(":")[0], name.lower().partition(":")[0]
+    return copied in (f"ollama:{SNAPSHOT}/{model}", f"ollama:{SNAPSHOT}/library/{model}")
+
+
 def stored_sources(home: Path) -> list[str]:
     """The models in the cache's own store, and the blobs that none of them lists."""
     own = OllamaStore(home / FOLDER)
