@@ -23,7 +23,7 @@ LONGEST = (
     "console/",
     "e2e/test_cases.py",
     "e2e/test_histories.py",
-    "e2e/test_agents.py",
+    "clients/",
     "e2e/test_vision.py",
     "e2e/test_turns.py",
     "e2e/test_openai_backend.py",

@@ -16,6 +16,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import psutil
 
@@ -178,15 +179,25 @@ def _check_recovery(served, report):
     _ask_every_model(served, report)
 
 
+def _prompt_files(pid):
+    sizes = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            sizes += [link.stat().st_size] if "memfd:prompt" in str(link.readlink()) else []
+    return sizes
+
+
 def _resources(served):
     gateway = psutil.Process(served.process.pid)
     cached = served.metric("verdict_cache_bytes")  # which has a bound of its own
     children = gateway.children(recursive=True)
     checkers = sum(worker.__name__ in child.as_dict(["cmdline"], [])["cmdline"] for child in children)
+    prompts = _prompt_files(gateway.pid)  # the memory tier's, which has a bound too
     return {
+        "uncounted prompts": sum(prompts) > served.metric("prompt_cache_memory_bytes"),
         "checkers": checkers,  # each with two pipes and a task, which the other rows leave out
         "memory": int(gateway.memory_info().rss - cached),
-        "descriptors": gateway.num_fds() - 2 * checkers,
+        "descriptors": gateway.num_fds() - 2 * checkers - len(prompts),
         "tasks": int(served.metric("tasks")) - checkers,
         "processes": len(children) - checkers,
         "busy slots": int(served.metric("slots_busy") + served.metric("queue_depth")),

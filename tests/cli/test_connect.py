@@ -1,4 +1,4 @@
-"""What `connect` prints. tests/e2e/test_agents.py gives it to the agents."""
+"""What `connect` prints. tests/clients/test_agents.py gives it to the agents."""
 
 import json
 import subprocess

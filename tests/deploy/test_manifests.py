@@ -353,7 +353,7 @@ def test_the_charts_valkey_keeps_the_usage_of_its_fronts_alone(render, default, 
         url = environ["LLAMA_GATEWAY_STATE"].replace(f"{name}:6379", valkey.address)
         with Served({}, env={"LLAMA_GATEWAY_STATE": url}) as front:
             assert front.http.get("/usage").json()["usage"] == []
-        with Served({"state": valkey.url}) as stranger:
+        with Served({"state": valkey.url}, wait_ready=False) as stranger:
             assert stranger.http.get("/usage").status_code == 503
 
 

@@ -18,6 +18,7 @@ import yaml
 from deploy.monitoring.__main__ import FOLDER
 from deploy.monitoring.alerts import ALERTS
 from tests.support.answers import chat, read, stream
+from tests.support.apis import tool
 from tests.support.conversations import Conversation, unload
 from tests.support.models.puppet import puppet_model
 from tests.support.served import EMBED, ONE_THREAD, RERANK, Served, chat_model, until
@@ -107,6 +108,8 @@ def faults(front, node, prometheus):
     conversation = Conversation(0, "long", tokens=7000)  # a puppet reads fewer faster than a restore
     for _ in range(ROUNDS):
         conversation.turn(front)
+        repaired = front.post(COMPLETIONS, chat(model="caller", tools=[tool("clock")]))
+        assert repaired.headers["X-Gateway-Repaired"] == "misplaced_call"
         unload(node, "long")
         prometheus.catch_up()
 
@@ -132,6 +135,7 @@ def prometheus(fetched, tmp_path_factory):
         "broken": chat_model(args=["--no-such-flag"]),
         "embed": {"source": EMBED, "args": ONE_THREAD},
         "long": puppet_model(context=8192),
+        "caller": puppet_model('{"name": "clock", "arguments": {}}'),
         "unused": {"source": RERANK, "args": ONE_THREAD},
     }
     cache = {"prompt_cache": {"size": "1GiB", "dir": str(tmp_path_factory.mktemp("prompts"))}}

@@ -74,7 +74,7 @@ def test_a_preset_may_be_typed_in_any_case():
     [
         ({"b": {"base": "a", "defaults": {"temprature": 1}}}, "did you mean `temperature`"),
         ({"b": {"base": "a", "defaults": {"min_p": 7}}}, "from 0 to 1"),
-        ({"b": {"base": "a", "overrides": {"reasoning_effort": "utmost"}}}, "must be one of"),
+        ({"b": {"base": "a", "overrides": {"reasoning_effort": "utmost"}}}, "must be none, minimal"),
         ({"b": {"base": "a", "overrides": {"system": 7}}}, "must be a string"),
         ({"b": {"base": "a", "slots": 2}}, "set `slots` on `a`"),
         ({"b": {"base": "c"}}, "`c` is no model"),

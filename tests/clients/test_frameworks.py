@@ -9,7 +9,7 @@ import openai
 import pytest
 from aiohttp import web
 
-from tests.e2e.test_agents import run
+from tests.clients.test_agents import run
 from tests.support.served import Served
 from tests.support.services.npm import installed
 from tests.support.templates import OWN, SHOW_PROMPTS, last_prompt, model_with
