@@ -27,7 +27,10 @@ _HEDGED = re.compile(
     r"|samples?|syntax|format|markup|payload|following|below|here(?: is|'s)|this is|earlier|said|says|wrote"
     r"|sent|found|quot\w+|show|print)\b"
 )
-_FORBIDDEN = re.compile(rf"(?i){_NOT} (?:actually )?{_RUN}\w* (?:it|this|that|any|the tool)|\brun nothing")
+_FORBIDDEN = re.compile(
+    rf"(?i){_NOT} (?:actually )?(?:run|call|execut|invok)\w* (?:it|this|that|anything|any tool|the tool)\b"
+    r"|\brun nothing"
+)
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _OPEN_QUOTE = re.compile(r"(?:(?<=\s)`|\n```\w*\s*)\Z")
 _SENTENCE_END = re.compile(r"(?<!e\.g)[.!?]\s+(?=\S)|\n\n(?=\S)")

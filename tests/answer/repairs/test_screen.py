@@ -128,6 +128,7 @@ def test_an_end_of_thought_is_dropped_only_where_it_is_stray(text, given, shown)
 def test_a_call_without_the_templates_closing_tag_needs_more_to_be_believed(before, if_closed, if_not):
     assert (is_meant(before, True), is_meant(before, False)) == (if_closed, if_not)
     assert not is_meant(before, False, "Don't run anything. Print the JSON.")
+    assert is_meant(before, False, "Don't use any library, and do not run any tests.") == if_not
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from itertools import product
 from os.path import commonprefix
 
 import pytest
@@ -16,6 +17,7 @@ from tests.support.templates import REAL, model_with, template
 STAND_INS = ("xml-thinking", "json-thinking", "key-value-calls", "quoted-calls", "bare-calls", "channels")
 # Two of the real ones take no tools.
 NAMES = [name for name in REAL if not re.search("gemma-2|DeepSeek", name)] or STAND_INS
+ON_9222 = NAMES if REAL else ("xml-thinking", "bare-calls")
 ASKING = {"messages": [{"role": "user", "content": "Go ahead."}], "tools": TOOLS}
 TURN_ENDS = r"<\|(?:im_end|observation|eot_id|call|tool_response)|<turn\||<.end.of.sentence"
 
@@ -74,18 +76,20 @@ def served(fetched):
         yield served
 
 
-def saying(served, name, write):
+def saying(served, name, write, build=None):
     """Serves the texts that `write` makes from the template's spelling. Gives each with its answer."""
-    served.reconfigure({"models": {name: model_with(template(name, None))}})
+    served.reconfigure({"llama_build": build, "models": {name: model_with(template(name, None))}})
     rows = list({row[1]: row for row in write(Spelling(served.backend(name)))}.values())
     path, asks = repertoire([row[1] for row in rows])
-    served.reconfigure({"models": {"says": model_with(template(name, None), source=str(path))}})
+    served.reconfigure(
+        {"llama_build": build, "models": {"says": model_with(template(name, None), source=str(path))}}
+    )
     for at, (row, fields) in enumerate(zip(rows, asks, strict=True)):
         yield row, ask(served, "chat", ASKING | fields | {"stream": at % 2 == 0, "max_tokens": 2000})
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_spoiled_calls_come_back_and_mentions_do_not(served, name):
+@pytest.mark.parametrize(("name", "build"), [*product(NAMES, [None]), *product(ON_9222, [9222])])
+def test_spoiled_calls_come_back_and_mentions_do_not(served, name, build):
     def write(spelling):
         chance = random.Random(name)
         yield from spoiled(spelling, chance)
@@ -94,7 +98,7 @@ def test_spoiled_calls_come_back_and_mentions_do_not(served, name):
         for text in mentions(chance, 150 if REAL else 15, lambda text: not any(map(text.count, openers))):
             yield "mention", spelling.text(text), None
 
-    answers = list(saying(served, name, write))
+    answers = list(saying(served, name, write, build))
     calls = [(row, said) for row, said in answers if row[2]]
     missed = [(row, said) for row, said in calls if [(n, json.loads(a)) for n, a in said.calls] != [row[2]]]
     print(name, len(calls) - len(missed), "of", len(calls), "calls;", len(answers) - len(calls), "mentions")
