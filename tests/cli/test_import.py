@@ -109,7 +109,7 @@ def test_litellm(imported):
             "api_key_env": "AZURE_API_KEY",
         },
     }
-    lost = "litellm_params.rpm bedrock wildcard drop_params redis_password circle virtual"
+    lost = "litellm_params.rpm bedrock nameless wildcard drop_params redis_password circle virtual"
     assert [each for each in lost.split() if each not in comments] == []
 
 

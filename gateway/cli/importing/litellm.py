@@ -68,6 +68,8 @@ def _server(name: str, params: Foreign, common: Json, environ: Mapping[str, str]
         raise ValueError("name each model that the wildcard stands for")
     if provider not in _BASES:
         raise ValueError(f"its provider ({provider or model}) is not known to serve OpenAI's API")
+    if not model:
+        raise ValueError("it names no model of its provider")
     prefix = provider.upper()
     base = params.take("api_base", str) or params.take("base_url", str) or common["api_base"]
     base = base or environ.get(f"{prefix}_BASE_URL") or environ.get(f"{prefix}_API_BASE")

@@ -18,6 +18,8 @@ model_list:
     litellm_params: {model: azure/one, api_base: "https://openai-one.example/"}
   - model_name: cloud
     litellm_params: {model: bedrock/any, aws_secret_access_key: hidden-secret}
+  - model_name: nameless
+    litellm_params: {model: openai/}
   - model_name: "*"
     litellm_params: {model: "openai/*"}
 credential_list:
