@@ -150,7 +150,8 @@ async def output_of(
             cwd=folder,
         )
         try:
-            printed, _ = await asyncio.wait_for(child.communicate(), ANSWER_SECONDS)
+            async with asyncio.timeout(ANSWER_SECONDS):
+                printed, _ = await child.communicate()
         finally:
             if child.returncode is None:
                 with contextlib.suppress(ProcessLookupError):

@@ -136,7 +136,8 @@ class Pool:
     async def described(self) -> None:
         if len(self.catalog.entries) <= MAX_CLAIMS:  # a larger library fills in as it is read
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._reviewed.wait(), DESCRIBE_SECONDS)
+                async with asyncio.timeout(DESCRIBE_SECONDS):
+                    await self._reviewed.wait()
 
     async def settled(self) -> dict[str, str]:
         return await self.rollout.settled()

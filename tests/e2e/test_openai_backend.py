@@ -180,7 +180,9 @@ def test_its_key_is_not_in_the_environment_of_our_own_backends(remote):
     assert "PATH" in environment and "THEIR_KEY" not in environment
 
 
-@pytest.mark.parametrize(("api", "whom"), zip(APIS, ("runner", "server", "runner", "server"), strict=True))
+@pytest.mark.parametrize(
+    ("api", "whom"), list(zip(APIS, ("runner", "server", "runner", "server"), strict=True))
+)
 def test_a_kill_in_mid_stream_ends_in_an_error(remote, api, whom):
     server, killed = remote.ollama, []
 

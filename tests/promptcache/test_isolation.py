@@ -73,7 +73,9 @@ def test_three_keys_over_overlapping_prompts(fetched, tmp_path, build, given, di
         keys, may_be_cold = [Key(served, "ann")], set()
 
         def turn(key, opening, words, **fields):
-            assert key.turn(opening, words, **fields) >= 0.9 or (key, opening) in may_be_cold
+            assert key.turn(opening, words, **fields) >= 0.9 or (key, opening) in may_be_cold, served.log[
+                -3000:
+            ]
             may_be_cold.discard((key, opening))
 
         for step in range(70):

@@ -192,9 +192,9 @@ def _digest(given: object) -> str:
 async def _chunks(call: Call) -> AsyncIterator[bytes]:
     """The body, which may be far larger than `limits.body`."""
     try:
-        while chunk := await asyncio.wait_for(
-            call.request.content.read(_PIECE), call.settings.timeouts.client
-        ):
+        while not call.request.content.at_eof():
+            async with asyncio.timeout(call.settings.timeouts.client):
+                chunk = await call.request.content.read(_PIECE)
             yield chunk
     except (TimeoutError, ConnectionError, web.RequestPayloadError):
         raise GatewayError(Code.INVALID_REQUEST, "the upload broke off; send it again") from None
