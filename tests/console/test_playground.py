@@ -277,6 +277,8 @@ def test_reasoning_and_tool_calls_are_shown_apart_from_the_text(admin_page):
     assert json.loads(page.locator("#calls pre").text_content()) == {"city": "<i>Oslo</i> by the fjord"}
 
     press(page, "Request as code")
+    for name in ("OpenAI chat", "curl"):  # the page is shared, and keeps an earlier test's choice
+        page.get_by_role("radio", name=name, exact=True).check()
     expect(page.locator("#export-code")).to_contain_text(re.compile('^curl .*"Go.".*"weather"', re.S))
     page.keyboard.press("Escape")
 

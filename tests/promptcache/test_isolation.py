@@ -68,7 +68,9 @@ def test_three_keys_over_overlapping_prompts(fetched, tmp_path, build, given, di
         "llama_build": build,
         "api_keys": [ANN],
     }
-    config |= {"prompt_cache": {"size": "1GiB", "dir": str(tmp_path)}} if disk else {}
+    if disk:  # in small batches, or on an idle machine the puppet reads faster than a restore
+        config["prompt_cache"] = {"size": "1GiB", "dir": str(tmp_path)}
+        config["models"]["chat"]["args"] += ["--ubatch-size", "2"]
     with Served(config, key="ann") as served, ThreadPoolExecutor() as threads:
         keys, may_be_cold = [Key(served, "ann")], set()
 
