@@ -49,6 +49,11 @@ class Ending(NamedTuple):
     screen: Screen | None = None  # which may still keep back the end of the text
     flaw: Flaw | None = None  # why it broke off. The closing events then say that it was cut
 
+    @property
+    def at_stop_sequence(self) -> bool:
+        """Whether a `Stopper` ended the chat."""
+        return any("stop_sequence" in each for event in self.closing for each in event.get("choices", ()))
+
 
 @dataclass(slots=True)
 class Attempt:

@@ -14,7 +14,7 @@ from gateway.answer.splice import Splice
 from gateway.answer.stopper import Stopper
 from gateway.backend.errors import translate
 from gateway.backend.http import TransportError
-from gateway.core.errors import Code, GatewayError
+from gateway.core.errors import answer_too_large
 from gateway.core.types import Json
 from gateway.dialects.base import Generative
 from gateway.wire import sse
@@ -69,7 +69,7 @@ class Relay:
     def feed(self, data: bytes) -> None:
         self._left -= len(data)
         if self._left < 0:
-            raise _too_large()
+            raise answer_too_large()
         if self._unread and (
             self._usual(data)
             or (data.endswith(b"}\n\n") and data.startswith(_STARTS) and not self._notable(data))
@@ -175,7 +175,7 @@ class Gatherer:
         self.spool.add(data)
         if (size := self.spool.size) > self._due:
             if size > self._limit:
-                raise _too_large()
+                raise answer_too_large()
             self._due = min(size + HOLD_STEP, self._limit)
             if self._hold:
                 self._hold(size // PACKING)
@@ -206,10 +206,6 @@ class Gatherer:
                 (self.held if hold.takes(event) else self.passed).append(event)
         if error:
             raise translate(error)
-
-
-def _too_large() -> GatewayError:
-    return GatewayError(Code.GENERATION_FAILED, "the answer is larger than `limits.answer`")
 
 
 def _decode(raw: bytes) -> Json | None:

@@ -83,3 +83,7 @@ class Crowded(GatewayError):
 
 def invalid(message: str, param: str | None = None) -> GatewayError:
     return GatewayError(Code.INVALID_REQUEST, message, param=param)
+
+
+def answer_too_large() -> GatewayError:
+    return GatewayError(Code.GENERATION_FAILED, "the answer is larger than `limits.answer`")

@@ -17,7 +17,7 @@ async def go_on_after_thought(answer: Answer) -> Prepared | None:
     reasons = said.thoughts or (request.capabilities.traits.thought_end and not thinking.is_off(body))
     if not reasons or said.text.strip() or said.calls or request.reading.prefill or not is_free(request):
         return None
-    if body.get("stop_sequences") and any("stop_sequence" in each for each in ending.closing[0]["choices"]):
+    if ending.at_stop_sequence:
         return None
     if not answer.repairs and (going_on := after_thought(answer, KIND)):
         return going_on

@@ -38,7 +38,7 @@ async def _may_run(answer: Answer, suspect: Suspect) -> bool:
     # A stop string may have cut off what turns the call down, unless it is a tag that ends a turn.
     stops = request.body.get("stop") or []
     is_stopped = not all(re.fullmatch(TAG, each) for each in ([stops] if isinstance(stops, str) else stops))
-    is_stopped |= any("stop_sequence" in each for event in answer.ending.closing for each in event["choices"])
+    is_stopped |= answer.ending.at_stop_sequence
     if answer.ending.finishes[0] or is_stopped or said.calls or (suspect.field != TEXT and said.text.strip()):
         return False
     before = (said.text if suspect.field == TEXT else said.reasoning).removesuffix(suspect.sent)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import orjson
 
 from gateway.backend.openai import SIGNATURE_BYTES, Spelling
-from gateway.core.errors import Code, GatewayError, invalid
+from gateway.core.errors import Code, GatewayError, answer_too_large, invalid
 from gateway.core.types import Json
 from gateway.core.usage import Usage
 from gateway.dialects.translation import tool_call
@@ -52,7 +52,7 @@ class Events:
     def feed(self, data: bytes) -> None:
         self._left -= len(data)
         if self._left < 0:
-            raise GatewayError(Code.GENERATION_FAILED, "the answer is larger than `limits.answer`")
+            raise answer_too_large()
         for raw in sse.split(self._framer.feed(data)):
             self._done |= raw.split() == [b"data:", b"[DONE]"]
             try:
