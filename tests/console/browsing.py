@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 from playwright.sync_api import expect
 
+from tests.support.served import until
+
 MARKUP = "<img/src=x/onerror=alert(1)>\"'</select>&amp;"
 ODD_NAME = MARKUP + "w" * 120
 LONG = 'root ::= "la "{800}'
@@ -37,6 +39,27 @@ def opened(browser, url, path="/ui", **options):
         page.goto(url + path)
         yield page
     assert faults == [], faults
+
+
+@contextmanager
+def delayed(page, pattern, method):
+    """Holds such requests back until the block ends, as a slow network would."""
+    held, holding = [], True
+
+    def hold(route):
+        if holding and route.request.method == method:
+            held.append(route)
+        else:
+            route.fallback()
+
+    page.route(pattern, hold)
+    try:
+        yield
+        until(lambda: page.wait_for_timeout(1) or held)  # Playwright calls `hold` only while it is called
+    finally:
+        holding = False
+        for route in held:
+            route.continue_()
 
 
 def view(page, name):

@@ -6,7 +6,7 @@ import signal
 
 from playwright.sync_api import expect
 
-from tests.console.browsing import chat, generate, opened, press, use_key, view
+from tests.console.browsing import chat, delayed, generate, opened, press, use_key, view
 from tests.support.served import until
 
 
@@ -27,6 +27,16 @@ def test_a_wrong_key_changes_nothing_and_an_admin_sees_it_listed(browser, team, 
         re.compile("invalid_api_key.*/v1/messages")
     )
     assert "wrong-key" not in admin_page.content()
+
+
+def test_a_slow_sign_in_leaves_the_focus_where_the_user_has_put_it(browser, team):
+    with opened(browser, team.url) as page:
+        link = page.get_by_role("link", name="Manage", exact=True)
+        with delayed(page, "**/status*", "GET"):
+            use_key(page, "app-key")
+            link.focus()
+        expect(page.locator("#caller")).to_have_text("app")
+        assert link.evaluate("(link) => link === document.activeElement")
 
 
 def test_a_key_that_is_no_admins_is_told_what_it_does_not_see(browser, team, admin_page):

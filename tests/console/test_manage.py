@@ -4,13 +4,14 @@ import asyncio
 import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect
 
 from gateway.config.load import STARTER
 from gateway.library.store import Store
-from tests.console.browsing import PHONE, chat, fits_the_screen, opened, tab_to
+from tests.console.browsing import PHONE, chat, delayed, fits_the_screen, opened, tab_to
 from tests.support.models.hollow import hollow
 from tests.support.models.puppet import SMALL_TALK, puppet
 from tests.support.served import Served
@@ -56,6 +57,17 @@ def type_into(page, label, text):
     page.keyboard.type(text)
 
 
+@contextmanager
+def slowly_while_moving_on(page, pattern, method, toast):
+    """The user tabs elsewhere while the block's request is on its way, and the focus must stay there."""
+    link = page.get_by_role("link", name="Overview", exact=True)
+    with delayed(page, pattern, method):
+        yield
+        tab_to(page, link)
+    expect(page.locator("#toast")).to_contain_text(toast)
+    assert link.evaluate("(link) => link === document.activeElement")
+
+
 def test_a_model_is_added_chatted_with_and_removed(page, fresh):
     fit, row = page.locator("#fit"), page.locator("#library > li").filter(has_text="owner/mine")
     activate(page, "Chat", "link")
@@ -77,9 +89,12 @@ def test_a_model_is_added_chatted_with_and_removed(page, fresh):
     expect(fit).to_contain_text(re.compile(r"mine fits.*CPU: [\d.]+ .iB of.*MiB to download"))
     assert "mine-Q8_0.gguf" not in fresh.hub.downloads
     fresh.hub.stall_on = "mine-Q8_0.gguf"
-    activate(page, "Download and add")
-    expect(row).to_contain_text(re.compile(r"downloading.*[\d.]+ MiB of [\d.]+ MiB, \d+%"))
-    fresh.hub.resume.set()
+    try:
+        with slowly_while_moving_on(page, "**/admin/models", "POST", "mine was added"):
+            activate(page, "Download and add")
+        expect(row).to_contain_text(re.compile(r"downloading.*[\d.]+ MiB of [\d.]+ MiB, \d+%"))
+    finally:
+        fresh.hub.resume.set()
 
     expect(row.get_by_role("link", name="Chat with mine")).to_be_visible()
     activate(page, "Chat", "link")
@@ -102,7 +117,8 @@ def test_a_model_is_added_chatted_with_and_removed(page, fresh):
     expect(page.get_by_role("dialog")).to_contain_text(f"That frees {size} MiB")
     page.keyboard.press("Escape")
     activate(page, "Remove mine")
-    activate(page, "Remove")
+    with slowly_while_moving_on(page, "**/admin/models/*", "DELETE", "mine was removed"):
+        activate(page, "Remove")
     expect(page.locator("#toast")).to_have_text(f"mine was removed, which freed {size} MiB")
     expect(row).to_have_count(0)
     assert chat(fresh, model="mine").status_code == 404
@@ -167,6 +183,7 @@ def test_the_first_key_signs_the_tab_in_and_another_is_made_used_and_revoked(pag
     )
     assert status_with(secret) == 200
     activate(page, "Revoke app")
-    activate(page, "Revoke")
+    with slowly_while_moving_on(page, "**/admin/keys/*", "DELETE", "app was revoked"):
+        activate(page, "Revoke")
     expect(page.locator("#keys strong")).to_have_text(["me"])
     assert (status_with(secret), status_with(admin)) == (401, 200)

@@ -5,7 +5,7 @@ import { requestJson, storedKey } from "./shared/api.js";
 import { chat } from "./chat/chat.js";
 import { showDisk } from "./overview/cache.js";
 import "./shared/dialogs.js";
-import { byId } from "./shared/dom.js";
+import { byId, focusIsWithin } from "./shared/dom.js";
 import { showEvents } from "./overview/events.js";
 import { moment } from "./shared/format.js";
 import { showHealth, showState } from "./overview/health.js";
@@ -59,7 +59,7 @@ function watch(signal, signedIn) {
       watchTraffic(caller, signal);
       watchUsage(signal);
       showManage = manage(status, signal, { refresh, signIn: key.use, chatWith: conversation.choose });
-      if (signedIn) focusView();
+      if (signedIn && focusIsWithin(byId("key-form"), main)) focusView();
     }
     if (status.started > started) {
       showWarning(`The gateway restarted at ${moment(new Date(status.started * 1000))}`, "Its charts and its lists of requests and refusals begin there.");

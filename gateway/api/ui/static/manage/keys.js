@@ -2,7 +2,7 @@
 
 import { requestJson, signInBy } from "../shared/api.js";
 import { confirmed } from "../shared/dialogs.js";
-import { badge, byId, el, emptyRow, notice, onClick, onSubmit, patch, smallButton } from "../shared/dom.js";
+import { badge, byId, el, emptyRow, focusIsWithin, notice, onClick, onSubmit, patch, smallButton } from "../shared/dom.js";
 import { facts, moment } from "../shared/format.js";
 import { summary } from "../shared/parts.js";
 import { poll } from "../shared/poll.js";
@@ -50,7 +50,7 @@ export function watchKeys(caller, signal, signIn) {
     try {
       await requestJson(`admin/keys/${encodeURIComponent(name)}`, { method: "DELETE", signal });
       showSuccess(`${name} was revoked`);
-      list.focus();
+      if (focusIsWithin(list)) list.focus();
     } catch (error) {
       if (!signal.aborted) showFailure(`Could not revoke ${name}`, error.message);
     }
@@ -109,7 +109,7 @@ function showSecret({ name, key }, inUse, signIn) {
   dialog.onclose = () => {
     secret.replaceChildren();
     if (dialog.returnValue === "use") signIn(key);
-    else byId("keys").focus();
+    else if (focusIsWithin(dialog, byId("new-key"))) byId("keys").focus();
   };
   dialog.showModal();
 }

@@ -3,7 +3,7 @@
 import { modelBadge, progressGauge } from "../overview/models.js";
 import { requestJson } from "../shared/api.js";
 import { confirmed } from "../shared/dialogs.js";
-import { badge, byId, el, emptyRow, notice, onClick, patch, smallButton } from "../shared/dom.js";
+import { badge, byId, el, emptyRow, focusIsWithin, notice, onClick, patch, smallButton } from "../shared/dom.js";
 import { bytes, facts, moment } from "../shared/format.js";
 import { summary } from "../shared/parts.js";
 import { poll } from "../shared/poll.js";
@@ -36,7 +36,7 @@ export function library(signal, onChange, chatWith) {
     try {
       const { freed } = await requestJson(`admin/models/${encodeURIComponent(name)}`, { method: "DELETE", signal });
       showSuccess(`${name} was removed, which freed ${bytes(freed)}`);
-      list.focus();
+      if (focusIsWithin(list)) list.focus();
     } catch (error) {
       if (!signal.aborted) showFailure(`Could not remove ${name}`, error.message, ({ models }) => models.every((each) => each.name !== name));
     }
@@ -55,7 +55,7 @@ export function library(signal, onChange, chatWith) {
   addForm(signal, (name) => {
     showSuccess(`${name} was added`);
     if (entries && isBare(entries.filter((entry) => entry.name !== name))) chatWith(name);
-    list.focus();
+    if (focusIsWithin()) list.focus();
     changed();
   });
 

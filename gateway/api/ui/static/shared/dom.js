@@ -36,6 +36,12 @@ export function offer(select, choices) {
   if (select.value !== value && choices.some(([each]) => each === value)) select.value = value;
 }
 
+/** Whether the focus is in none but these places. Work that ends later may move it only then: the user may have gone on. */
+export function focusIsWithin(...places) {
+  const { activeElement, body } = document;
+  return activeElement === body || places.some((place) => place.contains(activeElement));
+}
+
 /** For elements that `patch` makes and drops. The second click of a double click would hit what replaced the first. */
 export function onClick(selector, signal, handle) {
   const listen = ({ target, detail }) => detail < 2 && target.closest(selector) && handle(target.closest(selector));
