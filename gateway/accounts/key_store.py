@@ -6,6 +6,7 @@ A change is written only if the document is still the one that was read, so writ
 import asyncio
 import contextlib
 import math
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +16,7 @@ from pydantic import SecretStr
 
 from gateway.accounts import keys
 from gateway.accounts.keys import StoredKey
-from gateway.accounts.store import Unavailable, store_in
+from gateway.accounts.store import Unavailable, default_folder, store_in
 from gateway.config.durable import exclusively, replace_file
 from gateway.config.fields import StatePlace
 from gateway.config.settings import KeyStoreState, Settings
@@ -76,6 +77,8 @@ class KeyStore:
         self._state: KeyStoreState = "unused"
         self._read_at = -math.inf
         self._seen = self._began = False  # whether there has been a document, and we wrote the first
+        # Valkey can come back empty. This file tells a later start that it is not new.
+        self._marker = default_folder() / f"valkey-keys-v1-{keys.digest(self.name)[:12]}"
         self._turn = asyncio.Lock()  # or a slow read could bring back a key that was revoked meanwhile
 
     def joined(self, config: Settings) -> Settings:
@@ -83,6 +86,7 @@ class KeyStore:
 
     async def start(self) -> None:
         """Reads the keys, and keeps them current until `aclose`."""
+        self._seen = self._shared and os.path.exists(self._marker)  # noqa: PTH110  # pathlib's may raise
         await self._read()
         self._follower = asyncio.create_task(self._follow())
 
@@ -106,15 +110,17 @@ class KeyStore:
                         break
                 except (Unavailable, OSError) as error:
                     raise GatewayError(Code.KEYS_UNAVAILABLE, f"cannot write {self.name}: {error}") from None
-            self._seen, self._began = True, self._began or self._text is None
+            self._began |= self._text is None
             self._take(text, "used")
         await asyncio.sleep(SPREAD_SECONDS if self._shared else 0)
 
     async def take_back(self, key: StoredKey) -> None:
         """Undoes the adding of a key. A document that it began goes too, as it would close a gateway."""
         await self.change(lambda stored: [each for each in stored if each.id != key.id])
-        if self._document and self._began and not self.keys:
-            await self._document.swap_keys(self._text, None)
+        is_own = self._began and not self.keys
+        if self._document and is_own and await self._document.swap_keys(self._text, None):
+            with contextlib.suppress(OSError):
+                self._marker.unlink()
 
     async def _follow(self) -> None:
         while self._document:
@@ -130,7 +136,6 @@ class KeyStore:
             return
         try:
             text = await self._document.read_keys()
-            self._seen |= text is not None
             self._take(text, "used" if text is not None else "unreadable" if self._seen else "unused")
         except (Unavailable, OSError, ValueError) as error:
             if isinstance(error, ValueError) or time.monotonic() - self._read_at > GRACE_SECONDS:
@@ -139,9 +144,22 @@ class KeyStore:
         else:
             self.problem, self._read_at = None, time.monotonic()
 
-    def _take(self, text: str | None, state: KeyStoreState, fault: str = "it is gone") -> None:
+    def _remember(self) -> None:
+        self._seen = True
+        try:
+            if self._shared:
+                with exclusively(self._marker.parent):
+                    replace_file(self._marker, self.name.encode())
+        except OSError as error:
+            log.warning("a later start cannot tell if Valkey has lost the made keys", reason=str(error))
+
+    def _take(self, text: str | None, state: KeyStoreState, fault: str | None = None) -> None:
+        if text is not None and not self._seen:
+            self._remember()
         if (text, state) != (self._text, self._state):
             if state == "unreadable":
+                undo = f"delete {self._marker} and restart" if self._shared else "restart"
+                fault = fault or f"they are gone; make new ones with `keys add`, or {undo} to do without"
                 log.error("made keys are refused until they can be read", at=self.name, reason=fault)
             self.keys = [] if text is None else keys.decode(text)
             self._text, self._state = text, state

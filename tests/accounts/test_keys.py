@@ -10,8 +10,10 @@ import time
 import aiohttp
 import httpx
 import pytest
+from redis import Redis
 
 from gateway.accounts import key_store
+from gateway.accounts.store import default_folder
 from gateway.cli.main import main
 from tests.support.answers import chat
 from tests.support.cluster import SECRET, front_config
@@ -54,6 +56,7 @@ async def comes_to(status, client, key):
 @pytest.fixture
 def gateway(fronted, tmp_path, monkeypatch):
     monkeypatch.setattr(key_store, "POLL_SECONDS", 0.02)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
     return lambda **config: fronted(Scripted(whole("a", "b")), **{"state": str(tmp_path)} | config)
 
 
@@ -220,6 +223,21 @@ async def test_beyond_loopback_a_store_that_returns_empty_opens_nothing(gateway,
         with valkey:
             await comes_to(401, client, None)
             assert (await ask(client, None), (await client.post(KEYS, json=FIRST)).status) == (401, 401)
+
+
+async def test_a_valkey_that_was_emptied_between_two_starts_opens_nothing(gateway, tmp_path):
+    """On loopback, where a proxy may be bringing in the whole network."""
+    with Valkey(tmp_path) as valkey:
+        async with gateway(state=valkey.url) as client:
+            root = await make(client, None, **FIRST)
+        Redis.from_url(valkey.url).flushall()
+        async with gateway(state=valkey.url) as client:
+            assert (await ask(client, None), await ask(client, root)) == (503, 503)
+            assert (await client.post(KEYS, json=FIRST)).status == 503
+        (marker,) = default_folder().glob("valkey-keys-v1-*")
+        marker.unlink()
+        async with gateway(state=valkey.url) as client:
+            assert await ask(client, None) == 200
 
 
 async def test_gateways_that_write_at_once_lose_no_key(gateway):
