@@ -11,6 +11,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from gateway.config.fields import Expiry
 from gateway.config.keys import ApiKey, Grant
+from gateway.config.load import refusal_of
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError, invalid
 from gateway.core.types import Json
@@ -55,9 +56,7 @@ def make(wanted: Json) -> tuple[StoredKey, str]:
     try:
         new = NewKey.model_validate(_without_nulls(wanted))
     except ValidationError as error:
-        fault = error.errors()[0]
-        field, why = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")[:300]
-        raise invalid(f"`{field}`: {why}" if field else why, field or None) from None
+        raise refusal_of(error) from None
     if not re.fullmatch(r"\w[\w.@+-]{0,63}", new.name):
         raise invalid("a key's name is up to 64 letters, digits and . _ @ + -", "name")
     if re.search(r"\d{16}", str(_terms(new)["limits"])):

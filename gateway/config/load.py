@@ -16,6 +16,7 @@ from pydantic_core import ErrorDetails
 from gateway.config import key_file, unlisted
 from gateway.config.keys import ApiKey
 from gateway.config.settings import Settings
+from gateway.core.errors import GatewayError, invalid
 from gateway.core.types import Json
 
 STARTER = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -324,6 +325,13 @@ def _describe(fault: ErrorDetails, origins: Mapping[str, str], file: Path | None
     path = [str(part) for part in fault["loc"]]
     origin = origins.get(path[0] if path else "") or str(file or "the command line")
     return ": ".join(filter(None, (origin, ".".join(path), message_of(fault))))
+
+
+def refusal_of(error: ValidationError) -> GatewayError:
+    """For settings that came in a request."""
+    fault = error.errors()[0]
+    key, message = ".".join(map(str, fault["loc"])), message_of(fault)[:300]
+    return invalid(f"`{key}`: {message}" if key else message, key or None)
 
 
 def message_of(fault: ErrorDetails) -> str:

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from gateway.accounts.store import default_folder
 from gateway.config.durable import exclusively, replace_file
 from gateway.config.fields import StatePlace
-from gateway.config.load import message_of
+from gateway.config.load import refusal_of
 from gateway.config.models import ModelSettings
 from gateway.config.settings import Settings
 from gateway.core.errors import Code, GatewayError, invalid
@@ -78,8 +78,6 @@ def with_record(settings: Settings, name: str, record: Json) -> Settings:
     try:
         return settings.with_models({name: ModelSettings.model_validate(record)})
     except ValidationError as error:
-        fault = error.errors()[0]
-        key, message = ".".join(map(str, fault["loc"])), message_of(fault)
-        raise invalid(f"`{key}`: {message}" if key else message, key or None) from None
+        raise refusal_of(error) from None
     except ValueError as error:
         raise invalid(str(error)) from None
