@@ -70,6 +70,8 @@ def slowly_while_moving_on(page, pattern, method, toast):
 
 def test_a_model_is_added_chatted_with_and_removed(page, fresh):
     fit, row = page.locator("#fit"), page.locator("#library > li").filter(has_text="owner/mine")
+    expect(page.locator("#started")).to_contain_text("The gateway started")
+    expect(page.get_by_role("button", name="Reload config")).to_be_hidden()  # there is none
     activate(page, "Chat", "link")
     expect(page.locator("#welcome")).to_be_visible()
     expect(page.locator("#chat-model option")).to_have_count(1)

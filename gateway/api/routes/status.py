@@ -96,6 +96,7 @@ class StatusRoutes:
         if caller.admin and not wanted:  # as a front asks, with a `cluster_secret` or without
             fields["crashes"] = self.journal.latest_crashes()
         elif caller.admin:
+            fields["has_config"] = call.settings.file is not None
             cores = self.cores if status.role == "node" else None
             fields["advice"] = {each.name: speed_advice(each, None, cores) for each in status.models}
         return call.json(fields | {"started": self.started, "draining": self.edge.draining, "events": events})

@@ -15,7 +15,7 @@ export function showHealth(status) {
   patch(byId("alerts"), alerts.map((text) => text && badge("bad", text)), slow.length && badge("warn", "Slow engine"));
   patch(byId("caller"), !anonymous && `${caller.name}${caller.admin ? " (admin)" : ""}`);
   patch(byId("started"), `The gateway started at ${moment(new Date(status.started * 1000))}`);
-  byId("reload").hidden = !caller.admin;
+  byId("reload").hidden = !status.has_config; // which only an admin is told
   byId("key-toggle").hidden = anonymous && caller.admin; // there are no keys
   const who = anonymous ? "Without a key, you see only anonymous callers'" : "This key is not an admin's. It sees only its own";
   patch(
