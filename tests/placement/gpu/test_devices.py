@@ -110,7 +110,9 @@ async def test_200_loads_and_evictions_never_run_a_card_out_of_memory(gpus):
             while sum(each["event"] in ("backend ready", "model evicted") for each in logs) < 200:
                 name = chance.choice(sorted(models.keys() - running.loaded()))
                 replica = await running.load(name)
-                assert on_gpus(replica.memory) == pytest.approx(cards.taken(replica.pid), rel=0.005)
+                assert on_gpus(replica.memory) == pytest.approx(cards.taken(replica.pid), rel=0.005), (
+                    command_of(replica)
+                )
     assert not retries(logs)
 
 
