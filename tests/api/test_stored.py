@@ -102,7 +102,8 @@ async def test_a_response_can_be_continued_referred_to_read_and_deleted_by_its_k
         assert heard(backend) == ["One.", "And?"]
         assert await outcomes(ADA) == [None, None, 200, 200]
         assert await outcomes(ADA) == gone
-        assert (await respond(client, previous_response_id=second["id"]))["error"]["code"] == gone[0]
+        error = (await respond(client, previous_response_id=second["id"]))["error"]
+        assert error["code"] == gone[0] and "An earlier turn" in error["message"]
 
 
 async def test_nothing_is_kept_unasked_or_too_large_or_after_an_error(fronted):

@@ -19,6 +19,8 @@ async def whole_input(turns: OwnTurns, request: Json) -> tuple[Json, Keep | None
     previous = optional(request, "previous_response_id", str) or None
     if (chain := await turns.chain(previous, "resp_")) is None:
         message = f"Previous response with id '{previous!s:.80}' not found."
+        if await turns.response(str(previous)):
+            message += " An earlier turn of its conversation has been deleted, or has expired."
         raise GatewayError(Code.PREVIOUS_RESPONSE_NOT_FOUND, message, param="previous_response_id")
     new = [await _item(turns, each) if _is_reference(each) else each for each in history.items(request)]
     earlier = [item for given, response in chain for item in (*given["input"], *response["output"])]
