@@ -44,7 +44,7 @@ class Reading(NamedTuple):
     media: Sequence[str] = ()  # URLs, `data:` ones included; a prompt with media cannot be counted ahead
     prefill: str = ""
     slots: int = 0  # how many it would keep busy; for generation, the number of choices
-    left_out: Collection[str] = ()  # the fields of a chat's messages that no template renders
+    left_out: Collection[str] = ()  # the fields of a chat and its messages that no template renders
 
     @property
     def choices_per_prompt(self) -> int:

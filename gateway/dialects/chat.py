@@ -18,6 +18,7 @@ from gateway.wire.structure import StructureLimit
 # Where OpenRouter and LiteLLM send a thought back, as a list of blocks; and where a block has its text.
 _REASONING_BLOCKS, _THOUGHTS = ("reasoning_details", "thinking_blocks"), ("text", "thinking", "summary")
 _RENDERED = frozenset({"role", "content", "reasoning_content", "tool_calls"})  # of an assistant's message
+SEARCH = "web_search_options"
 _CONSTRAINING = constraints.KEYS | {"tools", "tool_choice"}
 
 
@@ -32,6 +33,7 @@ class Chat(ChoiceStream):
             raise wrong("messages", "must hold at least one message")
         optional(body, "stream_options", dict)
         history = _History()
+        history.left_out.update(() if body.get(SEARCH) is None else [SEARCH])
         messages = [each if _is_simple(each) else history.read(each, at) for at, each in enumerate(given)]
         body, found = _read_constraints(body | {"messages": messages})
         prefill, slots = conversation.prefill(messages), count_choices(body)
@@ -146,8 +148,9 @@ class _History:
     def _with_all_its_words(self, message: Json, param: str) -> Json:
         """Templates read an assistant's `content` and `reasoning_content`, and no other spelling of them."""
         self.left_out.update(key for key in ("name", "audio", "annotations") if message.get(key))
-        if isinstance(message.get("reasoning"), str) and not message.get("reasoning_content"):
-            message = without(message, "reasoning") | {"reasoning_content": message["reasoning"]}
+        for key in ("reasoning", "thinking"):
+            if isinstance(message.get(key), str) and not message.get("reasoning_content"):
+                message = without(message, key) | {"reasoning_content": message[key]}
         for key in _REASONING_BLOCKS:
             if message.get(key) and not message.get("reasoning_content"):  # which they would only repeat
                 blocks = objects(message, key, param)

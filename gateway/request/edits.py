@@ -15,6 +15,7 @@ from gateway.core.sender import Sender
 from gateway.core.types import Json
 from gateway.dialects import constraints, history_edits, thinking, tool_schemas
 from gateway.dialects.base import Dialect, Generative, Reading, limit_left
+from gateway.dialects.chat import SEARCH
 from gateway.dialects.history_edits.base import joined, leading_system
 from gateway.request.stages import Admitted
 from gateway.wire.headers import header_list
@@ -158,9 +159,9 @@ def prepared_body(request: Admitted, reading: Reading, capabilities: Capabilitie
 
 
 def _left_out(given: Given) -> list[str]:
-    """An assistant's name is lost only where a user's has to be spelt out."""
-    loses_names = "names-as-text" in _needed_edits(given)
-    return sorted(each for each in given.reading.left_out if each != "name" or loses_names)
+    """An assistant's name is lost only where a user's has to be spelt out. A provider may search the web."""
+    kept = {"name": "names-as-text" not in _needed_edits(given), SEARCH: not given.capabilities.llama_cpp}
+    return sorted(each for each in given.reading.left_out if not kept.get(each))
 
 
 def _needed_edits(given: Given) -> frozenset[str]:

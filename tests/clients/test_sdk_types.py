@@ -205,6 +205,7 @@ def test_nothing_is_lost_in_silence(served, api):
         ({"reasoning_details": [{"type": "reasoning.summary", "summary": "word1x"}]}, None),
         ({"thinking_blocks": [{"type": "thinking", "thinking": "word1x"}]}, None),
         ({"reasoning_details": [{"type": "reasoning.encrypted", "data": "word1x"}]}, "reasoning_details"),
+        ({"thinking": "word1x"}, None),
         ({"audio": {"id": "word1x"}}, "audio"),
         ({"name": "word1x"}, "name"),
     ],
@@ -216,6 +217,11 @@ def test_what_routers_add_to_an_assistants_message_is_read_or_named(served, fiel
     prompt = last_prompt(served, "chat")
     assert (response.headers.get("X-Gateway-Dropped-Input"), "word1x" in prompt) == (dropped, not dropped)
     assert "Ada: Hello" in prompt and response.headers["X-Gateway-Adapted"] == "names-as-text"
+
+
+def test_a_chats_web_search_is_named_as_left_out(served):
+    body = {"model": "chat", "messages": [HELLO], "max_tokens": 1, "web_search_options": {}}
+    assert served.post(PATHS["chat"], body).headers["X-Gateway-Dropped-Input"] == "web_search_options"
 
 
 def test_every_field_of_an_ollama_message_is_read(served):
