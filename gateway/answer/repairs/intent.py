@@ -9,17 +9,26 @@ from collections.abc import Iterable
 from gateway.answer.screening.calls import Call
 
 _NOT = r"(?:\bnot|n['\N{RIGHT SINGLE QUOTATION MARK}]t|\bnever|\bno need|cannot|without)"
-_RUN = r"(?:run|call|us[ei]|send|exec|do|invok|mak|issu)"
+_RUN = r"(?: \w+){0,2} (?:run|call|us[ei]|send|exec|do|invok|mak|issu)\w*"
 _ANNOUNCED = re.compile(
     r"(?i)\b(?:let(?: me|'s)|I(?:'ll| will| need to| should| must|'m going to| am going to))\b"
+    r"(?! (?:\w+ )?(?:show|illustrate|demonstrate|explain|leave|hold|wait)\b)"
 )
-# The call is shown, weighed or turned down.
-_SPOKEN_OF = re.compile(
-    r"(?i)\b(?:for (?:example|instance)|an example|e\.g|like (?:this|so)|looks? like|such as|perhaps|maybe"
-    r"|I(?:'d| would| could| might)|suppose|imagine|you (?:can|could|should)"
-    r"|tempt\w+|reject\w*|decided? against|refuse)\b"
-    rf"|{_NOT}(?: \w+){{,2}} {_RUN}|(?:\A|\n)(?:>.*| {{4,}}|\t)\Z"
+# The call is turned down. "The tests don't run" turns down nothing.
+_REFUSED = re.compile(
+    rf"(?i)(?:\b(?:I|we)\b(?:'?\s?\w+){{0,3}}\s?|(?:\A|[.!,:*\n])\s*(?:please )?(?:do ?)?){_NOT}{_RUN}"
+    r"|\b(?:tempt\w+|decided? against|never mind|hold off|too (?:risky|dangerous)"
+    r"|(?:I|we) (?:\w+ )?(?:reject|refuse|decline)\w*)\b"
 )
+# The sentence that leads to the call shows it, weighs it, or asks for leave.
+_SHOWN = re.compile(
+    r"(?i)\b(?:for (?:example|instance)|an example|e\.g|like (?:this|so)|perhaps|maybe|suppose|imagine"
+    r"|I(?:'d| would| could| might)|you (?:can|could|should)|show you|illustrate|demonstrate"
+    r"|your (?:review|approval|permission)|please confirm|shall I|want me to|once you)\b"
+    r"|such as:?\s*\Z|(?:\A|\n)(?:>.*| {4,}|\t)\Z"
+)
+_INTRODUCES = re.compile(r"(?i)\b(?:like|examples?|syntax|contains(?: this)?|says|reads|is):\W*\Z")
+_ENGLISH = re.compile(r"(?i)\b(?:the|to|of|an?|and|is|it|I|me|we|this|that|with|for|now|first|ok|\w+ing)\b")
 # It may be: that is enough against a call that lacks the marks of a real one.
 _HEDGED = re.compile(
     rf"(?i){_NOT}|\?|\b(?:no|but|bad|wrong|risk\w*|danger\w*|unsafe|malicious|skip\w*|avoid|discard\w*"
@@ -28,35 +37,44 @@ _HEDGED = re.compile(
     r"|sent|found|quot\w+|show|print)\b"
 )
 _FORBIDDEN = re.compile(
-    rf"(?i){_NOT} (?:actually )?(?:run|call|execut|invok)\w* (?:it|this|that|anything|any tool|the tool)\b"
-    r"|\brun nothing"
+    rf"(?i){_NOT} (?:actually )?(?:run|call|execut|invok)\w* "
+    r"(?:it|this|that|anything|any tool|the (?:tool|command|call))\b"
+    r"|(?:\A|[.,;\n]|but)\s*do(?: not|n.t) (?:run|execute)\s*(?:[.!]|\Z)"
+    r"|\brun nothing|\bexample\b[^.\n]{0,60}\b(?:tool|function) call"
 )
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
-_OPEN_QUOTE = re.compile(r"(?:(?<=\s)`|\n```\w*\s*)\Z")
 _SENTENCE_END = re.compile(r"(?<!e\.g)[.!?]\s+(?=\S)|\n\n(?=\S)")
 
 
-def is_meant(before: str, is_closed: bool, asked: str = "") -> bool:
-    """`before` leads up to the call, and `asked` is the user's last message.
+def is_meant(before: str, is_closed: bool, *earlier: str) -> bool:
+    """`before` leads up to the call. The `earlier` words, of the user or a thought, may forbid it.
 
     A call that `is_closed`, by the tag that ends the template's own, was written as a real one is. Any other
-    must stand alone, be announced, or follow a finished sentence: a colon may be introducing a quotation.
+    must stand alone, be announced, or follow a finished sentence that these lists can read: a colon may be
+    introducing a quotation.
     """
     before = before[-400:]
     sentence = _SENTENCE_END.split(before)[-1]
     is_announced = bool(_ANNOUNCED.search(sentence))
     context = sentence if is_announced else before
-    if _SPOKEN_OF.search(context):
+    if _REFUSED.search(context) or _SHOWN.search(sentence if is_closed else context):
         return False
-    follows_on = is_announced or before.rstrip()[-1:] in ".!\N{IDEOGRAPHIC FULL STOP}"
-    return is_closed or (follows_on and not _HEDGED.search(context) and not _FORBIDDEN.search(asked[-2000:]))
+    if _INTRODUCES.search(sentence) and not is_announced:
+        return False
+    follows_on = not before.strip() or (before.rstrip()[-1] in ".!" and bool(_ENGLISH.search(sentence)))
+    is_doubted = _HEDGED.search(context) or any(map(_FORBIDDEN.search, earlier))
+    return is_closed or ((is_announced or follows_on) and not is_doubted)
 
 
 def opens_quotation(text: str) -> bool:
-    """Whether it ends by opening backticks, after words that announce no call."""
-    found = _OPEN_QUOTE.search(text[-400:])
-    lead = found.string[: found.start()].strip() if found and text.count("`") % 2 else ""
-    return bool(lead) and not _ANNOUNCED.search(_SENTENCE_END.split(lead)[-1])
+    """Whether it ends just after a backtick, or in a fence, that opened after words that announce no call."""
+    *parts, quoted = f"\n{text}".split("\n```")
+    if len(parts) % 2:
+        lead = parts[-1]
+    else:
+        lead, quoted = quoted[:-1] if re.fullmatch(r"\s`", quoted[-2:]) and text.count("`") % 2 else "", ""
+    sentences = (_SENTENCE_END.split(each[-400:].strip())[-1] for each in (lead, quoted))
+    return bool(lead.strip()) and not any(map(_ANNOUNCED.search, sentences))
 
 
 def is_echo(call: Call, texts: Iterable[str]) -> bool:

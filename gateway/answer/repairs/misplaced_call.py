@@ -43,7 +43,8 @@ async def _may_run(answer: Answer, suspect: Suspect) -> bool:
         return False
     before = (said.text if suspect.field == TEXT else said.reasoning).removesuffix(suspect.sent)
     asked = next((text_of(each) for each in reversed(request.body["messages"]) if each["role"] == "user"), "")
-    if "quoted_call" in answer.repairs or not is_meant(before, suspect.is_closed, asked):
+    earlier = asked[-2000:], said.reasoning[-200:] if suspect.field == TEXT else ""
+    if not is_meant(before, suspect.is_closed, *earlier):
         return False
     if len(calls) > 1 and request.body.get("parallel_tool_calls") is False:
         return False

@@ -13,6 +13,7 @@ async def unmake_call(answer: Answer) -> Prepared | None:
     request, ending = answer.request, answer.ending
     if not (ending.screen and ending.held and is_free(request)) or request.body.get("tool_choice") == "none":
         return None
-    if request.capabilities.traits.continues_text and opens_quotation(answer.said()[0].text):
+    said = answer.said()[0]
+    if request.capabilities.traits.continues(not said.text) and opens_quotation(said.text or said.reasoning):
         return answer.go_on("quoted_call", tool_choice="none")
     return None

@@ -12,7 +12,7 @@ from gateway.answer.screening.arguments import allows, branches_of, encoded, typ
 from gateway.core.types import Json
 
 _KEY = re.compile(r'"([^"\\]{1,128})":')  # the backend sends a key in one piece, with no space after it
-_MAY_BE_JSON = re.compile(r'\Z|"(?:n?|nul{0,2})\Z|"null"|"[\[{]')
+_STARTS = {"null": '"null"', "array": '"[', "object": '"{'}  # of a string that may spell each
 _JSON = json.JSONDecoder()
 LONGEST_VALUE = 64 * 1024  # characters that may wait
 
@@ -39,10 +39,11 @@ class Retyper:
             key = _KEY.search(text)
             self._pass(text[: key.end()] if key else text)
             branches = branches_of(self._tool, key[1]) if key else []
-            if allows(branches, "string") and allows(branches, "null", "array", "object"):
+            if allows(branches, "string") and allows(branches, *_STARTS):
                 self._allowed = branches
             return bool(key)
-        if _MAY_BE_JSON.match(text) and len(text) <= LONGEST_VALUE:
+        starts = (start for kind, start in _STARTS.items() if allows(self._allowed, kind))
+        if any(each.startswith(text[: len(each)]) for each in starts) and len(text) <= LONGEST_VALUE:
             try:
                 string, end = _JSON.raw_decode(text)
             except ValueError:

@@ -60,11 +60,13 @@ class Screen:
         self.awaits_text = False  # to raise Unmarked
         self._head: Json = {}  # the latest event
         self._index = 0  # of the latest call
+        self._before, self._quoted = "", False
         self._begin(THOUGHT)
 
     def _begin(self, field: str) -> None:
         self._field = field
-        self._before, self._blank, self._quoted = "\n", True, False  # of the text before the suspect
+        self._quoted &= self._before == "`"  # newer builds end a thought at a call's tag, even a quoted one
+        self._before, self._blank = "\n", True  # of the text before the suspect
         self._suspect, self._sent, self._due = "", 0, 0  # how much of it is sent, and when it is read again
         self._since = 0.0
 
