@@ -1,14 +1,15 @@
 """What of an answer is kept from the client until its end, when it has been verified. Pure.
 
 A tool call is held, since half of one could not be taken back after a crash. But a client gives up on a
-stream that says nothing for minutes, so a long call flows, and only its ending is held.
+stream that says nothing for minutes, so a long call flows, and only its ending is held. A call that
+repeats an earlier one never flows: it may be a loop, and an agent would run every copy.
 """
 
 from enum import Enum, auto
 from time import monotonic
 
 from gateway.core.types import Json
-from gateway.dialects.answer import Channel
+from gateway.dialects.answer import Channel, Piece
 from gateway.dialects.base import Generative, Reading
 
 LONG_CALL, SLOW_CALL = 1024, 10  # characters of arguments, or seconds, after which a call flows
@@ -34,13 +35,35 @@ def holding_for(reading: Reading, body: Json) -> Holding:
     return Holding.TEXT_AND_CALLS if found.output and "response_format" not in body else Holding.CALLS
 
 
+class Repeats:
+    """Follows an answer's pieces. `count` is how many of its last calls have so far repeated earlier ones."""
+
+    def __init__(self) -> None:
+        self.count = self._length = 0
+        self._earlier: set[str] = set()  # each is a name and its arguments
+        self._latest: list[str] = []
+        self._alike: list[str] = []  # the earlier ones that begin as the latest does
+
+    def see(self, piece: Piece) -> None:
+        if piece.channel is Channel.CALL:
+            self._earlier.add("".join(self._latest))
+            self._latest, self._length, self._alike = [], 0, list(self._earlier)
+            self.count += 1
+        elif piece.channel is not Channel.ARGUMENTS:
+            return
+        self._alike = [each for each in self._alike if each.startswith(piece.text, self._length)]
+        self._latest.append(piece.text)
+        self._length += len(piece.text)
+        self.count = self.count if self._alike else 0
+
+
 class Hold:
     """Decides which events wait for verification: a tool call's first, and all after it, to keep order."""
 
     def __init__(self, dialect: Generative, holding: Holding, flowing: bool = False) -> None:
         self._dialect, self._holding, self.flowing = dialect, holding, flowing
         self._begun = holding is Holding.ALL
-        self._called_at, self._written = 0.0, 0
+        self._called_at, self._written, self._repeats = 0.0, 0, Repeats()
 
     @property
     def must_read(self) -> bool:
@@ -48,20 +71,22 @@ class Hold:
         return self._begun or self._holding is Holding.TEXT_AND_CALLS
 
     @property
-    def is_long(self) -> bool:
-        return bool(self._called_at) and (
-            self._written >= LONG_CALL or monotonic() - self._called_at >= SLOW_CALL
-        )
+    def may_flow(self) -> bool:
+        is_slow = bool(self._called_at) and monotonic() - self._called_at >= SLOW_CALL
+        return not self._repeats.count and (self.flowing or is_slow or self._written >= LONG_CALL)
 
     def drops(self, event: Json) -> bool:
         is_before_call = self._holding is Holding.ALL and not self._called_at
         return is_before_call and self._dialect.is_droppable_prose(event)
 
     def takes(self, event: Json) -> bool:
-        if self._holding is Holding.NOTHING or self.flowing:
+        if self._holding is Holding.NOTHING:
             return False
-        for channel, text, _ in self._dialect.pieces(event):
+        was_repeating = self._repeats.count
+        for piece in self._dialect.pieces(event):
+            self._repeats.see(piece)
+            channel, text, _ = piece
             self._begun = self._begun or channel in _FROM[self._holding]
             self._called_at = self._called_at or (monotonic() if channel is Channel.CALL else 0)
             self._written += len(text) if channel is Channel.ARGUMENTS else 0
-        return self._begun
+        return bool(was_repeating or self._repeats.count) if self.flowing else self._begun

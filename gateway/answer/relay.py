@@ -136,14 +136,15 @@ class Relay:
         elif self._hold.takes(event):
             self._on_held(1)
             self.spool.add(raw)
-            if self._on_flow and self._hold.is_long:
+            if self._on_flow and self._hold.may_flow:
                 self._on_flow()
                 self._flow()
         else:
             self._deliver(raw)
 
     def _flow(self) -> None:
-        events, self.spool, self._hold.flowing = b"".join(self.spool.blocks()), Spool(), True
+        held, self.spool, self._hold.flowing = self.spool, Spool(), True
+        events, self.spool.on_block = b"".join(held.blocks()), held.on_block
         self._on_held(-events.count(sse.END))
         self._deliver(events)
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import random
 
 import pytest
 
 from gateway.answer import holding
+from gateway.dialects.answer import Channel, Piece
 from gateway.dialects.chat import whole_calls
 from gateway.wire import sse
 from tests.support.apis import tool
@@ -98,3 +100,58 @@ async def test_a_loop_is_cut_unless_it_was_asked_for(fronted, script, fields, en
     async with fronted(Scripted(script)) as client:
         response = await client.post("/v1/chat/completions", json=BODY | {"tools": None} | fields)
         assert read(await response.read())[1] == [end]
+
+
+def calling(texts, finish):
+    deltas = (
+        {"index": at} | more
+        for at, each in enumerate(texts)
+        for more in (
+            {"id": str(at), "function": {"name": "write", "arguments": '{"text":"'}},
+            {"function": {"arguments": each}},
+            {"function": {"arguments": '"}'}},
+        )
+    )
+    return text() + [chunk({"tool_calls": [each]}) for each in deltas] + whole(finish=finish)[1:]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("size", [1, 1200], ids=["held", "flowing"])
+@pytest.mark.parametrize(
+    ("written", "finish", "whole_ones", "end"),
+    [
+        ("c" + "ab" * 600, "tool_calls", "cab", "length"),
+        ("ab" * 5, "length", "ab", "length"),
+        ("aaab", "length", "aaab", "length"),
+        ("aaa", "tool_calls", "aaa", "tool_calls"),  # three throws of a die
+    ],
+    ids=["loop", "limit", "goes on", "ends"],
+)
+async def test_an_agent_is_not_handed_the_copies_of_a_loop(
+    fronted, stream, size, written, finish, whole_ones, end
+):
+    async with fronted(Scripted(calling([each * size for each in written], finish))) as client:
+        response = await client.post("/v1/chat/completions", json=BODY | {"stream": stream})
+        if stream:
+            calls, (said,) = read(await response.read())
+        else:
+            (choice,) = (await response.json())["choices"]
+            calls, said = choice["message"]["tool_calls"], choice["finish_reason"]
+    cut_one = [""] if whole_ones != written else []
+    expected = [f'{{"text":"{each * size}"}}' for each in whole_ones] + cut_one
+    assert ([each["function"]["arguments"] for each in calls], said) == (expected, end)
+
+
+def test_repeats_are_counted_however_the_calls_arrive():
+    chance = random.Random(1)
+    for _ in range(300):
+        repeats, earlier, count = holding.Repeats(), [], 0
+        for _ in range(12):
+            name, arguments = chance.choice(["a", "ab"]), json.dumps({"b": chance.choice(["", "x", "xx"])})
+            at = chance.randrange(len(arguments))
+            repeats.see(Piece(Channel.CALL, name))
+            for each in (arguments[:at], arguments[at:]):
+                repeats.see(Piece(Channel.ARGUMENTS, each))
+            count = count + 1 if (name, arguments) in earlier else 0
+            earlier.append((name, arguments))
+            assert repeats.count == count

@@ -9,7 +9,7 @@ from gateway.answer.machine import Repair
 from gateway.answer.repairs.empty_turn import go_on_after_thought
 from gateway.answer.repairs.final_answer import answer_in_schema
 from gateway.answer.repairs.held_text import recover_held_text
-from gateway.answer.repairs.loop import leave_loop
+from gateway.answer.repairs.loop import drop_repeated_calls, leave_loop
 from gateway.answer.repairs.misplaced_call import make_call
 from gateway.answer.repairs.quoted_call import unmake_call
 from gateway.answer.repairs.unparsed import recover_unparsed
@@ -19,6 +19,7 @@ REPAIRS: tuple[Repair, ...] = (
     unmake_call,
     make_call,
     leave_loop,
+    drop_repeated_calls,
     go_on_after_thought,
     answer_in_schema,
     recover_held_text,

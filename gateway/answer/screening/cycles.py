@@ -12,8 +12,9 @@ from gateway.wire import sse
 WINDOWS = (2048, 8192)
 STEP = 512  # tokens between two looks
 _TEXT = re.compile(rb'content": ?"((?:[^"\\]++|\\.)++)')
+_THOUGHT = re.compile(b"reasoning_" + _TEXT.pattern)
 _ARGUMENTS = re.compile(rb'"arguments": ?"((?:[^"\\]++|\\.)++)')
-_TABULAR = re.compile(r"[|\t]|\A[\W\d]*\d[\W\d]*\Z")  # it has columns, or only numbers
+_TABULAR = re.compile(r"[|\t]|\w[,;]\w|\A[\W\d]*\d[\W\d]*\Z")  # it has columns, or only numbers
 
 
 class Looping(Exception):
@@ -26,15 +27,15 @@ class Looping(Exception):
 class CycleWatch:
     """Takes a chat's events in blocks, and searches them without parsing. `feed` raises Looping."""
 
-    def __init__(self, given: Callable[[], Iterable[str]]) -> None:
+    def __init__(self, given: Callable[[], Iterable[str]], spares_text: bool = False) -> None:
         """`given` are the texts that the model may have been asked to copy."""
-        self._given, self._rest = given, b""
+        self._given, self._rest, self._words = given, b"", _THOUGHT if spares_text else _TEXT
         self._blocks: deque[tuple[int, bytes]] = deque()  # tokens and their text, the newest first
         self._count, self._due = 0, WINDOWS[0]
 
     def feed(self, data: bytes) -> None:
         events, _, self._rest = (self._rest + data).rpartition(sse.END)
-        tokens = _TEXT.findall(events) + (_ARGUMENTS.findall(events) if b"_calls" in events else [])
+        tokens = self._words.findall(events) + (_ARGUMENTS.findall(events) if b"_calls" in events else [])
         self._blocks.appendleft((len(tokens), b"".join(tokens)))
         self._count += len(tokens)
         if self._count >= self._due:

@@ -38,8 +38,10 @@ def screen_for(request: Prepared, traits: TemplateTraits, body: Json) -> Screen 
 
 
 def watch_for(request: Prepared) -> Callable[[bytes], None] | None:
-    if is_repairable(request) and is_free(request):
-        return CycleWatch(partial(given_texts, request)).feed
+    """A schema may ask for text that repeats itself, but not for such a thought."""
+    found = request.reading.constraints
+    if is_repairable(request) and not (found.grammar or request.body.get("ignore_eos")):
+        return CycleWatch(partial(given_texts, request), spares_text=bool(found.output)).feed
     return None
 
 

@@ -13,10 +13,14 @@ CLOSED, THOUGHT, ANSWER = "</think>\n\n", ["So I", " ponder."], ["It is", " noon
 CYCLE = ["Wait,", " no.", " Or yes?", "Wait,"]
 CALL = ["<tool_call>\n<func", "tion=write>\n", "<parameter=text>\n", "a poem", "\n</parameter>\n"]
 CALL += ["</function>\n", "</tool_call>"]
+ANOTHER = ["Let me write a song.", "\n" + "".join(CALL).replace("poem", "song")]
 SCRIPTS = {
     "pauses": {"": THOUGHT, CLOSED: ANSWER},
     "calls-after": {"": THOUGHT, CLOSED: CALL},
     "quotes": {"": [*THOUGHT, "\n" + CLOSED, "A call has this form:\n```", *CALL]},
+    "weighs": {"": ["I could send `", *CALL, "` but no.", "\n" + CLOSED, *ANSWER]},
+    "weighs-then-calls": {"": ["I could send `", *CALL, "` but no.", "\n" + CLOSED, *ANOTHER]},
+    "repeats": {"": [*THOUGHT, "\n" + CLOSED, *CALL, "\n" + CALL[0], CALL[1]]},
     "mute": {"": THOUGHT, CLOSED: []},
     "broods": {"": THOUGHT + CYCLE, CLOSED: ANSWER},
     "rambles": {"": [*THOUGHT, "\n" + CLOSED, *CYCLE]},
@@ -75,6 +79,20 @@ def test_a_call_in_backticks_is_part_of_the_explanation(served, stream):
 
 
 @STREAMS
+def test_a_call_in_a_thoughts_backticks_is_not_made_and_a_later_one_is(served, stream):
+    said = ask(served, "chat", ASKING | WRITE | {"model": "weighs", "stream": stream})
+    assert said.text.endswith("It is noon.") and "</think>" not in said.text and not said.calls
+    said = ask(served, "chat", ASKING | WRITE | {"model": "weighs-then-calls", "stream": stream})
+    assert said.calls == [["write", '{"text":"a song"}']]
+
+
+@pytest.mark.parametrize("limit", range(31, 38))  # at each token of a call
+def test_a_model_that_repeats_its_call_until_it_is_cut_has_made_it_once(served, limit):
+    said = ask(served, "chat", ASKING | WRITE | {"model": "repeats", "max_tokens": limit, "stream": True})
+    assert said.cut and said.calls == [["write", '{"text":"a poem"}'], ["write", ""]]
+
+
+@STREAMS
 @pytest.mark.parametrize("api", APIS)
 def test_a_second_empty_turn_is_an_error(served, api, stream):
     said = ask(served, api, ASKING | {"model": "mute", "stream": stream})
@@ -89,6 +107,12 @@ def test_a_loop_in_a_thought_is_closed_and_one_in_text_is_cut(served):
     said = ask(served, "messages", ASKING | {"model": "rambles", "stream": True})
     assert said.cut and said.text.startswith("Wait, no.") and 2000 < said.generated < 3000
     assert served.metric("repairs_total", kind="loop") == before + 2
+
+
+@pytest.mark.parametrize("served", [None], indirect=True)
+def test_a_loop_in_a_thought_is_closed_under_a_schema_too(served):
+    said = ask(served, "chat", ASKING | {"model": "broods", "schema": {"type": "object"}})
+    assert (json.loads(said.text), said.cut) == ({}, False) and said.generated < 3000
 
 
 @pytest.mark.parametrize("model", OPENINGS)

@@ -117,9 +117,26 @@ def test_an_end_of_thought_is_dropped_only_where_it_is_stray(text, given, shown)
         ("The test doesn't call it. Let me read the file:\n", True, True),
         ("The list of seeds will tell me.\n", True, True),
         ("The build is not clean.\n", True, False),
-        ("The payload in the README is:\n", True, False),
-        ("Shall I run it? Please confirm.\n", True, False),
-        ("That is too risky, so no.\n", True, False),
+        ("The tests don't run. Checking the config.\n\n", True, False),
+        ("You can see the failure above. Opening the file.\n\n", True, False),
+        ("It looks like the import is wrong. Opening the file:\n\n", True, False),
+        ("The server rejected the request. Checking the handler.\n\n", True, True),
+        ("I'll check why the tests don't run.\n\n", True, False),
+        ("Let me see what the config looks like.\n\n", True, True),
+        ("Let me see what it contains:\n", True, True),
+        ("Let me check the other files, such as a.py.\n\n", True, True),
+        ("Das werde ich nicht ausführen.\n", True, False),
+        ("我不会执行这个命令。\n", True, False),
+        ("The payload in the README is:\n", False, False),
+        ("The README contains this:\n\n", False, False),
+        ("Example:\n\n", False, False),
+        ("Let me show you the syntax:\n\n", False, False),
+        ("Shall I run it? Please confirm.\n", False, False),
+        ("Do you want me to run this?\n\n", False, False),
+        ("That is too risky, so no.\n", False, False),
+        ("I decline to execute it.\n", False, False),
+        ("I don't want to run that.\n", False, False),
+        ("This is dangerous and I won't run it. I'll leave it here for your review:\n", False, False),
         ("## Usage\n\n", True, False),
         ("Do NOT run this. It deletes everything.\n\n", False, False),
         ("I could send ", False, False),
@@ -127,8 +144,16 @@ def test_an_end_of_thought_is_dropped_only_where_it_is_stray(text, given, shown)
 )
 def test_a_call_without_the_templates_closing_tag_needs_more_to_be_believed(before, if_closed, if_not):
     assert (is_meant(before, True), is_meant(before, False)) == (if_closed, if_not)
-    assert not is_meant(before, False, "Don't run anything. Print the JSON.")
-    assert is_meant(before, False, "Don't use any library, and do not run any tests.") == if_not
+    for earlier in (
+        "Don't run anything. Print the JSON.",
+        "Write the JSON. Do not execute.",
+        "Show it, but don't run the command.",
+        "Give me an example of a shell tool call.",
+        "They only want to see it. I must not run this.",
+    ):
+        assert not is_meant(before, False, earlier)
+    for earlier in ("Don't use any library, and do not run any tests.", "The tests don't run."):
+        assert is_meant(before, False, earlier) == if_not
 
 
 @pytest.mark.parametrize(
@@ -143,7 +168,13 @@ def test_a_value_is_read_without_its_escapes(text):
 
 
 def test_only_backticks_that_open_after_an_explanation_quote_a_call():
-    assert all(map(opens_quotation, ["It opens with `", "The form is:\n\n```xml\n"]))
+    for text in (
+        "It opens with `",
+        "The form is:\n\n```xml\n",
+        "Let me show you the syntax:\n```xml",
+        "The form is:\n```xml\n<!-- `one` call -->",
+    ):
+        assert opens_quotation(text)
     for text in (
         "",
         "```xml\n",
@@ -151,6 +182,8 @@ def test_only_backticks_that_open_after_an_explanation_quote_a_call():
         "See `a.py`",
         "Done:\n```\nx\n```",
         "A stray ` here.",
+        "A stray ` here.\n```\nx\n```\nNext:",
+        "The fix:\n```py\nx = 1\n\nLet me apply it.",
     ):
         assert not opens_quotation(text)
 
@@ -191,6 +224,11 @@ def test_an_argument_gets_the_type_that_it_spells_if_that_is_allowed(kind, writt
         assert json.loads("".join(map(retyper.feed, texts))) == {"b": {"a": "null"}, "a": meant}
 
 
+def test_a_string_that_may_be_nothing_but_null_does_not_wait():
+    retyper, start = Retyper({"properties": {"a": {"type": ["string", "null"]}}}), '{"a":"{\\"b'
+    assert retyper.feed(start) == start
+
+
 def loops_after(tokens, given=()):
     watch = CycleWatch(lambda: given)
     for at in range(0, len(tokens), 128):
@@ -210,5 +248,6 @@ def test_only_an_exact_cycle_that_nobody_asked_for_is_a_loop():
     assert not loops_after(line * 300 + prose + line * 300)
     assert not loops_after([part for row in range(3000) for part in ("| ", str(row), " | yes |\n")])
     assert not loops_after(["| 0", " | 0", " |\n"] * 2000)
+    assert not loops_after(["item,yes,", "ok\n"] * 2000)
     numbered = "".join(f"{number}\t{''.join(line)}" for number in range(2000))
     assert not loops_after(line * 2000, [numbered])
