@@ -77,8 +77,9 @@ class KeyStore:
         self._state: KeyStoreState = "unused"
         self._read_at = -math.inf
         self._seen = self._began = False  # whether there has been a document, and we wrote the first
-        # Valkey can come back empty. This file tells a later start that it is not new.
-        self._marker = default_folder() / f"valkey-keys-v1-{keys.digest(self.name)[:12]}"
+        # Valkey can come back empty, and at another address. This file tells a later start of the loss.
+        self._marker = default_folder() / "valkey-keys-v1"
+        self.loss: str | None = None  # what to tell an admin while the document is gone
         self._turn = asyncio.Lock()  # or a slow read could bring back a key that was revoked meanwhile
 
     def joined(self, config: Settings) -> Settings:
@@ -110,7 +111,7 @@ class KeyStore:
                         break
                 except (Unavailable, OSError) as error:
                     raise GatewayError(Code.KEYS_UNAVAILABLE, f"cannot write {self.name}: {error}") from None
-            self._began |= self._text is None
+            self._began |= not self._seen
             self._take(text, "used")
         await asyncio.sleep(SPREAD_SECONDS if self._shared else 0)
 
@@ -136,6 +137,10 @@ class KeyStore:
             return
         try:
             text = await self._document.read_keys()
+            if text is None and self._seen and not self.loss:
+                undo = f"delete {self._marker} and restart" if self._shared else "restart"
+                self.loss = f"the made keys are gone; make new ones with `keys add`, or {undo} to do without"
+                log.error("made keys are refused", at=self.name, reason=self.loss)
             self._take(text, "used" if text is not None else "unreadable" if self._seen else "unused")
         except (Unavailable, OSError, ValueError) as error:
             if isinstance(error, ValueError) or time.monotonic() - self._read_at > GRACE_SECONDS:
@@ -156,10 +161,9 @@ class KeyStore:
     def _take(self, text: str | None, state: KeyStoreState, fault: str | None = None) -> None:
         if text is not None and not self._seen:
             self._remember()
+        self.loss = self.loss if text is None else None
         if (text, state) != (self._text, self._state):
-            if state == "unreadable":
-                undo = f"delete {self._marker} and restart" if self._shared else "restart"
-                fault = fault or f"they are gone; make new ones with `keys add`, or {undo} to do without"
+            if fault:
                 log.error("made keys are refused until they can be read", at=self.name, reason=fault)
             self.keys = [] if text is None else keys.decode(text)
             self._text, self._state = text, state

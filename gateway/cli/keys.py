@@ -74,6 +74,8 @@ async def run(settings: Settings, args: argparse.Namespace) -> int:
         await remote.ask(f"/admin/keys/{quote(args.name, safe='')}", method="DELETE")
     else:
         _show(listed, args.json)
+        if answer["loss"]:
+            raise ConfigError(answer["loss"])
     return 0
 
 
@@ -84,7 +86,7 @@ async def _in_state(settings: Settings, args: argparse.Namespace, running: Remot
         present = store.joined(settings).api_keys
         if args.action == "list":
             if store.joined(settings).keys_unreadable:
-                raise ConfigError(store.problem)
+                raise ConfigError(store.problem or store.loss)
             _show(list(map(keys.describe, present)), args.json)
         elif args.action == "remove":
             await store.change(lambda stored: keys.without_key(stored, args.name, settings))

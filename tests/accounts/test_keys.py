@@ -225,17 +225,23 @@ async def test_beyond_loopback_a_store_that_returns_empty_opens_nothing(gateway,
             assert (await ask(client, None), (await client.post(KEYS, json=FIRST)).status) == (401, 401)
 
 
-async def test_a_valkey_that_was_emptied_between_two_starts_opens_nothing(gateway, tmp_path):
+async def test_a_valkey_that_was_emptied_between_two_starts_opens_nothing(gateway, tmp_path, capsys):
     """On loopback, where a proxy may be bringing in the whole network."""
     with Valkey(tmp_path) as valkey:
         async with gateway(state=valkey.url) as client:
             root = await make(client, None, **FIRST)
         Redis.from_url(valkey.url).flushall()
-        async with gateway(state=valkey.url) as client:
-            assert (await ask(client, None), await ask(client, root)) == (503, 503)
-            assert (await client.post(KEYS, json=FIRST)).status == 503
-        (marker,) = default_folder().glob("valkey-keys-v1-*")
-        marker.unlink()
+        for url in (valkey.url, valkey.url.replace("redis:", "valkey:").removesuffix("/0") + "/1"):
+            async with gateway(state=url) as client:
+                assert (await ask(client, None), await ask(client, root)) == (503, 503)
+                assert (await client.post(KEYS, json=FIRST)).status == 503
+        async with gateway(state=valkey.url, api_keys=[BOSS]) as client:
+            listing = await (await client.get(KEYS, headers=using(BOSS["key"]))).json()
+            assert "the made keys are gone" in listing["loss"] and listing["can_add"]
+        (config := tmp_path / "gateway.yaml").write_text(f"state: {valkey.url}\nport: 9\n")
+        assert await asyncio.to_thread(main, ["keys", "list", "--config", str(config)]) == 1
+        assert capsys.readouterr().err.splitlines()[-1].startswith("the made keys are gone")
+        (default_folder() / "valkey-keys-v1").unlink()
         async with gateway(state=valkey.url) as client:
             assert await ask(client, None) == 200
 

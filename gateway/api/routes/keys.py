@@ -36,7 +36,9 @@ class KeyRoutes:
         self._authorize(call)
         why_not = self.store.problem or (None if call.caller.keyed or call.is_local else _NOT_LOCAL)
         listed = list(map(keys.describe, call.settings.api_keys))
-        return call.json({"keys": listed, "can_add": not why_not, "why_not": why_not})
+        return call.json(
+            {"keys": listed, "can_add": not why_not, "why_not": why_not, "loss": self.store.loss}
+        )
 
     async def _add(self, call: Call) -> web.Response:
         self._authorize(call)

@@ -14,11 +14,11 @@ export function watchKeys(caller, signal, signIn) {
   let first = false; // whether the next key would be the gateway's first
   let making = false;
 
-  function onData({ keys, can_add: canAdd, why_not: whyNot }) {
+  function onData({ keys, can_add: canAdd, why_not: whyNot, loss }) {
     first = !keys.length;
     const admins = keys.filter(({ admin, expired }) => admin && !expired);
     const isNeeded = (key) => admins.length === 1 && key === admins[0];
-    patch(list, keys.map((key) => keyRow(key, isNeeded(key))), !canAdd && emptyRow(`No key can be made here: ${whyNot}`));
+    patch(list, keys.map((key) => keyRow(key, isNeeded(key))), !canAdd && emptyRow(`No key can be made here: ${whyNot}`), loss && emptyRow(`Warning: ${loss}.`));
     form.hidden = !canAdd;
     byId("first-key").hidden = !first;
     byId("key-grant").hidden = byId("key-grant").disabled = first;
