@@ -101,7 +101,7 @@ def test_litellm(imported):
         },
         "search": NOWHERE
         | {"remote_model": "embedder", "api_key_env": "BOX", "kind": "embedding", "context": 512, "slots": 3},
-        "small": {"api": "openai", "urls": ["http://127.0.0.1:9"], "remote_model": "llama3.2:1b"},
+        "small": {"api": "openai", "urls": ["http://127.0.0.1:9/v1"], "remote_model": "llama3.2:1b"},
         "hosted": {
             "api": "openai",
             "urls": ["https://openai-one.example/openai/v1"],
@@ -111,6 +111,20 @@ def test_litellm(imported):
     }
     lost = "litellm_params.rpm bedrock nameless wildcard drop_params redis_password circle virtual"
     assert [each for each in lost.split() if each not in comments] == []
+
+
+def test_a_flag_of_a_draft_that_the_engine_lacks_is_dropped(imported, tmp_path):
+    (file := tmp_path / "swap.yaml").write_text(
+        "models: {a: {cmd: llama-server -hf a/b --gone-draft 1 -ngl 9}}"
+    )
+    config, comments = imported("llama-swap", file)
+    assert config["models"]["a"]["args"] == ["-ngl", "9"] and "--gone-draft" in comments
+
+
+def test_a_base_without_a_path_gets_a_comment(imported, tmp_path):
+    model = {"model_name": "a", "litellm_params": {"model": "openai/a", "api_base": "http://127.0.0.1:9/"}}
+    (file := tmp_path / "proxy.yaml").write_text(yaml.safe_dump({"model_list": [model]}))
+    assert "called under /v1" in imported("litellm", file)[1]
 
 
 def test_a_program_that_is_here_is_kept_and_not_run(tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from urllib.parse import urlsplit
 
 from gateway.checks.parameters import TUNING
 from gateway.cli.importing.draft import Draft, Foreign
@@ -80,6 +81,8 @@ def _server(name: str, params: Foreign, common: Json, environ: Mapping[str, str]
     url = base or _BASES[provider] or f"{_VARIABLE}{prefix}_API_BASE"
     if url.startswith(_VARIABLE) and not (url := environ.get(variable := url.removeprefix(_VARIABLE))):
         raise ValueError(f"set {variable}, which holds its address, and import again")
+    if provider == "ollama" and not urlsplit(url).path.strip("/"):
+        url = url.rstrip("/") + "/v1"
     if provider == "azure":
         url = re.sub(r"(?<!/)/openai(/.*)?$", "", url).rstrip("/") + "/openai/v1"
     return {"api": "openai", "urls": [url], "remote_model": model} | (_key(key, "api_key") if key else {})
@@ -103,6 +106,8 @@ def _deploy(draft: Draft, name: str, group: list[str], server: Json, entry: Fore
         group.append(own)
     else:
         return
+    if not urlsplit(server["urls"][0]).path.strip("/"):
+        draft.note("Its URL has no path, so it is called under /v1. LiteLLM called its root.", twin or own)
     draft.note_unread(entry, twin or own)
 
 
