@@ -1,6 +1,7 @@
 """From a model's settings to how it is launched and what it needs, given the models around it."""
 
 import asyncio
+import re
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -94,8 +95,12 @@ class Planner:
         pooled = slots if model.shared_kv is None and flags.has(args, flags.SHARED_KV) else 1
         if model.context:
             # Past its positions, an encoder dies.
-            context = model.context if card.kind is Kind.CHAT else min(model.context, card.trained_context)
-            return Wish(replace(launch, context=context * pooled), context * pooled, True, gpus)
+            context = pooled * min(model.context, card.trained_context)
+            if card.kind is Kind.CHAT:  # a cache that no request could fill would only take memory
+                fillable = launch.trained_context * (slots if shared else 1)
+                is_scaled = re.search("(?i)rope|yarn", " ".join([*args, *model.env]))
+                context = pooled * model.context if is_scaled else min(pooled * model.context, fillable)
+            return Wish(replace(launch, context=context), context, True, gpus)
         room = self._hardware.room(self.settings.memory)
         by_host = not gpus or flags.has(args, flags.GPU_LAYERS + flags.CPU_TENSORS + flags.HOST_KV)
         usable = {each: room[each] for each in ([HOST] if by_host else gpus)}

@@ -4,7 +4,7 @@ import pytest
 
 from gateway.placement.ini import keys_for_all_models
 from tests.support.models.hybrid import hybrid
-from tests.support.models.puppet import puppet_model
+from tests.support.models.puppet import puppet, puppet_model
 from tests.support.node import command_of, node
 from tests.support.pretend import Gpus
 from tests.support.served import EMBED, ONE_THREAD
@@ -30,6 +30,21 @@ async def test_the_flags_that_a_backend_on_the_cpu_gets(fetched, given, present,
     async with node({"m": puppet_model() | given}) as running:
         command = command_of(await running.load("m"))
     assert [each for each in present + absent if each in command] == present
+
+
+@pytest.mark.parametrize(
+    ("given", "cache"),
+    [
+        ({}, 2 * 1024),
+        ({"shared_kv": True}, 2 * 1024),
+        ({"args": ["--rope-scale", "4"]}, 2 * 4096),
+        ({"args": ["--override-kv", "llama.context_length=int:2048"]}, 2 * 2048),
+    ],
+)
+async def test_no_memory_goes_to_a_context_that_the_model_cannot_use(fetched, given, cache):
+    model = {"source": str(puppet("Hello there.", trained_context=1024)), "context": 4096, "slots": 2}
+    async with node({"m": model | given}) as running:
+        assert f"--ctx-size {cache} " in command_of(await running.load("m"))
 
 
 async def test_a_gpu_keeps_its_whole_batch(fetched, tmp_path):
