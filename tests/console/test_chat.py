@@ -175,6 +175,19 @@ def test_an_image_is_sent_to_a_model_that_sees_and_forgotten_with_the_key(browse
         assert page.evaluate("sessionStorage.length") == 0
 
 
+def test_a_conversation_outlasts_a_reload_even_if_its_images_cannot(browser, team):
+    with opened(browser, team.url) as page:
+        use_key(page, "app-key")
+        turns = new_chat(page, "chat")
+        image = {"name": "a.png", "mimeType": "image/png", "buffer": png("noise", 1400, 1000)}
+        page.set_input_files("#image-files", image)
+        expect(page.locator("#attached img")).to_have_count(1)
+        say(page, "What is this?")
+        expect(turns).to_have_count(2)
+        page.reload()
+        expect(turns.first).to_contain_text(re.compile("too large to keep.*What is this?"))
+
+
 MARKDOWN = {
     "# A *b*\ntext `x**y**` **bold *and* ~~gone~~** snake_case_name 2 * 3 * 4 \\*": (
         "<h3>A <em>b</em></h3><p>text <code>x**y**</code> <strong>bold <em>and</em> <del>gone</del></strong> "

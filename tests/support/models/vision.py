@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import math
+import random
 import struct
 import zlib
 
@@ -56,7 +57,10 @@ def png(colour, width=64, height=64):
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
     header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
-    rows = (b"\0" + bytes(COLOURS[colour]) * width) * height
+    if colour == "noise":  # which does not shrink
+        rows = b"".join(b"\0" + random.Random(row).randbytes(3 * width) for row in range(height))
+    else:
+        rows = (b"\0" + bytes(COLOURS[colour]) * width) * height
     chunks = chunk(b"IHDR", header), chunk(b"IDAT", zlib.compress(rows)), chunk(b"IEND", b"")
     return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)
 

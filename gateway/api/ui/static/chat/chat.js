@@ -49,8 +49,9 @@ export function chat(constraintOf) {
 
   function save() {
     // A reload ends an answer that is running.
-    if (turns.length) kept.set(turns.map((turn) => (turn.state === "running" ? { ...turn, state: "stopped" } : turn)));
-    else kept.clear();
+    const ended = turns.map((turn) => (turn.state === "running" ? { ...turn, state: "stopped" } : turn));
+    if (!turns.length) kept.clear();
+    else if (!kept.set(ended)) kept.set(ended.map((turn) => (turn.images?.length ? { ...turn, images: [], lostImages: true } : turn)));
     if (box.value) unsent.set(box.value);
     else unsent.clear();
   }

@@ -18,8 +18,9 @@ export function turnRow(turn, place, { last, busy, editing, progress }) {
   return el("li", { class: `turn ${turn.role}`, "data-place": place, "aria-busy": turn.state === "running" }, present.map(([, part]) => part));
 }
 
-function saidParts({ text, images }) {
-  return { images: images?.length && el("div", { class: "row" }, images.map(thumbnail)), text: text && el("p", { class: "said" }, text) };
+function saidParts({ text, images, lostImages }) {
+  const lost = lostImages && el("p", { class: "muted" }, "Its images were too large to keep through the reload.");
+  return { images: images?.length ? el("div", { class: "row" }, images.map(thumbnail)) : lost, text: text && el("p", { class: "said" }, text) };
 }
 
 function answerParts(answer, last, progress) {

@@ -18,11 +18,14 @@ export function storedJson(name) {
   const { get, set, clear } = stored(name);
   return {
     get: () => JSON.parse(get()),
+    /** Whether there was room for it. */
     set(value) {
       try {
         set(JSON.stringify(value));
+        return true;
       } catch {
         clear(); // past the browser's quota, an older value must not come back as if it were the last
+        return false;
       }
     },
     clear,
