@@ -79,7 +79,9 @@ class Library:
             raise invalid(f"there is a model '{name}' already; remove it, or give another `name`", "name")
         # Hugging Face's names are pulled past a pattern such as `*`, which nobody meant for them.
         if taken and not added and not (replace and name.lower().startswith(("hf.co/", "huggingface.co/"))):
-            raise invalid(f"'{name}' is a name of model '{taken}' in the config", "name")
+            raise invalid(
+                f"'{name}' is a name of the configured model '{taken}'; give another `name`", "name"
+            )
         return with_record(self.configured, name, record)
 
     async def add(self, name: str, record: Json, replace: bool = False, pin: bool = False) -> None:
@@ -140,6 +142,10 @@ class Library:
                 return await self._free(sources)
             if found := self.configured.names.exact(name):
                 message = f"'{found}' is served by the config or the command line; take it out there first"
+                if self._is_starter(found):
+                    message = (
+                        f"'{found}' is the starter, which is served until `serve` has a model or a config"
+                    )
                 raise GatewayError(Code.FORBIDDEN, message, param="model")
             if not (found := _spelling(name, self.store.sources())):
                 raise not_found(name, [*self.offered.models, *self.store.sources()])
@@ -169,7 +175,7 @@ class Library:
 
         rows = []
         for name, model in self.configured.models.items():
-            origin = "starter" if model.source == STARTER and not self.configured.text else "config"
+            origin = "starter" if self._is_starter(name) else "config"
             rows.append(row(name, model.source, _sources(dict(model)), origin))
         rows += [row(name, it.get("source"), _sources(it), "added") for name, it in self.records.items()]
         used = {name_key(it) for uses in self._uses().values() for named in uses.values() for it in named}
@@ -184,6 +190,9 @@ class Library:
         self._fleet.configure(self.configured)
         if replacing:
             await self._fleet.settled()
+
+    def _is_starter(self, name: str) -> bool:
+        return self.configured.models[name].source == STARTER and not self.configured.text
 
     def _stamp(self) -> str:
         return identify(self._added.file) if self._added.file else ""

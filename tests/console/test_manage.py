@@ -18,6 +18,7 @@ from tests.support.served import Served
 from tests.support.services.hub import Hub
 
 STARTER_NAME = STARTER.rpartition("/")[2]
+STORED_KEY = "async () => (await import('./ui/shared/api.js')).storedKey.get()"
 
 
 class Unconfigured(Served):
@@ -32,6 +33,7 @@ def fresh(fetched, tmp_path_factory):
         closed.bind(("127.0.0.1", 0))
         hub.add(STARTER.removeprefix("hf:"), {"starter-Q8_0.gguf": puppet("I am small.")})
         hub.add("owner/mine", {"mine-Q8_0.gguf": puppet(SMALL_TALK)})
+        hub.add("owner/later", {"later-Q8_0.gguf": puppet(SMALL_TALK)})
         env = {"HF_ENDPOINT": hub.url, "XDG_CACHE_HOME": folder, "XDG_CONFIG_HOME": folder}
         env["LLAMA_GATEWAY_OLLAMA_REGISTRY"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
         with Unconfigured({}, env=env | {"LLAMA_GATEWAY_LLAMA_SERVER": str(fetched[None].server)}) as served:
@@ -189,3 +191,33 @@ def test_the_first_key_signs_the_tab_in_and_another_is_made_used_and_revoked(pag
         activate(page, "Revoke")
     expect(page.locator("#keys strong")).to_have_text(["me"])
     assert (status_with(secret), status_with(admin)) == (401, 200)
+
+
+def test_a_model_can_still_be_added_once_there_is_a_key(page, fresh):
+    fresh.hub.resume.clear()
+    fresh.hub.stall_on = "later-Q8_0.gguf"
+    try:
+        type_into(page, "Source", "https://huggingface.co/owner/later/tree/main\n")
+        activate(page, "Download and add")
+        expect(page.locator("#library > li").get_by_text(re.compile(r"MiB, \d+%"))).to_be_in_viewport(ratio=1)
+    finally:
+        fresh.hub.resume.set()
+    expect(page.get_by_role("link", name="Chat with later")).to_be_visible()
+
+    admin = {"Authorization": f"Bearer {page.evaluate(STORED_KEY)}"}
+    forwarded = admin | {"X-Forwarded-For": "192.0.2.1"}
+    assert fresh.http.post("/admin/models", json={"source": "hf:a/b"}, headers=forwarded).status_code == 403
+    user = fresh.http.post("/admin/keys", json={"name": "user"}, headers=admin).json()["key"]
+    pulling = {"model": "hf.co/owner/mine", "stream": False}
+    assert fresh.http.post("/api/pull", json=pulling, headers={"X-Api-Key": user}).status_code == 403
+    assert "is the starter" in fresh.http.delete(f"/admin/models/{STARTER_NAME}", headers=admin).text
+
+
+def test_a_message_that_stays_leaves_the_chats_input_free_and_gives_the_focus_back(page):
+    activate(page, "Chat", "link")
+    page.evaluate("async () => (await import('./ui/shared/toast.js')).showWarning('So', 'words '.repeat(30))")
+    for control in ("#message", "#send"):
+        page.locator(control).click(trial=True, timeout=5000)  # it fails if something covers it
+    page.locator("#message").focus()
+    page.get_by_role("button", name="Dismiss").press("Enter")
+    expect(page.locator("#message")).to_be_focused()

@@ -8,6 +8,7 @@ from functools import partial
 
 from aiohttp import web
 
+from gateway.accounts.keys import StoredKey
 from gateway.api.door.call import Call, Gate, Route
 from gateway.config.fields import DIGEST, SCHEMES, scheme_of
 from gateway.config.unlisted import default_name
@@ -23,7 +24,7 @@ from gateway.node.variants import PoolWithVariants
 # None of these names a program, a flag, a path or a host.
 _SETTINGS = ("source", "mmproj", "kind", "context", "slots", "shared_kv", "speculate", "keep_alive")
 _ALLOWED = ("name", "dry_run", *_SETTINGS, "overflow", "defaults", "overrides")
-_ON_THE_HUB = re.compile(r"(?is)(?:https://)?(?:hf\.co|huggingface\.co)/(.*?)(?::latest)?")
+_ON_THE_HUB = re.compile(r"(?is)(?:https://)?(?:hf\.co|huggingface\.co)/(.*?)(?::latest|/tree/main/?|/)?")
 
 
 def source_of(name: str) -> str:
@@ -60,9 +61,13 @@ def pool_of(fleet: Fleet) -> PoolWithVariants:
     return fleet
 
 
+def _is_here(call: Call) -> bool:
+    return call.settings.on_loopback and call.is_local
+
+
 def _is_owner(call: Call) -> bool:
     """Whether the caller is the user of a gateway that has no keys and serves only this machine."""
-    return not call.caller.keyed and call.settings.on_loopback and call.is_local
+    return not call.caller.keyed and _is_here(call)
 
 
 def check_may_change(call: Call) -> None:
@@ -74,10 +79,13 @@ def check_may_change(call: Call) -> None:
 
 def may_fetch(call: Call, source: str) -> bool:
     """Whether this admin may bring the source onto the disk, by a download or an upload."""
-    patterns = call.settings.allow_pull
+    patterns, given = call.settings.allow_pull, call.settings.model_fields_set
     if scheme_of(source) == "sha256" and (call.caller.keyed or _is_owner(call)):
         return True
-    if _is_owner(call) and "allow_pull" not in call.settings.model_fields_set:
+    # With no config, there is nowhere to set `allow_pull`, and making a first key must not end downloads.
+    are_made = all(isinstance(each, StoredKey) for each in call.settings.api_keys)
+    is_unconfigured = are_made and call.settings.file is None
+    if _is_here(call) and (is_unconfigured or not call.caller.keyed) and "allow_pull" not in given:
         return True
     names = [source, ":".join(source.split(":")[:2])]
     names += [source.split(":")[1]] if scheme_of(source) == "hf" else []

@@ -16,11 +16,16 @@ const ORIGINS = { config: "named in the config", starter: "the starter model", c
 export function library(signal, onChange, chatWith) {
   const list = byId("library");
   let [entries, served, seen] = [null, new Map(), ""];
+  let awaited = null; // the model whose row, with its progress, is yet to be brought into view
 
   function draw() {
     if (!entries) return;
     patch(list, entries.length ? entries.map((entry) => row(entry, served.get(entry.name))) : emptyRow("None yet."));
     byId("welcome").hidden = !isBare(entries);
+    const added = [...list.children].find(({ dataset }) => dataset.key === awaited);
+    if (!added) return;
+    if (document.activeElement === list) added.scrollIntoView({ block: "center" });
+    awaited = null;
   }
 
   function onData({ models, free }) {
@@ -56,6 +61,7 @@ export function library(signal, onChange, chatWith) {
     showSuccess(`${name} was added`);
     if (entries && isBare(entries.filter((entry) => entry.name !== name))) chatWith(name);
     if (focusIsWithin()) list.focus();
+    awaited = name;
     changed();
   });
 

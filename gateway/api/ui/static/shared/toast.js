@@ -28,4 +28,9 @@ function clear() {
 
 const dismiss = () => el("button", { type: "button" }, "Dismiss");
 
-onClick("#toast button", undefined, clear);
+let cameFrom = null;
+byId("toast").addEventListener("focusin", ({ relatedTarget }) => (cameFrom = relatedTarget ?? cameFrom));
+onClick("#toast button", undefined, () => {
+  clear();
+  cameFrom?.focus({ preventScroll: true });
+});
