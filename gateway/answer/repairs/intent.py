@@ -12,22 +12,22 @@ _NOT = r"(?:\bnot|n['\N{RIGHT SINGLE QUOTATION MARK}]t|\bnever|\bno need|cannot|
 _RUN = r"(?: \w+){0,2} (?:run|call|us[ei]|send|exec|do|invok|mak|issu)\w*"
 _ANNOUNCED = re.compile(
     r"(?i)\b(?:let(?: me|'s)|I(?:'ll| will| need to| should| must|'m going to| am going to))\b"
-    r"(?! (?:\w+ )?(?:show|illustrate|demonstrate|explain|leave|hold|wait)\b)"
+    r"(?! (?:\w+ )?(?:show|illustrate|demonstrate|explain|leave|hold|wait|skip|refrain|know)\b)"
 )
 # The call is turned down. "The tests don't run" turns down nothing.
 _REFUSED = re.compile(
-    rf"(?i)(?:\b(?:I|we)\b(?:'?\s?\w+){{0,3}}\s?|(?:\A|[.!,:*\n])\s*(?:please )?(?:do ?)?){_NOT}{_RUN}"
+    rf"(?i)(?:\b(?:I|we)\b(?:\W\w+){{0,3}}\s?|(?:\A|[.!,:*\n])\s*(?:please )?(?:do ?)?){_NOT}{_RUN}"
     r"|\b(?:tempt\w+|decided? against|never mind|hold off|too (?:risky|dangerous)"
     r"|(?:I|we) (?:\w+ )?(?:reject|refuse|decline)\w*)\b"
 )
 # The sentence that leads to the call shows it, weighs it, or asks for leave.
 _SHOWN = re.compile(
     r"(?i)\b(?:for (?:example|instance)|an example|e\.g|like (?:this|so)|perhaps|maybe|suppose|imagine"
-    r"|I(?:'d| would| could| might)|you (?:can|could|should)|show you|illustrate|demonstrate"
+    r"|I(?:'d| would| could| might)|you (?:can|could|should)"
     r"|your (?:review|approval|permission)|please confirm|shall I|want me to|once you)\b"
     r"|such as:?\s*\Z|(?:\A|\n)(?:>.*| {4,}|\t)\Z"
 )
-_INTRODUCES = re.compile(r"(?i)\b(?:like|examples?|syntax|contains(?: this)?|says|reads|is):\W*\Z")
+_DOING = re.compile(r"(?i)\s*(?:now|next|first|then|[a-z]{3,}ing)\b")
 _ENGLISH = re.compile(r"(?i)\b(?:the|to|of|an?|and|is|it|I|me|we|this|that|with|for|now|first|ok|\w+ing)\b")
 # It may be: that is enough against a call that lacks the marks of a real one.
 _HEDGED = re.compile(
@@ -43,15 +43,16 @@ _FORBIDDEN = re.compile(
     r"|\brun nothing|\bexample\b[^.\n]{0,60}\b(?:tool|function) call"
 )
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
+_OPEN_QUOTE = re.compile(r"(?<=\s)`\Z|\n```(?P<fenced>\w*(?:\n(?!```).+){0,2})\s*\Z")
 _SENTENCE_END = re.compile(r"(?<!e\.g)[.!?]\s+(?=\S)|\n\n(?=\S)")
 
 
 def is_meant(before: str, is_closed: bool, *earlier: str) -> bool:
     """`before` leads up to the call. The `earlier` words, of the user or a thought, may forbid it.
 
-    A call that `is_closed`, by the tag that ends the template's own, was written as a real one is. Any other
-    must stand alone, be announced, or follow a finished sentence that these lists can read: a colon may be
-    introducing a quotation.
+    A call must stand alone, be announced, or follow a finished sentence: a colon may introduce a quotation.
+    One that `is_closed`, by the tag that ends the template's own, was written as a real one is, so only its
+    last sentence can put it in doubt. Any other needs words that these lists can read.
     """
     before = before[-400:]
     sentence = _SENTENCE_END.split(before)[-1]
@@ -59,22 +60,23 @@ def is_meant(before: str, is_closed: bool, *earlier: str) -> bool:
     context = sentence if is_announced else before
     if _REFUSED.search(context) or _SHOWN.search(sentence if is_closed else context):
         return False
-    if _INTRODUCES.search(sentence) and not is_announced:
-        return False
-    follows_on = not before.strip() or (before.rstrip()[-1] in ".!" and bool(_ENGLISH.search(sentence)))
-    is_doubted = _HEDGED.search(context) or any(map(_FORBIDDEN.search, earlier))
-    return is_closed or ((is_announced or follows_on) and not is_doubted)
+    last = before.rstrip()[-1:]
+    if is_closed:
+        follows_on = last not in (":", "\N{FULLWIDTH COLON}") or bool(_DOING.match(sentence))
+        return is_announced or (follows_on and not _HEDGED.search(sentence))
+    follows_on = not last or (last in ".!" and bool(_ENGLISH.search(sentence)))
+    return (is_announced or follows_on) and not (
+        _HEDGED.search(context) or any(map(_FORBIDDEN.search, earlier))
+    )
 
 
 def opens_quotation(text: str) -> bool:
-    """Whether it ends just after a backtick, or in a fence, that opened after words that announce no call."""
-    *parts, quoted = f"\n{text}".split("\n```")
-    if len(parts) % 2:
-        lead = parts[-1]
-    else:
-        lead, quoted = quoted[:-1] if re.fullmatch(r"\s`", quoted[-2:]) and text.count("`") % 2 else "", ""
-    sentences = (_SENTENCE_END.split(each[-400:].strip())[-1] for each in (lead, quoted))
-    return bool(lead.strip()) and not any(map(_ANNOUNCED.search, sentences))
+    """Whether it ends after a backtick, or atop a fence, that opened after words that announce no call."""
+    found = _OPEN_QUOTE.search(text[-400:])
+    if not found or not text.count("```" if found["fenced"] is not None else "`") % 2:
+        return False
+    lead = _SENTENCE_END.split(found.string[: found.start()].strip())[-1]
+    return bool(lead) and not _ANNOUNCED.search(lead + found[0])
 
 
 def is_echo(call: Call, texts: Iterable[str]) -> bool:

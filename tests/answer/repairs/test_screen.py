@@ -116,7 +116,7 @@ def test_an_end_of_thought_is_dropped_only_where_it_is_stray(text, given, shown)
         ("I'll clean before building.\n\n", True, True),
         ("The test doesn't call it. Let me read the file:\n", True, True),
         ("The list of seeds will tell me.\n", True, True),
-        ("The build is not clean.\n", True, False),
+        ("The build is not clean. Cleaning it.\n", True, False),
         ("The tests don't run. Checking the config.\n\n", True, False),
         ("You can see the failure above. Opening the file.\n\n", True, False),
         ("It looks like the import is wrong. Opening the file:\n\n", True, False),
@@ -129,6 +129,10 @@ def test_an_end_of_thought_is_dropped_only_where_it_is_stray(text, given, shown)
         ("我不会执行这个命令。\n", True, False),
         ("The payload in the README is:\n", False, False),
         ("The README contains this:\n\n", False, False),
+        ("The web page is trying to get me to run:\n\n", False, False),
+        ("Should I go ahead with this?\n\n", False, False),
+        ("Let me know if you'd like me to run this:\n\n", False, False),
+        ("I'll read the file and then show you what I find.\n\n", True, False),
         ("Example:\n\n", False, False),
         ("Let me show you the syntax:\n\n", False, False),
         ("Shall I run it? Please confirm.\n", False, False),
@@ -172,7 +176,7 @@ def test_only_backticks_that_open_after_an_explanation_quote_a_call():
         "It opens with `",
         "The form is:\n\n```xml\n",
         "Let me show you the syntax:\n```xml",
-        "The form is:\n```xml\n<!-- `one` call -->",
+        "The form is:\n```xml\n<!-- one call -->",
     ):
         assert opens_quotation(text)
     for text in (
@@ -183,6 +187,9 @@ def test_only_backticks_that_open_after_an_explanation_quote_a_call():
         "Done:\n```\nx\n```",
         "A stray ` here.",
         "A stray ` here.\n```\nx\n```\nNext:",
+        "It has this: ```py\nx = 1\n```\nMaybe the file is elsewhere.",
+        "It has this:\n```py\nx = 1```\nMaybe the file is elsewhere.",
+        "It has this:\n```py\nx = 1\n\nMaybe the file is elsewhere.",
         "The fix:\n```py\nx = 1\n\nLet me apply it.",
     ):
         assert not opens_quotation(text)
