@@ -230,7 +230,8 @@ class Attempt:
 
     def _relay(self, screen: Screen | None, splice: Splice | None) -> Relay:
         request, transcript, sequences = self.request, self.transcript, self._sequences
-        hold = Hold(self.dialect, holding_for(request.reading, request.body), transcript.flowing)
+        flowed = transcript.events() if transcript.flowing else ()
+        hold = Hold(self.dialect, holding_for(request.reading, request.body), flowed)
         filters = Filters(Stopper(sequences) if sequences else None, screen, splice, hold)
         on_flow = transcript.flow if request.reply.send and request.reply.streams_calls else None
         limit = request.settings.limits.answer

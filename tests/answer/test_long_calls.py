@@ -122,7 +122,7 @@ def calling(texts, finish):
     [
         ("c" + "ab" * 600, "tool_calls", "cab", "length"),
         ("ab" * 5, "length", "ab", "length"),
-        ("aaab", "length", "aaab", "length"),
+        ("aabc", "length", "aabc", "length"),
         ("aaa", "tool_calls", "aaa", "tool_calls"),  # three throws of a die
     ],
     ids=["loop", "limit", "goes on", "ends"],
@@ -145,13 +145,23 @@ async def test_an_agent_is_not_handed_the_copies_of_a_loop(
 def test_repeats_are_counted_however_the_calls_arrive():
     chance = random.Random(1)
     for _ in range(300):
-        repeats, earlier, count = holding.Repeats(), [], 0
+        repeats, earlier, copies = holding.Repeats(), [], 0
         for _ in range(12):
-            name, arguments = chance.choice(["a", "ab"]), json.dumps({"b": chance.choice(["", "x", "xx"])})
-            at = chance.randrange(len(arguments))
+            name, arguments = (
+                chance.choice(["a", "ab"]),
+                json.dumps({"b": chance.choice(["", "x", "y" * 99])}),
+            )
+            at, is_copy = chance.randrange(len(arguments)), (name, arguments) in earlier
             repeats.see(Piece(Channel.CALL, name))
             for each in (arguments[:at], arguments[at:]):
                 repeats.see(Piece(Channel.ARGUMENTS, each))
-            count = count + 1 if (name, arguments) in earlier else 0
+            assert repeats.copies == copies and (repeats.go_on == is_copy or (copies and not is_copy))
+            copies = copies + 1 if is_copy else 0
             earlier.append((name, arguments))
-            assert repeats.count == count
+
+
+async def test_a_crash_lets_no_copy_through(fronted):
+    looping = calling(["a" * 1200] * 4, "length")
+    async with fronted(Scripted([*looping[:6], CUT], looping)) as client:
+        calls, ends = read(await (await client.post("/v1/chat/completions", json=BODY)).read())
+    assert ([len(each["function"]["arguments"]) for each in calls], ends) == ([1211, 0], ["length"])

@@ -2,6 +2,7 @@
 
 from gateway.answer.machine import Answer
 from gateway.answer.screening.setup import is_free, is_repairable
+from gateway.answer.transcript import choices
 from gateway.core.errors import Code, GatewayError
 from gateway.dialects import thinking
 from gateway.request.stages import Prepared
@@ -33,4 +34,5 @@ def after_thought(answer: Answer, kind: str) -> Prepared | None:
     if not request.capabilities.traits.continues_reasoning or answer.ending.plain is not None:
         return None
     answer.transcript.thought_is_over = True
-    return answer.go_on(kind, **({} if answer.said()[0].thoughts else thinking.skipped(request.body)))
+    sent = choices(answer.dialect, answer.transcript.events())[0]  # before a forced call, a thought is held
+    return answer.go_on(kind, **({} if sent.thoughts else thinking.skipped(request.body)))

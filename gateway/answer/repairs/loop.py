@@ -5,6 +5,7 @@ from gateway.answer.machine import Answer
 from gateway.answer.repairs.empty_turn import after_thought
 from gateway.answer.screening.cycles import Looping
 from gateway.answer.screening.setup import is_repairable
+from gateway.dialects.answer import Channel
 from gateway.request.stages import Prepared
 
 KIND = "loop"
@@ -30,8 +31,8 @@ async def drop_repeated_calls(answer: Answer) -> None:
     for at, event in enumerate([*sent, *ending.held], -len(sent)):
         for piece in answer.dialect.pieces(event):
             repeats.see(piece)
-        first = first if repeats.count else max(at + 1, 0)
-    if repeats.count > 1:
+            first = at if piece.channel is Channel.CALL and not repeats.copies else first
+    if repeats.copies and repeats.go_on and first >= 0:
         for call in ending.held[first]["choices"][0]["delta"].get("tool_calls", ()):
             call["function"]["arguments"] = ""
         answer.ending = ending._replace(held=ending.held[: first + 1])

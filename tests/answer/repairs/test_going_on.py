@@ -13,6 +13,7 @@ CLOSED, THOUGHT, ANSWER = "</think>\n\n", ["So I", " ponder."], ["It is", " noon
 CYCLE = ["Wait,", " no.", " Or yes?", "Wait,"]
 CALL = ["<tool_call>\n<func", "tion=write>\n", "<parameter=text>\n", "a poem", "\n</parameter>\n"]
 CALL += ["</function>\n", "</tool_call>"]
+IN_BITS = [*CALL[:4], "\n</para", "meter>\n", *CALL[5:]]
 ANOTHER = ["Let me write a song.", "\n" + "".join(CALL).replace("poem", "song")]
 SCRIPTS = {
     "pauses": {"": THOUGHT, CLOSED: ANSWER},
@@ -20,7 +21,8 @@ SCRIPTS = {
     "quotes": {"": [*THOUGHT, "\n" + CLOSED, "A call has this form:\n```", *CALL]},
     "weighs": {"": ["I could send `", *CALL, "` but no.", "\n" + CLOSED, *ANSWER]},
     "weighs-then-calls": {"": ["I could send `", *CALL, "` but no.", "\n" + CLOSED, *ANOTHER]},
-    "repeats": {"": [*THOUGHT, "\n" + CLOSED, *CALL, "\n" + CALL[0], CALL[1]]},
+    "repeats": {"": [*THOUGHT, "\n" + CLOSED, *IN_BITS, "\n" + CALL[0], CALL[1]]},
+    "broods-then-calls": {"": THOUGHT + CYCLE, CLOSED: CALL},
     "mute": {"": THOUGHT, CLOSED: []},
     "broods": {"": THOUGHT + CYCLE, CLOSED: ANSWER},
     "rambles": {"": [*THOUGHT, "\n" + CLOSED, *CYCLE]},
@@ -86,7 +88,7 @@ def test_a_call_in_a_thoughts_backticks_is_not_made_and_a_later_one_is(served, s
     assert said.calls == [["write", '{"text":"a song"}']]
 
 
-@pytest.mark.parametrize("limit", range(31, 38))  # at each token of a call
+@pytest.mark.parametrize("limit", range(31, 39))  # at each token of a call
 def test_a_model_that_repeats_its_call_until_it_is_cut_has_made_it_once(served, limit):
     said = ask(served, "chat", ASKING | WRITE | {"model": "repeats", "max_tokens": limit, "stream": True})
     assert said.cut and said.calls == [["write", '{"text":"a poem"}'], ["write", ""]]
@@ -110,9 +112,11 @@ def test_a_loop_in_a_thought_is_closed_and_one_in_text_is_cut(served):
 
 
 @pytest.mark.parametrize("served", [None], indirect=True)
-def test_a_loop_in_a_thought_is_closed_under_a_schema_too(served):
-    said = ask(served, "chat", ASKING | {"model": "broods", "schema": {"type": "object"}})
-    assert (json.loads(said.text), said.cut) == ({}, False) and said.generated < 3000
+def test_a_loop_in_a_thought_is_closed_under_a_schema_or_a_forced_call_too(served):
+    said = ask(served, "chat", ASKING | {"model": "broods", "schema": {"const": "noon"}})
+    assert (json.loads(said.text), said.cut) == ("noon", False) and said.generated < 3000
+    said = ask(served, "chat", ASKING | WRITE | {"model": "broods-then-calls", "tool_choice": "required"})
+    assert (said.calls, said.cut) == ([["write", '{"text":"a poem"}']], False)
 
 
 @pytest.mark.parametrize("model", OPENINGS)
