@@ -115,8 +115,10 @@ def test_a_loop_in_a_thought_is_closed_and_one_in_text_is_cut(served):
 def test_a_loop_in_a_thought_is_closed_under_a_schema_or_a_forced_call_too(served):
     said = ask(served, "chat", ASKING | {"model": "broods", "schema": {"const": "noon"}})
     assert (json.loads(said.text), said.cut) == ("noon", False) and said.generated < 3000
+    counted = served.metric("generated_tokens_total")
     said = ask(served, "chat", ASKING | WRITE | {"model": "broods-then-calls", "tool_choice": "required"})
     assert (said.calls, said.cut) == ([["write", '{"text":"a poem"}']], False)
+    assert 2000 < served.metric("generated_tokens_total") - counted < 3000
 
 
 @pytest.mark.parametrize("model", OPENINGS)
