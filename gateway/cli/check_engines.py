@@ -32,9 +32,9 @@ async def check_engines(settings: Settings) -> tuple[list[str], list[str]]:
         engine = engines.find(choice)
         try:
             if engine and (choice or args):
-                await probe.help_text(engine.server, engine.name)  # it runs
+                usage = await probe.help_text(engine.server, engine.name)
                 for name, words in args.items():
-                    found = await refusals(engine, words, settings.folder)
+                    found = await refusals(engine, usage, words, settings.folder)
                     faults += (f"models.{name}.args: {engine.name} {each}" for each in found)
         except GatewayError as error:
             faults.append(f"{key}: {error}")
@@ -51,9 +51,9 @@ async def check_engines(settings: Settings) -> tuple[list[str], list[str]]:
     return faults, doubts
 
 
-async def refusals(engine: Engine, args: Sequence[str], folder: Path) -> list[str]:
-    """Has llama-server parse the flags. It prints its help only if it took all that came before."""
-    if found := [*misused(args, await probe.help_text(engine.server, engine.name))]:
+async def refusals(engine: Engine, usage: str, args: Sequence[str], folder: Path) -> list[str]:
+    """By its help, `usage`, and then by its own parser, which prints that only if it took all before."""
+    if found := [*misused(args, usage)]:
         return found
     groups = (each for each in flags.grouped(args) if each[0] not in _OF_A_MACHINE)
     words = [word for each in groups if not re.search("-(file|path|draft|tensor)$", each[0]) for word in each]

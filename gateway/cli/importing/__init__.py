@@ -12,6 +12,7 @@ from gateway.cli.importing import litellm, llama_swap, ollama
 from gateway.cli.importing.draft import Draft, Foreign
 from gateway.config import flags
 from gateway.config.load import ConfigError
+from gateway.library.engines import probe
 from gateway.library.store import Store
 
 FILES = {"llama-swap": llama_swap.convert, "litellm": litellm.convert}
@@ -33,12 +34,15 @@ async def run(tool: str, path: Path | None) -> int:
 
 async def _drop_refused_flags(draft: Draft) -> None:
     """Flags come and go between builds. Only our own engine is asked: no program that a file names is run."""
-    engine = Store().engines.find(None)
-    for name, model in draft.models.items():
-        args, kept = model.get("args"), []
-        if engine and args and "llama_server" not in model and await refusals(engine, args, Path()):
+    own = {name: it for name, it in draft.models.items() if it.get("args") and "llama_server" not in it}
+    if not (own and (engine := Store().engines.find(None))):
+        return
+    usage = await probe.help_text(engine.server, engine.name)
+    for name, model in own.items():
+        args, kept = model["args"], []
+        if await refusals(engine, usage, args, Path()):
             for group in flags.grouped(args):
-                if await refusals(engine, group, Path()):
+                if await refusals(engine, usage, group, Path()):
                     why = f"which {engine.name} refuses as it was given"
                     draft.note(f"Not carried over: {group[0]}, {why}.", name)
                 else:
