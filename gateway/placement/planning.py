@@ -94,12 +94,7 @@ class Planner:
         # With --kv-unified in `args`, the slots have always pooled a `context` each.
         pooled = slots if model.shared_kv is None and flags.has(args, flags.SHARED_KV) else 1
         if model.context:
-            # Past its positions, an encoder dies.
-            context = pooled * min(model.context, card.trained_context)
-            if card.kind is Kind.CHAT:  # a cache that no request could fill would only take memory
-                fillable = launch.trained_context * (slots if shared else 1)
-                is_scaled = re.search("(?i)rope|yarn", " ".join([*args, *model.env]))
-                context = pooled * model.context if is_scaled else min(pooled * model.context, fillable)
+            context = _usable_context(launch, model.context, pooled, model.env)
             return Wish(replace(launch, context=context), context, True, gpus)
         room = self._hardware.room(self.settings.memory)
         by_host = not gpus or flags.has(args, flags.GPU_LAYERS + flags.CPU_TENSORS + flags.HOST_KV)
@@ -212,6 +207,16 @@ class Planner:
         if (given := flags.number(args, flags.FIT_MARGIN)) is not None:
             return given << 20
         return min(2 * OVERHEAD, self._hardware.devices[device].total // 8)
+
+
+def _usable_context(launch: Launch, given: int, pooled: int, env: Mapping[str, str]) -> int:
+    """A configured context, less what no request could fill."""
+    card = launch.model.card
+    if card.kind is not Kind.CHAT:
+        return pooled * min(given, card.trained_context)  # past its positions, an encoder dies
+    if re.search("(?i)rope|yarn", " ".join([*launch.args, *env])):
+        return pooled * given  # scaled positions may reach further than the header says
+    return min(pooled * given, launch.trained_context * (launch.slots if launch.shared_kv else 1))
 
 
 def _with_snapshots(launch: Launch) -> Launch:
