@@ -48,7 +48,7 @@ class Repeats:
         self._length = self._new = 0  # of the latest, and of its part since it was like none
 
     @property
-    def go_on(self) -> bool:
+    def is_repeating(self) -> bool:
         return bool(self._alike or (self.copies and self._new < HALF_A_TAG))
 
     def see(self, piece: Piece) -> None:
@@ -84,7 +84,7 @@ class Hold:
     @property
     def may_flow(self) -> bool:
         is_slow = bool(self._called_at) and monotonic() - self._called_at >= SLOW_CALL
-        return not self._repeats.go_on and (self.flowing or is_slow or self._written >= LONG_CALL)
+        return not self._repeats.is_repeating and (self.flowing or is_slow or self._written >= LONG_CALL)
 
     def drops(self, event: Json) -> bool:
         is_before_call = self._holding is Holding.ALL and not self._called_at
@@ -93,11 +93,11 @@ class Hold:
     def takes(self, event: Json) -> bool:
         if self._holding is Holding.NOTHING:
             return False
-        was_repeating = self._repeats.go_on
+        was_repeating = self._repeats.is_repeating
         for piece in self._dialect.pieces(event):
             self._repeats.see(piece)
             channel, text, _ = piece
             self._begun = self._begun or channel in _FROM[self._holding]
             self._called_at = self._called_at or (monotonic() if channel is Channel.CALL else 0)
             self._written += len(text) if channel is Channel.ARGUMENTS else 0
-        return bool(was_repeating or self._repeats.go_on) if self.flowing else self._begun
+        return bool(was_repeating or self._repeats.is_repeating) if self.flowing else self._begun

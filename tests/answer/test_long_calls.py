@@ -155,7 +155,7 @@ def test_repeats_are_counted_however_the_calls_arrive():
             repeats.see(Piece(Channel.CALL, name))
             for each in (arguments[:at], arguments[at:]):
                 repeats.see(Piece(Channel.ARGUMENTS, each))
-            assert repeats.copies == copies and (repeats.go_on == is_copy or (copies and not is_copy))
+            assert repeats.copies == copies and (repeats.is_repeating == is_copy or (copies and not is_copy))
             copies = copies + 1 if is_copy else 0
             earlier.append((name, arguments))
 

@@ -27,9 +27,11 @@ _SHOWN = re.compile(
     r"|your (?:review|approval|permission)|please confirm|shall I|want me to|once you)\b"
     r"|such as:?\s*\Z|(?:\A|\n)(?:>.*| {4,}|\t)\Z"
 )
+# A sentence such as "Reading the file:", whose colon introduces no quotation.
 _DOING = re.compile(r"(?i)\s*(?:now|next|first|then|[a-z]{3,}ing)\b")
+# Common words, by which a sentence is one that these lists can read.
 _ENGLISH = re.compile(r"(?i)\b(?:the|to|of|an?|and|is|it|I|me|we|this|that|with|for|now|first|ok|\w+ing)\b")
-# It may be: that is enough against a call that lacks the marks of a real one.
+# The call may be shown or turned down: that is enough against a call that lacks the marks of a real one.
 _HEDGED = re.compile(
     rf"(?i){_NOT}|\?|\b(?:no|but|bad|wrong|risk\w*|danger\w*|unsafe|malicious|skip\w*|avoid|discard\w*"
     r"|instead|rather|would|could|might|option|once you|if you|approv\w+|confirm|permission|examples?"

@@ -32,7 +32,7 @@ async def drop_repeated_calls(answer: Answer) -> None:
         for piece in answer.dialect.pieces(event):
             repeats.see(piece)
             first = at if piece.channel is Channel.CALL and not repeats.copies else first
-    if repeats.copies and repeats.go_on and first >= 0:
+    if repeats.copies and repeats.is_repeating and first >= 0:
         for call in ending.held[first]["choices"][0]["delta"].get("tool_calls", ()):
             call["function"]["arguments"] = ""
         answer.ending = ending._replace(held=ending.held[: first + 1])
